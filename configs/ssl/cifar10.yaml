@@ -1,0 +1,11 @@
+# CIFAR-10 by FixMatch's published protocol. Days on a GPU.
+task: ssl
+method: fixmatch+iam
+steps: 1048576
+batch_size: 64
+ema: 0.999
+data: {source: cifar10, labels: 250, unlabeled_ratio: 7, image_size: 32}
+model: {name: wrn-28-2}
+optimizer: {name: sgd, lr: 0.03, weight_decay: 5e-4, schedule: fixmatch}
+fixmatch: {threshold: 0.95}
+iam: {beta: 1.0, rho: 0.1}

@@ -1,0 +1,29 @@
+"""Train image classifiers from few labels, or for domains they have never seen.
+
+`__all__` is the whole public API; everything else may move.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lowland.common.inconsistency import local_inconsistency
+    from lowland.training import train
+
+__all__ = ["local_inconsistency", "train"]
+
+_HOMES = {
+    "local_inconsistency": "lowland.common.inconsistency",
+    "train": "lowland.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, because torch takes seconds to load and `lowland --help` does not need it.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lowland' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""What both trainers share. Nothing here imports a trainer."""

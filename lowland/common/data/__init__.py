@@ -1,0 +1,1 @@
+"""From the sources that a recipe names to batches on the device."""

@@ -1,0 +1,102 @@
+"""Weak and strong views. No other module touches albumentations."""
+
+import os
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any
+
+import cv2
+import numpy as np
+from PIL import Image, ImageEnhance, ImageOps
+
+from lowland.common.data.images import Pixels
+
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks the network for its latest version
+import albumentations as A
+
+GRAY = 127
+Transform = A.BasicTransform
+
+
+def _affine(image: Image.Image, *matrix: float) -> Image.Image:
+    return image.transform(image.size, Image.Transform.AFFINE, matrix, fillcolor=_gray(image))
+
+
+def _gray(image: Image.Image) -> tuple[int, ...]:
+    return (GRAY,) * len(image.getbands())
+
+
+# FixMatch's 14 operations, each with the range of its magnitude.
+OPERATIONS: dict[str, tuple[Callable[[Image.Image, float], Image.Image], float, float]] = {
+    "identity": (lambda image, _: image, 0, 0),
+    "autocontrast": (lambda image, _: ImageOps.autocontrast(image), 0, 0),
+    "equalize": (lambda image, _: ImageOps.equalize(image), 0, 0),
+    "brightness": (lambda image, factor: ImageEnhance.Brightness(image).enhance(factor), 0.05, 0.95),
+    "color": (lambda image, factor: ImageEnhance.Color(image).enhance(factor), 0.05, 0.95),
+    "contrast": (lambda image, factor: ImageEnhance.Contrast(image).enhance(factor), 0.05, 0.95),
+    "sharpness": (lambda image, factor: ImageEnhance.Sharpness(image).enhance(factor), 0.05, 0.95),
+    "posterize": (lambda image, bits: ImageOps.posterize(image, min(int(bits), 8)), 4, 9),
+    "solarize": (lambda image, level: ImageOps.solarize(image, int(256 * level)), 0, 1),
+    "rotate": (lambda image, degrees: image.rotate(degrees, fillcolor=_gray(image)), -30, 30),
+    "shear_x": (lambda image, slope: _affine(image, 1, slope, 0, 0, 1, 0), -0.3, 0.3),
+    "shear_y": (lambda image, slope: _affine(image, 1, 0, 0, slope, 1, 0), -0.3, 0.3),
+    "translate_x": (lambda image, share: _affine(image, 1, 0, share * image.width, 0, 1, 0), -0.3, 0.3),
+    "translate_y": (lambda image, share: _affine(image, 1, 0, 0, 0, 1, share * image.height), -0.3, 0.3),
+}
+
+
+class RandAugment(A.ImageOnlyTransform):
+    """Random operations at uniform magnitudes, then a gray cutout of up to half the side."""
+
+    def __init__(self, operations: int) -> None:
+        super().__init__(p=1)
+        self.operations = operations
+
+    def apply(self, pixels: Pixels, **_: Any) -> Pixels:
+        random = self.py_random
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        for operation, low, high in random.choices(list(OPERATIONS.values()), k=self.operations):
+            image = operation(image, random.uniform(low, high))
+        pixels = np.atleast_3d(np.array(image))
+        side = round(random.uniform(0, 0.5) * image.width)
+        top, left = random.randrange(image.height) - side // 2, random.randrange(image.width) - side // 2
+        pixels[max(top, 0) : top + side, max(left, 0) : left + side] = GRAY
+        return pixels
+
+
+class Shift(A.ImageOnlyTransform):
+    """A shift of up to an eighth of the side, with reflection. It costs a quarter of `Pad` and `RandomCrop`."""
+
+    def __init__(self) -> None:
+        super().__init__(p=1)
+
+    def apply(self, pixels: Pixels, **_: Any) -> Pixels:
+        side = len(pixels)
+        most = side // 8
+        padded = cv2.copyMakeBorder(pixels, most, most, most, most, cv2.BORDER_REFLECT_101)
+        top, left = self.py_random.randint(0, 2 * most), self.py_random.randint(0, 2 * most)
+        return np.atleast_3d(padded[top : top + side, left : left + side])
+
+
+def mirror(flip: bool) -> list[Transform]:
+    return [A.HorizontalFlip(p=0.5)] if flip else []
+
+
+class Views:
+    """Draws an image's views from a seed. Left to itself, albumentations repeats its draws in every worker."""
+
+    def __init__(self, weak: Sequence[Transform], strong_ops: int, resize_first: bool) -> None:
+        """`resize_first` says whether `weak` expects the model's square, or makes it from the whole image."""
+        self.resize_first = resize_first
+        self._weak = A.Compose(list(weak))
+        self._strong = A.Compose([*weak, RandAugment(strong_ops)])
+
+    def draw(self, pixels: Pixels, seed: int, strong: bool) -> list[Pixels]:
+        """The weak view and, if asked for, a strong view that starts from a weak view of its own."""
+        cv2.setNumThreads(0)  # here, because it must reach every worker
+        generators = np.random.default_rng(seed), Random(seed)
+        views = []
+        for pipeline in [self._weak, self._strong][: 1 + strong]:
+            pipeline.set_random_state(*generators)
+            views.append(pipeline(image=pixels)["image"])
+        return views

@@ -1,0 +1,117 @@
+"""The labeled/unlabeled loader pair.
+
+A batch is a function of the seed and the step, and an image's views of its position as well. So workers change
+nothing, and a resumed run needs no stored position.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lowland.common.data.catalog import Catalog
+from lowland.common.data.images import Rows
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.randomness import seed_for
+
+if TYPE_CHECKING:
+    from lowland.common.data.augment import Views
+
+
+class Batch(NamedTuple):
+    """Each list has one tensor of images for each domain. A batch never holds a hidden label."""
+
+    labeled: list[Tensor]
+    labels: Tensor
+    weak: list[Tensor]
+    strong: list[Tensor]
+    unlabeled_rows: Tensor
+
+
+class Stream:
+    """An endless run through `rows`, shuffled afresh on each lap, `size` at a time."""
+
+    def __init__(self, rows: Rows, size: int, seed: int) -> None:
+        self.rows = rows
+        self.size = size
+        self.seed = seed
+        self._lap, self._order = -1, rows
+
+    def at(self, step: int) -> Rows:
+        laps, places = np.divmod(np.arange(step * self.size, (step + 1) * self.size), len(self.rows))
+        return np.concatenate([self._shuffled(lap)[places[laps == lap]] for lap in np.unique(laps)])
+
+    def _shuffled(self, lap: int) -> Rows:
+        if lap != self._lap:
+            self._lap, self._order = lap, np.random.default_rng(seed_for(self.seed, "lap", lap)).permutation(self.rows)
+        return self._order
+
+
+class Batches:
+    def __init__(
+        self,
+        catalog: Catalog,
+        preprocessing: Preprocessing,
+        views: "Views",
+        labeled: Sequence[Stream],
+        unlabeled: Sequence[Stream],
+        strong: bool,
+    ) -> None:
+        self.catalog = catalog
+        self.preprocessing = preprocessing
+        self.views = views
+        self.labeled = labeled
+        self.unlabeled = unlabeled
+        self.strong = strong
+
+    @property
+    def images_per_step(self) -> int:
+        return sum(stream.size for stream in (*self.labeled, *self.unlabeled))
+
+    def __getitem__(self, step: int) -> Batch:
+        """The step's batch as bytes on the CPU, shaped [N, H, W, C]."""
+        unlabeled = [self._views(stream, step, self.strong) for stream in self.unlabeled]
+        return Batch(
+            labeled=[self._views(stream, step, strong=False)[0] for stream in self.labeled],
+            labels=torch.from_numpy(self.catalog.labels[_rows(self.labeled, step)]),
+            weak=[views[0] for views in unlabeled],
+            strong=[views[1] for views in unlabeled if self.strong],
+            unlabeled_rows=torch.from_numpy(_rows(self.unlabeled, step)),
+        )
+
+    def load(self, steps: range, device: torch.device, workers: int) -> Iterator[Batch]:
+        """The batches of `steps`, ready for the model."""
+        for batch in prefetch(self, steps, device, workers):
+            labeled, weak, strong = (
+                [self.preprocessing.inputs(pixels, device) for pixels in views]
+                for views in (batch.labeled, batch.weak, batch.strong)
+            )
+            labels, rows = (tensor.to(device, non_blocking=True) for tensor in (batch.labels, batch.unlabeled_rows))
+            yield Batch(labeled, labels, weak, strong, rows)
+
+    def _views(self, stream: Stream, step: int, strong: bool) -> list[Tensor]:
+        drawn = []
+        for position, row in enumerate(stream.at(step)):
+            pixels = self.preprocessing.pixels(self.catalog.images.open(row), self.views.resize_first)
+            drawn.append(self.views.draw(pixels, seed_for(stream.seed, "views", step, position), strong))
+        return [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]
+
+
+def prefetch(source: Any, keys: Sequence[Any], device: torch.device, workers: int) -> Iterator[Any]:
+    """`source[key]` for each key, made ahead of time by `workers` processes."""
+    # With a generator of its own, the loader does not draw from torch's global one.
+    yield from DataLoader(
+        source,
+        batch_size=None,
+        sampler=keys,
+        num_workers=min(workers, len(keys)),
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),
+    )
+
+
+def _rows(streams: Sequence[Stream], step: int) -> Rows:
+    return np.array([row for stream in streams for row in stream.at(step)], dtype=np.int64)

@@ -1,0 +1,56 @@
+"""The `data` section of a recipe."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
+
+from lowland.common.data.sources import absolute
+from lowland.common.settings import Fraction, Name, Settings
+
+Location = Annotated[Name, AfterValidator(absolute)]
+# Not a `Name`: here a number is a fraction, and one out of range must not pass for a folder.
+Holdout = Fraction | Annotated[str, AfterValidator(absolute)] | None
+
+
+class DataSettings(Settings):
+    source: Location
+    """A known name, a folder, or `hf:OWNER/NAME`."""
+    labels: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    """Keep this many labels and hide the rest. `null` keeps all. Or the training images to label, as a list of
+    indices, or a `.npy` or text file of them."""
+    split_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    """Seeds the split. `null` follows `seed`."""
+    unlabeled: Location | None = None
+    """A further source of unlabeled images."""
+    unlabeled_ratio: PositiveInt = 7
+    """Unlabeled images a step, for each labeled one."""
+    val: Holdout = None
+    """A source, or a fraction cut from the training images where the source has no validation part. It selects the
+    model, and is not counted in `labels`."""
+    test: Holdout = None
+    """Likewise, for the test images."""
+    image_size: Annotated[int, Field(ge=8, le=4096)] = 32
+    """The side of the square that images are resized to."""
+    flip: bool = True
+    """Whether training images are mirrored at random. Turn it off for digits and text."""
+    strong_ops: NonNegativeInt = 2
+    """RandAugment operations in a strong view."""
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _read_indices(cls, value: Any) -> Any:
+        """The indices go into the recipe, so that a run does not depend on their file."""
+        if not isinstance(value, str):
+            return value
+        path = Path(value).expanduser()
+        if not path.is_file():
+            raise ValueError("must be a count, a list of indices, or a file of indices that exists")
+        try:
+            if path.suffix == ".npy":
+                return np.load(path, allow_pickle=False).tolist()
+            return [int(word) for word in re.findall(r"[^\s,\[\]]+", path.read_text("utf-8-sig"))]
+        except (ValueError, OSError, EOFError):
+            raise ValueError("must hold whole numbers only") from None

@@ -1,0 +1,76 @@
+"""Which rows of the catalog have which role, and the draws that both trainers make them with.
+
+The draws use NumPy's legacy generator, whose stream is frozen, so a seed means the same split for good.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowland.common.console import warn
+from lowland.common.data.catalog import Catalog
+from lowland.common.data.images import UNLABELED, Rows
+from lowland.common.errors import InputError, some
+from lowland.common.randomness import seed_for
+
+
+@dataclass(frozen=True)
+class Split:
+    labeled: Rows
+    unlabeled: Rows
+    """The pool of unlabeled images, which includes the labeled ones."""
+    val: Rows
+    test: Rows
+
+
+def with_labels(catalog: Catalog, rows: Rows) -> Rows:
+    return rows[catalog.labels[rows] != UNLABELED]
+
+
+def require_every_class(catalog: Catalog, rows: Rows) -> None:
+    counts = np.bincount(catalog.labels[rows], minlength=len(catalog.classes))
+    if empty := [f"'{name}'" for name, count in zip(catalog.classes, counts, strict=True) if not count]:
+        raise InputError(f"No labeled training image is of class {some(empty)}. Add some, or remove the class.")
+
+
+def keep_labels(catalog: Catalog, rows: Rows, count: int, seed: int, where: str = "") -> Rows:
+    """`count` of the labeled `rows`, as evenly over the classes as can be. A smaller count keeps a subset."""
+    labels = catalog.labels[rows]
+    present = np.unique(labels)
+    if count > len(rows):
+        raise InputError(
+            f"data.labels is {count:,}, but there are only {len(rows):,} labeled training images{where}. "
+            "Lower it, or set it to null to keep them all."
+        )
+    if count < len(present):
+        raise InputError(f"data.labels is {count}, too few for one in each of {len(present)} classes{where}. Raise it.")
+    random = _legacy_generator(seed, "labels")
+    turn = random.permutation(len(catalog.classes))[labels]
+    kept = np.lexsort((turn, _places_within_class(labels, random)))[:count]  # the classes take turns
+    counts = np.bincount(labels[kept])[present]
+    if counts.min() != counts.max():
+        warn(f"{count:,} labels cannot be spread evenly{where}: classes have {counts.min()} to {counts.max()} each.")
+    return np.sort(rows[kept])
+
+
+def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, part: str) -> Rows:
+    """`fraction` of each class of the labeled `rows`, but never a class's last image."""
+    labels = catalog.labels[rows]
+    sizes = np.bincount(labels)[labels]
+    places = _places_within_class(labels, _legacy_generator(seed, part))
+    held = rows[places < np.minimum(np.round(fraction * sizes), sizes - 1)]
+    if not len(held):
+        raise InputError(f"data.{part}={fraction} of {len(rows):,} images leaves none. Raise it, or set it to null.")
+    return held
+
+
+def _legacy_generator(seed: int, purpose: str) -> np.random.RandomState:
+    return np.random.RandomState(seed_for(seed, purpose) % 2**32)
+
+
+def _places_within_class(labels: Rows, random: np.random.RandomState) -> Rows:
+    """Each image's place in a random order of its class."""
+    order = np.lexsort((random.permutation(len(labels)), labels))
+    places = np.empty_like(order)
+    places[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return places

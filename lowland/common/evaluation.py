@@ -1,0 +1,89 @@
+"""Scores models on rows of the catalog."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowland.common.data.batches import prefetch
+from lowland.common.data.catalog import Catalog
+from lowland.common.data.images import Images, Rows
+from lowland.common.data.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class PlainViews:
+    """Images with no augmentation, a chunk of rows at a time."""
+
+    images: Images
+    preprocessing: Preprocessing
+
+    def __getitem__(self, rows: range | Rows) -> Tensor:
+        return torch.from_numpy(np.stack([self.preprocessing.pixels(self.images.open(row)) for row in rows]))
+
+    def load(self, rows: Rows, device: torch.device, workers: int) -> Iterator[Tensor]:
+        size = int(np.clip(2**18 // self.preprocessing.size**2, 32, 256))
+        chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
+        # A worker is worth starting only for several chunks.
+        for pixels in prefetch(self, chunks, device, min(workers, len(chunks) // 4)):
+            yield self.preprocessing.inputs(pixels, device)
+
+
+@contextmanager
+def evaluating(models: list[nn.Module]) -> Iterator[None]:
+    """Puts each module back in its own mode afterwards, so that frozen BatchNorm stays frozen."""
+    modes = {module: module.training for model in models for module in model.modules()}
+    try:
+        for model in models:
+            model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def confusions(
+    models: list[nn.Module],
+    catalog: Catalog,
+    preprocessing: Preprocessing,
+    sets: dict[str, Rows],
+    workers: int,
+    advance: Callable[[int], None],
+) -> list[dict[str, Tensor]]:
+    """For each model and set, the counts of [true class, predicted class].
+
+    They are taken in fp32 whatever the training precision, so that the saved model scores what the log says.
+    """
+    if not sets:
+        return [{} for _ in models]
+    device = next(models[0].parameters()).device
+    rows = np.concatenate(list(sets.values()))
+    chunks = []
+    with evaluating(models):
+        for images in PlainViews(catalog.images, preprocessing).load(rows, device, workers):
+            chunks.append(torch.stack([model(images).argmax(1) for model in models]))
+            advance(len(images))
+    count = len(catalog.classes)
+    cells = torch.from_numpy(catalog.labels[rows]) * count + torch.cat(chunks, dim=1).cpu()
+    sizes = [len(members) for members in sets.values()]
+    return [
+        {
+            name: piece.bincount(minlength=count**2).view(count, count)
+            for name, piece in zip(sets, of_model.split(sizes), strict=True)
+        }
+        for of_model in cells
+    ]
+
+
+def accuracy(confusion: Tensor) -> float:
+    return int(confusion.trace()) / int(confusion.sum())
+
+
+def mean_accuracy(confusions: dict[str, Tensor], role: str) -> float | None:
+    """The unweighted mean over a role's sets, if it has any."""
+    scores = [accuracy(confusion) for name, confusion in confusions.items() if name.split("/")[0] == role]
+    return sum(scores) / len(scores) if scores else None

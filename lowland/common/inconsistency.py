@@ -1,0 +1,83 @@
+"""Local inconsistency (Kim, Kim and Lee, arXiv 2605.31324): S = max over ‖δ‖ ≤ ρ of mean KL(f(θ) ‖ f(θ + δ))."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from lowland.common.network import Network, Pass, unit
+from lowland.common.randomness import seed_for
+from lowland.common.settings import Around, Part
+
+
+class WorstOffset(Part):
+    """How δ is found."""
+
+    uses_unlabeled = True
+
+    rho: Annotated[NonNegativeFloat, Around(3)] = 0.1
+    """The radius ρ of δ."""
+    steps: PositiveInt = 1
+    """Power iterations. 3 is close to converged."""
+    noise: PositiveFloat = 3.0
+    """The norm σ of the random first δ. bf16 rounds much smaller noise away."""
+
+    @property
+    def search(self) -> tuple[float, int, float]:
+        return self.rho, self.steps, self.noise
+
+
+class Iam(WorstOffset):
+    """Penalizes local inconsistency (IAM-D), on labeled and unlabeled images alike."""
+
+    beta: Annotated[NonNegativeFloat, Around(10)] = 1.0
+    """The weight β of S."""
+
+
+def mean_kl(logits: Tensor, other: Tensor) -> Tensor:
+    """KL(softmax(logits) ‖ softmax(other)), averaged over the rows."""
+    log_p, log_q = logits.log_softmax(1), other.log_softmax(1)
+    return (log_p.exp() * (log_p - log_q)).sum(1).mean()
+
+
+class Probe:
+    """Finds δ for one pass, once, whichever parts ask for it."""
+
+    def __init__(self, clean: Pass, seed: int) -> None:
+        self.clean = clean
+        self.seed = seed
+        self._found: dict[tuple[float, int, float], Tensor] = {}
+
+    def worst_offset(self, settings: WorstOffset) -> Tensor:
+        """δ by power iteration: near zero, the KL's gradient is the Fisher matrix times δ."""
+        if settings.search not in self._found:
+            network = self.clean.network
+            offset = network.noise(self.seed) * (settings.noise / math.sqrt(network.size))
+            for _ in range(settings.steps):
+                with torch.enable_grad():
+                    offset = settings.rho * unit(network.gradient(mean_kl(self.clean.constant, self.clean.at(offset))))
+            self._found[settings.search] = offset
+        return self._found[settings.search]
+
+    def inconsistency(self, settings: WorstOffset) -> Tensor:
+        """S. δ is a constant, and the gradient flows through both sides of the KL."""
+        logits = self.clean.logits if torch.is_grad_enabled() else self.clean.constant
+        return mean_kl(logits, self.clean.at(self.worst_offset(settings)))
+
+
+def local_inconsistency(model: nn.Module, images: Tensor, rho: float = 0.1, steps: int = 1) -> Tensor:
+    """The local inconsistency S of `model` on `images`, as a scalar that carries a gradient.
+
+    `model` is any module that returns logits of shape [N, C]. It runs in the mode that it is in, and its weights,
+    buffers and `.grad` fields stay as they are. `rho` is the radius, and `steps` the number of power iterations.
+    The start of the search is drawn from torch's global generator, as a dropout mask is.
+    """
+    settings = WorstOffset(rho=float(rho), steps=steps)
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    wants_graph = torch.is_grad_enabled()
+    # The search needs gradients even when the caller only wants the number.
+    with torch.inference_mode(False), torch.set_grad_enabled(wants_graph):
+        clean = Pass(Network(model), [images], seed_for(seed, "masks"), update_statistics=False)
+        return Probe(clean, seed).inconsistency(settings)

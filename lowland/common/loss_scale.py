@@ -1,0 +1,42 @@
+"""Loss scaling for fp16, and the watch for values that are not finite at every precision."""
+
+import torch
+from torch import Tensor, nn
+
+FP16_SCALE = 2.0**16
+GROWTH_INTERVAL = 2000
+
+
+class LossScale(nn.Module):
+    """Unlike `torch.amp.GradScaler`, it covers every backward pass of a step, and never reads the device."""
+
+    scale: Tensor
+    calm_steps: Tensor
+    overflowed: Tensor
+    diverged: Tensor
+
+    def __init__(self, dynamic: bool) -> None:
+        super().__init__()
+        self.ceiling = 2.0**24 if dynamic else 1.0
+        self.register_buffer("scale", torch.tensor(FP16_SCALE if dynamic else 1.0))
+        self.register_buffer("calm_steps", torch.tensor(0))
+        self.register_buffer("overflowed", torch.tensor(False), persistent=False)
+        self.register_buffer("diverged", torch.tensor(False), persistent=False)
+
+    def unscale(self, gradient: Tensor) -> Tensor:
+        """The true gradient, or zero after an overflow, so that no offset built from it spoils a later pass."""
+        finite = gradient.sum().isfinite()
+        self.overflowed |= ~finite
+        return torch.where(finite, gradient / self.scale, 0)
+
+    def end_step(self, loss: Tensor) -> Tensor:
+        """Adapts the scale, and returns whether the step's update must be skipped."""
+        bad_loss = ~loss.isfinite()
+        skip = self.overflowed | bad_loss
+        # An overflow is the scale's fault only while there is a scale left to lower.
+        self.diverged |= bad_loss | (self.overflowed & (self.scale <= 1))
+        self.calm_steps = torch.where(skip, 0, self.calm_steps + 1)
+        grown = torch.where(self.calm_steps % GROWTH_INTERVAL == 0, self.scale * 2, self.scale)
+        self.scale = torch.where(skip, self.scale / 2, grown).clamp(1, self.ceiling)
+        self.overflowed.zero_()
+        return skip

@@ -1,0 +1,18 @@
+"""The parts that make up a method."""
+
+from dataclasses import dataclass
+
+from lowland.common.inconsistency import Iam
+from lowland.common.objective import Objective
+from lowland.common.rules import Rule
+
+
+@dataclass(frozen=True)
+class Method:
+    objective: Objective
+    rule: Rule | None = None
+    regularizer: Iam | None = None
+
+    @property
+    def uses_unlabeled(self) -> bool:
+        return any(part.uses_unlabeled for part in vars(self).values() if part)

@@ -1,0 +1,37 @@
+"""Pictures for TensorBoard, as [H, W, 3] bytes."""
+
+import numpy as np
+import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from torch import Tensor
+from torchvision.utils import make_grid
+
+from lowland.common.data.images import Pixels
+
+ROW = 8
+
+
+def view_grid(views: list[Tensor]) -> Pixels:
+    """The first images of each domain, in whole rows."""
+    rows = max(1, 4 // len(views))
+    images = torch.cat([pixels[: rows * ROW] for pixels in views]).permute(0, 3, 1, 2)
+    return make_grid(images, nrow=ROW, pad_value=255).permute(1, 2, 0).numpy()
+
+
+def confusion_picture(confusion: Tensor, classes: list[str]) -> Pixels:
+    shares = (100 * confusion / confusion.sum(1, keepdim=True).clamp(min=1)).numpy()
+    figure = Figure(figsize=(6, 5.2), layout="constrained")
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class")
+    axes.set(xlabel="predicted", ylabel="true")
+    if len(classes) <= 30:
+        axes.set_xticks(range(len(classes)), classes, rotation=45, ha="right", parse_math=False)
+        axes.set_yticks(range(len(classes)), classes, parse_math=False)
+    if len(classes) <= 12:
+        for (row, column), share in np.ndenumerate(shares):
+            color = "white" if share > 50 else "black"
+            axes.text(column, row, f"{share:.0f}", ha="center", va="center", color=color, size=8)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]

@@ -1,0 +1,15 @@
+"""IAM-S (Kim, Kim and Lee, arXiv 2605.31324)."""
+
+from torch import Tensor
+
+from lowland.common.inconsistency import Probe, WorstOffset
+from lowland.common.rules import Rule, Surface
+
+
+class IamS(Rule, WorstOffset):
+    """Steps along the gradient at the offset that changes the predictions most."""
+
+    uses_unlabeled = True
+
+    def offset(self, surface: Surface, probe: Probe) -> Tensor:
+        return probe.worst_offset(self)

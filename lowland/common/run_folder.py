@@ -1,0 +1,108 @@
+"""The files of a run."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from lowland.common.console import duration
+from lowland.common.data.catalog import Catalog
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.split import Split
+from lowland.common.errors import InputError
+from lowland.common.stored import FORMAT, PARTIAL, read_json, replacing, without_format, write_json
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `result.json` holds."""
+
+    method: str
+    accuracy: float | None
+    """Of the selected model on the test images, as a fraction. None where there are no test images."""
+    val_accuracy: float | None
+    selection: str
+    """The rule that selected the model."""
+    step: int
+    """The step that it selected."""
+    seconds: float
+    seconds_per_step: float
+    """The median, without warm-up and evaluation."""
+    versions: dict[str, str]
+    hardware: str
+
+    def __str__(self) -> str:
+        scores = {"test": self.accuracy, "validation": self.val_accuracy}
+        words = [f"{role} accuracy {score:.2%}" for role, score in scores.items() if score is not None]
+        picked = f"at step {self.step:,} (selection: {self.selection})"
+        return f"{self.method}: {', '.join(words) or 'not scored'} {picked}, in {duration(self.seconds)}"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.split = path / "split.json"
+        self.metrics = path / "metrics.jsonl"
+        self.model = path / "model.safetensors"
+        self.result = path / "result.json"
+        self.checkpoint = path / "checkpoint.pt"
+
+    def require_free(self) -> None:
+        """Refuses a folder that is not a run and holds somebody's files."""
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file. Choose a folder with --out.")
+        if self.config.exists() or not self.path.exists():
+            return
+        if any(path.suffix != PARTIAL and not path.name.startswith(".") for path in self.path.iterdir()):
+            raise InputError(f"{self.path} is not empty, and holds no run. Choose another folder with --out.")
+
+    def write_config(self, text: str) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with replacing(self.config) as file:
+                file.write(text.encode())
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another with --out.") from error
+
+    def write_split(self, split: Split, catalog: Catalog) -> None:
+        roles = {role: rows.tolist() for role, rows in vars(split).items()}
+        write_json(self.split, {"fingerprint": catalog.fingerprint, "classes": catalog.classes} | roles)
+
+    def read_split(self, catalog: Catalog) -> Split | None:
+        """The stored split, if there is one, which must be of this very data."""
+        if not self.split.exists():
+            return None
+        stored = read_json(self.split)
+        if stored["fingerprint"] != catalog.fingerprint:
+            raise InputError(
+                f"The data is not what the run in {self.path} started on: its fingerprint was {stored['fingerprint']} "
+                f"and is {catalog.fingerprint}. Name the original data, or start a new run with --out."
+            )
+        return Split(**{role.name: np.array(stored[role.name], dtype=np.int64) for role in fields(Split)})
+
+    def write_checkpoint(self, state: dict[str, Any]) -> None:
+        with replacing(self.checkpoint) as file:
+            torch.save({"format": FORMAT} | state, file)
+
+    def read_checkpoint(self) -> dict[str, Any] | None:
+        if not self.checkpoint.exists():
+            return None
+        return without_format(torch.load(self.checkpoint, "cpu", weights_only=True), self.checkpoint)
+
+    def write_model(self, weights: dict[str, Tensor], preprocessing: Preprocessing) -> None:
+        # One key, because several come out in any order. Hugging Face tools claim the key `format` for themselves.
+        metadata = {"lowland": json.dumps({"format": FORMAT} | asdict(preprocessing))}
+        with replacing(self.model) as file:
+            file.write(safetensors.torch.save(weights, metadata))
+
+    def write_result(self, result: Result) -> None:
+        write_json(self.result, asdict(result))
+
+    def read_result(self) -> Result:
+        return Result(**read_json(self.result))

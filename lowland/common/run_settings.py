@@ -1,0 +1,61 @@
+"""The keys of a recipe that belong to no method part."""
+
+from typing import Literal, Self
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+
+from lowland.common import hardware
+from lowland.common.data.settings import DataSettings
+from lowland.common.models import ModelSettings
+from lowland.common.optimizer import OptimizerSettings
+from lowland.common.settings import Decay, Settings
+
+
+class RunSettings(Settings):
+    task: str
+    """`ssl` or `domaingen`."""
+    method: str = "erm"
+    """Parts joined by `+`, in any order."""
+    seed: NonNegativeInt = 0
+    """Seeds the weights, the order and the augmentation, and the split unless `data.split_seed` is set."""
+    steps: PositiveInt = 2**20
+    """The number of updates."""
+    batch_size: PositiveInt = 64
+    """Labeled images a step."""
+    ema: Decay | None = 0.999
+    """The decay of the weight average that is evaluated and saved. `null` uses the raw weights."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`fp32`, `bf16` or `fp16`. `auto` is bf16 where the hardware has instructions for it, and otherwise fp32."""
+    compile: Literal["auto"] | bool = "auto"
+    """Whether to use `torch.compile`. `auto` does on a GPU, for 50,000 steps or more."""
+    workers: Literal["auto"] | NonNegativeInt = "auto"
+    """Loader processes. They change no result."""
+    log_every: PositiveInt = 128
+    """Steps between lines of the log. A line holds the means since the last one."""
+    evaluate_every: PositiveInt = 1024
+    """Steps between evaluations."""
+    checkpoint_every: PositiveInt = 1024
+    """Steps between checkpoints."""
+    data: DataSettings
+    model: ModelSettings = ModelSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+
+    @property
+    def split_seed(self) -> int:
+        return self.seed if self.data.split_seed is None else self.data.split_seed
+
+    def evaluates_after(self, done: int) -> bool:
+        return done % self.evaluate_every == 0 or done == self.steps
+
+    def logs_after(self, done: int) -> bool:
+        return done % self.log_every == 0 or self.evaluates_after(done)
+
+    def resolved(self, device: torch.device) -> Self:
+        """With each `auto` replaced by what it means on `device`."""
+        choices = {
+            "precision": hardware.best_precision(device),
+            "compile": device.type == "cuda" and self.steps >= 50_000,
+            "workers": hardware.best_workers(device),
+        }
+        return self.model_copy(update={key: value for key, value in choices.items() if getattr(self, key) == "auto"})

@@ -1,0 +1,91 @@
+"""The base of every recipe section, and the ranges that a random search draws from."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Settings(BaseModel):
+    """A typed section of a recipe. The docstring under each field is its entry in the manual."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Part(Settings):
+    """One part of a method: its fields are its recipe section, and its methods are its share of a step."""
+
+    uses_unlabeled: ClassVar[bool] = False
+    """Whether it has a use for unlabeled images, where the data has any."""
+
+
+def _number_as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+Name = Annotated[str, BeforeValidator(_number_as_text), Field(min_length=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Range:
+    """Annotates a field with what `sweep --search` draws for it."""
+
+    def draw(self, random: Random, value: Any) -> Any:
+        """A random value for a field that the recipe sets to `value`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Uniform(Range):
+    low: float
+    high: float
+
+    def draw(self, random: Random, value: Any) -> float:
+        return random.uniform(self.low, self.high)
+
+    def __str__(self) -> str:
+        return f"U({self.low:g}, {self.high:g})"
+
+
+@dataclass(frozen=True)
+class Power(Range):
+    """`base` to a uniform power, rounded down for a field of whole numbers."""
+
+    base: int
+    low: float
+    high: float
+
+    def draw(self, random: Random, value: Any) -> float:
+        return type(value)(self.base ** random.uniform(self.low, self.high))
+
+    def __str__(self) -> str:
+        return f"{self.base}^U({self.low:g}, {self.high:g})"
+
+
+@dataclass(frozen=True)
+class Around(Range):
+    """Within a factor of the recipe's value, for a field whose scale depends on other choices."""
+
+    factor: float
+
+    def draw(self, random: Random, value: Any) -> float:
+        return value * self.factor ** random.uniform(-1, 1)
+
+    def __str__(self) -> str:
+        return f"value × {self.factor:g}^U(-1, 1)"
+
+
+@dataclass(frozen=True)
+class OneOf(Range):
+    choices: tuple[float, ...]
+
+    def draw(self, random: Random, value: Any) -> float:
+        return random.choice(self.choices)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{choice:g}" for choice in self.choices)

@@ -1,0 +1,66 @@
+"""What a task decides for itself: its split, its batches and how its model is selected."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, ClassVar
+
+from lowland.common.console import warn
+from lowland.common.data.batches import Batches, Stream
+from lowland.common.data.catalog import Catalog
+from lowland.common.data.images import Rows
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.split import Split
+from lowland.common.method import Method
+from lowland.common.randomness import seed_for
+from lowland.common.run_settings import RunSettings
+
+if TYPE_CHECKING:
+    from lowland.common.data.augment import Views
+
+
+class Trainer(ABC):
+    Settings: ClassVar[type[RunSettings]]
+    selection: ClassVar[str]
+    """The name of its rule that picks the step with the best validation accuracy."""
+
+    def __init__(self, settings: RunSettings, method: Method, catalog: Catalog, split: Split | None = None) -> None:
+        """A resumed run passes the `split` that it stored."""
+        self.settings = settings
+        self.method = method
+        self.catalog = catalog
+        self.split = split or self.draw_split()
+
+    @abstractmethod
+    def draw_split(self) -> Split:
+        """Raises InputError where the data does not allow what the settings ask."""
+
+    @abstractmethod
+    def views(self, channels: int) -> "Views": ...
+
+    @abstractmethod
+    def groups(self, rows: Rows) -> dict[str, Rows]:
+        """The rows in the groups that are batched and scored apart, by name."""
+
+    def batches(self, preprocessing: Preprocessing) -> Batches:
+        settings, split = self.settings, self.split
+        strong = self.method.objective.needs_strong_views
+        has_unlabeled = len(split.unlabeled) > len(split.labeled)
+        if strong and not has_unlabeled:
+            warn("Every training image has its label. Hide some with data.labels, or add data.unlabeled.")
+        labeled = self._streams("labeled", split.labeled, settings.batch_size)
+        unlabeled = []
+        if strong or (has_unlabeled and self.method.uses_unlabeled):
+            unlabeled = self._streams("unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio)
+        return Batches(self.catalog, preprocessing, self.views(preprocessing.channels), labeled, unlabeled, strong)
+
+    def scored_sets(self) -> dict[str, Rows]:
+        """The rows to evaluate on, named as in the log: `val` and `test`, with a group's name after a slash."""
+        return {
+            f"{role}/{name}" if name else role: rows
+            for role in ("val", "test")
+            for name, rows in self.groups(getattr(self.split, role)).items()
+            if len(rows)
+        }
+
+    def _streams(self, role: str, rows: Rows, size: int) -> list[Stream]:
+        groups = self.groups(rows).items()
+        return [Stream(members, size, seed_for(self.settings.seed, role, name)) for name, members in groups]

@@ -1,0 +1,36 @@
+"""Finds recipes, and follows their `base` keys."""
+
+from pathlib import Path
+from typing import Any
+
+from lowland.common.errors import InputError, suggest
+from lowland.common.stored import FORMAT, without_format
+from lowland.recipes.keys import merge
+from lowland.recipes.yaml_text import parse
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has them inside the package, and a checkout beside it.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def bundled() -> dict[str, Path]:
+    return dict(sorted((f"{path.parent.name}/{path.stem}", path) for path in CONFIGS.glob("*/*.yaml")))
+
+
+def find(name: str, beside: Path = Path()) -> Path:
+    path = bundled().get(name) or beside / Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"'{name}' is neither a YAML file nor a bundled recipe. {suggest(name, bundled())}")
+    return path.resolve()
+
+
+def read(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The recipe's keys, over those of its base."""
+    if path in heirs:
+        raise InputError(f"{path} is its own base. Remove a `base` key from: {', '.join(map(str, heirs))}.")
+    content = parse(path.read_bytes(), str(path))
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold keys and values, such as `base: ssl/digits`.")
+    content = without_format({"format": FORMAT} | content, path)
+    base = content.pop("base", None)
+    return merge({} if base is None else read(find(str(base), path.parent), (*heirs, path)), content)

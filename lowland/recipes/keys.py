@@ -1,0 +1,51 @@
+"""Dotted keys, such as `data.labels`, over nested sections."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lowland.common.errors import InputError
+from lowland.recipes.yaml_text import parse
+
+# They say how to compute, not what, so they may change when a run resumes.
+COMPUTE_KEYS = ("compile", "workers", "checkpoint_every")
+# They may change too, when they name the same data in another place.
+LOCATION_KEYS = ("data.source", "data.unlabeled", "data.val", "data.test")
+
+
+def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` laid over it, section by section."""
+    merged = dict(base)
+    for dotted, value in changes.items():
+        key, dot, rest = str(dotted).partition(".")
+        value = {rest: value} if dot else value
+        old = merged.get(key)
+        merged[key] = merge(old if isinstance(old, dict) else {}, value) if isinstance(value, dict) else value
+    return merged
+
+
+def flatten(sections: dict[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in sections.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def split_overrides(overrides: Iterable[str]) -> dict[str, str]:
+    """The text of each KEY=VALUE, by key."""
+    texts: dict[str, str] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (key and equals):
+            raise InputError(f"'{override}' is not an override. Write KEY=VALUE, as in steps=1000, with no spaces.")
+        texts[key] = text
+    return texts
+
+
+def parse_value(key: str, text: str) -> Any:
+    """Only lists, mappings and quoted text are read as YAML, so a `#` or a `:` in a path is just a character."""
+    if text.startswith(("[", "{", '"', "'")) or all(letter.isalnum() or letter in "+-." for letter in text):
+        return parse(text, f"The value of {key}")
+    return text

@@ -1,0 +1,21 @@
+"""What `lowland recipes` prints."""
+
+from rich.table import Table
+
+from lowland.common.console import stdout
+from lowland.recipes import files, load_recipe
+from lowland.registry import PARTS, kind_of
+
+
+def print_index() -> None:
+    recipes = Table("Recipe", "", box=None, pad_edge=False)
+    for name, path in files.bundled().items():
+        recipes.add_row(name, path.read_text("utf-8").splitlines()[0].removeprefix("# "))
+    parts = Table("Part", "Kind", "", box=None, pad_edge=False)
+    for name, part in PARTS.items():
+        parts.add_row(name, kind_of(name), part.__doc__)
+    stdout.print(recipes, "", parts, "\nJoin parts with +, at most one of each kind: method=fixmatch+iam")
+
+
+def print_recipe(name: str) -> None:
+    print(load_recipe(name).to_yaml(), end="")

@@ -1,0 +1,65 @@
+"""Turns pydantic's findings into one message."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from lowland.common.errors import InputError, suggest
+from lowland.common.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+def leaves(section: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every field under a section, by its dotted key."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            yield from leaves(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def validate(section: type[S], content: Any, prefix: str, all_keys: list[str]) -> S:
+    try:
+        return section.model_validate(content)
+    except ValidationError as error:
+        raise InputError(_explain(error, prefix, all_keys)) from None
+
+
+def _explain(error: ValidationError, prefix: str, all_keys: list[str]) -> str:
+    # A misspelled key comes first, because it may be why another is missing.
+    findings = sorted(error.errors(), key=lambda finding: finding["type"] != "extra_forbidden")
+    dotted = [(prefix + ".".join(map(str, finding["loc"]))).rstrip(".") for finding in findings]
+    first, key = findings[0], dotted[0]
+    if first["type"] == "extra_forbidden":
+        if isinstance(first["input"], dict) and first["input"]:
+            key += f".{next(iter(first['input']))}"
+        return f"Unknown key '{key}'. {_nearest_key(key, all_keys)}"
+    if first["type"] == "missing":
+        needed = "data.source" if key == "data" else key
+        return f"The recipe needs {needed}. Add {needed}=VALUE to the command."
+    if first["type"] == "model_type":
+        inner = [name for name in all_keys if name.startswith(f"{key}.")]
+        return f"{key} is a section, not a value. Set one of its keys: {', '.join(inner) or 'it has none'}."
+
+    # Each alternative of a union reports on its own, under a path that goes on past the key.
+    key = next((name for name in all_keys if f"{key}.".startswith(f"{name}.")), key)
+    wishes = [
+        finding["msg"].removeprefix("Value error, ").replace("Input should", "must").replace("a valid ", "a ")
+        for finding, path in zip(findings, dotted, strict=True)
+        if f"{path}.".startswith(f"{key}.")
+    ]
+    wish = ", or ".join(dict.fromkeys(wishes)).replace("or must be ", "or ").replace("a integer", "a whole number")
+    return f"{key} {wish}, but is {first['input']!r:.80}."
+
+
+def _nearest_key(key: str, all_keys: list[str]) -> str:
+    section, _, name = key.rpartition(".")
+    misplaced = [other for other in all_keys if other.rpartition(".")[2] == name]
+    siblings = [other for other in all_keys if other.rpartition(".")[0] == section]
+    if near := get_close_matches(key, misplaced, n=1, cutoff=0) or get_close_matches(key, all_keys, n=1):
+        return suggest(near[0], near)
+    return suggest(key, siblings or sorted({other.split(".")[0] for other in all_keys}))

@@ -1,0 +1,52 @@
+"""Every trainer and method part by name, and how parts combine."""
+
+from lowland.common.errors import InputError, suggest
+from lowland.common.inconsistency import Iam, WorstOffset
+from lowland.common.method import Method
+from lowland.common.objective import Erm, Objective
+from lowland.common.rules import Rule
+from lowland.common.rules.iam_s import IamS
+from lowland.common.rules.sam import Sam
+from lowland.common.settings import Part
+from lowland.common.trainer import Trainer
+from lowland.ssl.fixmatch import FixMatch
+from lowland.ssl.trainer import SslTrainer
+
+TRAINERS: dict[str, type[Trainer]] = {"ssl": SslTrainer}
+
+PARTS: dict[str, type[Part]] = {
+    "erm": Erm,
+    "fixmatch": FixMatch,
+    "sam": Sam,
+    "iam-s": IamS,
+    "iam": Iam,
+}
+
+# A method has at most one part of each kind. The names are the fields of `Method`.
+KINDS: dict[str, type[Part]] = {"objective": Objective, "rule": Rule, "regularizer": Iam}
+
+
+def kind_of(name: str) -> str:
+    return next(kind for kind, base in KINDS.items() if issubclass(PARTS[name], base))
+
+
+def parts_of(method: str) -> list[str]:
+    """The parts that `method` names and those that it implies, in the registry's order."""
+    named: dict[str, str] = {}
+    for name in (name.strip() for name in method.split("+")):
+        if name not in PARTS:
+            raise InputError(f"Unknown method part '{name}'. {suggest(name, PARTS)}")
+        kind = kind_of(name)
+        if kind in named:
+            raise InputError(f"A method has one {kind}, but '{method}' names {named[kind]} and {name}. Drop one.")
+        named[kind] = name
+    named.setdefault("objective", "erm")
+    return [name for name in PARTS if name in named.values()]
+
+
+def combine(parts: dict[str, Part]) -> Method:
+    """The method of these parts, if together they have a meaning."""
+    method = Method(**{kind_of(name): part for name, part in parts.items()})  # type: ignore[arg-type]
+    if method.regularizer and isinstance(method.rule, WorstOffset) and method.rule.search != method.regularizer.search:
+        raise InputError("iam and iam-s share one δ. Give both the same rho, steps and noise.")
+    return method

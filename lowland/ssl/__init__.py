@@ -1,0 +1,1 @@
+"""The semi-supervised trainer, and the objectives that learn from pseudo-labels."""

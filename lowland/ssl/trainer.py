@@ -1,0 +1,62 @@
+"""FixMatch's protocol: a few labels for each class, and every training image in the unlabeled pool."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lowland.common.data.images import Rows
+from lowland.common.data.split import Split, hold_out, keep_labels, require_every_class, with_labels
+from lowland.common.errors import InputError, some
+from lowland.common.run_settings import RunSettings
+from lowland.common.trainer import Trainer
+
+if TYPE_CHECKING:
+    from lowland.common.data.augment import Views
+
+
+class SslTrainer(Trainer):
+    Settings = RunSettings
+    selection = "validation"
+
+    def draw_split(self) -> Split:
+        catalog, data, seed = self.catalog, self.settings.data, self.settings.split_seed
+        train = catalog.rows("train")
+        require_every_class(catalog, with_labels(catalog, train))
+        given = self._given_labels(train)
+
+        held = {}
+        for part, wanted in (("test", data.test), ("val", data.val)):
+            held[part] = with_labels(catalog, catalog.rows(part))
+            if isinstance(wanted, float) and not len(held[part]):
+                held[part] = hold_out(catalog, np.setdiff1d(with_labels(catalog, train), given), wanted, seed, part)
+                train = np.setdiff1d(train, held[part])
+
+        labeled = given if len(given) else with_labels(catalog, train)
+        if isinstance(data.labels, int):
+            labeled = keep_labels(catalog, labeled, data.labels, seed)
+        return Split(labeled, np.concatenate([train, catalog.rows("unlabeled")]), held["val"], held["test"])
+
+    def views(self, channels: int) -> "Views":
+        from lowland.common.data.augment import Shift, Views, mirror  # albumentations takes seconds to import
+
+        data = self.settings.data
+        return Views([*mirror(data.flip), Shift()], data.strong_ops, resize_first=True)
+
+    def groups(self, rows: Rows) -> dict[str, Rows]:
+        return {"": rows}
+
+    def _given_labels(self, train: Rows) -> Rows:
+        """The rows that `data.labels` lists, if it is a list."""
+        listed = self.settings.data.labels
+        if not isinstance(listed, list):
+            return train[:0]
+        if unusable := sorted(set(listed) - set(with_labels(self.catalog, train).tolist())):
+            raise InputError(
+                f"data.labels lists {some(unusable)}, which is not the index of a labeled training image. "
+                f"There are {len(train):,}, counted from 0."
+            )
+        rows, counts = np.unique(listed, return_counts=True)
+        if (counts > 1).any():
+            raise InputError(f"data.labels lists {some(rows[counts > 1])} more than once. List indices, not classes.")
+        require_every_class(self.catalog, rows)
+        return rows
