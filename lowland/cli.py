@@ -3,7 +3,7 @@
 import ctypes
 import platform
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -35,6 +35,10 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         sub.set_defaults(run=run, parser=sub)
         return sub
 
+    def recipe_arguments(sub: ArgumentParser, form: str, example: str) -> None:
+        sub.add_argument("recipe", metavar="RECIPE", help="a bundled name, such as ssl/digits, or a YAML file")
+        sub.add_argument("overrides", nargs="*", default=[], metavar=form, help=example)
+
     demo = command(_demo, "compare the methods on the built-in digits, offline")
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: %(default)s")
 
@@ -42,9 +46,27 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     recipes.add_argument("name", nargs="?", metavar="NAME")
 
     train = command(_train, "train a model; the same command again resumes it")
-    train.add_argument("recipe", metavar="RECIPE", help="a bundled name, such as ssl/digits, or a YAML file")
-    train.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as data.labels=250")
+    recipe_arguments(train, "KEY=VALUE", "such as data.labels=250")
     train.add_argument("--out", type=Path, metavar="DIR", help="default: under runs/, named after the arguments")
+
+    sweep = command(_sweep, "train for each listed value, seed and held-out domain, and print the table")
+    recipe_arguments(sweep, "KEY=A,B", "such as method=erm,sam,sft")
+    sweep.add_argument("--seeds", type=_count, default=1, metavar="N", help="how many, from the recipe's seed up")
+    sweep.add_argument("--search", type=_count, default=1, metavar="N", help="random draws; the first is the recipe")
+    sweep.add_argument("--cross-domain", action="store_true", help="add the runs that `--select cross-domain` needs")
+    sweep.add_argument("--dry-run", action="store_true", help="only count the runs and estimate their time")
+    sweep.add_argument("--out", type=Path, metavar="DIR", help="default: under runs/, named after the recipe")
+
+    report = command(_report, "print tables of Lowland's runs and DomainBed's logs")
+    report.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    report.add_argument(
+        "--select",
+        choices=["source", "cross-domain", "oracle"],
+        default="source",
+        help="how the step and the draw are picked; default: %(default)s",
+    )
+    report.add_argument("--format", choices=["text", "markdown", "latex", "csv", "json"], default="text")
+    report.add_argument("--baseline", default="erm", metavar="METHOD", help="for differences; default: %(default)s")
 
     # The command's own parser goes over the arguments again, because only it allows KEY=VALUE after an option.
     argv = sys.argv[1:] if argv is None else argv
@@ -52,6 +74,12 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         parser.print_help()
         parser.exit()
     return parser.parse_known_args(argv)[0].parser.parse_intermixed_args(argv[1:])
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"must be a whole number of at least 1, but is '{text}'")
+    return int(text)
 
 
 def _demo(arguments: Namespace) -> None:
@@ -70,6 +98,24 @@ def _train(arguments: Namespace) -> None:
     from lowland.training import train
 
     print(train(arguments.recipe, *arguments.overrides, out=arguments.out))
+
+
+def _sweep(arguments: Namespace) -> None:
+    from lowland.report import report
+    from lowland.sweep import sweep
+    from lowland.training import home_of
+
+    out = arguments.out or home_of(arguments.recipe)
+    options = (arguments.seeds, arguments.search, arguments.cross_domain, arguments.dry_run)
+    sweep(arguments.recipe, arguments.overrides, out, *options)
+    if not arguments.dry_run:
+        print(report([out]))
+
+
+def _report(arguments: Namespace) -> None:
+    from lowland.report import report
+
+    print(report(arguments.folders, arguments.select, arguments.format, arguments.baseline))
 
 
 def _keep_freed_memory() -> None:

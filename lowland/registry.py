@@ -4,15 +4,17 @@ from lowland.common.errors import InputError, suggest
 from lowland.common.inconsistency import Iam, WorstOffset
 from lowland.common.method import Method
 from lowland.common.objective import Erm, Objective
+from lowland.common.refiner import Sft
 from lowland.common.rules import Rule
 from lowland.common.rules.iam_s import IamS
 from lowland.common.rules.sam import Sam
 from lowland.common.settings import Part
 from lowland.common.trainer import Trainer
+from lowland.domaingen.trainer import DomainTrainer
 from lowland.ssl.fixmatch import FixMatch
 from lowland.ssl.trainer import SslTrainer
 
-TRAINERS: dict[str, type[Trainer]] = {"ssl": SslTrainer}
+TRAINERS: dict[str, type[Trainer]] = {"ssl": SslTrainer, "domaingen": DomainTrainer}
 
 PARTS: dict[str, type[Part]] = {
     "erm": Erm,
@@ -20,10 +22,11 @@ PARTS: dict[str, type[Part]] = {
     "sam": Sam,
     "iam-s": IamS,
     "iam": Iam,
+    "sft": Sft,
 }
 
 # A method has at most one part of each kind. The names are the fields of `Method`.
-KINDS: dict[str, type[Part]] = {"objective": Objective, "rule": Rule, "regularizer": Iam}
+KINDS: dict[str, type[Part]] = {"objective": Objective, "rule": Rule, "regularizer": Iam, "refiner": Sft}
 
 
 def kind_of(name: str) -> str:
@@ -41,6 +44,8 @@ def parts_of(method: str) -> list[str]:
             raise InputError(f"A method has one {kind}, but '{method}' names {named[kind]} and {name}. Drop one.")
         named[kind] = name
     named.setdefault("objective", "erm")
+    if "refiner" in named:
+        named.setdefault("rule", "sam")
     return [name for name in PARTS if name in named.values()]
 
 
@@ -49,4 +54,6 @@ def combine(parts: dict[str, Part]) -> Method:
     method = Method(**{kind_of(name): part for name, part in parts.items()})  # type: ignore[arg-type]
     if method.regularizer and isinstance(method.rule, WorstOffset) and method.rule.search != method.regularizer.search:
         raise InputError("iam and iam-s share one δ. Give both the same rho, steps and noise.")
+    if method.refiner and method.refiner.train_on == "one" and method.objective.uses_unlabeled:
+        raise InputError("An objective that uses unlabeled images needs every domain's batch. Set sft.train_on=all.")
     return method

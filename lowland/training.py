@@ -23,7 +23,9 @@ def train(recipe: str | PathLike[str], *overrides: str, out: str | PathLike[str]
     run there is resumed, and a finished one gives its result. A mistake in the arguments raises ValueError.
     """
     loaded = load_recipe(str(recipe), *overrides)
-    return run(loaded, default_folder(str(recipe), split_overrides(overrides)) if out is None else Path(out))
+    if out is None:  # the same command always leads to the same folder, which is how it resumes
+        out = home_of(str(recipe)) / (folder_name(split_overrides(overrides)) or "default")
+    return run(loaded, Path(out))
 
 
 def run(recipe: Recipe, path: Path, catalog: Catalog | None = None) -> Result:
@@ -31,10 +33,9 @@ def run(recipe: Recipe, path: Path, catalog: Catalog | None = None) -> Result:
     folder = RunFolder(path.expanduser())
     folder.require_free()
     if folder.config.exists():
-        stored = load_recipe(str(folder.config))
-        recipe = continuing(stored, recipe, folder)
+        recipe = continuing(recipe, folder)
         if folder.result.exists():
-            if stored.settings.data != recipe.settings.data:
+            if load_recipe(str(folder.config)).settings.data != recipe.settings.data:
                 folder.read_split(catalog or read_catalog(recipe.settings.data))
             note(f"The run in {folder.path} is finished.")
             return folder.read_result()
@@ -48,8 +49,9 @@ def run(recipe: Recipe, path: Path, catalog: Catalog | None = None) -> Result:
     from lowland.common.loop import Loop  # its imports take seconds, so the quick checks come first
 
     loop = Loop(trainer, folder, device)
+    folder.create()
     folder.write_config(recipe.to_yaml())
-    folder.write_split(trainer.split, catalog)
+    folder.write_split(trainer.split, trainer.describe_data())
     split = trainer.split
     note(
         f"Training {settings.method} into {folder.path}\n"
@@ -60,10 +62,11 @@ def run(recipe: Recipe, path: Path, catalog: Catalog | None = None) -> Result:
     return loop.run(flatten(recipe.sections()))
 
 
-def continuing(stored: Recipe, recipe: Recipe, folder: RunFolder) -> Recipe:
+def continuing(recipe: Recipe, folder: RunFolder) -> Recipe:
     """`recipe`, as it goes on from the stored run. Refuses one that is another experiment."""
+    stored = load_recipe(str(folder.config))
     if recipe.settings.precision == "auto":  # it was settled when the run began, perhaps on other hardware
-        recipe = replace(recipe, settings=recipe.settings.model_copy(update={"precision": stored.settings.precision}))
+        recipe = recipe.changed({"precision": stored.settings.precision})
     old, new = stored.protocol(), recipe.protocol()
     if differences := [f"{key} is {old[key]}, not {new[key]}" for key in old if new.get(key, old[key]) != old[key]]:
         raise InputError(
@@ -73,10 +76,9 @@ def continuing(stored: Recipe, recipe: Recipe, folder: RunFolder) -> Recipe:
     return recipe
 
 
-def default_folder(recipe: str, overrides: dict[str, str]) -> Path:
-    """The same command always leads to the same folder, which is how it resumes."""
-    name = recipe.replace("/", "-") if recipe in files.bundled() else Path(recipe).stem
-    return Path("runs") / name / (folder_name(overrides) or "default")
+def home_of(recipe: str) -> Path:
+    """Where a recipe's runs go unless the user says otherwise."""
+    return Path("runs") / (recipe.replace("/", "-") if recipe in files.bundled() else Path(recipe).stem)
 
 
 def folder_name(overrides: dict[str, str]) -> str:

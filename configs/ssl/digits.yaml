@@ -1,9 +1,9 @@
 # The built-in digits with 40 labels. About a minute on a CPU.
 base: ssl/cifar10-cpu
-steps: 400
+steps: 500
 batch_size: 16
-log_every: 20
-evaluate_every: 100
-checkpoint_every: 100
+log_every: 25
+evaluate_every: 125
+checkpoint_every: 125
 data: {source: digits, labels: 40, unlabeled_ratio: 3, image_size: 20, flip: false}
-model: {name: cnn-12}
+model: {name: cnn-8}

@@ -1,9 +1,13 @@
 """Results go to stdout, and everything else to stderr."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from rich.console import Console
 
 stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+_already_warned: list[set[str]] = []
 
 
 def note(message: str) -> None:
@@ -11,7 +15,19 @@ def note(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    stderr.print(f"warning: {message}", style="yellow")
+    if not any(message in messages for messages in _already_warned):
+        stderr.print(f"warning: {message}", style="yellow")
+    for messages in _already_warned:
+        messages.add(message)
+
+
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    _already_warned.append(set())
+    try:
+        yield
+    finally:
+        _already_warned.pop()
 
 
 def duration(seconds: float) -> str:

@@ -20,7 +20,7 @@ class LossScale(nn.Module):
         self.ceiling = 2.0**24 if dynamic else 1.0
         self.register_buffer("scale", torch.tensor(FP16_SCALE if dynamic else 1.0))
         self.register_buffer("calm_steps", torch.tensor(0))
-        self.register_buffer("overflowed", torch.tensor(False), persistent=False)
+        self.register_buffer("overflowed", torch.tensor(False))
         self.register_buffer("diverged", torch.tensor(False), persistent=False)
 
     def unscale(self, gradient: Tensor) -> Tensor:

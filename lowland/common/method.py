@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lowland.common.inconsistency import Iam
 from lowland.common.objective import Objective
+from lowland.common.refiner import Sft
 from lowland.common.rules import Rule
 
 
@@ -12,6 +13,7 @@ class Method:
     objective: Objective
     rule: Rule | None = None
     regularizer: Iam | None = None
+    refiner: Sft | None = None
 
     @property
     def uses_unlabeled(self) -> bool:

@@ -1,7 +1,8 @@
 """The files of a run."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+import tempfile
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -52,27 +53,30 @@ class RunFolder:
         self.model = path / "model.safetensors"
         self.result = path / "result.json"
         self.checkpoint = path / "checkpoint.pt"
+        self.plan = path / "plan.json"
 
     def require_free(self) -> None:
         """Refuses a folder that is not a run and holds somebody's files."""
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. Choose a folder with --out.")
-        if self.config.exists() or not self.path.exists():
+        if self.config.exists() or self.plan.exists() or not self.path.exists():
             return
         if any(path.suffix != PARTIAL and not path.name.startswith(".") for path in self.path.iterdir()):
             raise InputError(f"{self.path} is not empty, and holds no run. Choose another folder with --out.")
 
-    def write_config(self, text: str) -> None:
+    def create(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with replacing(self.config) as file:
-                file.write(text.encode())
+            tempfile.TemporaryFile(dir=self.path).close()
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another with --out.") from error
 
-    def write_split(self, split: Split, catalog: Catalog) -> None:
-        roles = {role: rows.tolist() for role, rows in vars(split).items()}
-        write_json(self.split, {"fingerprint": catalog.fingerprint, "classes": catalog.classes} | roles)
+    def write_config(self, text: str) -> None:
+        with replacing(self.config) as file:
+            file.write(text.encode())
+
+    def write_split(self, split: Split, description: dict[str, Any]) -> None:
+        write_json(self.split, description | {role: rows.tolist() for role, rows in vars(split).items()})
 
     def read_split(self, catalog: Catalog) -> Split | None:
         """The stored split, if there is one, which must be of this very data."""
@@ -84,7 +88,7 @@ class RunFolder:
                 f"The data is not what the run in {self.path} started on: its fingerprint was {stored['fingerprint']} "
                 f"and is {catalog.fingerprint}. Name the original data, or start a new run with --out."
             )
-        return Split(**{role.name: np.array(stored[role.name], dtype=np.int64) for role in fields(Split)})
+        return Split(**{role: np.array(stored[role], np.int64) for role in Split.roles()})
 
     def write_checkpoint(self, state: dict[str, Any]) -> None:
         with replacing(self.checkpoint) as file:

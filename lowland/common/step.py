@@ -16,6 +16,7 @@ from lowland.common.objective import Goal
 from lowland.common.optimizer import Optimizer
 from lowland.common.pseudo_label_watch import PseudoLabelWatch
 from lowland.common.randomness import seed_for
+from lowland.common.refiner import Refiner
 from lowland.common.rules import Surface
 from lowland.common.run_settings import RunSettings
 
@@ -23,18 +24,26 @@ from lowland.common.run_settings import RunSettings
 class Step:
     """Holds all that training changes. It reads nothing back from the device."""
 
-    def __init__(self, settings: RunSettings, method: Method, network: Network, watch: PseudoLabelWatch) -> None:
+    def __init__(
+        self, settings: RunSettings, method: Method, network: Network, refiner: Refiner | None, watch: PseudoLabelWatch
+    ) -> None:
         self.settings = settings
         self.method = method
         self.network = network
+        self.refiner = refiner
         self.watch = watch
         self.optimizer = Optimizer(network, settings.optimizer, settings.steps)
         self.average = Average(network.model, settings.ema) if settings.ema else None
         self.meter = Meter(network.device)
 
     def __call__(self, batch: Batch, step: int) -> None:
+        if self.refiner:
+            draft = self.refiner.draft(batch, seed_for(self.settings.seed, "refiner", step))
+            batch = self.refiner.relabel(draft)
         loss, goal = self.loss(batch, step)
         self.meter.add("optimizer/gradient_norm", self.optimizer.descend(loss, step))
+        if self.refiner:
+            self.refiner.optimizer.descend(self.refiner.loss(draft, goal.pseudo_labels, self.network, self.meter), step)
         if self.average:
             self.average.update(step)
         if goal.pseudo_labels:
@@ -69,7 +78,8 @@ class Step:
 
     def diverged(self) -> bool:
         """Whether any loss so far was not finite. This does read the device."""
-        return bool(self.network.loss_scale.diverged)
+        networks = [self.network, self.refiner.optimizer.network] if self.refiner else [self.network]
+        return any(network.loss_scale.diverged for network in networks)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: owner.state_dict() for name, owner in self._owners().items()}
@@ -79,4 +89,10 @@ class Step:
             owner.load_state_dict(state[name])
 
     def _owners(self) -> dict[str, Any]:
-        return {"model": self.optimizer, "meter": self.meter} | ({"average": self.average.model} if self.average else {})
+        owners = {
+            "model": self.optimizer,
+            "average": self.average and self.average.model,
+            "refiner": self.refiner and self.refiner.optimizer,
+            "meter": self.meter,
+        }
+        return {name: owner for name, owner in owners.items() if owner is not None}

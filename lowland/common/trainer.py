@@ -1,7 +1,7 @@
 """What a task decides for itself: its split, its batches and how its model is selected."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from lowland.common.console import warn
 from lowland.common.data.batches import Batches, Stream
@@ -29,6 +29,11 @@ class Trainer(ABC):
         self.catalog = catalog
         self.split = split or self.draw_split()
 
+    @property
+    def dataset(self) -> str:
+        """The name that reports use."""
+        return self.catalog.name
+
     @abstractmethod
     def draw_split(self) -> Split:
         """Raises InputError where the data does not allow what the settings ask."""
@@ -52,11 +57,21 @@ class Trainer(ABC):
             unlabeled = self._streams("unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio)
         return Batches(self.catalog, preprocessing, self.views(preprocessing.channels), labeled, unlabeled, strong)
 
+    def describe_data(self) -> dict[str, Any]:
+        catalog = self.catalog
+        return {
+            "dataset": self.dataset,
+            "fingerprint": catalog.fingerprint,
+            "classes": catalog.classes,
+            "domains": catalog.domain_names,
+            "skipped": catalog.unreadable(),
+        }
+
     def scored_sets(self) -> dict[str, Rows]:
-        """The rows to evaluate on, named as in the log: `val` and `test`, with a group's name after a slash."""
+        """The rows to evaluate on, named as in the log: by role, with a group's name after a slash."""
         return {
             f"{role}/{name}" if name else role: rows
-            for role in ("val", "test")
+            for role in ("val", "test", "oracle")
             for name, rows in self.groups(getattr(self.split, role)).items()
             if len(rows)
         }

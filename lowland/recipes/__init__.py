@@ -29,6 +29,9 @@ class Recipe:
         parts = {name: part.model_dump() for name, part in self.parts.items()}
         return self.settings.model_dump() | {name: section for name, section in parts.items() if section}
 
+    def changed(self, changes: dict[str, Any]) -> "Recipe":
+        return build_recipe(merge(self.sections(), changes))
+
     def to_yaml(self) -> str:
         return dump({"format": FORMAT} | self.sections())
 
@@ -73,4 +76,6 @@ def require_used(keys: list[str], recipes: list[Recipe]) -> None:
         part = key.split(".")[0]
         if part in PARTS and not any(part in recipe.parts for recipe in recipes):
             methods = ",".join(dict.fromkeys(recipe.settings.method for recipe in recipes))
-            raise InputError(f"{key} would do nothing, because method={methods} has no {part}. Add it, or drop the key.")
+            raise InputError(
+                f"{key} would do nothing, because method={methods} has no {part}. Add it, or drop the key."
+            )

@@ -34,7 +34,8 @@ class SslTrainer(Trainer):
         labeled = given if len(given) else with_labels(catalog, train)
         if isinstance(data.labels, int):
             labeled = keep_labels(catalog, labeled, data.labels, seed)
-        return Split(labeled, np.concatenate([train, catalog.rows("unlabeled")]), held["val"], held["test"])
+        pool = np.concatenate([train, catalog.rows("unlabeled")])
+        return Split(labeled, pool, held["val"], held["test"], oracle=train[:0])
 
     def views(self, channels: int) -> "Views":
         from lowland.common.data.augment import Shift, Views, mirror  # albumentations takes seconds to import

@@ -82,6 +82,13 @@ def mirror(flip: bool) -> list[Transform]:
     return [A.HorizontalFlip(p=0.5)] if flip else []
 
 
+def crop_and_jitter(size: int, flip: bool, channels: int) -> list[Transform]:
+    """DomainBed's augmentation. Shrinking averages over areas, as PIL's does; OpenCV's default would alias."""
+    crop = A.RandomResizedCrop((size, size), scale=(0.7, 1.0), area_for_downscale="image")
+    jitter = A.ColorJitter(brightness=0.3, contrast=0.3, saturation=0.3, hue=0.3, p=1)
+    return [crop, *mirror(flip), jitter, *([A.ToGray(p=0.1)] if channels == 3 else [])]
+
+
 class Views:
     """Draws an image's views from a seed. Left to itself, albumentations repeats its draws in every worker."""
 

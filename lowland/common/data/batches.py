@@ -26,6 +26,7 @@ class Batch(NamedTuple):
 
     labeled: list[Tensor]
     labels: Tensor
+    """Class indices, or, after the refiner, a distribution for each image."""
     weak: list[Tensor]
     strong: list[Tensor]
     unlabeled_rows: Tensor
@@ -95,7 +96,8 @@ class Batches:
     def _views(self, stream: Stream, step: int, strong: bool) -> list[Tensor]:
         drawn = []
         for position, row in enumerate(stream.at(step)):
-            pixels = self.preprocessing.pixels(self.catalog.images.open(row), self.views.resize_first)
+            image = self.catalog.images.open(row, at_least=2 * self.preprocessing.size)
+            pixels = self.preprocessing.pixels(image, self.views.resize_first)
             drawn.append(self.views.draw(pixels, seed_for(stream.seed, "views", step, position), strong))
         return [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]
 

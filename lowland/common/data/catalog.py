@@ -3,68 +3,114 @@
 import hashlib
 import json
 from dataclasses import dataclass, replace
-from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from lowland.common.data.images import UNLABELED, Joined, Rows, Shelf, Source
+from lowland.common.console import warn
+from lowland.common.data.images import Joined, Rows
+from lowland.common.data.scan import scan
 from lowland.common.data.settings import DataSettings
+from lowland.common.data.shelf import UNKNOWN, Categories, Shelf, Source
 from lowland.common.data.sources import read_source
 from lowland.common.errors import InputError, some
 
 PARTS = ("train", "val", "test", "unlabeled")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Catalog:
     """The training images come first, so their rows are the indices that other suites use."""
 
+    name: str
     images: Joined
-    labels: Rows
+    hashes: Rows
     parts: Rows
-    """Each row's index into PARTS."""
+    """Each row's index into PARTS, or UNKNOWN for an unreadable image, which keeps its number but has no role."""
+    labels: Rows
     classes: list[str]
+    domains: Rows
+    domain_names: list[str]
     channels: int
+    faults: dict[int, str]
 
-    def rows(self, part: str) -> Rows:
-        return np.flatnonzero(self.parts == PARTS.index(part))
+    def rows(self, *parts: str) -> Rows:
+        return np.flatnonzero(np.isin(self.parts, [PARTS.index(part) for part in parts]))
 
-    @cached_property
+    def name_of(self, row: int) -> str:
+        return self.images.name(row) or f"row {row}"
+
+    def unreadable(self) -> list[str]:
+        return [f"{self.name_of(row)} ({fault})" for row, fault in sorted(self.faults.items())]
+
+    @property
     def fingerprint(self) -> str:
-        """A hash of every image and label, but of no path."""
-        digest = hashlib.sha256(json.dumps(self.classes).encode())
-        for column in (self.labels, self.parts):
+        """A hash of every image, label and domain, but of no path."""
+        digest = hashlib.sha256(json.dumps([self.classes, self.domain_names]).encode())
+        for column in (self.hashes, self.parts, self.labels, self.domains):
             digest.update(column.astype("<i8").tobytes())
-        for row in range(len(self.images)):
-            digest.update(self.images.stored(row))
         return digest.hexdigest()[:16]
 
 
 def read_catalog(data: DataSettings) -> Catalog:
-    source = read_source(data.source)
+    source = read_source(data.source, data)
     if "train" not in source:
         raise InputError(f"{data.source} has no training images, only: {', '.join(source)}.")
     shelves = {part: [source[part]] if part in source else [] for part in PARTS}
     for part, location in (("val", data.val), ("test", data.test)):
         if isinstance(location, str):
-            other = read_source(location)
-            shelves[part] = [other[part]] if part in other else list(other.values())
+            shelves[part] = part_of(read_source(location, data), part)
     if data.unlabeled:
-        shelves["unlabeled"] += _unlabeled_shelves(read_source(data.unlabeled))
+        shelves["unlabeled"] += _unlabeled_shelves(read_source(data.unlabeled, data, labeled=False))
 
-    classes = source["train"].classes
+    classes = source["train"].labels.names
     if len(classes) < 2:
-        raise InputError(f"{data.source} has {len(classes)} labeled classes, and a classifier needs at least 2.")
-    listed = [(part, shelf) for part in PARTS for shelf in shelves[part]]
-    labels = np.concatenate([_labels(shelf, part, classes) for part, shelf in listed])
+        raise InputError(
+            f"A classifier needs at least 2 classes, but {data.source} has {some(classes) or 'no labels'}."
+        )
+    return join(Path(data.source.removeprefix("hf:")).name, shelves, classes, data.skip_unreadable)
+
+
+def part_of(source: Source, part: str) -> list[Shelf]:
+    """A source that is named for one purpose gives its part of that name, or else all that it has."""
+    return [source[part]] if part in source else list(source.values())
+
+
+def join(name: str, shelves: dict[str, list[Shelf]], classes: list[str], skip_unreadable: bool) -> Catalog:
+    listed = [(part, shelf) for part in PARTS for shelf in shelves.get(part, [])]
+    for part, shelf in listed:
+        if unknown := [name for name in shelf.labels.used() if name not in classes]:
+            raise InputError(
+                f"The {part} images have classes that the training images lack: {some(unknown)}. "
+                f"Classes match by name, and those of training are {some(classes, 10)}."
+            )
+    images = Joined([shelf.images for _, shelf in listed])
+    scans = [scan(piece) for piece in images.pieces]
+    faults = {start + row: why for start, s in zip(images.starts, scans, strict=False) for row, why in s.faults.items()}
     parts = np.concatenate([np.full(len(shelf.images), PARTS.index(part)) for part, shelf in listed])
-    return Catalog(
-        Joined([shelf.images for _, shelf in listed]),
-        labels,
-        parts,
-        classes,
+    parts[list(faults)] = UNKNOWN
+    domains = [shelf.domains or Categories.unknown(len(shelf.images)) for _, shelf in listed]
+    domain_names = sorted({name for column in domains for name in column.used()})
+    catalog = Catalog(
+        name=name,
+        images=images,
+        hashes=np.concatenate([found.hashes for found in scans]),
+        parts=parts,
+        labels=np.concatenate([shelf.labels.numbered_as(classes) for _, shelf in listed]),
+        classes=classes,
+        domains=np.concatenate([column.numbered_as(domain_names) for column in domains]),
+        domain_names=domain_names,
         channels=1 if all(shelf.gray for _, shelf in listed) else 3,
+        faults=faults,
     )
+    if faults and not skip_unreadable:
+        raise InputError(
+            f"Cannot read {some(catalog.unreadable())}. Repair or remove what is damaged, "
+            "or leave it out with data.skip_unreadable=true."
+        )
+    if faults:
+        warn(f"Leaving out what cannot be read: {some(catalog.unreadable())}.")
+    return catalog
 
 
 def _unlabeled_shelves(source: Source) -> list[Shelf]:
@@ -72,16 +118,4 @@ def _unlabeled_shelves(source: Source) -> list[Shelf]:
     kept = [source[part] for part in ("train", "unlabeled") if part in source]
     if not kept:
         raise InputError(f"data.unlabeled has only {' and '.join(source)} images, and those are never trained on.")
-    return [replace(shelf, labels=np.full(len(shelf.images), UNLABELED), classes=[]) for shelf in kept]
-
-
-def _labels(shelf: Shelf, part: str, classes: list[str]) -> Rows:
-    """The shelf's labels, numbered as the training classes are. Classes match by name."""
-    used = [shelf.classes[label] for label in np.unique(shelf.labels) if label != UNLABELED]
-    if unknown := [name for name in used if name not in classes]:
-        raise InputError(
-            f"The {part} images have classes that the training images lack: {some(unknown)}. "
-            f"The training classes are {some(classes, 10)}."
-        )
-    numbers = {name: number for number, name in enumerate(classes)}
-    return np.array([*(numbers.get(name, UNLABELED) for name in shelf.classes), UNLABELED])[shelf.labels]
+    return [replace(shelf, labels=Categories.unknown(len(shelf.images))) for shelf in kept]

@@ -3,17 +3,39 @@
 from importlib.resources import files
 
 import numpy as np
+from PIL import Image
 
-from lowland.common.data.images import Arrays, Pixels, Rows, Shelf, Source
+from lowland.common.data.images import Arrays, Pixels, Rows
+from lowland.common.data.shelf import Categories, Shelf, Source
 
 CLASSES = [str(digit) for digit in range(10)]
 TRAINING_IMAGES = 4000
+ROTATIONS = (0, 15, 30, 45, 60, 75)
 
 
 def digits() -> Source:
     pixels, labels = _stored()
     parts = {"train": slice(TRAINING_IMAGES), "test": slice(TRAINING_IMAGES, None)}
-    return {name: Shelf(Arrays(pixels[rows]), labels[rows], CLASSES, gray=True) for name, rows in parts.items()}
+    return {
+        name: Shelf(Arrays(pixels[rows]), Categories(labels[rows], CLASSES), gray=True) for name, rows in parts.items()
+    }
+
+
+def rotated_digits() -> Source:
+    """Each image is in one domain only."""
+    pixels, labels = _stored()
+    domains = np.arange(len(labels)) // len(CLASSES) % len(ROTATIONS)
+    turned = [
+        Image.fromarray(image).rotate(ROTATIONS[domain], Image.Resampling.BILINEAR)
+        for image, domain in zip(pixels, domains, strict=True)
+    ]
+    names = [str(degrees) for degrees in ROTATIONS]
+    return {
+        "train": Shelf(Arrays(np.stack(turned)), Categories(labels, CLASSES), Categories(domains, names), gray=True)
+    }
+
+
+BUILT_IN = {"digits": digits, "rotated-digits": rotated_digits}
 
 
 def _stored() -> tuple[Pixels, Rows]:

@@ -1,37 +1,39 @@
 """Image data sets that Hugging Face `datasets` reads: hub ids, and local folders of parquet files."""
 
-from io import BytesIO
 from pathlib import Path
-from typing import Any
 
 import datasets
 import numpy as np
-from PIL import Image
 
-from lowland.common.data.images import UNLABELED, Images, Rows, Shelf, Source
+from lowland.common.data.images import Files, Images
+from lowland.common.data.shelf import PARTS, UNKNOWN, Categories, Shelf, Source
 from lowland.common.errors import InputError
 from lowland.common.hub import from_hub
 
-PARTS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test", "unlabeled": "unlabeled"}
 LABEL_COLUMNS = ("label", "fine_label", "labels")
 
 
 class Column(Images):
     """Encoded images in a memory-mapped Arrow table."""
 
-    def __init__(self, table: datasets.Dataset, name: str) -> None:
+    def __init__(self, table: datasets.Dataset, column: str) -> None:
         self.table = table
-        self.name = name
+        self.column = column
 
     def __len__(self) -> int:
         return len(self.table)
 
     def stored(self, row: int) -> bytes:
-        cell = self.table.data.column(self.name)[row]  # many times faster than the data set's own indexing
+        cell = self.table.data.column(self.column)[row]  # many times faster than the data set's own indexing
         return cell["bytes"].as_py() or Path(cell["path"].as_py()).read_bytes()
 
-    def open(self, row: int) -> Image.Image:
-        return Image.open(BytesIO(self.stored(row)))
+    def name(self, row: int) -> str:
+        return self.table.data.column(self.column)[row]["path"].as_py() or ""
+
+    def stamp(self) -> str:
+        return (
+            self.column + Files([file["filename"] for file in self.table.cache_files]).stamp() + self.table._fingerprint
+        )
 
 
 def from_id(name: str) -> Source:
@@ -71,17 +73,19 @@ def _shelf(table: datasets.Dataset, name: str) -> Shelf:
         raise InputError(f"'{name}' must have one column of images. Its columns are: {', '.join(features)}.")
     labels = [column for column in LABEL_COLUMNS if column in features]
     labels += [column for column, kind in features.items() if isinstance(kind, datasets.ClassLabel)]
-    if not labels:
-        return Shelf(Column(table, images[0]), np.full(len(table), UNLABELED))
-    return Shelf(Column(table, images[0]), *_categories(table, labels[0]))
+    labels = [column for column in labels if column != "domain"]
+    return Shelf(
+        Column(table, images[0]),
+        _categories(table, labels[0]) if labels else Categories.unknown(len(table)),
+        _categories(table, "domain") if "domain" in features else None,
+    )
 
 
-def _categories(table: datasets.Dataset, column: str) -> tuple[Rows, list[str]]:
-    """Each row's index into the column's names, or UNLABELED."""
-    values: list[Any] = table.data.column(column).to_pylist()
+def _categories(table: datasets.Dataset, column: str) -> Categories:
+    values = table.data.column(column).to_pylist()
     if names := getattr(table.features[column], "names", None):
-        index = {number: number for number in range(len(names))}
+        numbers = {number: number for number in range(len(names))}
     else:
-        found = sorted(set(values) - {None, "", UNLABELED})
-        index, names = {value: number for number, value in enumerate(found)}, list(map(str, found))
-    return np.array([index.get(value, UNLABELED) for value in values], dtype=np.int64), names
+        found = sorted(set(values) - {None, "", UNKNOWN})
+        numbers, names = {value: number for number, value in enumerate(found)}, list(map(str, found))
+    return Categories(np.array([numbers.get(value, UNKNOWN) for value in values], np.int64), names)

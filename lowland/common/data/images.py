@@ -3,16 +3,18 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from io import BytesIO
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from lowland.common.data.decoding import decode
+
 Pixels = NDArray[np.uint8]
 Rows = NDArray[np.int64]
-UNLABELED = -1
 
 
 class Images(ABC):
@@ -23,8 +25,16 @@ class Images(ABC):
     def stored(self, row: int) -> bytes:
         """The image as it is kept, which is what a fingerprint covers."""
 
-    @abstractmethod
-    def open(self, row: int) -> Image.Image: ...
+    def open(self, row: int, at_least: int | None = None) -> Image.Image:
+        return decode(BytesIO(self.stored(row)), at_least)
+
+    def name(self, row: int) -> str:
+        """Its file's path, or nothing where it never was a file."""
+        return ""
+
+    def stamp(self) -> str | None:
+        """Text that is quick to get, and changes when an image does. None where no image can be damaged."""
+        return None
 
 
 class Arrays(Images):
@@ -39,8 +49,33 @@ class Arrays(Images):
     def stored(self, row: int) -> bytes:
         return self.pixels[row].tobytes()
 
-    def open(self, row: int) -> Image.Image:
+    def open(self, row: int, at_least: int | None = None) -> Image.Image:
         return Image.fromarray(self.pixels[row])
+
+
+class Files(Images):
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def stored(self, row: int) -> bytes:
+        return Path(self.paths[row]).read_bytes()
+
+    def name(self, row: int) -> str:
+        return self.paths[row]
+
+    def stamp(self) -> str:
+        return repr([(path, _last_change(Path(path))) for path in self.paths])
+
+
+def _last_change(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_ctime_ns
 
 
 class Joined(Images):
@@ -55,24 +90,14 @@ class Joined(Images):
         piece, row = self._locate(row)
         return piece.stored(row)
 
-    def open(self, row: int) -> Image.Image:
+    def open(self, row: int, at_least: int | None = None) -> Image.Image:
         piece, row = self._locate(row)
-        return piece.open(row)
+        return piece.open(row, at_least)
+
+    def name(self, row: int) -> str:
+        piece, row = self._locate(row)
+        return piece.name(row)
 
     def _locate(self, row: int) -> tuple[Images, int]:
         index = bisect_right(self.starts, row) - 1
         return self.pieces[index], int(row - self.starts[index])
-
-
-@dataclass
-class Shelf:
-    """One part of a source, such as its test images. `labels` index `classes`, or are UNLABELED."""
-
-    images: Images
-    labels: Rows
-    classes: list[str] = field(default_factory=list)
-    gray: bool = False
-
-
-Source = dict[str, Shelf]
-"""By part: train, val, test and unlabeled."""

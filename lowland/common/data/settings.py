@@ -2,13 +2,36 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
-from lowland.common.data.sources import absolute
+from lowland.common.data.digits import BUILT_IN
+from lowland.common.data.folders import Layout
 from lowland.common.settings import Fraction, Name, Settings
+
+ON_THE_HUB = {
+    "cifar10": "uoft-cs/cifar10",
+    "cifar100": "uoft-cs/cifar100",
+    "svhn": "ufldl-stanford/svhn/cropped_digits",
+    "stl10": "jxie/stl10",
+    "fashion-mnist": "zalando-datasets/fashion_mnist",
+    "pacs": "flwrlabs/pacs",
+    "office-home": "flwrlabs/office-home",
+    "domainnet": "wltjr1007/DomainNet",
+}
+
+
+def is_path(location: str) -> bool:
+    """A known name wins over a folder of that name, which `./name` reaches."""
+    return not (location in BUILT_IN or location in ON_THE_HUB or location.startswith("hf:"))
+
+
+def absolute(location: str) -> str:
+    """A location that means the same from any working directory."""
+    return str(Path(location).expanduser().resolve()) if is_path(location) else location
+
 
 Location = Annotated[Name, AfterValidator(absolute)]
 # Not a `Name`: here a number is a fraction, and one out of range must not pass for a folder.
@@ -16,8 +39,14 @@ Holdout = Fraction | Annotated[str, AfterValidator(absolute)] | None
 
 
 class DataSettings(Settings):
+    usual_layout: ClassVar[Layout] = "class"
+
     source: Location
     """A known name, a folder, or `hf:OWNER/NAME`."""
+    layout: Layout | None = None
+    """What the levels of an image folder are: `class` or `domain/class`. `null` is the task's usual one."""
+    skip_unreadable: bool = False
+    """Whether to leave out images that cannot be read, and list them in `split.json`. Otherwise they stop the run."""
     labels: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     """Keep this many labels and hide the rest. `null` keeps all. Or the training images to label, as a list of
     indices, or a `.npy` or text file of them."""

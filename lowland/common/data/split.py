@@ -3,13 +3,14 @@
 The draws use NumPy's legacy generator, whose stream is frozen, so a seed means the same split for good.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 from lowland.common.console import warn
 from lowland.common.data.catalog import Catalog
-from lowland.common.data.images import UNLABELED, Rows
+from lowland.common.data.images import Rows
+from lowland.common.data.shelf import UNKNOWN
 from lowland.common.errors import InputError, some
 from lowland.common.randomness import seed_for
 
@@ -21,10 +22,16 @@ class Split:
     """The pool of unlabeled images, which includes the labeled ones."""
     val: Rows
     test: Rows
+    oracle: Rows
+    """The "out" part of a held-out domain, which only a report's `oracle` selection looks at."""
+
+    @classmethod
+    def roles(cls) -> list[str]:
+        return [role.name for role in fields(cls)]
 
 
 def with_labels(catalog: Catalog, rows: Rows) -> Rows:
-    return rows[catalog.labels[rows] != UNLABELED]
+    return rows[catalog.labels[rows] != UNKNOWN]
 
 
 def require_every_class(catalog: Catalog, rows: Rows) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from lowland.common.data.digits import CLASSES as DIGITS
-from lowland.common.data.images import UNLABELED, Arrays, Pixels, Shelf, Source
+from lowland.common.data.images import Arrays, Pixels
+from lowland.common.data.shelf import UNKNOWN, Categories, Shelf, Source
 from lowland.common.errors import InputError
 
 FASHION = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
@@ -38,7 +39,7 @@ def _unpickle(path: Path) -> dict[str, Any]:
 def _shelf(pixels: Pixels, labels: Any, classes: list[str]) -> Shelf:
     if len(pixels) != len(labels):
         raise ValueError(f"there are {len(pixels):,} images for {len(labels):,} labels")
-    return Shelf(Arrays(pixels), np.asarray(labels, dtype=np.int64), classes, gray=pixels.ndim == 3)
+    return Shelf(Arrays(pixels), Categories(np.asarray(labels, np.int64), classes), gray=pixels.ndim == 3)
 
 
 def _cifar(paths: list[Path], key: str, classes: list[str]) -> Shelf:
@@ -75,7 +76,7 @@ def _stl10(folder: Path) -> Source:
         # Stored by column. The 2.6 GB of unlabeled images stay on disk.
         pixels = np.memmap(folder / f"{part}_X.bin", np.uint8, "r").reshape(-1, 3, 96, 96).transpose(0, 3, 2, 1)
         if part == "unlabeled":
-            labels = np.full(len(pixels), UNLABELED)
+            labels = np.full(len(pixels), UNKNOWN)
         else:
             labels = np.fromfile(folder / f"{part}_y.bin", np.uint8) - 1
         source[part] = _shelf(pixels, labels, classes)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
+from pydantic import NonNegativeInt
 from torch import nn
 
 from lowland.common.data.preprocessing import Preprocessing
@@ -17,13 +18,15 @@ from lowland.common.settings import Decay, Settings
 
 class ModelSettings(Settings):
     name: str = "wrn-28-2"
-    """`wrn-DEPTH-WIDTH`, `cnn-WIDTH`, a timm name, or `module:function`, called as `function(num_classes, in_chans)`."""
+    """`wrn-DEPTH-WIDTH`, `cnn-WIDTH`, a timm name, or `module:function`, called with `(num_classes, in_chans)`."""
     pretrained: bool = False
     """Whether a timm model starts from its published weights, with a fresh head."""
     dropout: Decay = 0.0
     """Dropout before the head."""
     freeze_batchnorm: bool = False
     """Whether BatchNorm keeps the statistics that it starts with. Its scale and shift still train."""
+    prompts: NonNegativeInt = 0
+    """Learned tokens for each layer of a timm ViT. With any, only they and the head train (visual prompt tuning)."""
 
     @property
     def is_user_code(self) -> bool:
@@ -41,6 +44,10 @@ def build_model(settings: ModelSettings, classes: int, channels: int, size: int)
 
         channels = 3 if settings.pretrained else channels
         model = timm_model(settings.name, settings.pretrained, settings.dropout, classes, channels, size)
+    if settings.prompts:
+        from lowland.common.models.prompts import add_prompts
+
+        add_prompts(model, settings.prompts)
     if not settings.is_user_code:  # where `Tensor.view` is common, and fails on this layout
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

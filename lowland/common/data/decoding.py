@@ -1,0 +1,39 @@
+"""From an image file, as people keep them, to upright 8-bit pixels."""
+
+import warnings
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps
+
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
+MAX_PIXELS = 175_000_000
+
+
+def decode(file: IO[bytes], at_least: int | None = None) -> Image.Image:
+    """Given `at_least`, a JPEG may come out smaller, down to that side, which is several times faster."""
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        try:
+            image = Image.open(file, formats=FORMATS)
+        except Image.UnidentifiedImageError:
+            raise ValueError("not a JPEG, PNG, WebP, BMP, TIFF, GIF or PPM image") from None
+        except Image.DecompressionBombError:
+            raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels") from None
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels")
+        if at_least:
+            image.draft(None, (at_least, at_least))
+        return plain(image)
+
+
+def plain(image: Image.Image) -> Image.Image:
+    """The image as a viewer shows it: upright, in 8-bit gray or RGB, and on white where it is transparent."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point, so black and white are not defined")
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits, not scale them
+        return Image.fromarray(np.round(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")

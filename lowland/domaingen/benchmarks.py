@@ -1,0 +1,34 @@
+"""DomainBed's data sets, which are recognized by the names of their domains."""
+
+from typing import NamedTuple
+
+from lowland.common.console import warn
+
+
+class Benchmark(NamedTuple):
+    domains: list[str]
+    images: int
+    classes: int
+
+
+BENCHMARKS = {
+    "PACS": Benchmark(["art_painting", "cartoon", "photo", "sketch"], 9_991, 7),
+    "VLCS": Benchmark(["Caltech101", "LabelMe", "SUN09", "VOC2007"], 10_729, 5),
+    "OfficeHome": Benchmark(["Art", "Clipart", "Product", "Real World"], 15_588, 65),
+    "TerraIncognita": Benchmark(["location_100", "location_38", "location_43", "location_46"], 24_788, 10),
+    "DomainNet": Benchmark(["clipart", "infograph", "painting", "quickdraw", "real", "sketch"], 586_575, 345),
+}
+
+
+def recognize(domains: list[str]) -> str | None:
+    return next((name for name, benchmark in BENCHMARKS.items() if benchmark.domains == domains), None)
+
+
+def warn_if_changed(name: str, images: int, classes: int) -> None:
+    published = BENCHMARKS[name]
+    if (images, classes) != (published.images, published.classes):
+        today = " DomainBed's own download now gives 24,330." if name == "TerraIncognita" else ""
+        warn(
+            f"This copy of {name} has {images:,} images in {classes} classes, but the published tables used "
+            f"{published.images:,} in {published.classes}, so the results are not quite comparable.{today}"
+        )

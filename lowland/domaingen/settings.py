@@ -1,0 +1,62 @@
+"""The keys whose meaning, default or search range is DomainBed's."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from lowland.common.data.settings import DataSettings
+from lowland.common.models import ModelSettings
+from lowland.common.optimizer import OptimizerSettings
+from lowland.common.run_settings import RunSettings
+from lowland.common.settings import Decay, Fraction, Name, OneOf, Power
+
+
+class DomainData(DataSettings):
+    usual_layout = "domain/class"
+
+    labels: PositiveInt | None = None
+    """Keep this many labels in each source domain and hide the rest. `null` keeps all."""
+    val: Fraction = 0.2
+    """The fraction of each domain in its "out" part, which selects the model."""
+    test: Fraction | None = 0.1
+    """With no domain held out, the fraction of each domain's "in" part that is kept for testing."""
+    image_size: Annotated[int, Field(ge=8, le=4096)] = 224
+    """The side of the square that images are resized to."""
+    test_domain: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    """The domain to hold out, or a list of them. `null` trains on all, and in a sweep holds out each in turn."""
+
+    @property
+    def held_out(self) -> list[str]:
+        return [self.test_domain] if isinstance(self.test_domain, str) else sorted(set(self.test_domain or []))
+
+
+class DomainModel(ModelSettings):
+    dropout: Annotated[Decay, OneOf((0.0, 0.1, 0.5))] = 0.0
+    """Dropout before the head."""
+
+
+class DomainOptimizer(OptimizerSettings):
+    decays_kernels_only = False
+
+    name: Literal["sgd", "adam", "adamw"] = "adam"
+    """`sgd` (with Nesterov momentum), `adam` or `adamw`."""
+    lr: Annotated[PositiveFloat, Power(10, -5, -3.5)] = 5e-5
+    """The peak learning rate."""
+    weight_decay: Annotated[NonNegativeFloat, Power(10, -6, -2)] = 0.0
+    """On every trained weight."""
+    schedule: Literal["constant", "cosine", "fixmatch"] = "constant"
+    """`constant`, `cosine` or `fixmatch`."""
+
+
+class DomainSettings(RunSettings):
+    steps: PositiveInt = 5001
+    """The number of updates."""
+    batch_size: Annotated[PositiveInt, Power(2, 3, 5.5)] = 32
+    """Labeled images a step, from each source domain."""
+    ema: Decay | None = None
+    """The decay of the weight average that is evaluated and saved. `null` uses the raw weights."""
+    evaluate_every: PositiveInt = 300
+    """Steps between evaluations."""
+    data: DomainData
+    model: DomainModel = DomainModel()
+    optimizer: DomainOptimizer = DomainOptimizer()

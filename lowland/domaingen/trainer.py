@@ -1,0 +1,119 @@
+"""Trains on some domains, selects on their validation parts, and tests on a domain that it has never seen."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lowland.common.console import warn
+from lowland.common.data.catalog import Catalog
+from lowland.common.data.images import Rows
+from lowland.common.data.shelf import UNKNOWN
+from lowland.common.data.split import Split, keep_labels, require_every_class, with_labels
+from lowland.common.errors import InputError, some
+from lowland.common.randomness import seed_for
+from lowland.common.trainer import Trainer
+from lowland.domaingen.benchmarks import recognize, warn_if_changed
+from lowland.domaingen.settings import DomainSettings
+from lowland.domaingen.split import domain_seed, in_and_out, in_folder_order
+
+if TYPE_CHECKING:
+    from lowland.common.data.augment import Views
+
+
+def labeled_rows(catalog: Catalog) -> Rows:
+    """A source's own train and test parts mean nothing here: its domains are split afresh."""
+    return with_labels(catalog, catalog.rows("train", "val", "test"))
+
+
+def domains_of(catalog: Catalog) -> list[str]:
+    """The domains that have labels, in plain string order."""
+    rows = labeled_rows(catalog)
+    if len(lost := rows[catalog.domains[rows] == UNKNOWN]):
+        raise InputError(
+            f"domaingen needs a domain for each labeled image, but {len(lost):,} have none, such as "
+            f"{catalog.name_of(lost[0])}. Use DOMAIN/CLASS/image folders, or data with a `domain` column."
+        )
+    return [catalog.domain_names[index] for index in np.unique(catalog.domains[rows])]
+
+
+class DomainTrainer(Trainer):
+    Settings = DomainSettings
+    selection = "source"
+    settings: DomainSettings
+
+    @property
+    def dataset(self) -> str:
+        return recognize(domains_of(self.catalog)) or self.catalog.name
+
+    def draw_split(self) -> Split:
+        catalog, data, seed = self.catalog, self.settings.data, self.settings.split_seed
+        self._check_domains()
+        self._check_classes()
+        roles: dict[str, list[Rows]] = {role: [] for role in Split.roles()}
+        for index, (name, rows) in enumerate(self.groups(labeled_rows(catalog)).items()):
+            inside, outside = in_and_out(in_folder_order(catalog, rows), data.val, domain_seed(seed, index))
+            if name in data.held_out:
+                roles["test"].append(inside)
+                roles["oracle"].append(outside)
+                continue
+            if not len(outside):
+                raise InputError(f"data.val={data.val} of the {len(rows)} images in '{name}' leaves none. Raise it.")
+            if data.test and not data.held_out:
+                test, inside = np.split(inside, [int(len(inside) * data.test)])
+                roles["test"].append(test)
+            roles["val"].append(outside)
+            roles["unlabeled"].append(inside)
+            if data.labels:
+                inside = keep_labels(catalog, inside, data.labels, seed_for(seed, name), f" in '{name}'")
+            roles["labeled"].append(inside)
+        roles["unlabeled"].append(self._never_labeled())
+        return Split(**{role: np.concatenate([np.empty(0, np.int64), *rows]) for role, rows in roles.items()})
+
+    def views(self, channels: int) -> "Views":
+        from lowland.common.data.augment import Views, crop_and_jitter  # albumentations takes seconds to import
+
+        data = self.settings.data
+        return Views(crop_and_jitter(data.image_size, data.flip, channels), data.strong_ops, resize_first=False)
+
+    def groups(self, rows: Rows) -> dict[str, Rows]:
+        domains, names = self.catalog.domains[rows], [*self.catalog.domain_names, ""]
+        return {names[index]: rows[domains == index] for index in np.unique(domains)}
+
+    def _check_domains(self) -> None:
+        domains, held_out = domains_of(self.catalog), self.settings.data.held_out
+        if unknown := [name for name in held_out if name not in domains]:
+            raise InputError(f"data.test_domain: there is no domain '{unknown[0]}'. Choose from: {some(domains, 50)}.")
+        sources = [name for name in domains if name not in held_out]
+        if not sources:
+            raise InputError(f"data.test_domain holds out every domain ({some(domains)}). Leave one to train on.")
+        if self.method.refiner and len(sources) < 2:
+            raise InputError(
+                f"sft compares the sharpness of two source domains, but '{sources[0]}' is the only one. "
+                "Add a domain, hold out fewer, or use method=sam."
+            )
+
+    def _check_classes(self) -> None:
+        catalog, rows = self.catalog, labeled_rows(self.catalog)
+        require_every_class(catalog, rows)
+        if benchmark := recognize(domains_of(catalog)):
+            warn_if_changed(benchmark, len(rows), len(catalog.classes))
+        for domain, members in self.groups(rows).items():
+            counts = np.bincount(catalog.labels[members], minlength=len(catalog.classes))
+            if missing := [f"'{catalog.classes[label]}'" for label in np.flatnonzero(counts == 0)]:
+                warn(f"Domain '{domain}' has no image of class {some(missing)}. Classes keep their numbers.")
+
+    def _never_labeled(self) -> Rows:
+        """The images that came without labels, less those of a held-out domain."""
+        catalog = self.catalog
+        held_out = [name.casefold() for name in self.settings.data.held_out]
+        rows = np.setdiff1d(catalog.rows("train", "unlabeled"), labeled_rows(catalog))
+        kept = []
+        for name, members in self.groups(rows).items():
+            if held_out and (not name or (name in catalog.classes and name not in domains_of(catalog))):
+                raise InputError(
+                    f"Unlabeled images such as {catalog.name_of(members[0])} name no domain, so they might be of the "
+                    "held-out one. Put them in DOMAIN/ folders, or give them a `domain` column."
+                )
+            if name.casefold() not in held_out:
+                kept.append(members)
+        return np.concatenate([rows[:0], *kept])

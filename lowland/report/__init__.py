@@ -1,0 +1,45 @@
+"""From folders of runs to the tables that papers print."""
+
+import os
+from pathlib import Path
+
+from lowland.common.errors import InputError
+from lowland.registry import parts_of
+from lowland.report import domainbed
+from lowland.report.formats import FORMATS
+from lowland.report.records import Record, read_run
+from lowland.report.tables import tabulate
+
+
+def report(folders: list[Path], rule: str = "source", form: str = "text", baseline: str = "erm") -> str:
+    records = _read(folders)
+    if rule == "cross-domain" and not any(len(record.held_out) == 2 for record in records):
+        raise InputError(
+            "--select cross-domain needs runs that hold out two domains, and there are none. "
+            "Make them with: lowland sweep ... --cross-domain"
+        )
+    return FORMATS[form](tabulate(records, rule, _as_in_protocols(baseline, records)))
+
+
+def _read(folders: list[Path]) -> list[Record]:
+    found: dict[Path, list[str]] = {}
+    for root in folders:
+        if not root.is_dir():
+            raise InputError(f"There is no folder {root}. Name a run's folder, or one that has runs below it.")
+        for folder, subfolders, files in os.walk(root, followlinks=True):
+            if (path := Path(folder).resolve()) in found:
+                subfolders.clear()
+            found[path] = files
+    records = [record for path in sorted(found) if (record := read_run(path))]
+    records += domainbed.read_logs([path / domainbed.LOG for path in sorted(found) if domainbed.LOG in found[path]])
+    if not records:
+        raise InputError(f"There are no runs in {', '.join(map(str, folders))}. Name the --out of a run or a sweep.")
+    return records
+
+
+def _as_in_protocols(baseline: str, records: list[Record]) -> str:
+    methods = {record.protocol["method"]: record.method for record in records}
+    name = baseline.lower() if baseline.lower() in methods else "+".join(parts_of(baseline))
+    if name not in methods and name != "erm":
+        raise InputError(f"No run has the --baseline method {baseline}. Choose from: {', '.join(methods.values())}.")
+    return name

@@ -1,0 +1,80 @@
+"""Reads the `results.jsonl` files that DomainBed itself writes."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lowland.common.console import warn
+from lowland.common.errors import InputError
+from lowland.domaingen.benchmarks import BENCHMARKS
+from lowland.report.records import Evaluation, Record
+
+LOG = "results.jsonl"
+DOMAINS = {name: benchmark.domains for name, benchmark in BENCHMARKS.items()} | {
+    "RotatedMNIST": ["0", "15", "30", "45", "60", "75"],
+    "ColoredMNIST": ["+90%", "+80%", "-90%"],
+}
+PROTOCOL_ARGUMENTS = ("steps", "checkpoint_freq", "hparams", "holdout_fraction", "uda_holdout_fraction", "task")
+# DomainBed's defaults for these have changed over the years, and no search draws them.
+PROTOCOL_HPARAMS = ("data_augmentation", "resnet18", "resnet50_augmix", "freeze_bn", "vit", "dinov2")
+
+
+def read_logs(paths: list[Path]) -> list[Record]:
+    """A log with no `done` file beside it counts as finished if it is as long as any other of its protocol."""
+    records = [record for path in paths if (record := _read_log(path))]
+    longest: dict[str, int] = {}
+    for record in records:
+        kind = repr((record.dataset, record.protocol))
+        longest[kind] = max(longest.get(kind, 0), *record.evaluations)
+    return [
+        replace(run, finished=run.finished or max(run.evaluations) == longest[repr((run.dataset, run.protocol))])
+        for run in records
+    ]
+
+
+def _read_log(path: Path) -> Record | None:
+    texts = [text for text in path.read_text("utf-8-sig", errors="replace").splitlines() if text.strip()]
+    lines = []
+    for number, text in enumerate(texts, 1):
+        try:
+            lines.append(json.loads(text))
+        except json.JSONDecodeError:
+            if number < len(texts):
+                raise InputError(f"{path}, line {number} is not JSON. Repair the file, or move it away.") from None
+            warn(f"{path} ends in the middle of a line, which is left out.")
+    try:
+        return _record(lines, path) if lines else None
+    except (KeyError, TypeError, IndexError) as error:
+        raise InputError(f"{path} is not a DomainBed log ({error!r}). Move it out of the report's folders.") from error
+
+
+def _record(lines: list[dict[str, Any]], path: Path) -> Record:
+    arguments, hparams = lines[0]["args"], lines[0].get("hparams", {})
+    count = sum(key.startswith("env") and key.endswith("_out_acc") for key in lines[0])
+    names = DOMAINS.get(arguments["dataset"], [])
+    names = names if len(names) == count else [f"env{index}" for index in range(count)]
+    held_out = arguments["test_envs"]
+    sources = [index for index in range(count) if index not in held_out]
+
+    def scores(line: dict[str, Any], domains: list[int], part: str) -> dict[str, float]:
+        return {names[index]: line[f"env{index}_{part}_acc"] for index in domains}
+
+    protocol = {"suite": "DomainBed", "method": arguments["algorithm"].lower()}
+    protocol |= {f"args.{key}": arguments.get(key) for key in PROTOCOL_ARGUMENTS}
+    protocol |= {f"hparams.{key}": hparams.get(key) for key in PROTOCOL_HPARAMS}
+    return Record(
+        dataset=arguments["dataset"],
+        method=arguments["algorithm"],
+        protocol=protocol,
+        trial=arguments["trial_seed"],
+        held_out=tuple(sorted(names[index] for index in held_out)),
+        draw=(arguments["hparams_seed"], ""),
+        finished=path.with_name("done").exists(),
+        evaluations={
+            line["step"]: Evaluation(
+                scores(line, sources, "out"), scores(line, held_out, "in"), scores(line, held_out, "out")
+            )
+            for line in lines
+        },
+    )

@@ -1,0 +1,147 @@
+"""Groups runs into the rows and cells of tables."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any, TypeVar
+
+from lowland.report.records import Record
+from lowland.report.selection import select
+
+MEAN = "mean"
+K = TypeVar("K", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Cell:
+    scores: dict[int, float]
+    """By trial."""
+    complete: bool
+
+    @property
+    def mean(self) -> float | None:
+        return fmean(self.scores.values()) if self.scores else None
+
+    @property
+    def stderr(self) -> float | None:
+        return stdev(self.scores.values()) / math.sqrt(len(self.scores)) if len(self.scores) > 1 else None
+
+    def minus(self, other: "Cell") -> "Cell":
+        """Paired by trial, which takes out the noise that both have from a trial's split."""
+        paired = {trial: score - other.scores[trial] for trial, score in self.scores.items() if trial in other.scores}
+        return Cell(paired, self.complete and other.complete and len(paired) == len(self.scores))
+
+
+@dataclass
+class Row:
+    method: str
+    protocol: dict[str, Any]
+    settings: dict[str, Any]
+    """What tells it from the table's other rows."""
+    draws: int
+    cells: dict[str | None, Cell]
+    """By held-out domain, with the headline last."""
+    baseline: "Row | None" = None
+
+    def difference(self, column: str | None) -> Cell | None:
+        return self.cells[column].minus(self.baseline.cells[column]) if self.baseline else None
+
+
+@dataclass(frozen=True)
+class Table:
+    dataset: str
+    selection: str
+    rows: list[Row]
+
+    @property
+    def columns(self) -> list[str | None]:
+        return list(self.rows[0].cells)
+
+
+def tabulate(records: list[Record], rule: str, baseline: str) -> list[Table]:
+    """`baseline` is a method as protocols spell it."""
+    tables = []
+    for (dataset, _), runs in sorted(_group(records, lambda run: (run.dataset, bool(run.held_out))).items()):
+        domains = sorted({run.held_out[0] for run in runs if len(run.held_out) == 1})
+        groups = _group(runs, lambda run: json.dumps(run.protocol, sort_keys=True)).values()
+        protocols = [group[0].protocol for group in groups]
+        rows = [
+            Row(
+                method=group[0].method,
+                protocol=group[0].protocol,
+                settings=_distinguishing(group[0].protocol, protocols),
+                draws=len({run.draw[0] for run in group}),
+                cells=_cells(group, domains, rule),
+            )
+            for group in groups
+        ]
+        rows.sort(key=lambda row: _place(row, baseline))
+        for row in rows:
+            row.baseline = _baseline(row, rows, baseline)
+        tables.append(Table(dataset, rule, rows))
+    return tables
+
+
+def _group(records: Iterable[Record], key: Callable[[Record], K]) -> dict[K, list[Record]]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[key(record)].append(record)
+    return groups
+
+
+def _cells(runs: list[Record], domains: list[str], rule: str) -> dict[str | None, Cell]:
+    trials = _group(runs, lambda run: run.trial)
+    draws = {run.draw[0] for run in runs}
+
+    def cell(held_out: tuple[str, ...]) -> Cell:
+        scores = {trial: score for trial in trials if (score := select(rule, trials[trial], held_out)) is not None}
+        needed = [held_out]
+        if rule == "cross-domain":
+            sources = {
+                name for run in runs if run.held_out == held_out for e in run.evaluations.values() for name in e.val
+            }
+            needed += [tuple(sorted((*held_out, name))) for name in sources]
+        finished = {(run.trial, run.draw[0], run.held_out) for run in runs if run.finished}
+        whole = all((trial, draw, held) in finished for trial in trials for draw in draws for held in needed)
+        return Cell(scores, whole and len(scores) == len(trials))
+
+    if not domains:
+        return {None: cell(())}
+    cells: dict[str | None, Cell] = {domain: cell((domain,)) for domain in domains}
+    if len(domains) > 1:
+        each = list(cells.values())
+        shared = [trial for trial in trials if all(trial in one.scores for one in each)]
+        means = {trial: fmean(one.scores[trial] for one in each) for trial in shared}
+        cells[MEAN] = Cell(means, all(one.complete for one in each))
+    return cells
+
+
+def _distinguishing(protocol: dict[str, Any], protocols: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in protocol.items()
+        if key != "method" and any(other.get(key, value) != value for other in protocols)
+    }
+
+
+def _place(row: Row, baseline: str) -> tuple[Any, ...]:
+    """The baseline first, then simpler methods before those that build on them, then by settings."""
+    method = row.protocol["method"]
+    settings = [
+        (0, value, "") if isinstance(value, int | float) else (1, 0, str(value)) for value in row.settings.values()
+    ]
+    return row.protocol["suite"] != "Lowland", method != baseline, method.count("+"), method, settings
+
+
+def _baseline(row: Row, rows: list[Row], baseline: str) -> Row | None:
+    """The one row of the baseline method that agrees with `row` on every key that both have."""
+    matches = [
+        other
+        for other in rows
+        if other.protocol["method"] == baseline != row.protocol["method"]
+        and not _distinguishing(row.protocol, [other.protocol])
+    ]
+    return matches[0] if len(matches) == 1 else None

@@ -1,0 +1,136 @@
+"""Spells out the runs of a sweep, and finds their faults before the first one starts."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lowland.common.data.catalog import Catalog, read_catalog
+from lowland.common.data.settings import DataSettings
+from lowland.common.errors import InputError
+from lowland.common.models import build_model
+from lowland.common.run_folder import RunFolder
+from lowland.common.trainer import Trainer
+from lowland.domaingen.settings import DomainSettings
+from lowland.domaingen.trainer import domains_of
+from lowland.recipes import Recipe, build_recipe, files, require_used
+from lowland.recipes.keys import merge, parse_value, split_overrides
+from lowland.registry import PARTS, TRAINERS
+from lowland.sweep.search import draw_settings
+from lowland.training import continuing, folder_name
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: RunFolder
+    cell: Recipe
+    """The recipe before the search changes it, which is what a report groups by."""
+    draw: int
+    drawn: dict[str, Any]
+    catalog: Catalog
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.cell.changed(self.drawn)
+
+    def trainer(self) -> Trainer:
+        recipe = self.recipe
+        return TRAINERS[recipe.settings.task](recipe.settings, recipe.method, self.catalog)
+
+
+def plan(name: str, overrides: list[str], out: Path, seeds: int, draws: int, cross_domain: bool) -> list[Job]:
+    """Seed by seed, so that a sweep that is stopped early still has whole tables."""
+    listed = {key: _alternatives(text) for key, text in split_overrides(overrides).items()}
+    if "seed" in listed and len(listed["seed"]) > 1 and seeds > 1:
+        raise InputError("Both seed=A,B and --seeds give several seeds. Use one of them.")
+    content = files.read(files.find(name))
+    cells = [dict(zip(listed, texts, strict=True)) for texts in product(*listed.values())]
+    recipes = [build_recipe(merge(content, {k: parse_value(k, text) for k, text in cell.items()})) for cell in cells]
+    require_used(list(listed), recipes)
+
+    catalogs: dict[str, Catalog] = {}
+    jobs: dict[Path, Job] = {}
+    for trial, draw, (texts, recipe) in product(range(seeds), range(draws), zip(cells, recipes, strict=True)):
+        data_key = _what_is_read(recipe.settings.data)
+        if data_key not in catalogs:
+            catalogs[data_key] = read_catalog(recipe.settings.data)
+        seed = recipe.settings.seed + trial
+        for held_out in _held_out_sets(recipe, catalogs[data_key], cross_domain):
+            test_domain = {"data.test_domain": held_out[0] if len(held_out) == 1 else held_out} if held_out else {}
+            cell = recipe.changed({"seed": seed} | test_domain)
+            run = {"seed": str(seed)} | ({"test": "+".join(held_out)} if held_out else {})
+            path = out / _cell_name(texts, recipe) / folder_name(run | ({"draw": str(draw)} if draw else {}))
+            job = Job(RunFolder(path), cell, draw, draw_settings(cell, draw, pinned=listed), catalogs[data_key])
+            jobs.setdefault(path, job)  # `method=erm,sam sam.rho=A,B` has only one erm
+    return list(jobs.values())
+
+
+def check(jobs: list[Job]) -> list[dict[str, Any]]:
+    """Raises one error for all that is wrong. Otherwise gives each job's description of its data."""
+    faults: dict[str, None] = {}
+    models, descriptions = set(), []
+    for job in jobs:
+        try:
+            trainer, settings = job.trainer(), job.cell.settings
+            if job.draw and not len(trainer.split.val):
+                raise InputError("--search selects among its draws on validation images. Set data.val.")
+            job.folder.require_free()
+            if job.folder.config.exists():
+                continuing(job.recipe, job.folder)
+                job.folder.read_split(job.catalog)
+            model = (settings.model, len(job.catalog.classes), job.catalog.channels, settings.data.image_size)
+            if model not in models:
+                models.add(model)
+                build_model(*model)
+            descriptions.append(trainer.describe_data())
+        except InputError as error:
+            faults[str(error)] = None
+    if faults:
+        raise InputError("\n".join(list(faults)[:10]))
+    return descriptions
+
+
+def _alternatives(text: str) -> list[str]:
+    """Splits at the commas that are outside brackets and quotes."""
+    words, depth = [""], 0
+    for token in re.findall(r""""[^"]*"|'[^']*'|.""", text):
+        depth += (token in "[{") - (token in "]}")
+        if token == "," and depth == 0:
+            words.append("")
+        else:
+            words[-1] += token
+    if len(words) > 1 and not all(word.strip() for word in words):
+        raise InputError(f"The list '{text}' has an empty value. Write A,B with no spaces, and null for none.")
+    return [word.strip() for word in words]
+
+
+def _what_is_read(data: DataSettings) -> str:
+    """The same text for all settings that give the same catalog."""
+    sources = [place if isinstance(place, str) else None for place in (data.val, data.test)]
+    return json.dumps([data.source, data.unlabeled, *sources, data.layout, data.skip_unreadable])
+
+
+def _held_out_sets(recipe: Recipe, catalog: Catalog, cross_domain: bool) -> Iterator[list[str]]:
+    if not isinstance(recipe.settings, DomainSettings):
+        if cross_domain:
+            raise InputError("--cross-domain is for domaingen recipes. Drop it.")
+        yield []
+        return
+    domains, named = domains_of(catalog), recipe.settings.data.held_out
+    yield from [named] if named else ([domain] for domain in domains)
+    if cross_domain:
+        yield from (list(pair) for pair in combinations(domains, 2) if not named or np.isin(pair, named).any())
+
+
+def _cell_name(texts: dict[str, str], recipe: Recipe) -> str:
+    """It leaves out what is only listed for other methods, so that a wider sweep finds a narrower one's runs."""
+    unused = PARTS.keys() - recipe.parts.keys()
+    own = {
+        k: text for k, text in texts.items() if k.split(".")[0] not in unused and k not in ("seed", "data.test_domain")
+    }
+    return folder_name(own | {"method": recipe.settings.method})

@@ -1,0 +1,33 @@
+"""DomainBed's random search, over the ranges that stand beside the settings."""
+
+from collections.abc import Container
+from random import Random
+from typing import Any
+
+from lowland.common.randomness import seed_for
+from lowland.common.settings import Range
+from lowland.recipes import Recipe
+from lowland.recipes.keys import flatten
+from lowland.recipes.validation import leaves
+
+
+def draw_settings(recipe: Recipe, draw: int, pinned: Container[str]) -> dict[str, Any]:
+    """Draw 0 is the recipe itself. Within a trial, all methods and domains get the same value for a key."""
+    if draw == 0:
+        return {}
+    values = flatten(recipe.sections())
+    fields = dict(leaves(type(recipe.settings)))
+    for name, part in recipe.parts.items():
+        fields.update(leaves(type(part), f"{name}."))
+    if recipe.settings.model.is_user_code:
+        del fields["model.dropout"]
+    drawn = {
+        key: rule.draw(Random(seed_for(recipe.settings.seed, draw, key)), values[key])
+        for key, field in fields.items()
+        for rule in field.metadata
+        if isinstance(rule, Range) and key not in pinned
+    }
+    if {"iam", "iam-s"} <= recipe.parts.keys():  # they share one δ
+        rho = drawn["iam.rho"] if {"iam.rho", "iam-s.rho"} <= drawn.keys() else values["iam.rho"]
+        drawn |= {"iam.rho": rho, "iam-s.rho": rho}
+    return drawn
