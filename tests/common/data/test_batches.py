@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+
+from lowland.common.assembly import assemble
+from lowland.common.data.augment import GRAY, OPERATIONS, RandAugment, Shift, Views, mirror
+from lowland.common.data.batches import Stream
+from tests.helpers import CPU, make_trainer, tiny
+
+PIXELS = np.random.default_rng(0).integers(0, 100, (16, 16, 3), dtype=np.uint8)
+
+
+@pytest.mark.parametrize("size", [3, 7, 20])
+def test_a_stream_draws_every_row_once_a_lap_in_a_new_order(size):
+    stream = Stream(np.arange(10, 17), size, seed=0)
+    laps = np.concatenate([stream.at(step) for step in range(21)]).reshape(-1, 7)
+    assert (np.sort(laps) == np.arange(10, 17)).all()
+    assert len({tuple(lap) for lap in laps}) > len(laps) * 0.8
+
+
+@pytest.mark.parametrize("task", ["ssl", "domaingen"])
+def test_workers_change_no_batch_and_repeat_no_draw(task):
+    _, batches = assemble(make_trainer(*tiny(task, "fixmatch", "data.image_size=16")), CPU)
+    alone, helped = (
+        torch.cat([torch.cat(batch.labeled + batch.strong) for batch in batches.load(range(4), CPU, workers)])
+        for workers in (0, 2)
+    )
+    assert torch.equal(alone, helped)
+    assert len(alone.unique(dim=0)) == len(alone)
+
+
+def test_the_weak_view_is_a_mirror_and_a_shift_with_reflection():
+    padded = np.pad(PIXELS, ((2, 2), (2, 2), (0, 0)), mode="reflect")
+    shifts = [padded[top : top + 16, left : left + 16] for top in range(5) for left in range(5)]
+    for flip, expected in ((False, shifts), (True, shifts + [view[:, ::-1] for view in shifts])):
+        views = Views([*mirror(flip), Shift()], strong_ops=2, resize_first=True)
+        found = {views.draw(PIXELS, seed, strong=False)[0].tobytes() for seed in range(600)}
+        assert found == {view.tobytes() for view in expected}
+
+
+def test_the_cutout_is_gray_and_at_most_half_the_side():
+    views = Views([], strong_ops=0, resize_first=True)
+    sides = []
+    for seed in range(200):
+        strong = views.draw(PIXELS, seed, strong=True)[1]
+        changed = (strong != PIXELS).any(2)
+        assert (strong[changed] == GRAY).all()
+        sides.append(max(changed.any(0).sum(), changed.any(1).sum()))
+    assert set(sides) == set(range(9))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_each_operation_keeps_the_shape_and_changes_the_image(name, channels, monkeypatch):
+    def strong_views(operation):
+        monkeypatch.setattr("lowland.common.data.augment.OPERATIONS", {operation: OPERATIONS[operation]})
+        transform = RandAugment(1)
+        return np.stack([transform.set_random_seed(s) or transform(image=pixels)["image"] for s in range(20)])
+
+    pixels = np.random.default_rng(0).integers(0, 100, (32, 32, channels), dtype=np.uint8)
+    found = strong_views(name)
+    assert found.shape == (20, 32, 32, channels)
+    assert np.array_equal(found, strong_views("identity")) == (name == "identity" or (name, channels) == ("color", 1))

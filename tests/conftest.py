@@ -1,0 +1,51 @@
+import os
+import tempfile
+
+# Before Hugging Face's libraries read them: no test may use the network or the user's caches.
+CACHE = tempfile.TemporaryDirectory()
+os.environ.update(XDG_CACHE_HOME=CACHE.name, HF_HOME=CACHE.name, HF_HUB_OFFLINE="1")
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+from lowland.cli import main  # noqa: E402
+
+torch.set_num_threads(1)  # the test models are too small to gain from more
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(request, monkeypatch):
+    """Tests that compare bits run on the CPU everywhere. Those marked `cuda` need a GPU."""
+    has_gpu = torch.cuda.is_available()  # asked first, because the answer is cached
+    if request.node.get_closest_marker("cuda") is None:
+        monkeypatch.setattr("lowland.common.hardware.best_device", lambda: torch.device("cpu"))
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    elif not has_gpu:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, checks its exit code, and gives what it printed."""
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        exit_code = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert exit_code == code, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def refusal(cli):
+    """The one message with which a command refuses its input."""
+
+    def run(*arguments):
+        printed = cli(*arguments, code=2)
+        assert printed.out == ""
+        assert printed.err.count("error: ") == 1
+        return printed.err[printed.err.index("error: ") :]
+
+    return run

@@ -1,0 +1,161 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import lowland
+from lowland.common.assembly import assemble
+from lowland.common.data.catalog import join
+from lowland.common.data.images import Arrays
+from lowland.common.data.shelf import Categories, Shelf
+from lowland.common.errors import InputError
+from lowland.domaingen.split import domain_seed
+from tests.helpers import CPU, TINY, domain_folders, log_of, make_trainer, same_bits, tiny, weights_of, write_images
+
+# For trial 0: each domain's seed, its "out" and "in" sizes, and its first "out" indices.
+PACS = {
+    "art_painting": (894182419, 409, 1639, [548, 677, 1997, 977, 1553]),
+    "cartoon": (1514274641, 468, 1876, [1488, 562, 461, 570, 2092]),
+    "photo": (1325548499, 334, 1336, [1441, 1432, 282, 669, 637]),
+    "sketch": (1796103049, 785, 3144, [2743, 2083, 2744, 3449, 1159]),
+}
+
+
+def like_pacs(order):
+    """A catalog of PACS's sizes whose row r is image `order[r]` of DomainBed's folders."""
+    sizes = [out + inside for _, out, inside, _ in PACS.values()]
+    domains = np.repeat(np.arange(4), sizes)[order]
+    labels = np.concatenate([np.arange(size) * 7 // size for size in sizes])[order]
+
+    class Named(Arrays):
+        def name(self, row):
+            return f"pic_{order[row]:05}.jpg"
+
+    shelf = Shelf(
+        Named(np.zeros((len(order), 8, 8), np.uint8)),
+        Categories(labels, list("abcdefg")),
+        Categories(domains, list(PACS)),
+    )
+    return join("copy", {"train": [shelf]}, list("abcdefg"), skip_unreadable=False), np.cumsum([0, *sizes])
+
+
+def on_folders(root, *overrides):
+    return "domaingen/digits", *TINY, f"data.source={root}", *overrides
+
+
+@pytest.mark.parametrize(
+    "order", [np.arange(9991), np.random.default_rng(0).permutation(9991)], ids=["sorted", "shuffled"]
+)
+def test_the_split_is_domainbeds_however_the_rows_are_listed(order, capsys):
+    catalog, starts = like_pacs(order)
+    for index, (name, (seed, out, inside, first)) in enumerate(PACS.items()):
+        assert domain_seed(0, index) == seed
+        trainer = make_trainer("domaingen/pacs", f"data.test_domain={name}", catalog=catalog)
+        assert (len(trainer.split.oracle), len(trainer.split.test)) == (out, inside)
+        assert (order[trainer.split.oracle[:5]] - starts[index]).tolist() == first
+        for source, rows in trainer.groups(trainer.split.val).items():
+            assert (order[rows[:5]] - starts[list(PACS).index(source)]).tolist() == PACS[source][3]
+    assert trainer.dataset == "PACS"
+    assert capsys.readouterr().err == ""
+
+
+def test_a_benchmark_with_other_counts_is_warned_of(capsys):
+    make_trainer("domaingen/pacs", catalog=like_pacs(np.arange(9990))[0])
+    assert "PACS has 9,990 images in 7 classes, but the published tables used 9,991" in capsys.readouterr().err
+
+
+def test_each_source_domain_has_its_own_labels_pool_and_share_of_the_batch():
+    trainer = make_trainer(*tiny("domaingen", "fixmatch"))
+    labeled = trainer.groups(trainer.split.labeled)
+    assert list(labeled) == list(trainer.groups(trainer.split.unlabeled)) == ["0", "15", "30", "45", "60"]
+    assert all(np.bincount(trainer.catalog.labels[rows]).tolist() == [2] * 10 for rows in labeled.values())
+    batch = assemble(trainer, CPU)[1][0]
+    assert [len(views) for views in batch.labeled + batch.weak + batch.strong] == [4] * 5 + [8] * 10
+    assert trainer.catalog.domains[batch.unlabeled_rows].tolist() == np.repeat(range(5), 8).tolist()
+
+
+def test_replacing_the_held_out_domain_changes_no_selected_weight(tmp_path):
+    write_images(tmp_path / "a", domain_folders(), count=10)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    shutil.rmtree(tmp_path / "b" / "photo")
+    (
+        write_images(tmp_path / "b", ["photo/swap"], count=17, seed=1),
+        write_images(tmp_path / "b", ["photo/dog"], count=3, seed=2),
+    )
+    (tmp_path / "b/photo/swap").rename(tmp_path / "b/photo/cat")
+    overrides = (
+        "method=fixmatch+iam+sft",
+        "fixmatch.threshold=0.55",
+        "data.labels=4",
+        "data.test_domain=photo",
+        "steps=8",
+    )
+    results = [lowland.train(*on_folders(tmp_path / name, *overrides), out=tmp_path / f"run-{name}") for name in "ab"]
+    assert same_bits(weights_of(tmp_path / "run-a"), weights_of(tmp_path / "run-b"))
+    assert results[0].step == results[1].step
+    assert log_of(tmp_path / "run-a") != log_of(tmp_path / "run-b")
+
+
+def test_the_first_step_with_the_best_mean_over_source_domains_is_selected(tmp_path):
+    result = lowland.train(*tiny("domaingen", "sft", "steps=8", "optimizer.lr=0.3"), out=tmp_path)
+    lines = [line for line in log_of(tmp_path) if "accuracy/test/75" in line]
+    best = max(lines, key=lambda line: sum(line[f"accuracy/val/{name}"] for name in (0, 15, 30, 45, 60)))
+    assert (result.step, result.accuracy, result.selection) == (best["step"], best["accuracy/test/75"], "source")
+    logged = {key for line in log_of(tmp_path) for key in line}
+    assert {"sharpness/15", "refiner/sharpness_gap", "refiner/pce", "refiner/soft_label_entropy"} < logged
+    assert "accuracy/val/75" not in logged
+
+
+def test_with_no_domain_held_out_all_train_and_a_part_of_each_tests():
+    trainer = make_trainer("domaingen/digits")
+    split = trainer.split
+    assert len(trainer.groups(split.labeled)) == len(trainer.groups(split.test)) == 6
+    assert sorted([*split.labeled, *split.val, *split.test]) == list(range(5000))
+
+
+def test_a_class_missing_from_one_domain_is_reported_and_shifts_no_label(tmp_path, capsys):
+    folders = domain_folders(classes=("ant", "bee", "cat"))
+    write_images(tmp_path / "data", [folder for folder in folders if folder != "art/ant"])
+    arguments = on_folders(tmp_path / "data", "data.test_domain=photo")
+    lowland.train(*arguments, out=tmp_path / "run")
+    assert "Domain 'art' has no image of class 'ant'" in capsys.readouterr().err
+    classes, catalog = (
+        json.loads((tmp_path / "run/split.json").read_text())["classes"],
+        make_trainer(*arguments).catalog,
+    )
+    assert all(f"/{classes[label]}/" in catalog.name_of(row) for row, label in enumerate(catalog.labels))
+
+
+def test_a_further_unlabeled_source_never_brings_the_held_out_domain(tmp_path):
+    write_images(tmp_path / "data", domain_folders())
+    write_images(tmp_path / "more", ["art", "Photo", "clay"], count=3)
+    arguments = on_folders(tmp_path / "data", "method=fixmatch", "data.test_domain=photo")
+    trainer = make_trainer(*arguments, f"data.unlabeled={tmp_path / 'more'}")
+    assert {name: len(rows) for name, rows in trainer.groups(trainer.split.unlabeled).items()} == {
+        "art": 13,
+        "clay": 3,
+        "sketch": 10,
+    }
+    assert np.array_equal(*(t.split.test - t.split.test.min() for t in (trainer, make_trainer(*arguments))))
+    for nameless in ("more/art", "data/photo"):
+        with pytest.raises(InputError, match="name no domain"):
+            make_trainer(*arguments, f"data.unlabeled={tmp_path / nameless}")
+    assert "" in (everything := make_trainer(*arguments[:-1], f"data.unlabeled={tmp_path / 'more/art'}")).groups(
+        everything.split.unlabeled
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.test_domain=57", "no domain '57'. Choose from: 0, 15, 30, 45, 60, 75"),
+        ("data.test_domain=[0,15,30,45,60]", "sft compares the sharpness of two source domains, but '75' is the only"),
+        ("data.test_domain=[0,15,30,45,60,75]", "holds out every domain"),
+        ("data.labels=700", "only 605 labeled training images in '0'"),
+        ("data.source=digits", "needs a domain for each labeled image"),
+    ],
+)
+def test_bad_domains_are_refused(override, message):
+    with pytest.raises(InputError, match=message):
+        make_trainer("domaingen/digits", override)

@@ -1,0 +1,126 @@
+"""Small models, data and runs for the tests."""
+
+import json
+from copy import deepcopy
+from itertools import product
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from lowland.common.assembly import assemble
+from lowland.common.data.catalog import read_catalog
+from lowland.recipes import load_recipe
+from lowland.registry import KINDS, PARTS, TRAINERS, kind_of, parts_of
+
+CPU = torch.device("cpu")
+TINY = (
+    "steps=4",
+    "batch_size=4",
+    "log_every=1",
+    "evaluate_every=2",
+    "checkpoint_every=2",
+    "precision=fp32",
+    "workers=0",
+    "data.image_size=8",
+    "data.unlabeled_ratio=2",
+    "model.name=tests.helpers:noisy_net",
+)
+
+
+def noisy_net(num_classes, in_chans):
+    """It has all that makes two passes differ: BatchNorm, dropout and drop-path."""
+    from torchvision.ops import StochasticDepth
+
+    return nn.Sequential(
+        nn.Conv2d(in_chans, 4, 3, padding=1),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        StochasticDepth(0.2, "row"),
+        nn.AdaptiveAvgPool2d(4),
+        nn.Flatten(),
+        nn.Dropout(0.3),
+        nn.Linear(64, num_classes),
+    )
+
+
+def plain_net(num_classes, in_chans):
+    """Each image's logits depend on that image alone."""
+    return nn.Sequential(
+        nn.Conv2d(in_chans, 4, 3, padding=1),
+        nn.Tanh(),
+        nn.AdaptiveAvgPool2d(4),
+        nn.Flatten(),
+        nn.Linear(64, num_classes),
+    )
+
+
+def every_method():
+    """Each combination of parts that the registry offers, once."""
+    choices = [[name for name in PARTS if kind_of(name) == kind] + [None] * (kind != "objective") for kind in KINDS]
+    return sorted({"+".join(parts_of("+".join(filter(None, parts)))) for parts in product(*choices)})
+
+
+def tiny(task, method, *overrides):
+    """The arguments of a run that takes a moment, in which some pseudo-labels are accepted and some not."""
+    few_labels = ["data.labels=20"] + ["data.test_domain=75"] * (task == "domaingen")
+    threshold = ["fixmatch.threshold=0.16"] * ("fixmatch" in method)
+    return f"{task}/digits", *TINY, f"method={method}", *few_labels, *threshold, *overrides
+
+
+def make_trainer(*arguments, catalog=None):
+    recipe = load_recipe(*arguments)
+    catalog = catalog or read_catalog(recipe.settings.data)
+    return TRAINERS[recipe.settings.task](recipe.settings, recipe.method, catalog)
+
+
+def make_step(*arguments, device=CPU, count=1):
+    """A step and its first batches."""
+    step, batches = assemble(make_trainer(*arguments), device)
+    return step, list(batches.load(range(count), device, workers=0))
+
+
+def write_images(root, folders, count=6, seed=0, size=12):
+    """Noise images whose color depends on their folder's name, so that there is something to learn."""
+    random = np.random.default_rng(seed)
+    for folder in folders:
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        color = np.random.default_rng(list((root / folder).name.encode())).integers(0, 200, 3)
+        for index in range(count):
+            pixels = color + random.integers(0, 56, (size, size, 3))
+            Image.fromarray(pixels.astype(np.uint8)).save(root / folder / f"{index:03}.png")
+    return root
+
+
+def domain_folders(domains=("art", "photo", "sketch"), classes=("cat", "dog")):
+    return [f"{domain}/{name}" for domain in domains for name in classes]
+
+
+def weights_of(run):
+    return load_file(run / "model.safetensors")
+
+
+def log_of(run, timings=False):
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [{key: value for key, value in line.items() if timings or not key.startswith("time/")} for line in lines]
+
+
+def same_bits(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def snapshot(module):
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+def flat_gradient(loss, model):
+    return torch.cat([piece.flatten() for piece in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+def moved(model, offset):
+    copy = deepcopy(model)
+    vector_to_parameters(parameters_to_vector(model.parameters()).detach() + offset, copy.parameters())
+    return copy

@@ -1,0 +1,97 @@
+import pytest
+import yaml
+
+from lowland.common.errors import InputError
+from lowland.recipes import files, load_recipe
+from lowland.recipes.yaml_text import dump, parse
+
+
+@pytest.mark.parametrize("name", files.bundled())
+def test_a_bundled_recipe_loads_and_its_printed_form_is_the_same_recipe(name, tmp_path):
+    recipe = load_recipe(name, "data.source=digits")
+    assert recipe.settings.method == {"ssl": "fixmatch+iam", "domaingen": "sft"}[name.split("/")[0]]
+    (tmp_path / "copy.yaml").write_text(recipe.to_yaml())
+    assert load_recipe(str(tmp_path / "copy.yaml")) == recipe
+
+
+def test_overrides_lie_over_the_file_and_the_file_over_its_base(tmp_path):
+    (tmp_path / "parent.yaml").write_text("base: ssl/cifar10\noptimizer: {lr: 5e-5}\niam: {rho: 0.3}\n")
+    (tmp_path / "child.yaml").write_bytes(b"\xef\xbb\xbfbase: parent.yaml\r\nsteps: 7\r\niam.beta: 2\r\n")
+    recipe = load_recipe(str(tmp_path / "child.yaml"), "steps=9", "data.labels=null")
+    assert (recipe.settings.steps, recipe.settings.data.labels, recipe.settings.optimizer.lr) == (9, None, 5e-5)
+    assert (recipe.parts["iam"].rho, recipe.parts["iam"].beta, recipe.settings.optimizer.weight_decay) == (0.3, 2, 5e-4)
+
+
+@pytest.mark.parametrize("name", ["75", "075", "no", "1e3x", "Real World", "a:b", "a #1"])
+def test_a_domains_name_is_text(name):
+    assert load_recipe("domaingen/digits", f"data.test_domain={name}").settings.data.test_domain == name
+
+
+def test_what_we_write_reads_the_same_in_any_yaml_reader():
+    content = {
+        "numbers": [5e-5, 1e20, 3, 0.5],
+        "text": ["5e-5", "no", "075", "75", "null", "", "é"],
+        "other": [None, True],
+    }
+    assert parse(dump(content), "") == yaml.safe_load(dump(content)) == content
+
+
+def test_parts_come_in_any_order_and_imply_others():
+    one, other = (load_recipe("ssl/digits", f"method={method}") for method in ("sft+iam", "erm+sam+iam+sft"))
+    assert list(one.parts) == ["erm", "sam", "iam", "sft"]
+    assert one.protocol() == other.protocol()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("stepz=3", "Unknown key 'stepz'. Did you mean 'steps'?"),
+        ("data.lables=3", "Did you mean 'data.labels'?"),
+        ("lr=0.1", "Did you mean 'optimizer.lr'?"),
+        ("fixmach.threshold=0.5", "Did you mean 'fixmatch.threshold'?"),
+        ("data.test_domain=a", "Unknown key 'data.test_domain'"),
+        ("steps=many", "steps must be a whole number, but is 'many'."),
+        ("steps=true", "steps must be a whole number"),
+        ("steps=0", "steps must be greater than 0, but is 0."),
+        ("iam.rho=-1", "iam.rho must be greater than or equal to 0"),
+        ("precision=fp8", "precision must be 'auto', 'fp32', 'bf16' or 'fp16', but is 'fp8'."),
+        ("data.val=1.5", "data.val must be less than 1"),
+        ("data.labels=few", "data.labels must be a count, a list of indices, or a file"),
+        ("model=resnet18", "model is a section, not a value. Set one of its keys: model.name"),
+        ("steps", "Write KEY=VALUE"),
+        ("task=sl", "Did you mean 'ssl'?"),
+        ("method=fixmach", "Unknown method part 'fixmach'. Did you mean 'fixmatch'?"),
+        ("method=erm+fixmatch", "one objective"),
+        ("method=sam+iam-s", "one rule"),
+        ("sam.rho=0.1", "sam.rho would do nothing, because method=fixmatch+iam has no sam"),
+        ("method=iam+iam-s iam.rho=0.2", "share one δ"),
+        ("method=fixmatch+sft sft.train_on=one", "Set sft.train_on=all"),
+    ],
+)
+def test_a_bad_override_gets_its_cause_and_fix(overrides, message):
+    with pytest.raises(InputError) as refusal:
+        load_recipe("ssl/digits", *overrides.split())
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"base: ssl/digits\nsteps: 1\nsteps: 2", "line 3: this is not valid YAML: 'steps' is set twice"),
+        (b"base: ssl/digits\nsteps: [1", "not valid YAML"),
+        (b"base: ssl/digits\nsam: {roh: 1}", "Did you mean 'sam.rho'?"),
+        (b"base: ssl/digit", "Did you mean 'ssl/digits'?"),
+        (b"base: recipe.yaml", "is its own base"),
+        (b"steps: 1", "names no task"),
+        (b"task: ssl", "needs data.source"),
+        (b"- a list", "must hold keys and values"),
+        (b"format: 2\nbase: ssl/digits", "Upgrade Lowland"),
+        (b"base: \xff\xfe\xfd", "not text in UTF-8"),
+        (b"base: !!python/object/apply:os.getcwd []", "not valid YAML"),
+    ],
+)
+def test_a_bad_file_gets_its_cause_and_fix(content, message, tmp_path):
+    (tmp_path / "recipe.yaml").write_bytes(content)
+    with pytest.raises(InputError) as refusal:
+        load_recipe(str(tmp_path / "recipe.yaml"))
+    assert message in str(refusal.value)

@@ -1,0 +1,74 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lowland
+from lowland.common.progress import progress
+from lowland.recipes import files
+from lowland.registry import PARTS
+from tests.helpers import TINY, tiny
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "lowland", "--help"], capture_output=True, text=True
+    )
+    assert (done.returncode, "sweep" in done.stdout) == (0, True)
+    assert not [name for name in ("torch", "numpy", "pydantic", "rich") if name in done.stderr]
+
+
+def test_every_public_name_is_there_and_documented():
+    assert all(getattr(lowland, name).__doc__ for name in lowland.__all__)
+    assert not hasattr(lowland, "nothing")
+
+
+def test_recipes_lists_the_recipes_and_parts_or_prints_one(cli):
+    listed = cli("recipes").out
+    assert all(name in listed for name in [*files.bundled(), *PARTS])
+    assert "name: wrn-28-2" in cli("recipes", "ssl/cifar10").out
+
+
+def test_the_same_command_finds_the_same_folder_and_prints_only_the_result(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first = cli("train", *tiny("ssl", "erm"))
+    again = cli("train", "ssl/digits", *reversed(tiny("ssl", "erm")[1:]))
+    assert first.out == again.out
+    assert first.out.startswith("erm: test accuracy ")
+    assert first.out.count("\n") == 1
+    assert "is finished" in again.err
+    assert len(list(Path("runs/ssl-digits").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("stepz=1", "Unknown key"),
+        ("steps=few", "whole number"),
+        ("data.labels=5000", "only 4,000"),
+        ("data.source=no/such/cifar-10", "Did you mean 'cifar10'?"),
+        ("data.source=cifar10", "Cannot reach the hub"),
+        ("data.source=hf:cifar10", "needs its owner"),
+        ("model.name=wrn", "Unknown model"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_no_folder(override, message, refusal, tmp_path):
+    assert message in refusal("train", "ssl/digits", "--out", tmp_path / "run", override)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_demo_puts_the_methods_side_by_side(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("lowland.demo.train", lambda *arguments, out: lowland.train(*arguments, *TINY, out=out))
+    lines = [" ".join(line.split()) for line in cli("demo", "--out", tmp_path).out.splitlines()]
+    assert {"labels only FixMatch FixMatch + IAM", "ERM SAM SFT"} < set(lines)
+    assert [line.count("%") for line in lines if line.startswith("test accuracy")] == [3, 3]
+
+
+def test_progress_is_plain_lines_where_there_is_no_terminal(capsys, monkeypatch):
+    monkeypatch.setattr("lowland.common.progress.SECONDS_BETWEEN_LINES", 0)
+    with progress("counting", 3, "sheep") as bar:
+        bar.advance(), bar.advance()
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert last.startswith("counting  2/3  ")
+    assert last.endswith(" sheep/s  0 s left")

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+import lowland
+from lowland.common.assembly import assemble
+from tests.helpers import every_method, make_step, make_trainer, same_bits, snapshot, tiny
+
+pytestmark = pytest.mark.cuda
+GPU = torch.device("cuda", 0)
+EVERYTHING = "fixmatch+iam+sft"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("method", every_method())
+def test_a_step_and_its_batch_never_wait_for_the_device(method, precision):
+    step, batches = assemble(make_trainer(*tiny("ssl", method, f"precision={precision}")), GPU)
+    loaded = batches.load(range(2), GPU, workers=0)
+    step(next(loaded), 0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(next(loaded), 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not step.diverged()
+
+
+@pytest.mark.parametrize(("precision", "compiled"), [("fp32", False), ("bf16", False), ("fp16", False), ("fp32", True)])
+def test_dropout_masks_are_replayed(precision, compiled):
+    arguments = tiny("ssl", "iam", "iam.rho=0", f"precision={precision}", f"compile={compiled}")
+    step, (batch,) = make_step(*arguments, device=GPU)
+    step(batch, 0)
+    assert step.meter.read()["inconsistency/S"] == pytest.approx(0, abs=1e-7 if compiled else 0)
+
+
+def test_the_gradient_is_the_cpus():
+    def gradient(device):
+        step, (batch,) = make_step(*tiny("ssl", "fixmatch+sam", "model.name=wrn-10-1"), device=device)
+        return step.network.gradient(step.loss(batch, 0)[0]).cpu()
+
+    assert torch.cosine_similarity(gradient(GPU), gradient(torch.device("cpu")), dim=0) > 0.99
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_an_fp16_overflow_skips_the_update_and_training_goes_on(optimizer):
+    arguments = tiny("ssl", EVERYTHING, "precision=fp16", "model.freeze_batchnorm=true", f"optimizer.name={optimizer}")
+    step, (batch,) = make_step(*arguments, device=GPU)
+    before = snapshot(step.network.model)
+    step.network.loss_scale.scale.fill_(2.0**24)
+    step(batch, 0)
+    assert same_bits(before, snapshot(step.network.model))
+    for _ in range(14):
+        step(batch, 1)
+    assert not same_bits(before, snapshot(step.network.model))
+    assert not step.diverged()
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_both_trainers_learn_and_resume(precision, tmp_path):
+    for task in ("ssl", "domaingen"):
+        arguments = (f"{task}/digits", "steps=150", f"method={EVERYTHING}", f"precision={precision}", "data.labels=100")
+        result = lowland.train(*arguments, out=tmp_path / task)
+        assert result.accuracy > 0.6
+        assert torch.cuda.get_device_name() in result.hardware
+        (tmp_path / task / "result.json").unlink()
+        assert lowland.train(*arguments, out=tmp_path / task).accuracy == result.accuracy
