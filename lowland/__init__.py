@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lowland.common.inconsistency import local_inconsistency
     from lowland.common.projection import project_labels, projection_cross_entropy
+    from lowland.inference.classifier import load
     from lowland.training import train
 
-__all__ = ["local_inconsistency", "project_labels", "projection_cross_entropy", "train"]
+__all__ = ["load", "local_inconsistency", "project_labels", "projection_cross_entropy", "train"]
 
 _HOMES = {
+    "load": "lowland.inference.classifier",
     "local_inconsistency": "lowland.common.inconsistency",
     "project_labels": "lowland.common.projection",
     "projection_cross_entropy": "lowland.common.projection",

@@ -1,6 +1,7 @@
 """The `lowland` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
 import ctypes
+import os
 import platform
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -18,6 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # as under `| head`; without this, Python would complain again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
         return 1
@@ -45,6 +49,9 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     recipes = command(_recipes, "list the bundled recipes and method parts, or print one recipe")
     recipes.add_argument("name", nargs="?", metavar="NAME")
 
+    check = command(_check, "inspect a recipe's data and settings without training")
+    recipe_arguments(check, "KEY=VALUE", "such as data.source=photos")
+
     train = command(_train, "train a model; the same command again resumes it")
     recipe_arguments(train, "KEY=VALUE", "such as data.labels=250")
     train.add_argument("--out", type=Path, metavar="DIR", help="default: under runs/, named after the arguments")
@@ -67,6 +74,23 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     )
     report.add_argument("--format", choices=["text", "markdown", "latex", "csv", "json"], default="text")
     report.add_argument("--baseline", default="erm", metavar="METHOD", help="for differences; default: %(default)s")
+
+    def run_command(run: Callable[[Namespace], None], summary: str) -> ArgumentParser:
+        sub = command(run, summary)
+        sub.add_argument("folder", type=Path, metavar="RUN", help="the folder of a finished run")
+        sub.add_argument("--trust-code", action="store_true", help="allow a run whose model is a module:function")
+        return sub
+
+    evaluate = run_command(_evaluate, "score a run's model on its test images, or on others")
+    evaluate.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as data.test=photos/new")
+
+    predict = run_command(_predict, "classify images, as CSV on stdout")
+    predict.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="image files, or folders of them")
+    predict.add_argument("--top", type=_count, default=1, metavar="K", help="rows for each image, likeliest first")
+
+    export = run_command(_export, "write a run's model in a form that runs without Lowland")
+    export.add_argument("--format", choices=["onnx", "timm"], required=True)
+    export.add_argument("--out", type=Path, required=True, metavar="PATH", help="a file for onnx, a folder for timm")
 
     # The command's own parser goes over the arguments again, because only it allows KEY=VALUE after an option.
     argv = sys.argv[1:] if argv is None else argv
@@ -94,6 +118,14 @@ def _recipes(arguments: Namespace) -> None:
     print_recipe(arguments.name) if arguments.name else print_index()
 
 
+def _check(arguments: Namespace) -> None:
+    from lowland.check import check
+    from lowland.recipes import load_recipe
+    from lowland.training import home_of
+
+    check(load_recipe(arguments.recipe, *arguments.overrides), home_of(arguments.recipe) / "samples.png")
+
+
 def _train(arguments: Namespace) -> None:
     from lowland.training import train
 
@@ -116,6 +148,27 @@ def _report(arguments: Namespace) -> None:
     from lowland.report import report
 
     print(report(arguments.folders, arguments.select, arguments.format, arguments.baseline))
+
+
+def _evaluate(arguments: Namespace) -> None:
+    from lowland.inference.evaluate import evaluate
+
+    evaluate(arguments.folder, arguments.overrides, arguments.trust_code)
+
+
+def _predict(arguments: Namespace) -> None:
+    from lowland.inference.classifier import load
+    from lowland.inference.predict import predict
+
+    predict(load(arguments.folder, arguments.trust_code), arguments.paths, arguments.top)
+
+
+def _export(arguments: Namespace) -> None:
+    from lowland.inference.classifier import load
+    from lowland.inference.export import export
+
+    export(load(arguments.folder, arguments.trust_code), arguments.format, arguments.out)
+    print(arguments.out)
 
 
 def _keep_freed_memory() -> None:

@@ -14,6 +14,11 @@ from lowland.common.data.images import Images, Rows
 from lowland.common.data.preprocessing import Preprocessing
 
 
+def chunk_size(preprocessing: Preprocessing) -> int:
+    """How many images to score at once."""
+    return int(np.clip(2**18 // preprocessing.size**2, 32, 256))
+
+
 @dataclass(frozen=True)
 class PlainViews:
     """Images with no augmentation, a chunk of rows at a time."""
@@ -25,7 +30,7 @@ class PlainViews:
         return torch.from_numpy(np.stack([self.preprocessing.pixels(self.images.open(row)) for row in rows]))
 
     def load(self, rows: Rows, device: torch.device, workers: int) -> Iterator[Tensor]:
-        size = int(np.clip(2**18 // self.preprocessing.size**2, 32, 256))
+        size = chunk_size(self.preprocessing)
         chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
         # A worker is worth starting only for several chunks.
         for pixels in prefetch(self, chunks, device, min(workers, len(chunks) // 4)):
@@ -77,13 +82,3 @@ def confusions(
         }
         for of_model in cells
     ]
-
-
-def accuracy(confusion: Tensor) -> float:
-    return int(confusion.trace()) / int(confusion.sum())
-
-
-def mean_accuracy(confusions: dict[str, Tensor], role: str) -> float | None:
-    """The unweighted mean over a role's sets, if it has any."""
-    scores = [accuracy(confusion) for name, confusion in confusions.items() if name.split("/")[0] == role]
-    return sum(scores) / len(scores) if scores else None

@@ -13,11 +13,12 @@ from lowland.common import hardware
 from lowland.common.assembly import assemble
 from lowland.common.console import note
 from lowland.common.errors import TrainingError
-from lowland.common.evaluation import accuracy, confusions, mean_accuracy
+from lowland.common.evaluation import confusions
 from lowland.common.meter import Metrics
 from lowland.common.pictures import confusion_picture, view_grid
 from lowland.common.progress import progress
 from lowland.common.run_folder import Result, RunFolder
+from lowland.common.scores import accuracy, balanced_accuracy, class_accuracy, mean_accuracy, of_role
 from lowland.common.stopwatch import Stopwatch
 from lowland.common.tracking import Tracker, read_metrics
 from lowland.common.trainer import Trainer
@@ -86,7 +87,7 @@ class Loop:
             catalog, preprocessing, workers = self.trainer.catalog, self.batches.preprocessing, self.settings.workers
             scores = confusions(list(models.values()), catalog, preprocessing, sets, int(workers), bar.advance)
 
-        score = mean_accuracy(scores[0], "val")
+        score = mean_accuracy(of_role(scores[0], "val"))
         if score is None or not self.selected or score > self._selected_accuracy("val"):
             weights = models["accuracy"].state_dict()
             self.selected = {
@@ -123,9 +124,12 @@ class Loop:
     def _result(self) -> Result:
         self.folder.write_model(self.selected["weights"], self.batches.preprocessing)
         packages = ("lowland", "torch", "timm", "albumentations", "numpy")
+        test, classes = of_role(self.selected["confusions"], "test"), self.trainer.catalog.classes
         return Result(
             method=self.settings.method,
-            accuracy=self._selected_accuracy("test"),
+            accuracy=mean_accuracy(test),
+            balanced_accuracy=balanced_accuracy(test, classes),
+            class_accuracy=class_accuracy(test, classes),
             val_accuracy=self._selected_accuracy("val"),
             selection=self.trainer.selection if len(self.trainer.split.val) else "last",
             step=self.selected["step"],
@@ -136,7 +140,7 @@ class Loop:
         )
 
     def _selected_accuracy(self, role: str) -> Any:
-        return mean_accuracy(self.selected["confusions"], role)
+        return mean_accuracy(of_role(self.selected["confusions"], role))
 
     def _remark(self, metrics: Metrics) -> str:
         role = "val" if len(self.trainer.split.val) else "test"

@@ -1,4 +1,6 @@
-"""Pictures for TensorBoard, as [H, W, 3] bytes."""
+"""Pictures of batches and of results."""
+
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -7,6 +9,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torchvision.utils import make_grid
 
+from lowland.common.data.batches import Batch
 from lowland.common.data.images import Pixels
 
 ROW = 8
@@ -35,3 +38,18 @@ def confusion_picture(confusion: Tensor, classes: list[str]) -> Pixels:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3]
+
+
+def save_view_sheet(batch: Batch, classes: list[str], path: Path) -> None:
+    """A row of labeled images for each domain, under their labels; then weak views above their strong ones."""
+    rows = [("labeled", views) for views in batch.labeled]
+    rows += [(name, views[0]) for name, views in (("weak", batch.weak), ("strong", batch.strong)) if views]
+    figure = Figure(figsize=(1.4 * ROW, 1.6 * len(rows)), layout="constrained")
+    labels = batch.labels.view(len(batch.labeled), -1).tolist()
+    for (row, column), axes in np.ndenumerate(figure.subplots(len(rows), ROW, squeeze=False)):
+        name, views = rows[row]
+        axes.set(xticks=[], yticks=[], ylabel="" if column else name, visible=column < len(views))
+        if column < len(views):
+            axes.imshow(views[column].expand(-1, -1, 3))
+            axes.set_title(classes[labels[row][column]] if name == "labeled" else "", size=9, parse_math=False)
+    figure.savefig(path)

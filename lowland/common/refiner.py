@@ -39,6 +39,15 @@ class Sft(Part):
     """The model's step takes `all` source domains or, as in the paper, `one`."""
 
 
+def sharpness(forward: Pass, mass: Tensor, rho: float) -> Tensor:
+    """L(θ + ε) - L(θ) under soft labels that sum to 1 over the batch. Only they carry a gradient."""
+    log_p = forward.at(None).log_softmax(1)
+    offset = rho * unit(forward.network.gradient(-(mass.detach() * log_p).sum()))
+    with torch.no_grad():
+        rise = log_p - forward.at(offset).log_softmax(1)
+    return (mass * rise).sum()
+
+
 class Draft(NamedTuple):
     """What the refiner made of a batch before the model's step, kept for its own step after it."""
 
@@ -101,9 +110,9 @@ class Refiner:
             counted = weights.split(sizes)[domain]
             mass = soft.split(sizes)[domain] * (counted / counted.sum().clamp(min=1))[:, None]
             forward = Pass(model, [views[domain]], seed_for(draft.seed, domain), update_statistics=False)
-            sharpness, present = self._sharpness(forward, mass), counted.any().long()
-            meter.add(f"sharpness/{names[domain]}", sharpness, present)
-            measured.append(sharpness)
+            measured.append(sharpness(forward, mass, self.rho))
+            present = counted.any().long()
+            meter.add(f"sharpness/{names[domain]}", measured[-1], present)
         loss = pce + self.settings.lambda1 * measured[0]
         if len(measured) == 2:
             gap = present * (measured[0] - measured[1]).abs()
@@ -116,11 +125,3 @@ class Refiner:
         meter.add("refiner/soft_label_accuracy", (labeled.argmax(1) == batch.labels).float().mean())
         meter.add("loss/refiner", loss)
         return loss
-
-    def _sharpness(self, forward: Pass, mass: Tensor) -> Tensor:
-        """L(θ + ε) - L(θ) under soft labels that sum to 1 over the batch. Only they carry a gradient."""
-        log_p = forward.at(None).log_softmax(1)
-        offset = self.rho * unit(forward.network.gradient(-(mass.detach() * log_p).sum()))
-        with torch.no_grad():
-            rise = log_p - forward.at(offset).log_softmax(1)
-        return (mass * rise).sum()

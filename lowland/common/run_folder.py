@@ -26,6 +26,9 @@ class Result:
     method: str
     accuracy: float | None
     """Of the selected model on the test images, as a fraction. None where there are no test images."""
+    balanced_accuracy: float | None
+    """The mean of `class_accuracy`."""
+    class_accuracy: dict[str, float]
     val_accuracy: float | None
     selection: str
     """The rule that selected the model."""
@@ -38,7 +41,7 @@ class Result:
     hardware: str
 
     def __str__(self) -> str:
-        scores = {"test": self.accuracy, "validation": self.val_accuracy}
+        scores = {"test": self.accuracy, "balanced": self.balanced_accuracy, "validation": self.val_accuracy}
         words = [f"{role} accuracy {score:.2%}" for role, score in scores.items() if score is not None]
         picked = f"at step {self.step:,} (selection: {self.selection})"
         return f"{self.method}: {', '.join(words) or 'not scored'} {picked}, in {duration(self.seconds)}"
@@ -104,6 +107,23 @@ class RunFolder:
         metadata = {"lowland": json.dumps({"format": FORMAT} | asdict(preprocessing))}
         with replacing(self.model) as file:
             file.write(safetensors.torch.save(weights, metadata))
+
+    def require_model(self) -> None:
+        if not self.config.is_file():
+            raise InputError(f"{self.path} holds no run. Name the folder that has the run's config.yaml.")
+        if not self.model.is_file():
+            raise InputError(
+                f"{self.path} has no {self.model.name} yet. Finish it: lowland train {self.config} --out {self.path}"
+            )
+
+    def read_model(self) -> tuple[dict[str, Tensor], Preprocessing]:
+        try:
+            with safetensors.safe_open(self.model, "pt") as file:
+                stored = without_format(json.loads((file.metadata() or {}).get("lowland", "{}")), self.model)
+            weights = safetensors.torch.load_file(self.model)
+        except safetensors.SafetensorError as error:
+            raise InputError(f"{self.model} is damaged ({error}). Restore it from a copy.") from error
+        return weights, Preprocessing(stored["size"], tuple(stored["mean"]), tuple(stored["std"]))
 
     def write_result(self, result: Result) -> None:
         write_json(self.result, asdict(result))

@@ -50,7 +50,7 @@ class Stopwatch:
 
     def _restart(self) -> None:
         self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
-        self._running_since = time.perf_counter()
+        self._running_since: float = time.perf_counter()
 
     def _wait_for_device(self) -> None:
         if self.device.type == "cuda":

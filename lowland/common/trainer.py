@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lowland.common.console import warn
-from lowland.common.data.batches import Batches, Stream
+from lowland.common.data.batches import Batches, Stream, evened_out
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.data.split import Split
+from lowland.common.data.split import Split, without_held_out_copies
+from lowland.common.errors import InputError
 from lowland.common.method import Method
 from lowland.common.randomness import seed_for
 from lowland.common.run_settings import RunSettings
@@ -27,7 +28,7 @@ class Trainer(ABC):
         self.settings = settings
         self.method = method
         self.catalog = catalog
-        self.split = split or self.draw_split()
+        self.split = split or without_held_out_copies(catalog, self.draw_split())
 
     @property
     def dataset(self) -> str:
@@ -39,11 +40,20 @@ class Trainer(ABC):
         """Raises InputError where the data does not allow what the settings ask."""
 
     @abstractmethod
-    def views(self, channels: int) -> "Views": ...
+    def usual_views(self, channels: int) -> "Views":
+        """The augmentation of the task's protocol."""
 
     @abstractmethod
     def groups(self, rows: Rows) -> dict[str, Rows]:
         """The rows in the groups that are batched and scored apart, by name."""
+
+    def views(self, channels: int) -> "Views":
+        from lowland.common.data.augment import custom_views  # albumentations takes seconds to import
+
+        data = self.settings.data
+        if data.augment is None:
+            return self.usual_views(channels)
+        return custom_views(data.augment, data.image_size, data.strong_ops)
 
     def batches(self, preprocessing: Preprocessing) -> Batches:
         settings, split = self.settings, self.split
@@ -55,7 +65,13 @@ class Trainer(ABC):
         unlabeled = []
         if strong or (has_unlabeled and self.method.uses_unlabeled):
             unlabeled = self._streams("unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio)
-        return Batches(self.catalog, preprocessing, self.views(preprocessing.channels), labeled, unlabeled, strong)
+        batches = Batches(self.catalog, preprocessing, self.views(preprocessing.channels), labeled, unlabeled, strong)
+        if settings.data.augment is not None:
+            try:
+                batches[0]
+            except Exception as error:  # a transform may raise anything
+                raise InputError(f"data.augment fails on these images: {str(error).strip():.300}") from error
+        return batches
 
     def describe_data(self) -> dict[str, Any]:
         catalog = self.catalog
@@ -78,4 +94,6 @@ class Trainer(ABC):
 
     def _streams(self, role: str, rows: Rows, size: int) -> list[Stream]:
         groups = self.groups(rows).items()
+        if role == "labeled" and self.settings.data.balanced:
+            groups = {name: evened_out(members, self.catalog.labels) for name, members in groups}.items()
         return [Stream(members, size, seed_for(self.settings.seed, role, name)) for name, members in groups]

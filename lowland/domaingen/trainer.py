@@ -69,15 +69,14 @@ class DomainTrainer(Trainer):
         roles["unlabeled"].append(self._never_labeled())
         return Split(**{role: np.concatenate([np.empty(0, np.int64), *rows]) for role, rows in roles.items()})
 
-    def views(self, channels: int) -> "Views":
+    def usual_views(self, channels: int) -> "Views":
         from lowland.common.data.augment import Views, crop_and_jitter  # albumentations takes seconds to import
 
         data = self.settings.data
         return Views(crop_and_jitter(data.image_size, data.flip, channels), data.strong_ops, resize_first=False)
 
     def groups(self, rows: Rows) -> dict[str, Rows]:
-        domains, names = self.catalog.domains[rows], [*self.catalog.domain_names, ""]
-        return {names[index]: rows[domains == index] for index in np.unique(domains)}
+        return self.catalog.by_domain(rows)
 
     def _check_domains(self) -> None:
         domains, held_out = domains_of(self.catalog), self.settings.data.held_out

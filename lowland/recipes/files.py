@@ -6,8 +6,9 @@ from typing import Any
 from lowland.common.errors import InputError, suggest
 from lowland.common.stored import FORMAT, without_format
 from lowland.recipes.keys import merge
-from lowland.recipes.yaml_text import parse
+from lowland.recipes.yaml_text import MAX_NESTING, parse
 
+MAX_BYTES = 8_000_000
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has them inside the package, and a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -28,6 +29,10 @@ def read(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
     """The recipe's keys, over those of its base."""
     if path in heirs:
         raise InputError(f"{path} is its own base. Remove a `base` key from: {', '.join(map(str, heirs))}.")
+    if len(heirs) >= MAX_NESTING:
+        raise InputError(f"{heirs[0]} has a chain of over {MAX_NESTING} bases. Merge some of them.")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a recipe. Is it the right file?")
     content = parse(path.read_bytes(), str(path))
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys and values, such as `base: ssl/digits`.")

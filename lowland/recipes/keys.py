@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lowland.common.errors import InputError
-from lowland.recipes.yaml_text import parse
+from lowland.recipes.yaml_text import MAX_NESTING, parse
 
 # They say how to compute, not what, so they may change when a run resumes.
 COMPUTE_KEYS = ("compile", "workers", "checkpoint_every")
@@ -16,6 +16,8 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`base` with `changes` laid over it, section by section."""
     merged = dict(base)
     for dotted, value in changes.items():
+        if str(dotted).count(".") >= MAX_NESTING:
+            raise InputError(f"The key {dotted:.40}... is nested over {MAX_NESTING} levels deep.")
         key, dot, rest = str(dotted).partition(".")
         value = {rest: value} if dot else value
         old = merged.get(key)
@@ -24,7 +26,7 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def flatten(sections: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in sections.items():
         if isinstance(value, dict):
             flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}

@@ -38,7 +38,7 @@ def _explain(error: ValidationError, prefix: str, all_keys: list[str]) -> str:
         if isinstance(first["input"], dict) and first["input"]:
             key += f".{next(iter(first['input']))}"
         return f"Unknown key '{key}'. {_nearest_key(key, all_keys)}"
-    if first["type"] == "missing":
+    if first["type"] == "missing" or (key == "data.source" and first["input"] is None):
         needed = "data.source" if key == "data" else key
         return f"The recipe needs {needed}. Add {needed}=VALUE to the command."
     if first["type"] == "model_type":

@@ -7,6 +7,7 @@ import yaml
 
 from lowland.common.errors import InputError
 
+MAX_NESTING = 32
 SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -16,6 +17,20 @@ SCALARS = {
 
 
 class _Loader(yaml.SafeLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Aliases are refused, because a few lines of them can expand without limit."""
+        mark = self.peek_event().start_mark
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.MarkedYAMLError(problem="aliases are not read, so write it out or use `base`", problem_mark=mark)
+        if self.depth >= MAX_NESTING:
+            raise yaml.MarkedYAMLError(problem=f"it is nested over {MAX_NESTING} levels deep", problem_mark=mark)
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -27,6 +42,9 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
     def represent_list(self, data: Any) -> yaml.SequenceNode:
         return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
 
@@ -44,7 +62,7 @@ def parse(text: str | bytes, origin: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: this is not valid YAML: {error.problem}.") from error
+        raise InputError(f"{origin}{line}: cannot read this YAML: {error.problem}.") from error
     except yaml.YAMLError as error:
         raise InputError(f"{origin} is not text in UTF-8. Save it as that.") from error
 

@@ -49,7 +49,7 @@ def read_run(path: Path) -> Record | None:
     else:
         return None
 
-    protocol = recipe.protocol() | {"data": about["fingerprint"], "suite": "Lowland"}
+    protocol: dict[str, Any] = recipe.protocol() | {"data": about["fingerprint"], "suite": "Lowland"}
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
     del protocol["log_every"]
     finished = folder.result.exists()

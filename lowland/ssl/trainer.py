@@ -37,7 +37,7 @@ class SslTrainer(Trainer):
         pool = np.concatenate([train, catalog.rows("unlabeled")])
         return Split(labeled, pool, held["val"], held["test"], oracle=train[:0])
 
-    def views(self, channels: int) -> "Views":
+    def usual_views(self, channels: int) -> "Views":
         from lowland.common.data.augment import Shift, Views, mirror  # albumentations takes seconds to import
 
         data = self.settings.data

@@ -1,6 +1,5 @@
 """Spells out the runs of a sweep, and finds their faults before the first one starts."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from lowland.common.data.catalog import Catalog, read_catalog
-from lowland.common.data.settings import DataSettings
 from lowland.common.errors import InputError
 from lowland.common.models import build_model
 from lowland.common.run_folder import RunFolder
@@ -53,10 +51,10 @@ def plan(name: str, overrides: list[str], out: Path, seeds: int, draws: int, cro
     recipes = [build_recipe(merge(content, {k: parse_value(k, text) for k, text in cell.items()})) for cell in cells]
     require_used(list(listed), recipes)
 
-    catalogs: dict[str, Catalog] = {}
+    catalogs: dict[tuple[Any, ...], Catalog] = {}
     jobs: dict[Path, Job] = {}
     for trial, draw, (texts, recipe) in product(range(seeds), range(draws), zip(cells, recipes, strict=True)):
-        data_key = _what_is_read(recipe.settings.data)
+        data_key = recipe.settings.data.what_is_read()
         if data_key not in catalogs:
             catalogs[data_key] = read_catalog(recipe.settings.data)
         seed = recipe.settings.seed + trial
@@ -87,6 +85,7 @@ def check(jobs: list[Job]) -> list[dict[str, Any]]:
             if model not in models:
                 models.add(model)
                 build_model(*model)
+            trainer.views(job.catalog.channels)
             descriptions.append(trainer.describe_data())
         except InputError as error:
             faults[str(error)] = None
@@ -107,12 +106,6 @@ def _alternatives(text: str) -> list[str]:
     if len(words) > 1 and not all(word.strip() for word in words):
         raise InputError(f"The list '{text}' has an empty value. Write A,B with no spaces, and null for none.")
     return [word.strip() for word in words]
-
-
-def _what_is_read(data: DataSettings) -> str:
-    """The same text for all settings that give the same catalog."""
-    sources = [place if isinstance(place, str) else None for place in (data.val, data.test)]
-    return json.dumps([data.source, data.unlabeled, *sources, data.layout, data.skip_unreadable])
 
 
 def _held_out_sets(recipe: Recipe, catalog: Catalog, cross_domain: bool) -> Iterator[list[str]]:

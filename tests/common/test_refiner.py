@@ -1,11 +1,11 @@
-
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
 import lowland
+from lowland.common import refiner as refiner_module
 from lowland.common.meter import Meter
-from lowland.common.network import Network, Pass
+from lowland.common.network import Network
 from lowland.common.objective import PseudoLabels
 from lowland.common.optimizer import Optimizer, OptimizerSettings
 from lowland.common.refiner import Refiner, Sft
@@ -98,15 +98,15 @@ def test_every_ordered_pair_of_different_domains_is_drawn():
 def test_the_refiner_trains_from_its_own_start_and_measures_at_the_new_weights(monkeypatch):
     step, (batch,) = make_step(*tiny("domaingen", "sft", "sam.rho=0.02"))
     refiner, measured_at = step.refiner.optimizer.network.model, []
-    before, measure = snapshot(refiner), Refiner._sharpness
+    before, measure = snapshot(refiner), refiner_module.sharpness
     assert step.refiner.rho == 0.02
     assert not same_bits(before, snapshot(step.network.model))
 
-    def watched(self, forward: Pass, mass):
+    def watched(forward, mass, rho):
         measured_at.append(snapshot(forward.network.model))
-        return measure(self, forward, mass)
+        return measure(forward, mass, rho)
 
-    monkeypatch.setattr(Refiner, "_sharpness", watched)
+    monkeypatch.setattr(refiner_module, "sharpness", watched)
     step(batch, 0)
     assert not same_bits(before, snapshot(refiner))
     assert [same_bits(weights, snapshot(step.network.model)) for weights in measured_at] == [True, True]

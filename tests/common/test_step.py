@@ -1,6 +1,5 @@
 """Each way of combining parts, against the same step written out plainly on a copy of the model."""
 
-
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, kl_div

@@ -77,8 +77,8 @@ def test_a_bad_override_gets_its_cause_and_fix(overrides, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"base: ssl/digits\nsteps: 1\nsteps: 2", "line 3: this is not valid YAML: 'steps' is set twice"),
-        (b"base: ssl/digits\nsteps: [1", "not valid YAML"),
+        (b"base: ssl/digits\nsteps: 1\nsteps: 2", "line 3: cannot read this YAML: 'steps' is set twice"),
+        (b"base: ssl/digits\nsteps: [1", "cannot read this YAML"),
         (b"base: ssl/digits\nsam: {roh: 1}", "Did you mean 'sam.rho'?"),
         (b"base: ssl/digit", "Did you mean 'ssl/digits'?"),
         (b"base: recipe.yaml", "is its own base"),
@@ -87,7 +87,7 @@ def test_a_bad_override_gets_its_cause_and_fix(overrides, message):
         (b"- a list", "must hold keys and values"),
         (b"format: 2\nbase: ssl/digits", "Upgrade Lowland"),
         (b"base: \xff\xfe\xfd", "not text in UTF-8"),
-        (b"base: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        (b"base: !!python/object/apply:os.getcwd []", "cannot read this YAML"),
     ],
 )
 def test_a_bad_file_gets_its_cause_and_fix(content, message, tmp_path):

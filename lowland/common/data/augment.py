@@ -1,21 +1,23 @@
 """Weak and strong views. No other module touches albumentations."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from random import Random
-from typing import Any
+from typing import Any, TypeAlias
 
 import cv2
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from lowland.common.data.images import Pixels
+from lowland.common.errors import InputError, suggest
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks the network for its latest version
 import albumentations as A
 
 GRAY = 127
-Transform = A.BasicTransform
+Transform: TypeAlias = A.BasicTransform | A.BaseCompose
 
 
 def _affine(image: Image.Image, *matrix: float) -> Image.Image:
@@ -107,3 +109,31 @@ class Views:
             pipeline.set_random_state(*generators)
             views.append(pipeline(image=pixels)["image"])
         return views
+
+
+def custom_views(pipeline: list[Any], size: int, strong_ops: int) -> Views:
+    """A user's pipeline gets the whole image, and what it makes is resized to the model's square."""
+    try:
+        with warnings.catch_warnings(action="error", category=UserWarning):  # how it reports an unknown argument
+            weak = [*map(_named_transform, pipeline), A.Resize(size, size, area_for_downscale="image")]
+    except (ValueError, TypeError, UserWarning) as error:
+        raise InputError(f"data.augment: {' '.join(str(error).split()):.300}") from error
+    return Views(weak, strong_ops, resize_first=False)
+
+
+def _named_transform(entry: Any) -> Transform:
+    """From `Name` or `{Name: {argument: value}}`. Those such as OneOf hold others under `transforms`."""
+    if not isinstance(entry, str) and not (isinstance(entry, dict) and len(entry) == 1):
+        raise ValueError(
+            f"each entry is a name, or one name with its arguments, as in {{Rotate: {{limit: 20}}}}, not {entry}."
+        )
+    name, arguments = (entry, {}) if isinstance(entry, str) else next(iter(entry.items()))
+    known = {key: kind for key, kind in vars(A).items() if isinstance(kind, type) and issubclass(kind, Transform)}
+    if name in ("Normalize", "ToFloat", "ToTensorV2"):
+        raise ValueError(f"remove {name}. Lowland converts and normalizes the images itself.")
+    if name not in known:
+        raise ValueError(f"albumentations has no '{name}'. {suggest(str(name), known)}")
+    arguments = dict(arguments or {})
+    if "transforms" in arguments:
+        arguments["transforms"] = [_named_transform(inner) for inner in arguments["transforms"]]
+    return known[name](**arguments)

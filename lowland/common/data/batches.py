@@ -51,6 +51,12 @@ class Stream:
         return self._order
 
 
+def evened_out(rows: Rows, labels: Rows) -> Rows:
+    """`rows`, with those of each class repeated until it is as common as the commonest."""
+    classes, counts = np.unique(labels[rows], return_counts=True)
+    return np.concatenate([np.resize(rows[labels[rows] == label], counts.max()) for label in classes])
+
+
 class Batches:
     def __init__(
         self,

@@ -37,6 +37,11 @@ class Catalog:
     def rows(self, *parts: str) -> Rows:
         return np.flatnonzero(np.isin(self.parts, [PARTS.index(part) for part in parts]))
 
+    def by_domain(self, rows: Rows) -> dict[str, Rows]:
+        """Rows with no domain go under the empty name."""
+        domains, names = self.domains[rows], [*self.domain_names, ""]
+        return {names[index]: rows[domains == index] for index in np.unique(domains)}
+
     def name_of(self, row: int) -> str:
         return self.images.name(row) or f"row {row}"
 
@@ -66,7 +71,8 @@ def read_catalog(data: DataSettings) -> Catalog:
     classes = source["train"].labels.names
     if len(classes) < 2:
         raise InputError(
-            f"A classifier needs at least 2 classes, but {data.source} has {some(classes) or 'no labels'}."
+            f"A classifier needs at least 2 classes, but {data.source} has {some(classes) or 'no labels'}. "
+            "Check the path, or name the labels' column in data.columns.label."
         )
     return join(Path(data.source.removeprefix("hf:")).name, shelves, classes, data.skip_unreadable)
 

@@ -26,7 +26,7 @@ def rotated_digits() -> Source:
     pixels, labels = _stored()
     domains = np.arange(len(labels)) // len(CLASSES) % len(ROTATIONS)
     turned = [
-        Image.fromarray(image).rotate(ROTATIONS[domain], Image.Resampling.BILINEAR)
+        np.asarray(Image.fromarray(image).rotate(ROTATIONS[domain], Image.Resampling.BILINEAR))
         for image, domain in zip(pixels, domains, strict=True)
     ]
     names = [str(degrees) for degrees in ROTATIONS]

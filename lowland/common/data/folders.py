@@ -70,7 +70,7 @@ def _shelf(root: Path, layout: Layout, certain: bool, labeled: bool) -> Shelf:
     if loose := [path for path, place in zip(paths, places, strict=True) if len(place) < depth]:
         raise InputError(
             f"Labeled images belong in {root}/{layout.upper()}/, but {some(loose, 2)} is not that deep. Move it there, "
-            "or name images without labels in data.unlabeled."
+            + ("or set data.layout=class if there are no domains." if domains else "or name it in data.unlabeled.")
         )
     if not certain and min(map(len, places)) > depth:
         raise InputError(

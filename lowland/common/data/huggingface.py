@@ -5,12 +5,11 @@ from pathlib import Path
 import datasets
 import numpy as np
 
+from lowland.common.data.columns import Columns
 from lowland.common.data.images import Files, Images
 from lowland.common.data.shelf import PARTS, UNKNOWN, Categories, Shelf, Source
 from lowland.common.errors import InputError
 from lowland.common.hub import from_hub
-
-LABEL_COLUMNS = ("label", "fine_label", "labels")
 
 
 class Column(Images):
@@ -36,7 +35,7 @@ class Column(Images):
         )
 
 
-def from_id(name: str) -> Source:
+def from_id(name: str, columns: Columns) -> Source:
     """`name` is OWNER/NAME, or OWNER/NAME/CONFIG."""
     owner, _, rest = name.partition("/")
     repository, _, config = rest.partition("/")
@@ -47,41 +46,45 @@ def from_id(name: str) -> Source:
         what=f"the data set '{name}'",
         otherwise="name a local copy with data.source=FOLDER",
     )
-    return _source(tables, name)
+    return _source(tables, name, columns)
 
 
-def from_parquet(folder: Path) -> Source:
+def from_parquet(folder: Path, columns: Columns) -> Source:
     try:
         tables = datasets.load_dataset(str(folder))
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         cause = str(error.__cause__ or error).splitlines()[0]
         raise InputError(f"Cannot read the parquet files in {folder}. Copy or download them again. {cause}") from error
-    return _source(tables, str(folder))
+    return _source(tables, str(folder), columns)
 
 
-def _source(tables: datasets.DatasetDict, name: str) -> Source:
-    source = {PARTS[split]: _shelf(table, name) for split, table in tables.items() if split in PARTS}
+def _source(tables: datasets.DatasetDict, name: str, columns: Columns) -> Source:
+    source = {PARTS[split]: _shelf(table, name, columns) for split, table in tables.items() if split in PARTS}
     if not source:
         raise InputError(f"'{name}' has no split named train, validation or test, only: {', '.join(tables)}.")
     return source
 
 
-def _shelf(table: datasets.Dataset, name: str) -> Shelf:
-    features = table.features
-    images = [column for column, kind in features.items() if isinstance(kind, datasets.Image)]
-    if len(images) != 1:
-        raise InputError(f"'{name}' must have one column of images. Its columns are: {', '.join(features)}.")
-    labels = [column for column in LABEL_COLUMNS if column in features]
-    labels += [column for column, kind in features.items() if isinstance(kind, datasets.ClassLabel)]
-    labels = [column for column in labels if column != "domain"]
-    return Shelf(
-        Column(table, images[0]),
-        _categories(table, labels[0]) if labels else Categories.unknown(len(table)),
-        _categories(table, "domain") if "domain" in features else None,
-    )
+def _shelf(table: datasets.Dataset, name: str, columns: Columns) -> Shelf:
+    def of_type(kind: type) -> list[str]:
+        return [column for column, feature in table.features.items() if isinstance(feature, kind)]
+
+    headers, pictures = table.column_names, of_type(datasets.Image)
+    if not pictures:
+        raise InputError(f"'{name}' has no column of images. Its columns are: {', '.join(headers)}.")
+    image = columns.find("image", pictures, f"'{name}'", by_type=pictures) or pictures[0]
+    domain = columns.find("domain", headers, f"'{name}'")
+    label = columns.find("label", headers, f"'{name}'", [c for c in of_type(datasets.ClassLabel) if c != domain])
+    return Shelf(Column(table, image), _categories(table, label), _categories(table, domain))
 
 
-def _categories(table: datasets.Dataset, column: str) -> Categories:
+def _categories(table: datasets.Dataset, column: str | None) -> Categories:
+    if column is None:
+        return Categories.unknown(len(table))
+    if not isinstance(table.features[column], datasets.ClassLabel | datasets.Value):
+        raise InputError(
+            f"The column '{column}' must hold one name or number for each image. Name another in data.columns."
+        )
     values = table.data.column(column).to_pylist()
     if names := getattr(table.features[column], "names", None):
         numbers = {number: number for number in range(len(names))}

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
+from lowland.common.data.columns import Columns
 from lowland.common.data.digits import BUILT_IN
 from lowland.common.data.folders import Layout
 from lowland.common.settings import Fraction, Name, Settings
@@ -42,9 +43,10 @@ class DataSettings(Settings):
     usual_layout: ClassVar[Layout] = "class"
 
     source: Location
-    """A known name, a folder, or `hf:OWNER/NAME`."""
+    """A known name, a folder, a manifest file, or `hf:OWNER/NAME`."""
     layout: Layout | None = None
     """What the levels of an image folder are: `class` or `domain/class`. `null` is the task's usual one."""
+    columns: Columns = Columns()
     skip_unreadable: bool = False
     """Whether to leave out images that cannot be read, and list them in `split.json`. Otherwise they stop the run."""
     labels: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
@@ -63,10 +65,19 @@ class DataSettings(Settings):
     """Likewise, for the test images."""
     image_size: Annotated[int, Field(ge=8, le=4096)] = 32
     """The side of the square that images are resized to."""
+    balanced: bool = False
+    """Whether labeled batches draw every class equally often, however rare it is."""
+    augment: list[str | dict[str, Any]] | None = None
+    """An albumentations pipeline to use as the weak view, such as `[HorizontalFlip, {Rotate: {limit: 20}}]`."""
     flip: bool = True
     """Whether training images are mirrored at random. Turn it off for digits and text."""
     strong_ops: NonNegativeInt = 2
     """RandAugment operations in a strong view."""
+
+    def what_is_read(self) -> tuple[Any, ...]:
+        """Equal for all settings that give the same catalog."""
+        sources = [place if isinstance(place, str) else None for place in (self.val, self.test)]
+        return self.source, self.unlabeled, *sources, self.layout, self.columns, self.skip_unreadable
 
     @field_validator("labels", mode="before")
     @classmethod

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from lowland.common.data import manifest
 from lowland.common.data.digits import BUILT_IN
 from lowland.common.data.folders import from_folders
 from lowland.common.data.settings import ON_THE_HUB, DataSettings, is_path
@@ -17,13 +18,17 @@ def read_source(location: str, data: DataSettings, labeled: bool = True) -> Sour
     if not is_path(location):
         from lowland.common.data.huggingface import from_id  # `datasets` takes seconds to import
 
-        source = from_id(ON_THE_HUB.get(location) or location.removeprefix("hf:"))
+        source = from_id(ON_THE_HUB.get(location) or location.removeprefix("hf:"), data.columns)
         return {part: replace(shelf, gray=location == "fashion-mnist") for part, shelf in source.items()}
 
     path = Path(location)
+    if path.is_file():
+        if path.suffix.lower() not in manifest.SUFFIXES:
+            raise InputError(f"{path} is no manifest ({', '.join(manifest.SUFFIXES)}). Name one, or a folder.")
+        return manifest.from_manifest(path, data.columns)
     if not path.is_dir():
         raise InputError(
-            f"There is no folder {path}. Give a folder, hf:OWNER/NAME, or a known name. "
+            f"There is no folder or file {path}. Give a folder, a manifest, hf:OWNER/NAME, or a known name. "
             f"{suggest(path.name, [*BUILT_IN, *ON_THE_HUB])}"
         )
     if found := from_torchvision(path):
@@ -31,5 +36,5 @@ def read_source(location: str, data: DataSettings, labeled: bool = True) -> Sour
     if any(path.glob("*.parquet")) or any(path.glob("*/*.parquet")):
         from lowland.common.data.huggingface import from_parquet
 
-        return from_parquet(path)
+        return from_parquet(path, data.columns)
     return from_folders(path, data.layout or data.usual_layout, certain=data.layout is not None, labeled=labeled)

@@ -3,7 +3,7 @@
 The draws use NumPy's legacy generator, whose stream is frozen, so a seed means the same split for good.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -69,6 +69,16 @@ def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, part: str
     if not len(held):
         raise InputError(f"data.{part}={fraction} of {len(rows):,} images leaves none. Raise it, or set it to null.")
     return held
+
+
+def without_held_out_copies(catalog: Catalog, split: Split) -> Split:
+    """People often name a folder that holds everything as their unlabeled images, the test images included."""
+    further = np.intersect1d(split.unlabeled, catalog.rows("unlabeled"))
+    held_out = np.concatenate([split.val, split.test, split.oracle])
+    copies = further[np.isin(catalog.hashes[further], catalog.hashes[held_out])]
+    if len(copies):
+        warn(f"Leaving out {len(copies):,} unlabeled images that are copies of validation or test images.")
+    return replace(split, unlabeled=split.unlabeled[~np.isin(split.unlabeled, copies)])
 
 
 def _legacy_generator(seed: int, purpose: str) -> np.random.RandomState:

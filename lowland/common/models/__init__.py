@@ -49,7 +49,7 @@ def build_model(settings: ModelSettings, classes: int, channels: int, size: int)
 
         add_prompts(model, settings.prompts)
     if not settings.is_user_code:  # where `Tensor.view` is common, and fails on this layout
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
 
     _check_logits(model, settings.name, (2, channels, size, size), classes)
     model.train()

@@ -1,0 +1,90 @@
+"""`lowland check`: what a recipe's data holds, and what is wrong with it, without training."""
+
+import hashlib
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from rich.table import Column, Table
+
+from lowland.common import hardware
+from lowland.common.console import stdout
+from lowland.common.data.catalog import PARTS, Catalog, read_catalog
+from lowland.common.data.images import Rows
+from lowland.common.data.split import Split, with_labels
+from lowland.common.errors import InputError
+from lowland.common.models import build_model
+from lowland.common.pictures import save_view_sheet
+from lowland.common.progress import progress
+from lowland.recipes import Recipe
+from lowland.registry import TRAINERS
+
+LISTED_DUPLICATES = 20
+
+
+def check(recipe: Recipe, picture: Path) -> None:
+    settings = recipe.settings
+    catalog = read_catalog(settings.data.model_copy(update={"skip_unreadable": True}))
+    _print_list("Unreadable images", catalog.unreadable())
+    if catalog.domain_names:
+        _print_counts(
+            "Labeled images in each domain", catalog, catalog.by_domain(with_labels(catalog, catalog.rows(*PARTS)))
+        )
+
+    trainer = TRAINERS[settings.task](settings, recipe.method, catalog)
+    split = trainer.split
+    roles = {"labeled": split.labeled, "unlabeled": np.setdiff1d(split.unlabeled, split.labeled)}
+    _print_counts("Images in each role", catalog, roles | {"validation": split.val, "test": split.test})
+    duplicates = _duplicates(catalog, split)
+    _print_list("Held-out images that are also trained on", duplicates, LISTED_DUPLICATES)
+
+    _, preprocessing = build_model(settings.model, len(catalog.classes), catalog.channels, settings.data.image_size)
+    batch = trainer.batches(preprocessing)[0]
+    picture.parent.mkdir(parents=True, exist_ok=True)
+    save_view_sheet(batch, catalog.classes, picture)
+    stdout.print(f"Augmented samples: {picture}")
+    if catalog.faults and not settings.data.skip_unreadable:
+        raise InputError("Repair or remove the unreadable images, or leave them out with data.skip_unreadable=true.")
+
+
+def _print_counts(title: str, catalog: Catalog, groups: dict[str, Rows]) -> None:
+    groups = {name or "(none)": rows for name, rows in groups.items() if len(rows)}
+    table = Table("class", *(Column(name, justify="right") for name in groups), box=None, pad_edge=False)
+    names = [*catalog.classes, "(unknown)"]
+    counts = [np.bincount(catalog.labels[rows] % len(names), minlength=len(names)) for rows in groups.values()]
+    for name, row in zip(names, np.transpose(counts), strict=True):
+        if row.any() or name in catalog.classes:
+            table.add_row(name, *(f"{count:,}" for count in row))
+    table.add_row("(all)", *(f"{len(rows):,}" for rows in groups.values()))
+    stdout.print(title, table, "")
+
+
+def _print_list(title: str, lines: list[str], most: int | None = None) -> None:
+    more = [f"and {len(lines) - most:,} more"] if most and len(lines) > most else []
+    stdout.print("\n  ".join([f"{title}: {len(lines) or 'none'}", *lines[:most], *more]) + "\n")
+
+
+def _duplicates(catalog: Catalog, split: Split) -> list[str]:
+    """By their pixels, so that a copy in another lossless format counts."""
+
+    def digest(row: int) -> bytes:
+        return hashlib.sha256(catalog.images.open(row).convert("RGB").tobytes()).digest()
+
+    roles = {"training": split.unlabeled, "validation": split.val, "test": split.test}
+    rows_of: dict[bytes, list[tuple[str, int]]] = defaultdict(list)
+    with (
+        progress("looking for duplicates", sum(map(len, roles.values())), "images") as bar,
+        ThreadPoolExecutor(hardware.cores()) as pool,
+    ):
+        for role, rows in roles.items():
+            for chunk in np.array_split(rows, 1 + len(rows) // 256):
+                for row, found in zip(chunk, pool.map(digest, chunk), strict=True):
+                    rows_of[found].append((role, row))
+                bar.advance(len(chunk))
+    return [
+        f"{catalog.name_of(row)} ({role}) is {catalog.name_of(same[0][1])}"
+        for same in rows_of.values()
+        for role, row in same
+        if same[0][0] == "training" != role
+    ]

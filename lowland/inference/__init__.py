@@ -1,0 +1,1 @@
+"""Using a trained model: loading, evaluating, predicting and exporting."""

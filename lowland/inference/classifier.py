@@ -1,0 +1,116 @@
+"""A run's selected model, with its class names and preprocessing."""
+
+from collections.abc import Iterable
+from io import BytesIO
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from lowland.common.data.decoding import decode, plain
+from lowland.common.data.images import Pixels
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.scan import fault_of
+from lowland.common.errors import InputError
+from lowland.common.evaluation import chunk_size, evaluating
+from lowland.common.models import ModelSettings, build_model
+from lowland.common.randomness import seeded
+from lowland.common.run_folder import RunFolder
+from lowland.common.stored import read_json
+from lowland.recipes import load_recipe
+
+ImageLike = str | PathLike[str] | Image.Image | Pixels
+
+
+class Prediction(NamedTuple):
+    label: str
+    confidence: float
+
+
+class Classifier(nn.Module):
+    """Maps images of shape [N, C, H, W], with values from 0 to 1, to logits. It normalizes them itself."""
+
+    _mean: Tensor
+    _std: Tensor
+
+    def __init__(
+        self, model: nn.Module, settings: ModelSettings, preprocessing: Preprocessing, classes: list[str]
+    ) -> None:
+        super().__init__()
+        self.classes = classes
+        self._model = model
+        self._settings = settings
+        self._preprocessing = preprocessing
+        self.register_buffer("_mean", torch.tensor(preprocessing.mean).view(-1, 1, 1))
+        self.register_buffer("_std", torch.tensor(preprocessing.std).view(-1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._model((images - self._mean) / self._std)
+
+    def prepare(self, images: Iterable[ImageLike]) -> Tensor:
+        """The model's input, from paths, PIL images or arrays of bytes, resized as in evaluation."""
+        pixels = torch.from_numpy(np.stack([self._preprocessing.pixels(open_image(image)) for image in images]))
+        return pixels.to(self._mean.device).permute(0, 3, 1, 2).contiguous().to(self._mean.dtype) / 255
+
+    def predict(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> list[Prediction]:
+        """The likeliest class of each image. A tensor is taken to be a batch that is already prepared."""
+        if isinstance(images, Tensor):
+            batches: Iterable[Tensor] = [images.to(self._mean.device)]
+        else:
+            single = isinstance(images, str | PathLike | Image.Image) or _is_one_array(images)
+            rest, size = iter([images] if single else images), chunk_size(self._preprocessing)  # type: ignore[arg-type]
+            batches = map(self.prepare, iter(lambda: list(islice(rest, size)), []))  # type: ignore[arg-type]
+        predictions: list[Prediction] = []
+        with evaluating([self]):
+            for batch in batches:
+                confidences, labels = self(batch).softmax(1).max(1)
+                predictions += map(Prediction, [self.classes[label] for label in labels.tolist()], confidences.tolist())
+        return predictions
+
+
+def load(run: str | PathLike[str], trust_code: bool = False) -> Classifier:
+    """The selected model of the run in the folder `run`, on the CPU and in evaluation mode.
+
+    A run whose model is a `module:function` is refused without `trust_code`, since loading it runs that code.
+    """
+    folder = RunFolder(Path(run).expanduser())
+    folder.require_model()
+    settings = load_recipe(str(folder.config)).settings.model.model_copy(update={"pretrained": False})
+    if settings.is_user_code and not trust_code:
+        raise InputError(
+            f"Loading {folder.path} would run the code in '{settings.name}'. "
+            "If you trust it, add --trust-code (in Python, trust_code=True)."
+        )
+    classes = read_json(folder.split)["classes"]
+    weights, preprocessing = folder.read_model()
+    with seeded(0):  # so that the caller's random state stays as it is
+        model, _ = build_model(settings, len(classes), preprocessing.channels, preprocessing.size)
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()
+        raise InputError(f"{folder.model} does not fit '{settings.name}' as it is now: {cause:.200}") from error
+    return Classifier(model, settings, preprocessing, classes).eval()
+
+
+def open_image(image: ImageLike) -> Image.Image:
+    if isinstance(image, np.ndarray):
+        if image.dtype != np.uint8:
+            raise InputError(f"An image array must hold bytes (uint8), not {image.dtype}.")
+        image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+    if isinstance(image, Image.Image):
+        return plain(image)
+    path = Path(image)
+    try:
+        return decode(BytesIO(path.read_bytes()))
+    except Exception as error:  # a decoder may raise anything at a damaged file
+        raise InputError(f"Cannot read {path} ({fault_of(error)}).") from error
+
+
+def _is_one_array(images: object) -> bool:
+    return isinstance(images, np.ndarray) and (images.ndim == 2 or (images.ndim == 3 and images.shape[2] <= 4))

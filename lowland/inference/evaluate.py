@@ -1,0 +1,72 @@
+"""`lowland evaluate`: scores a run's model on its own test images, or on others."""
+
+from pathlib import Path
+
+from rich.table import Table
+
+from lowland.common import hardware
+from lowland.common.console import stdout
+from lowland.common.data.catalog import Catalog, join, part_of, read_catalog
+from lowland.common.data.images import Rows
+from lowland.common.data.settings import absolute
+from lowland.common.data.sources import read_source
+from lowland.common.data.split import with_labels
+from lowland.common.errors import InputError
+from lowland.common.evaluation import confusions
+from lowland.common.progress import progress
+from lowland.common.run_folder import RunFolder
+from lowland.common.scores import accuracy, balanced_accuracy, class_accuracy, mean_accuracy
+from lowland.inference.classifier import load
+from lowland.recipes import Recipe, load_recipe
+from lowland.recipes.keys import LOCATION_KEYS, split_overrides
+from lowland.registry import TRAINERS
+
+ALLOWED = (*LOCATION_KEYS, "data.layout", "data.columns", "data.skip_unreadable", "workers")
+
+
+def evaluate(run: Path, overrides: list[str], trust_code: bool) -> None:
+    changes = split_overrides(overrides)
+    if fixed := [key for key in changes if not any(f"{key}.".startswith(f"{allowed}.") for allowed in ALLOWED)]:
+        raise InputError(f"{fixed[0]} cannot change for a trained model. evaluate takes: {', '.join(ALLOWED)}.")
+    model, folder, device = load(run, trust_code), RunFolder(run), hardware.best_device()
+    other = changes.pop("data.test", None)
+    recipe = load_recipe(
+        str(folder.config), *(f"{key}={text}" for key, text in ({"workers": "auto"} | changes).items())
+    )
+    catalog, sets = _other_images(recipe, other, model.classes) if other else _own_images(recipe, folder)
+    if not sets:
+        raise InputError("There are no labeled test images. Name some with data.test=FOLDER.")
+
+    workers = int(recipe.settings.resolved(device).workers)
+    with progress("evaluating", sum(map(len, sets.values())), "images") as bar:
+        (by_set,) = confusions([model._model.to(device)], catalog, model._preprocessing, sets, workers, bar.advance)
+    counts = list(by_set.values())
+    table = Table("", "images", "accuracy", box=None, pad_edge=False)
+    if len(counts) > 1:
+        for name, confusion in by_set.items():
+            table.add_row(f"domain {name}", f"{int(confusion.sum()):,}", f"{accuracy(confusion):.2%}")
+    for name, score in class_accuracy(counts, model.classes).items():
+        size = sum(int(confusion[model.classes.index(name)].sum()) for confusion in counts)
+        table.add_row(f"class {name}", f"{size:,}", f"{score:.2%}")
+    over = " (the mean over domains)" if len(counts) > 1 else ""
+    balanced = balanced_accuracy(counts, model.classes)
+    stdout.print(f"test accuracy {mean_accuracy(counts):.2%}{over}, balanced accuracy {balanced:.2%}\n", table)
+
+
+def _own_images(recipe: Recipe, folder: RunFolder) -> tuple[Catalog, dict[str, Rows]]:
+    catalog = read_catalog(recipe.settings.data)
+    try:
+        split = folder.read_split(catalog)
+    except InputError as error:
+        raise InputError(
+            f"The data is not what {folder.path} was trained on, so its test images cannot be found. "
+            "Name the original in data.source, or other images in data.test."
+        ) from error
+    trainer = TRAINERS[recipe.settings.task](recipe.settings, recipe.method, catalog, split)
+    return catalog, {name: rows for name, rows in trainer.groups(trainer.split.test).items() if len(rows)}
+
+
+def _other_images(recipe: Recipe, location: str, classes: list[str]) -> tuple[Catalog, dict[str, Rows]]:
+    data = recipe.settings.data
+    catalog = join("", {"test": part_of(read_source(absolute(location), data), "test")}, classes, data.skip_unreadable)
+    return catalog, catalog.by_domain(with_labels(catalog, catalog.rows("test")))

@@ -1,0 +1,83 @@
+"""`lowland export`: the model in a form that runs without Lowland."""
+
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from lowland.common.errors import InputError
+from lowland.inference.classifier import Classifier
+
+
+def export(model: Classifier, form: str, out: Path) -> None:
+    if out.exists() and (form == "onnx" or out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} exists already. Remove it, or choose another --out.")
+    files = {out: _onnx(model)} if form == "onnx" else {out / name: content for name, content in _timm(model).items()}
+    try:
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
+
+
+def _onnx(model: Classifier) -> bytes:
+    if not find_spec("onnxscript"):
+        raise InputError("Export to ONNX needs Lowland's `onnx` extra. In its checkout, run: pip install '.[onnx]'")
+    size, channels = model._preprocessing.size, model._preprocessing.channels
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # the exporter's notes on its own internals
+        program = torch.onnx.export(
+            model,
+            (torch.zeros(2, channels, size, size),),
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_shapes=[{0: "batch"}],
+            verbose=False,
+        )
+    assert program is not None
+    preprocessing = {
+        "color": "RGB" if channels == 3 else "gray",
+        "size": [size, size],
+        "resize": "squash, bilinear with antialiasing",
+        "layout": "NCHW",
+        "range": [0, 1],
+        "normalization": "inside the model",
+    }
+    program.model.metadata_props.update(classes=json.dumps(model.classes), preprocessing=json.dumps(preprocessing))
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    return program.model_proto.SerializeToString()
+
+
+def _timm(model: Classifier) -> dict[str, bytes]:
+    """What `timm.create_model("local-dir:PATH", pretrained=True)` reads."""
+    settings, preprocessing = model._settings, model._preprocessing
+    published = getattr(model._model, "pretrained_cfg", None)
+    if published is None or settings.is_user_code or settings.prompts:
+        what = "has prompt tokens, which timm lacks" if settings.prompts else "is not one of timm's models"
+        raise InputError(f"'{settings.name}' {what}. Use --format onnx.")
+    size, channels = preprocessing.size, preprocessing.channels
+    config = {
+        "architecture": published["architecture"],
+        "num_classes": len(model.classes),
+        "label_names": model.classes,
+        "model_args": {"in_chans": channels} | ({"img_size": size} if published.get("fixed_input_size") else {}),
+        "pretrained_cfg": {
+            "input_size": [channels, size, size],
+            "interpolation": "bilinear",
+            "crop_pct": 1.0,
+            "crop_mode": "squash",
+            "mean": preprocessing.mean,
+            "std": preprocessing.std,
+            "classifier": published["classifier"],
+            # timm would take a gray model's first layer for an RGB one, and try to convert it.
+            "first_conv": published["first_conv"] if channels == 3 else None,
+        },
+    }
+    weights = {name: tensor.contiguous() for name, tensor in model._model.state_dict().items()}
+    return {"config.json": json.dumps(config, indent=2).encode(), "model.safetensors": safetensors.torch.save(weights)}

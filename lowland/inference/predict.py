@@ -1,0 +1,67 @@
+"""`lowland predict`: rows of CSV for files and folders of images, written as they are made."""
+
+import csv
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lowland.common import hardware
+from lowland.common.data.folders import walk
+from lowland.common.errors import InputError, some
+from lowland.common.escaping import for_csv
+from lowland.common.evaluation import chunk_size
+from lowland.common.progress import progress
+from lowland.inference.classifier import Classifier
+
+
+def predict(model: Classifier, places: list[Path], top: int) -> None:
+    """An unreadable image stops no other, and is named at the end."""
+    paths = [path for place in places for path in _images_in(place)]
+    model.to(hardware.best_device())
+    size, faults = chunk_size(model._preprocessing), []
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["path", "label", "confidence"])
+
+    def prepared(path: str) -> Tensor | None:
+        try:
+            return model.prepare([path])
+        except InputError as error:
+            faults.append(str(error).removeprefix("Cannot read ").removesuffix("."))
+            return None
+
+    with progress("predicting", len(paths), "images") as bar, ThreadPoolExecutor(hardware.cores()) as pool:
+        for chunk in (paths[start : start + size] for start in range(0, len(paths), size)):
+            read = [
+                (path, image) for path, image in zip(chunk, pool.map(prepared, chunk), strict=True) if image is not None
+            ]
+            if read:
+                with torch.no_grad():
+                    best = model(torch.cat([image for _, image in read])).softmax(1).topk(min(top, len(model.classes)))
+                for (path, _), confidences, labels in zip(
+                    read, best.values.tolist(), best.indices.tolist(), strict=True
+                ):
+                    for label, confidence in zip(labels, confidences, strict=True):
+                        writer.writerow([_path_as_text(path), for_csv(model.classes[label]), f"{confidence:.6f}"])
+                sys.stdout.flush()
+            bar.advance(len(chunk))
+    if faults:
+        raise InputError(f"Cannot read {some(sorted(faults), 20)}. All other images have their rows.")
+
+
+def _images_in(place: Path) -> list[str]:
+    if place.is_file():
+        return [str(place)]
+    if not place.is_dir():
+        raise InputError(f"There is no file or folder {place}.")
+    if paths := [str(folder / name) for folder, names in walk(place) for name in names]:
+        return paths
+    raise InputError(f"There are no images in {place}.")
+
+
+def _path_as_text(path: str) -> str:
+    """`./` keeps a spreadsheet from running the name, and unlike an apostrophe it keeps the path usable."""
+    return path if for_csv(path) == path else f".{os.sep}{path}"

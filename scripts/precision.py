@@ -1,0 +1,80 @@
+"""How well bf16 and fp16 agree with fp32 on IAM's direction, the gradient of S and SFT's sharpness.
+
+    python scripts/precision.py ssl/cifar10 --weights runs/a    # a trained model
+    python scripts/precision.py domaingen/pacs-cpu              # a pretrained one with a fresh head
+
+It prints the median and the worst of several batches, at the recipe's `iam` settings.
+"""
+
+from argparse import ArgumentParser
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch import Tensor, nn
+
+from lowland.common import hardware
+from lowland.common.assembly import assemble
+from lowland.common.data.batches import Batch
+from lowland.common.data.catalog import read_catalog
+from lowland.common.hardware import Precision
+from lowland.common.inconsistency import Iam, Probe
+from lowland.common.network import Network, Pass
+from lowland.common.refiner import sharpness
+from lowland.common.rules.sam import Sam
+from lowland.common.run_folder import RunFolder
+from lowland.recipes import load_recipe
+from lowland.registry import TRAINERS
+
+
+def measure(model: nn.Module, precision: Precision, iam: Iam, batch: Batch, seed: int) -> dict[str, Tensor]:
+    network = Network(model, precision)
+    while True:  # until fp16's loss scale has settled
+        probe = Probe(Pass(network, batch.labeled + batch.weak, seed, update_statistics=False), seed)
+        inconsistency = probe.inconsistency(iam)
+        labeled = Pass(network, batch.labeled[:1], seed, update_statistics=False)
+        one_hot = torch.zeros_like(labeled.constant).scatter(1, batch.labels[: len(labeled.constant), None], 1)
+        mass = ((1 + 9 * one_hot) / (1 + 9 * one_hot).sum()).requires_grad_()  # soft labels at α = 10
+        rise = sharpness(labeled, mass, Sam().rho)
+        found = {
+            "cosine of δ": probe.worst_offset(iam),
+            "cosine of ∇S": network.gradient(inconsistency),
+            "ratio of S": inconsistency.detach(),
+            "ratio of sharpness": rise.detach(),
+            "cosine of ∇sharpness": torch.autograd.grad(rise, mass)[0].flatten(),
+        }
+        if not network.loss_scale.end_step(inconsistency) or network.loss_scale.diverged:
+            return {name: value.double() for name, value in found.items()}
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("recipe")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--weights", type=Path, help="a finished run of the same model")
+    parser.add_argument("--batches", type=int, default=8)
+    arguments = parser.parse_intermixed_args()
+
+    torch.backends.cudnn.allow_tf32 = False  # the reference must be true fp32
+    recipe, device = load_recipe(arguments.recipe, "method=iam", *arguments.overrides), hardware.best_device()
+    settings, iam = recipe.settings, recipe.method.regularizer
+    assert iam is not None
+    step, batches = assemble(TRAINERS[settings.task](settings, recipe.method, read_catalog(settings.data)), device)
+    model = step.network.model
+    if arguments.weights:
+        model.load_state_dict(RunFolder(arguments.weights).read_model()[0])
+
+    agreement: dict[tuple[str, str], list[float]] = {}
+    for seed, batch in enumerate(batches.load(range(arguments.batches), device, workers=0)):
+        exact = measure(model, "fp32", iam, batch, seed)
+        for precision in ("bf16", "fp16"):
+            for name, value in measure(model, precision, iam, batch, seed).items():
+                score = torch.cosine_similarity(value, exact[name], dim=0, eps=0) if value.ndim else value / exact[name]
+                agreement.setdefault((precision, name), []).append(float(score))
+    print(f"{settings.model.name} on {hardware.describe(device)}")
+    for (kind, name), scores in agreement.items():
+        print(f"{kind}  {name:<22}{median(scores):6.3f}  worst {max(scores, key=lambda score: abs(score - 1)):6.3f}")
+
+
+if __name__ == "__main__":
+    main()
