@@ -1,23 +1,24 @@
 """The `lowland` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
-import ctypes
 import os
-import platform
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lowland.common.errors import InputError, TrainingError
+from lowland.common.errors import InputError, Stopped, TrainingError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
-    _keep_freed_memory()
     try:
+        from lowland.common.hardware import keep_freed_memory
+
+        keep_freed_memory()
         arguments.run(arguments)
     except (InputError, TrainingError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        if _speaks() or not isinstance(error, InputError | Stopped):
+            print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:  # as under `| head`; without this, Python would complain again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -26,6 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
         return 1
     return 0
+
+
+def _speaks() -> bool:
+    """Under torchrun, one process of each node reports what all of them know."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def _parse(argv: Sequence[str] | None) -> Namespace:
@@ -55,6 +61,9 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     train = command(_train, "train a model; the same command again resumes it")
     recipe_arguments(train, "KEY=VALUE", "such as data.labels=250")
     train.add_argument("--out", type=Path, metavar="DIR", help="default: under runs/, named after the arguments")
+    train.add_argument(
+        "--nproc", type=_count, default=1, metavar="N", help="processes that share each batch, one a GPU"
+    )
 
     sweep = command(_sweep, "train for each listed value, seed and held-out domain, and print the table")
     recipe_arguments(sweep, "KEY=A,B", "such as method=erm,sam,sft")
@@ -63,6 +72,9 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     sweep.add_argument("--cross-domain", action="store_true", help="add the runs that `--select cross-domain` needs")
     sweep.add_argument("--dry-run", action="store_true", help="only count the runs and estimate their time")
     sweep.add_argument("--out", type=Path, metavar="DIR", help="default: under runs/, named after the recipe")
+    sweep.add_argument("--jobs", type=_count, metavar="N", help="runs at once")
+    sweep.add_argument("--nproc", type=_count, default=1, metavar="N", help="processes for each run")
+    sweep.add_argument("--slurm", nargs="*", metavar="KEY=VALUE", help="submit to Slurm, with these sbatch options")
 
     report = command(_report, "print tables of Lowland's runs and DomainBed's logs")
     report.add_argument("folders", nargs="+", type=Path, metavar="DIR")
@@ -121,7 +133,7 @@ def _recipes(arguments: Namespace) -> None:
 def _check(arguments: Namespace) -> None:
     from lowland.check import check
     from lowland.recipes import load_recipe
-    from lowland.training import home_of
+    from lowland.recipes.naming import home_of
 
     check(load_recipe(arguments.recipe, *arguments.overrides), home_of(arguments.recipe) / "samples.png")
 
@@ -129,17 +141,20 @@ def _check(arguments: Namespace) -> None:
 def _train(arguments: Namespace) -> None:
     from lowland.training import train
 
-    print(train(arguments.recipe, *arguments.overrides, out=arguments.out))
+    result = train(arguments.recipe, *arguments.overrides, out=arguments.out, nproc=arguments.nproc)
+    if _speaks():
+        print(result)
 
 
 def _sweep(arguments: Namespace) -> None:
+    from lowland.recipes.naming import home_of
     from lowland.report import report
-    from lowland.sweep import sweep
-    from lowland.training import home_of
+    from lowland.sweep import Resources, sweep
+    from lowland.sweep.plan import plan
 
     out = arguments.out or home_of(arguments.recipe)
-    options = (arguments.seeds, arguments.search, arguments.cross_domain, arguments.dry_run)
-    sweep(arguments.recipe, arguments.overrides, out, *options)
+    jobs = plan(arguments.recipe, arguments.overrides, out, arguments.seeds, arguments.search, arguments.cross_domain)
+    sweep(jobs, out, Resources(arguments.nproc, arguments.jobs, arguments.slurm), arguments.dry_run)
     if not arguments.dry_run:
         print(report([out]))
 
@@ -169,12 +184,3 @@ def _export(arguments: Namespace) -> None:
 
     export(load(arguments.folder, arguments.trust_code), arguments.format, arguments.out)
     print(arguments.out)
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, so each step on a CPU would fault all its activations in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)

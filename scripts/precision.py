@@ -11,15 +11,15 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowland.common import hardware
 from lowland.common.assembly import assemble
 from lowland.common.data.batches import Batch
 from lowland.common.data.catalog import read_catalog
-from lowland.common.hardware import Precision
 from lowland.common.inconsistency import Iam, Probe
-from lowland.common.network import Network, Pass
+from lowland.common.network import Network
+from lowland.common.passes import Pass
 from lowland.common.refiner import sharpness
 from lowland.common.rules.sam import Sam
 from lowland.common.run_folder import RunFolder
@@ -27,10 +27,9 @@ from lowland.recipes import load_recipe
 from lowland.registry import TRAINERS
 
 
-def measure(model: nn.Module, precision: Precision, iam: Iam, batch: Batch, seed: int) -> dict[str, Tensor]:
-    network = Network(model, precision)
+def measure(network: Network, iam: Iam, batch: Batch, seed: int) -> dict[str, Tensor]:
     while True:  # until fp16's loss scale has settled
-        probe = Probe(Pass(network, batch.labeled + batch.weak, seed, update_statistics=False), seed)
+        probe = Probe(Pass(network, batch.labeled + batch.weak, seed, update_statistics=False, probed=True), seed)
         inconsistency = probe.inconsistency(iam)
         labeled = Pass(network, batch.labeled[:1], seed, update_statistics=False)
         one_hot = torch.zeros_like(labeled.constant).scatter(1, batch.labels[: len(labeled.constant), None], 1)
@@ -64,16 +63,21 @@ def main() -> None:
     if arguments.weights:
         model.load_state_dict(RunFolder(arguments.weights).read_model()[0])
 
+    contenders = {
+        "precision=bf16": Network(model, "bf16", probed=True),
+        "precision=fp16": Network(model, "fp16", probed=True),
+        "every pass bf16": Network(model, "bf16"),
+    }
     agreement: dict[tuple[str, str], list[float]] = {}
     for seed, batch in enumerate(batches.load(range(arguments.batches), device, workers=0)):
-        exact = measure(model, "fp32", iam, batch, seed)
-        for precision in ("bf16", "fp16"):
-            for name, value in measure(model, precision, iam, batch, seed).items():
+        exact = measure(Network(model), iam, batch, seed)
+        for precision, network in contenders.items():
+            for name, value in measure(network, iam, batch, seed).items():
                 score = torch.cosine_similarity(value, exact[name], dim=0, eps=0) if value.ndim else value / exact[name]
                 agreement.setdefault((precision, name), []).append(float(score))
     print(f"{settings.model.name} on {hardware.describe(device)}")
     for (kind, name), scores in agreement.items():
-        print(f"{kind}  {name:<22}{median(scores):6.3f}  worst {max(scores, key=lambda score: abs(score - 1)):6.3f}")
+        print(f"{kind:<17}{name:<22}{median(scores):6.3f}  worst {max(scores, key=lambda score: abs(score - 1)):6.3f}")
 
 
 if __name__ == "__main__":

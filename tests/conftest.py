@@ -1,16 +1,20 @@
 import os
 import tempfile
+from pathlib import Path
 
 # Before Hugging Face's libraries read them: no test may use the network or the user's caches.
 CACHE = tempfile.TemporaryDirectory()
 os.environ.update(XDG_CACHE_HOME=CACHE.name, HF_HOME=CACHE.name, HF_HUB_OFFLINE="1")
+# Also for the processes that tests start. The test models are too small to gain from more threads.
+ROOT = str(Path(__file__).parents[1])
+os.environ.update(
+    OMP_NUM_THREADS="1", PYTHONPATH=os.pathsep.join([ROOT, *filter(None, [os.environ.get("PYTHONPATH")])])
+)
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from lowland.cli import main  # noqa: E402
-
-torch.set_num_threads(1)  # the test models are too small to gain from more
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Small models, data and runs for the tests."""
 
 import json
+import socket
 from copy import deepcopy
 from itertools import product
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -17,6 +19,7 @@ from lowland.recipes import load_recipe
 from lowland.registry import KINDS, PARTS, TRAINERS, kind_of, parts_of
 
 CPU = torch.device("cpu")
+PLAIN = "model.name=tests.helpers:plain_net"
 TINY = (
     "steps=4",
     "batch_size=4",
@@ -124,3 +127,13 @@ def moved(model, offset):
     copy = deepcopy(model)
     vector_to_parameters(parameters_to_vector(model.parameters()).detach() + offset, copy.parameters())
     return copy
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def board_of(run):
+    return EventAccumulator(str(run), size_guidance={"scalars": 0}, purge_orphaned_data=False).Reload()

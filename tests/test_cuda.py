@@ -1,9 +1,15 @@
+import gc
+import subprocess
+import sys
+
 import pytest
 import torch
 
 import lowland
 from lowland.common.assembly import assemble
-from tests.helpers import every_method, make_step, make_trainer, same_bits, snapshot, tiny
+from lowland.common.team import ALONE
+from tests.common.test_synced_batchnorm import check_batchnorm
+from tests.helpers import PLAIN, every_method, free_port, make_step, make_trainer, same_bits, snapshot, tiny, weights_of
 
 pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda", 0)
@@ -63,3 +69,36 @@ def test_both_trainers_learn_and_resume(precision, tmp_path):
         assert torch.cuda.get_device_name() in result.hardware
         (tmp_path / task / "result.json").unlink()
         assert lowland.train(*arguments, out=tmp_path / task).accuracy == result.accuracy
+
+
+def test_nccl_gives_the_result_of_one_process(tmp_path):
+    """On two GPUs where there are two. With one, the collectives still run."""
+    arguments = tiny("domaingen", EVERYTHING, PLAIN, "optimizer.name=sgd", "evaluate_every=4")
+    lowland.train(*arguments, out=tmp_path / "alone")
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    command = [*torchrun, f"--nproc-per-node={min(2, torch.cuda.device_count())}", "-m", "lowland", "train", *arguments]
+    subprocess.run([*command, "micro_batch=1", "--out", tmp_path / "team"], check=True, timeout=300)
+    torch.testing.assert_close(weights_of(tmp_path / "team"), weights_of(tmp_path / "alone"), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_synchronized_batchnorm_is_cudnns(dtype):
+    check_batchnorm(ALONE, GPU, dtype)
+
+
+def test_micro_batches_need_less_memory_and_running_out_suggests_them(cli, tmp_path):
+    arguments = ("train", *tiny("ssl", "fixmatch+iam", "model.name=wrn-28-2", "data.image_size=32", "batch_size=128"))
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2.0**31 / torch.cuda.get_device_properties(GPU).total_memory)
+    try:
+        assert "With micro_batch=64" in cli(*arguments, "--out", tmp_path, code=1).err
+        gc.collect()
+        cli(*arguments, "micro_batch=16", "--out", tmp_path)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -80,9 +80,9 @@ def test_only_unperturbed_passes_move_the_statistics_and_each_only_once(case, mo
     step, batch = case.start()
     run, moved_by = Network.run, []
 
-    def watched(network, images, offset, update_statistics):
+    def watched(network, images, offset, *rest):
         before = snapshot(network.model)
-        logits = run(network, images, offset, update_statistics)
+        logits = run(network, images, offset, *rest)
         if network is step.network and not same_bits(before, snapshot(network.model)):
             assert offset is None
             moved_by.append(images.sum().item())

@@ -5,18 +5,13 @@ import shutil
 import pytest
 import torch
 import yaml
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lowland
 from lowland.common.errors import InputError
 from lowland.common.step import Step
-from tests.helpers import log_of, same_bits, tiny, weights_of, write_images
+from tests.helpers import board_of, log_of, same_bits, tiny, weights_of, write_images
 
 ARGUMENTS = tiny("ssl", "fixmatch+iam", "data.val=0.05")
-
-
-def board_of(run):
-    return EventAccumulator(str(run), size_guidance={"scalars": 0}, purge_orphaned_data=False).Reload()
 
 
 def files_of(run):

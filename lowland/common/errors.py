@@ -12,6 +12,18 @@ class TrainingError(RuntimeError):
     """A run that started well and cannot go on."""
 
 
+class LostProcess(TrainingError):
+    """Another process of the run is gone."""
+
+
+class Stopped(TrainingError):
+    """A signal asked the run to end, and it has saved."""
+
+    def __init__(self, message: str, signal: int | None = None) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     valid = list(valid)

@@ -1,6 +1,6 @@
 """Scores models on rows of the catalog."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,6 +12,8 @@ from lowland.common.data.batches import prefetch
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Images, Rows
 from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.progress import progress
+from lowland.common.team import ALONE, Team
 
 
 def chunk_size(preprocessing: Preprocessing) -> int:
@@ -57,7 +59,7 @@ def confusions(
     preprocessing: Preprocessing,
     sets: dict[str, Rows],
     workers: int,
-    advance: Callable[[int], None],
+    team: Team = ALONE,
 ) -> list[dict[str, Tensor]]:
     """For each model and set, the counts of [true class, predicted class].
 
@@ -66,19 +68,19 @@ def confusions(
     if not sets:
         return [{} for _ in models]
     device = next(models[0].parameters()).device
-    rows = np.concatenate(list(sets.values()))
-    chunks = []
-    with evaluating(models):
+    own = {name: rows[team.share(len(rows))] for name, rows in sets.items()}
+    rows = np.concatenate(list(own.values()))
+    chunks = [torch.empty(len(models), 0, dtype=torch.long, device=device)]
+    with evaluating(models), progress("evaluating", len(rows), "images") as bar:
         for images in PlainViews(catalog.images, preprocessing).load(rows, device, workers):
             chunks.append(torch.stack([model(images).argmax(1) for model in models]))
-            advance(len(images))
+            bar.advance(len(images))
     count = len(catalog.classes)
     cells = torch.from_numpy(catalog.labels[rows]) * count + torch.cat(chunks, dim=1).cpu()
-    sizes = [len(members) for members in sets.values()]
     return [
         {
-            name: piece.bincount(minlength=count**2).view(count, count)
-            for name, piece in zip(sets, of_model.split(sizes), strict=True)
+            name: team.add_up(piece.bincount(minlength=count**2)).view(count, count)
+            for name, piece in zip(own, of_model.split(list(map(len, own.values()))), strict=True)
         }
         for of_model in cells
     ]

@@ -1,5 +1,6 @@
 """What this machine has, and what `auto` becomes on it."""
 
+import ctypes
 import os
 import platform
 from pathlib import Path
@@ -27,9 +28,10 @@ def best_precision(device: torch.device) -> Precision:
     return "bf16" if native else "fp32"
 
 
-def best_workers(device: torch.device) -> int:
+def best_workers(device: torch.device, runs: int = 1) -> int:
     """Loader processes: the spare cores of a GPU machine, but few where the cores do the training."""
-    return min(cores() - 1, 16) if device.type == "cuda" else min(cores() // 4, 4)
+    share = cores() // runs // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(0, min(share - 1, 16)) if device.type == "cuda" else min(share // 4, 4)
 
 
 def describe(device: torch.device) -> str:
@@ -39,3 +41,15 @@ def describe(device: torch.device) -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
     return f"{name}, {torch.get_num_threads()} of {cores()} cores"
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, so each step on a CPU would fault all its activations in again.
+
+    This changes the whole process, so only our own commands call it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)

@@ -1,13 +1,15 @@
 """Local inconsistency (Kim, Kim and Lee, arXiv 2605.31324): S = max over ‖δ‖ ≤ ρ of mean KL(f(θ) ‖ f(θ + δ))."""
 
 import math
+from functools import partial
 from typing import Annotated
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from lowland.common.network import Network, Pass, unit
+from lowland.common.network import Network, unit
+from lowland.common.passes import Pass
 from lowland.common.randomness import seed_for
 from lowland.common.settings import Around, Part
 
@@ -53,11 +55,10 @@ class Probe:
     def worst_offset(self, settings: WorstOffset) -> Tensor:
         """δ by power iteration: near zero, the KL's gradient is the Fisher matrix times δ."""
         if settings.search not in self._found:
-            network = self.clean.network
-            offset = network.noise(self.seed) * (settings.noise / math.sqrt(network.size))
+            clean = self.clean
+            offset = clean.noise(self.seed) * (settings.noise / math.sqrt(clean.network.size))
             for _ in range(settings.steps):
-                with torch.enable_grad():
-                    offset = settings.rho * unit(network.gradient(mean_kl(self.clean.constant, self.clean.at(offset))))
+                offset = settings.rho * unit(clean.slope(partial(mean_kl, clean.constant), offset))
             self._found[settings.search] = offset
         return self._found[settings.search]
 

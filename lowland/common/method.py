@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lowland.common.inconsistency import Iam
+from lowland.common.inconsistency import Iam, WorstOffset
 from lowland.common.objective import Objective
 from lowland.common.refiner import Sft
 from lowland.common.rules import Rule
@@ -18,3 +18,7 @@ class Method:
     @property
     def uses_unlabeled(self) -> bool:
         return any(part.uses_unlabeled for part in vars(self).values() if part)
+
+    @property
+    def probes(self) -> bool:
+        return any(isinstance(part, WorstOffset) for part in vars(self).values())

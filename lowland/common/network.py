@@ -3,9 +3,8 @@
 Gradients and offsets are flat vectors over all trainable weights, so that a rule reads like its formula.
 """
 
-from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,8 @@ from torch.func import functional_call
 
 from lowland.common.hardware import Precision
 from lowland.common.loss_scale import LossScale
-from lowland.common.randomness import seeded
+from lowland.common.synced_batchnorm import SyncedBatchNorm
+from lowland.common.team import ALONE, Team
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -24,20 +24,51 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
 
 def norm(vector: Tensor) -> Tensor:
     # On a CPU, `Tensor.norm` adds in one run and loses three digits over millions of weights; `sum` does not.
-    return vector.square().sum().sqrt()
+    return vector.square().sum(-1).sqrt()
 
 
 def unit(vector: Tensor) -> Tensor:
-    """The vector at length 1, or zero if it has no direction."""
-    length = norm(vector)
+    """The vector, or each row of a matrix, at length 1. It is zero where there is no direction."""
+    length = norm(vector)[..., None]
     return torch.where(length > 0, vector / length, 0)
+
+
+def fine_enough(precision: Precision, device: torch.device) -> Precision:
+    """The gradient of S is the difference of two nearly equal gradients, and bf16's 8 bits lose much of it.
+
+    fp16 has 11, and is as fast on a GPU. On most CPUs it is far slower than fp32.
+    """
+    if precision != "bf16":
+        return precision
+    return "fp16" if device.type == "cuda" else "fp32"
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How a batch is cut up, and what its pieces share."""
+
+    team: Team = ALONE
+    micro_batches: int = 1
+    """In each process."""
+    local: bool = False
+    """Whether each piece has a perturbation of its own."""
+    sync_batchnorm: bool = False
 
 
 class Network:
     """A model, with the precision that it runs at."""
 
-    def __init__(self, model: nn.Module, precision: Precision = "fp32", compiled: bool = False) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        precision: Precision = "fp32",
+        probed: bool = False,
+        compiled: bool = False,
+        spread: Spread | None = None,
+    ) -> None:
+        """`probed` says whether local inconsistency will be measured on it."""
         self.model = model
+        self.spread = spread or Spread()
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if not self.weights:
             raise ValueError("The model has no trainable weights.")
@@ -45,32 +76,45 @@ class Network:
         self.device = first.device
         self.dtype = torch.promote_types(first.dtype, torch.float32)
         self.size = sum(weight.numel() for weight in self.weights.values())
-        self.autocast = AUTOCAST.get(precision)
-        self.loss_scale = LossScale(dynamic=precision == "fp16").to(self.device)
+        self.precision = precision
+        self.probe_precision = fine_enough(precision, self.device) if probed else precision
+        self.loss_scale = LossScale(dynamic="fp16" in (precision, self.probe_precision)).to(self.device)
         self._call = torch.compile(self._functional, dynamic=False) if compiled else self._functional
 
-    def run(self, images: Tensor, offset: Tensor | None, update_statistics: bool) -> Tensor:
+    def run(self, images: Tensor, offset: Tensor | None, update_statistics: bool, precision: Precision) -> Tensor:
         """Logits at the weights plus `offset`, in at least fp32."""
         tensors = {} if update_statistics else {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         if offset is not None:
             weights: list[Tensor] = list(self.weights.values())
             moved = torch._foreach_add(weights, self.unflatten(offset.to(weights[0].dtype)))
             tensors.update(zip(self.weights, moved, strict=True))
-        # A block for each pass, because autocast caches the weights that it has cast.
-        with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
+        with (
+            # A block for each pass, because autocast caches the weights that it has cast.
+            torch.autocast(self.device.type, AUTOCAST[precision]) if precision in AUTOCAST else nullcontext(),
+            SyncedBatchNorm(self.spread.team) if self.spread.sync_batchnorm else nullcontext(),
+        ):
             return at_least_fp32(self._call(tensors, images))
 
-    def gradient(self, loss: Tensor) -> Tensor:
-        """The flat gradient of `loss`. It leaves every `.grad` alone."""
+    def gradient(self, loss: Tensor, pooled: bool = True) -> Tensor:
+        """The flat gradient of `loss`, through all processes' images if `pooled`. It leaves every `.grad` alone."""
         pieces = torch.autograd.grad(loss * self.loss_scale.scale, list(self.weights.values()), materialize_grads=True)
         flat = torch.empty(self.size, dtype=self.dtype, device=self.device)
         torch._foreach_copy_(self.unflatten(flat), pieces)
-        return self.loss_scale.unscale(flat)
+        if pooled:
+            self.spread.team.add_up(flat)
+        gradient = self.loss_scale.unscale(flat)
+        if pooled and self.spread.local:  # all must skip the step if one's perturbation overflowed
+            self.loss_scale.overflowed = self.spread.team.add_up(self.loss_scale.overflowed.int()) > 0
+        return gradient
 
-    def noise(self, seed: int) -> Tensor:
-        """A standard normal vector over the weights."""
-        generator = torch.Generator(self.device).manual_seed(seed)
-        return torch.randn(self.size, generator=generator, dtype=self.dtype, device=self.device)
+    def pool_statistics(self) -> None:
+        """Averages BatchNorm's running statistics, where each process has updated them from its own images."""
+        team, buffers = self.spread.team, [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
+        if team.size > 1 and buffers and not self.spread.sync_batchnorm:
+            everyones = team.gather(torch.cat([buffer.flatten() for buffer in buffers]))
+            mean = everyones[0] + (everyones - everyones[0]).mean(0)  # exact for frozen statistics and constants
+            pieces = mean.split([buffer.numel() for buffer in buffers])
+            torch._foreach_copy_(buffers, [p.view_as(b) for p, b in zip(pieces, buffers, strict=True)])
 
     def unflatten(self, vector: Tensor) -> list[Tensor]:
         """Views of `vector`, laid out in memory as the weights are, which the fused kernels need."""
@@ -79,36 +123,3 @@ class Network:
 
     def _functional(self, tensors: dict[str, Tensor], images: Tensor) -> Tensor:
         return functional_call(self.model, tensors, images)
-
-
-class Pass:
-    """A network on fixed images. However often it runs, it sees the same rows and the same dropout masks.
-
-    Only its first unperturbed run updates BatchNorm's statistics.
-    """
-
-    def __init__(self, network: Network, views: Sequence[Tensor], seed: int, update_statistics: bool = True) -> None:
-        self.network = network
-        self.views = views
-        self.seed = seed
-        self._statistics_due = update_statistics
-
-    def at(self, offset: Tensor | None) -> Tensor:
-        """A fresh run at the weights plus `offset`. The rows of all views are in one batch."""
-        update_statistics = self._statistics_due and offset is None
-        self._statistics_due &= not update_statistics
-        with seeded(self.seed, self.network.device):
-            return self.network.run(torch.cat(list(self.views)), offset, update_statistics)
-
-    @cached_property
-    def logits(self) -> Tensor:
-        """The unperturbed logits with their graph, which all terms of the step's final loss share."""
-        return self.at(None)
-
-    @cached_property
-    def constant(self) -> Tensor:
-        """The unperturbed logits with no graph. They cost nothing after `logits`."""
-        if "logits" in vars(self):
-            return self.logits.detach()
-        with torch.no_grad():
-            return self.at(None)

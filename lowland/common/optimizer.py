@@ -59,6 +59,7 @@ class Optimizer:
         self._torch.found_inf = self.network.loss_scale.end_step(loss.detach()).float()  # type: ignore[attr-defined]
         self._torch.step()
         self._torch.zero_grad()
+        self.network.pool_statistics()
         return length
 
     def state_dict(self) -> dict[str, Any]:

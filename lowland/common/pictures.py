@@ -50,6 +50,6 @@ def save_view_sheet(batch: Batch, classes: list[str], path: Path) -> None:
         name, views = rows[row]
         axes.set(xticks=[], yticks=[], ylabel="" if column else name, visible=column < len(views))
         if column < len(views):
-            axes.imshow(views[column].expand(-1, -1, 3))
+            axes.imshow(views[column].expand(-1, -1, 3).numpy())
             axes.set_title(classes[labels[row][column]] if name == "labeled" else "", size=9, parse_math=False)
     figure.savefig(path)

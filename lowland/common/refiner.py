@@ -14,9 +14,10 @@ from torch.nn.functional import cross_entropy
 
 from lowland.common.data.batches import Batch
 from lowland.common.meter import Meter
-from lowland.common.network import Network, Pass, unit
+from lowland.common.network import Network, unit
 from lowland.common.objective import PseudoLabels
 from lowland.common.optimizer import Optimizer
+from lowland.common.passes import Pass
 from lowland.common.projection import project_logits
 from lowland.common.randomness import seed_for
 from lowland.common.settings import Part, Power, Uniform
@@ -41,10 +42,9 @@ class Sft(Part):
 
 def sharpness(forward: Pass, mass: Tensor, rho: float) -> Tensor:
     """L(θ + ε) - L(θ) under soft labels that sum to 1 over the batch. Only they carry a gradient."""
-    log_p = forward.at(None).log_softmax(1)
-    offset = rho * unit(forward.network.gradient(-(mass.detach() * log_p).sum()))
+    offset = rho * unit(forward.slope(lambda logits: -(mass.detach() * logits.log_softmax(1)).sum()))
     with torch.no_grad():
-        rise = log_p - forward.at(offset).log_softmax(1)
+        rise = forward.constant.log_softmax(1) - forward.at(offset).log_softmax(1)
     return (mass * rise).sum()
 
 

@@ -1,17 +1,21 @@
 """The files of a run."""
 
+import errno
+import fcntl
 import json
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
-import torch
 from torch import Tensor
 
-from lowland.common.console import duration
+from lowland.common.checkpoints import Checkpoints
+from lowland.common.console import duration, warn
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.split import Split
@@ -55,8 +59,9 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model.safetensors"
         self.result = path / "result.json"
-        self.checkpoint = path / "checkpoint.pt"
+        self.checkpoints = Checkpoints(path)
         self.plan = path / "plan.json"
+        self.log = path / "train.log"
 
     def require_free(self) -> None:
         """Refuses a folder that is not a run and holds somebody's files."""
@@ -74,6 +79,30 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another with --out.") from error
 
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other writers out. A run that never starts leaves no folder."""
+        new = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        self.create()
+        # The system frees a POSIX lock when its process dies, and loader workers do not inherit it.
+        with (lock := self.path / ".lock").open("w") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise InputError(
+                        f"Another process is training in {self.path}. Wait for it, or choose another --out."
+                    ) from None
+                warn(f"{self.path} cannot be locked ({error.strerror}), so do not start this run twice at once.")
+            try:
+                yield
+            finally:
+                if not self.config.exists():
+                    with suppress(OSError):
+                        lock.unlink()
+                        for path in new:
+                            path.rmdir()
+
     def write_config(self, text: str) -> None:
         with replacing(self.config) as file:
             file.write(text.encode())
@@ -81,11 +110,13 @@ class RunFolder:
     def write_split(self, split: Split, description: dict[str, Any]) -> None:
         write_json(self.split, description | {role: rows.tolist() for role, rows in vars(split).items()})
 
-    def read_split(self, catalog: Catalog) -> Split | None:
-        """The stored split, if there is one, which must be of this very data."""
-        if not self.split.exists():
+    def read_split(self) -> dict[str, Any] | None:
+        return read_json(self.split) if self.split.exists() else None
+
+    def split_of(self, stored: dict[str, Any] | None, catalog: Catalog) -> Split | None:
+        """The split that `read_split` found, which must be of this very data."""
+        if stored is None:
             return None
-        stored = read_json(self.split)
         if stored["fingerprint"] != catalog.fingerprint:
             raise InputError(
                 f"The data is not what the run in {self.path} started on: its fingerprint was {stored['fingerprint']} "
@@ -93,20 +124,13 @@ class RunFolder:
             )
         return Split(**{role: np.array(stored[role], np.int64) for role in Split.roles()})
 
-    def write_checkpoint(self, state: dict[str, Any]) -> None:
-        with replacing(self.checkpoint) as file:
-            torch.save({"format": FORMAT} | state, file)
-
-    def read_checkpoint(self) -> dict[str, Any] | None:
-        if not self.checkpoint.exists():
-            return None
-        return without_format(torch.load(self.checkpoint, "cpu", weights_only=True), self.checkpoint)
-
-    def write_model(self, weights: dict[str, Tensor], preprocessing: Preprocessing) -> None:
+    def finish(self, weights: dict[str, Tensor], preprocessing: Preprocessing, result: Result) -> None:
         # One key, because several come out in any order. Hugging Face tools claim the key `format` for themselves.
         metadata = {"lowland": json.dumps({"format": FORMAT} | asdict(preprocessing))}
         with replacing(self.model) as file:
             file.write(safetensors.torch.save(weights, metadata))
+        self.checkpoints.previous.unlink(missing_ok=True)
+        write_json(self.result, asdict(result))
 
     def require_model(self) -> None:
         if not self.config.is_file():
@@ -124,9 +148,6 @@ class RunFolder:
         except safetensors.SafetensorError as error:
             raise InputError(f"{self.model} is damaged ({error}). Restore it from a copy.") from error
         return weights, Preprocessing(stored["size"], tuple(stored["mean"]), tuple(stored["std"]))
-
-    def write_result(self, result: Result) -> None:
-        write_json(self.result, asdict(result))
 
     def read_result(self) -> Result:
         return Result(**read_json(self.result))

@@ -22,7 +22,13 @@ class RunSettings(Settings):
     steps: PositiveInt = 2**20
     """The number of updates."""
     batch_size: PositiveInt = 64
-    """Labeled images a step."""
+    """Labeled images a step, over all processes."""
+    micro_batch: PositiveInt | None = None
+    """Cuts each process's batch into pieces of this many labeled images, each with its share of the unlabeled."""
+    perturbation: Literal["shared", "local"] = "shared"
+    """One perturbation `shared` by the whole batch, or a `local` one for each process and micro-batch."""
+    sync_batchnorm: Literal["auto"] | bool = "auto"
+    """Whether BatchNorm takes its statistics over all processes. `auto` does on GPUs."""
     ema: Decay | None = 0.999
     """The decay of the weight average that is evaluated and saved. `null` uses the raw weights."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -30,7 +36,7 @@ class RunSettings(Settings):
     compile: Literal["auto"] | bool = "auto"
     """Whether to use `torch.compile`. `auto` does on a GPU, for 50,000 steps or more."""
     workers: Literal["auto"] | NonNegativeInt = "auto"
-    """Loader processes. They change no result."""
+    """Loader processes, for each training process. They change no result."""
     log_every: PositiveInt = 128
     """Steps between lines of the log. A line holds the means since the last one."""
     evaluate_every: PositiveInt = 1024
@@ -56,6 +62,7 @@ class RunSettings(Settings):
         choices = {
             "precision": hardware.best_precision(device),
             "compile": device.type == "cuda" and self.steps >= 50_000,
+            "sync_batchnorm": device.type == "cuda",
             "workers": hardware.best_workers(device),
         }
         return self.model_copy(update={key: value for key, value in choices.items() if getattr(self, key) == "auto"})

@@ -11,9 +11,10 @@ from lowland.common.data.batches import Batch
 from lowland.common.inconsistency import Probe, WorstOffset
 from lowland.common.meter import Meter
 from lowland.common.method import Method
-from lowland.common.network import Network, Pass
+from lowland.common.network import Network
 from lowland.common.objective import Goal
 from lowland.common.optimizer import Optimizer
+from lowland.common.passes import Pass
 from lowland.common.pseudo_label_watch import PseudoLabelWatch
 from lowland.common.randomness import seed_for
 from lowland.common.refiner import Refiner
@@ -53,7 +54,7 @@ class Step:
         """L(θ + ε) + β S(θ), whose gradient the step follows."""
         objective, rule, regularizer = self.method.objective, self.method.rule, self.method.regularizer
         seed = seed_for(self.settings.seed, "step", step)
-        clean = Pass(self.network, batch.labeled + batch.weak, seed_for(seed, "clean"))
+        clean = Pass(self.network, batch.labeled + batch.weak, seed_for(seed, "clean"), probed=True)
         probe = Probe(clean, seed_for(seed, "probe"))
 
         # The penalty comes first, so that the pseudo-labels can reuse its clean pass.

@@ -44,7 +44,11 @@ class Tracker:
         self._board.add_image(name, pixels, step, dataformats="HWC")
 
     def sizes(self) -> dict[str, int]:
+        """How long the logs are, once they are safely on the disk."""
         self._board.flush()
+        for path in self._logs():
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
         return {path.name: path.stat().st_size for path in self._logs()}
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from lowland.common.errors import InputError
 from lowland.common.method import Method
 from lowland.common.randomness import seed_for
 from lowland.common.run_settings import RunSettings
+from lowland.common.team import ALONE, Team
 
 if TYPE_CHECKING:
     from lowland.common.data.augment import Views
@@ -55,7 +56,7 @@ class Trainer(ABC):
             return self.usual_views(channels)
         return custom_views(data.augment, data.image_size, data.strong_ops)
 
-    def batches(self, preprocessing: Preprocessing) -> Batches:
+    def batches(self, preprocessing: Preprocessing, team: Team = ALONE) -> Batches:
         settings, split = self.settings, self.split
         strong = self.method.objective.needs_strong_views
         has_unlabeled = len(split.unlabeled) > len(split.labeled)
@@ -65,7 +66,9 @@ class Trainer(ABC):
         unlabeled = []
         if strong or (has_unlabeled and self.method.uses_unlabeled):
             unlabeled = self._streams("unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio)
-        batches = Batches(self.catalog, preprocessing, self.views(preprocessing.channels), labeled, unlabeled, strong)
+        batches = Batches(
+            self.catalog, preprocessing, self.views(preprocessing.channels), labeled, unlabeled, strong, team
+        )
         if settings.data.augment is not None:
             try:
                 batches[0]

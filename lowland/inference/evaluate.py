@@ -13,7 +13,6 @@ from lowland.common.data.sources import read_source
 from lowland.common.data.split import with_labels
 from lowland.common.errors import InputError
 from lowland.common.evaluation import confusions
-from lowland.common.progress import progress
 from lowland.common.run_folder import RunFolder
 from lowland.common.scores import accuracy, balanced_accuracy, class_accuracy, mean_accuracy
 from lowland.inference.classifier import load
@@ -38,8 +37,7 @@ def evaluate(run: Path, overrides: list[str], trust_code: bool) -> None:
         raise InputError("There are no labeled test images. Name some with data.test=FOLDER.")
 
     workers = int(recipe.settings.resolved(device).workers)
-    with progress("evaluating", sum(map(len, sets.values())), "images") as bar:
-        (by_set,) = confusions([model._model.to(device)], catalog, model._preprocessing, sets, workers, bar.advance)
+    (by_set,) = confusions([model._model.to(device)], catalog, model._preprocessing, sets, workers)
     counts = list(by_set.values())
     table = Table("", "images", "accuracy", box=None, pad_edge=False)
     if len(counts) > 1:
@@ -56,7 +54,7 @@ def evaluate(run: Path, overrides: list[str], trust_code: bool) -> None:
 def _own_images(recipe: Recipe, folder: RunFolder) -> tuple[Catalog, dict[str, Rows]]:
     catalog = read_catalog(recipe.settings.data)
     try:
-        split = folder.read_split(catalog)
+        split = folder.split_of(folder.read_split(), catalog)
     except InputError as error:
         raise InputError(
             f"The data is not what {folder.path} was trained on, so its test images cannot be found. "

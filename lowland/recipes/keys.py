@@ -7,7 +7,9 @@ from lowland.common.errors import InputError
 from lowland.recipes.yaml_text import MAX_NESTING, parse
 
 # They say how to compute, not what, so they may change when a run resumes.
-COMPUTE_KEYS = ("compile", "workers", "checkpoint_every")
+COMPUTE_KEYS = ("micro_batch", "compile", "workers", "checkpoint_every")
+# Their `auto` is settled when a run begins, and holds on whatever hardware it goes on.
+SETTLED_KEYS = ("precision", "sync_batchnorm")
 # They may change too, when they name the same data in another place.
 LOCATION_KEYS = ("data.source", "data.unlabeled", "data.val", "data.test")
 

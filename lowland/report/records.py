@@ -11,6 +11,7 @@ from lowland.common.run_folder import RunFolder
 from lowland.common.stored import read_json
 from lowland.common.tracking import read_metrics
 from lowland.recipes import build_recipe, load_recipe
+from lowland.recipes.keys import SETTLED_KEYS
 
 
 class Evaluation(NamedTuple):
@@ -43,7 +44,7 @@ def read_run(path: Path) -> Record | None:
         about = read_json(folder.plan)
         recipe = build_recipe(about["recipe"])
         ran = load_recipe(str(folder.config)).settings if started else recipe.settings.resolved(hardware.best_device())
-        recipe = recipe.changed({"precision": ran.precision})
+        recipe = recipe.changed({key: getattr(ran, key) for key in SETTLED_KEYS})
     elif started:
         about, recipe = read_json(folder.split), load_recipe(str(folder.config))
     else:
@@ -52,6 +53,7 @@ def read_run(path: Path) -> Record | None:
     protocol: dict[str, Any] = recipe.protocol() | {"data": about["fingerprint"], "suite": "Lowland"}
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
     del protocol["log_every"]
+    protocol["micro_batch"] = recipe.settings.micro_batch  # it may change within a run, but BatchNorm feels it
     finished = folder.result.exists()
     lines = read_metrics(folder.metrics) if finished else []
     return Record(

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from lowland.common.data.batches import Batch
-from lowland.common.network import Pass
 from lowland.common.objective import Goal, Objective, PseudoLabels, Terms
+from lowland.common.passes import Pass
 from lowland.common.settings import Share, Uniform
 
 

@@ -1,51 +1,51 @@
 """Runs a recipe over lists of values, seeds, held-out domains and random draws."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from lowland.common import hardware
-from lowland.common.console import duration, each_warning_once, note, warn
+from lowland.common.console import duration, each_warning_once, note
 from lowland.common.errors import TrainingError
 from lowland.common.stored import write_json
+from lowland.common.team import require_gpus
+from lowland.recipes.keys import split_overrides
 from lowland.sweep.estimate import estimate_seconds
-from lowland.sweep.plan import Job, check, plan
-from lowland.training import run
+from lowland.sweep.plan import Job, check
+from lowland.sweep.runners import Failures, one_by_one, side_by_side
+from lowland.sweep.slurm import on_slurm, require_slurm
 
 
-def sweep(
-    recipe: str,
-    overrides: list[str],
-    out: Path,
-    seeds: int = 1,
-    draws: int = 1,
-    cross_domain: bool = False,
-    dry_run: bool = False,
-) -> None:
+@dataclass(frozen=True)
+class Resources:
+    nproc: int
+    jobs: int | None
+    slurm: list[str] | None
+
+
+def sweep(jobs: list[Job], out: Path, resources: Resources, dry_run: bool) -> None:
     with each_warning_once():
-        jobs = plan(recipe, overrides, out, seeds, draws, cross_domain)
-        descriptions = check(jobs)
+        descriptions = check(jobs, resources.nproc)
         waiting = [job for job in jobs if not job.folder.result.exists()]
         summary = f"{len(jobs):,} runs in {out}: {len(jobs) - len(waiting):,} finished, {len(waiting):,} to go"
         if dry_run:
             where = hardware.describe(hardware.best_device())
-            print(f"{summary}, in about {duration(estimate_seconds(waiting))} on {where}.")
+            print(f"{summary}, in about {duration(estimate_seconds(waiting))} if run one by one on {where}.")
             return
+        require_gpus(resources.nproc) if resources.slurm is None else require_slurm()
         note(f"{summary}.")
         for job, description in zip(jobs, descriptions, strict=True):
             job.folder.create()
             write_json(
                 job.folder.plan, {"recipe": job.cell.sections(), "draw": job.draw, "drawn": job.drawn} | description
             )
-        _run_all(waiting)
+        if waiting and (failures := _run(waiting, out, resources)):
+            lines = [f"{path}: {cause}" for path, cause in failures.items()]
+            raise TrainingError("\n".join([f"{len(failures)} of {len(waiting)} runs failed:", *lines]))
 
 
-def _run_all(jobs: list[Job]) -> None:
-    failures = []
-    for number, job in enumerate(jobs, 1):
-        note(f"\nRun {number} of {len(jobs)}")
-        try:
-            note(str(run(job.recipe, job.folder.path, job.catalog)))
-        except TrainingError as error:
-            warn(str(error))
-            failures.append(f"{job.folder.path}: {error}")
-    if failures:
-        raise TrainingError("\n".join([f"{len(failures)} of {len(jobs)} runs failed:", *failures]))
+def _run(jobs: list[Job], out: Path, resources: Resources) -> Failures:
+    if resources.slurm is not None:
+        return on_slurm(jobs, resources.nproc, resources.jobs, split_overrides(resources.slurm), out)
+    if resources.jobs and resources.jobs > 1:
+        return side_by_side(jobs, resources.nproc, resources.jobs)
+    return one_by_one(jobs, resources.nproc)

@@ -57,6 +57,6 @@ def _time(job: Job) -> tuple[float, float]:
     models: list[torch.nn.Module] = [step.network.model] * (2 if step.average else 1)
     sample = {"sample": trainer.split.labeled[:1].repeat(EVALUATED_IMAGES)}
     started = time.monotonic()
-    confusions(models, job.catalog, batches.preprocessing, sample, workers=0, advance=lambda _: None)
+    confusions(models, job.catalog, batches.preprocessing, sample, workers=0)
     scored = sum(map(len, trainer.scored_sets().values()))
     return per_step / step.settings.batch_size, (time.monotonic() - started) * scored / EVALUATED_IMAGES

@@ -13,14 +13,16 @@ from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.errors import InputError
 from lowland.common.models import build_model
 from lowland.common.run_folder import RunFolder
+from lowland.common.team import require_divisible
 from lowland.common.trainer import Trainer
 from lowland.domaingen.settings import DomainSettings
 from lowland.domaingen.trainer import domains_of
 from lowland.recipes import Recipe, build_recipe, files, require_used
 from lowland.recipes.keys import merge, parse_value, split_overrides
+from lowland.recipes.naming import folder_name
 from lowland.registry import PARTS, TRAINERS
 from lowland.sweep.search import draw_settings
-from lowland.training import continuing, folder_name
+from lowland.training import continuing
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,10 @@ class Job:
 def plan(name: str, overrides: list[str], out: Path, seeds: int, draws: int, cross_domain: bool) -> list[Job]:
     """Seed by seed, so that a sweep that is stopped early still has whole tables."""
     listed = {key: _alternatives(text) for key, text in split_overrides(overrides).items()}
-    if "seed" in listed and len(listed["seed"]) > 1 and seeds > 1:
+    varied = [key for key, texts in listed.items() if len(texts) > 1]
+    if idle := [key for key in varied if key in ("compile", "workers", "checkpoint_every", "log_every")]:
+        raise InputError(f"{idle[0]} changes no result, so there is nothing to compare. Give it one value.")
+    if "seed" in varied and seeds > 1:
         raise InputError("Both seed=A,B and --seeds give several seeds. Use one of them.")
     content = files.read(files.find(name))
     cells = [dict(zip(listed, texts, strict=True)) for texts in product(*listed.values())]
@@ -62,13 +67,13 @@ def plan(name: str, overrides: list[str], out: Path, seeds: int, draws: int, cro
             test_domain = {"data.test_domain": held_out[0] if len(held_out) == 1 else held_out} if held_out else {}
             cell = recipe.changed({"seed": seed} | test_domain)
             run = {"seed": str(seed)} | ({"test": "+".join(held_out)} if held_out else {})
-            path = out / _cell_name(texts, recipe) / folder_name(run | ({"draw": str(draw)} if draw else {}))
+            path = out / _cell_name(texts, recipe, varied) / folder_name(run | ({"draw": str(draw)} if draw else {}))
             job = Job(RunFolder(path), cell, draw, draw_settings(cell, draw, pinned=listed), catalogs[data_key])
             jobs.setdefault(path, job)  # `method=erm,sam sam.rho=A,B` has only one erm
     return list(jobs.values())
 
 
-def check(jobs: list[Job]) -> list[dict[str, Any]]:
+def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
     """Raises one error for all that is wrong. Otherwise gives each job's description of its data."""
     faults: dict[str, None] = {}
     models, descriptions = set(), []
@@ -77,10 +82,9 @@ def check(jobs: list[Job]) -> list[dict[str, Any]]:
             trainer, settings = job.trainer(), job.cell.settings
             if job.draw and not len(trainer.split.val):
                 raise InputError("--search selects among its draws on validation images. Set data.val.")
-            job.folder.require_free()
-            if job.folder.config.exists():
-                continuing(job.recipe, job.folder)
-                job.folder.read_split(job.catalog)
+            require_divisible(trainer.settings.batch_size, nproc)
+            continuing(job.recipe, job.folder)
+            job.folder.split_of(job.folder.read_split(), job.catalog)
             model = (settings.model, len(job.catalog.classes), job.catalog.channels, settings.data.image_size)
             if model not in models:
                 models.add(model)
@@ -120,10 +124,10 @@ def _held_out_sets(recipe: Recipe, catalog: Catalog, cross_domain: bool) -> Iter
         yield from (list(pair) for pair in combinations(domains, 2) if not named or np.isin(pair, named).any())
 
 
-def _cell_name(texts: dict[str, str], recipe: Recipe) -> str:
+def _cell_name(texts: dict[str, str], recipe: Recipe, varied: list[str]) -> str:
     """It leaves out what is only listed for other methods, so that a wider sweep finds a narrower one's runs."""
     unused = PARTS.keys() - recipe.parts.keys()
     own = {
         k: text for k, text in texts.items() if k.split(".")[0] not in unused and k not in ("seed", "data.test_domain")
     }
-    return folder_name(own | {"method": recipe.settings.method})
+    return folder_name(own | {"method": recipe.settings.method}, in_full=varied)

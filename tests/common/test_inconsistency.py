@@ -5,7 +5,8 @@ from torch.func import functional_call, jacrev
 
 import lowland
 from lowland.common.inconsistency import Iam, Probe
-from lowland.common.network import Network, Pass, norm, unit
+from lowland.common.network import Network, norm, unit
+from lowland.common.passes import Pass
 from tests.helpers import flat_gradient, noisy_net, same_bits, snapshot
 
 

@@ -6,9 +6,7 @@ from torch.nn.functional import cross_entropy, kl_div
 from torch.nn.utils import parameters_to_vector
 
 from lowland.common.inconsistency import Probe
-from tests.helpers import flat_gradient, make_step, moved, same_bits, snapshot, tiny
-
-PLAIN = "model.name=tests.helpers:plain_net"
+from tests.helpers import PLAIN, flat_gradient, make_step, moved, same_bits, snapshot, tiny
 
 
 @pytest.mark.parametrize("objective", ["erm", "fixmatch"])
@@ -74,3 +72,15 @@ def test_an_fp16_overflow_skips_the_update_and_lowers_the_scale(method):
     assert not same_bits(before, snapshot(step.network.model))
     assert all(weight.isfinite().all() for weight in step.network.weights.values())
     assert not step.diverged()
+
+
+@pytest.mark.parametrize("method", ["fixmatch+iam", "iam-s"])
+def test_bf16_does_not_blur_the_inconsistency(method):
+    def measured(precision):
+        step, (batch,) = make_step(*tiny("ssl", method, f"precision={precision}"))
+        step.loss(batch, 0)
+        return step.meter.read()
+
+    coarse, exact = measured("bf16"), measured("fp32")
+    assert coarse["inconsistency/S"] == exact["inconsistency/S"]
+    assert coarse["loss/labeled"] != exact["loss/labeled"]

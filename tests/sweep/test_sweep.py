@@ -94,7 +94,9 @@ def test_listed_values_are_separate_cells_and_a_failed_run_stops_no_other(cli, t
 def test_a_dry_run_counts_and_estimates_and_writes_nothing(cli, sweep, tmp_path, monkeypatch):
     monkeypatch.setattr("lowland.sweep.estimate.TIMED_SECONDS", 0)
     printed = cli(*sweep, "method=erm,sam", "steps=100000000", "--seeds", 2, "--dry-run")
-    assert re.fullmatch(r"12 runs in .*: 0 finished, 12 to go, in about [\d.]+ days on .*\n", printed.out)
+    assert re.fullmatch(
+        r"12 runs in .*: 0 finished, 12 to go, in about [\d.]+ days if run one by one on .*\n", printed.out
+    )
     assert not (tmp_path / "runs").exists()
 
 

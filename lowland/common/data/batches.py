@@ -4,7 +4,7 @@ A batch is a function of the seed and the step, and an image's views of its posi
 nothing, and a resumed run needs no stored position.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,14 +15,19 @@ from torch.utils.data import DataLoader
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.interruption import ignore_signals
 from lowland.common.randomness import seed_for
+from lowland.common.team import Team
 
 if TYPE_CHECKING:
     from lowland.common.data.augment import Views
 
 
 class Batch(NamedTuple):
-    """Each list has one tensor of images for each domain. A batch never holds a hidden label."""
+    """Each list has one tensor of images for each domain. A batch never holds a hidden label.
+
+    The images are this process's share, but the labels and rows are those of the whole batch, as logits are.
+    """
 
     labeled: list[Tensor]
     labels: Tensor
@@ -66,6 +71,7 @@ class Batches:
         labeled: Sequence[Stream],
         unlabeled: Sequence[Stream],
         strong: bool,
+        team: Team,
     ) -> None:
         self.catalog = catalog
         self.preprocessing = preprocessing
@@ -73,6 +79,7 @@ class Batches:
         self.labeled = labeled
         self.unlabeled = unlabeled
         self.strong = strong
+        self.team = team
 
     @property
     def images_per_step(self) -> int:
@@ -89,7 +96,7 @@ class Batches:
             unlabeled_rows=torch.from_numpy(_rows(self.unlabeled, step)),
         )
 
-    def load(self, steps: range, device: torch.device, workers: int) -> Iterator[Batch]:
+    def load(self, steps: range, device: torch.device, workers: int) -> Generator[Batch]:
         """The batches of `steps`, ready for the model."""
         for batch in prefetch(self, steps, device, workers):
             labeled, weak, strong = (
@@ -100,9 +107,9 @@ class Batches:
             yield Batch(labeled, labels, weak, strong, rows)
 
     def _views(self, stream: Stream, step: int, strong: bool) -> list[Tensor]:
-        drawn = []
-        for position, row in enumerate(stream.at(step)):
-            image = self.catalog.images.open(row, at_least=2 * self.preprocessing.size)
+        rows, drawn = stream.at(step), []
+        for position in self.team.share(len(rows)):
+            image = self.catalog.images.open(rows[position], at_least=2 * self.preprocessing.size)
             pixels = self.preprocessing.pixels(image, self.views.resize_first)
             drawn.append(self.views.draw(pixels, seed_for(stream.seed, "views", step, position), strong))
         return [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]
@@ -111,14 +118,21 @@ class Batches:
 def prefetch(source: Any, keys: Sequence[Any], device: torch.device, workers: int) -> Iterator[Any]:
     """`source[key]` for each key, made ahead of time by `workers` processes."""
     # With a generator of its own, the loader does not draw from torch's global one.
-    yield from DataLoader(
+    loader = DataLoader(
         source,
         batch_size=None,
         sampler=keys,
         num_workers=min(workers, len(keys)),
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),
+        worker_init_fn=ignore_signals,
     )
+    results: Any = iter(loader)
+    try:
+        yield from results
+    finally:
+        if loader.num_workers:  # Python's own way to end them, at exit, is a signal that they ignore
+            results._shutdown_workers()
 
 
 def _rows(streams: Sequence[Stream], step: int) -> Rows:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from lowland.common.inconsistency import Probe
-from lowland.common.network import Pass
 from lowland.common.objective import Terms
+from lowland.common.passes import Pass
 from lowland.common.settings import Part
 
 
@@ -23,9 +24,8 @@ class Surface:
         return self.terms(self.forward.logits if offset is None else self.forward.at(offset))
 
     def slope(self) -> Tensor:
-        """The gradient at the weights. Its graph is its own, and is freed before the next pass starts."""
-        first, *rest = self.terms(self.forward.at(None)).values()
-        return self.forward.network.gradient(sum(rest, first))
+        """The gradient at the weights."""
+        return self.forward.slope(lambda logits: torch.stack(list(self.terms(logits).values())).sum())
 
 
 class Rule(Part):

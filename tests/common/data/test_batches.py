@@ -5,7 +5,7 @@ import torch
 from lowland.common.assembly import assemble
 from lowland.common.data.augment import GRAY, OPERATIONS, RandAugment, Shift, Views, mirror
 from lowland.common.data.batches import Stream
-from tests.helpers import CPU, make_trainer, tiny
+from tests.helpers import CPU, make_step, make_trainer, tiny, write_images
 
 PIXELS = np.random.default_rng(0).integers(0, 100, (16, 16, 3), dtype=np.uint8)
 
@@ -61,3 +61,37 @@ def test_each_operation_keeps_the_shape_and_changes_the_image(name, channels, mo
     found = strong_views(name)
     assert found.shape == (20, 32, 32, channels)
     assert np.array_equal(found, strong_views("identity")) == (name == "identity" or (name, channels) == ("color", 1))
+
+
+@pytest.mark.parametrize(("balanced", "rare_share"), [("false", 0.1), ("true", 0.5)])
+def test_balanced_sampling_draws_a_rare_class_as_often_as_a_common_one(balanced, rare_share, tmp_path):
+    write_images(tmp_path, ["common"], count=18), write_images(tmp_path, ["rare"], count=2)
+    overrides = (f"data.source={tmp_path}", "data.labels=null", "batch_size=180", f"data.balanced={balanced}")
+    _, (batch,) = make_step(*tiny("ssl", "erm", *overrides))
+    assert batch.labels.float().mean() == pytest.approx(rare_share)
+
+
+def test_a_users_pipeline_replaces_the_weak_view_and_follows_the_seed():
+    def drawn(pipeline):
+        views = make_trainer("ssl/digits", "data.image_size=16", f"data.augment={pipeline}").views(3)
+        return [views.draw(PIXELS, seed, strong=False)[0].tobytes() for seed in range(12)]
+
+    assert set(drawn("[]")) == {PIXELS.tobytes()}
+    either = "[{OneOf: {p: 1, transforms: [VerticalFlip, {InvertImg: {p: 0.5}}]}}]"
+    assert set(drawn(either)) == {PIXELS[::-1].tobytes(), (255 - PIXELS).tobytes()}
+    assert drawn(either) == drawn(either)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "message"),
+    [
+        ("[Rotat]", "Did you mean 'Rotate'"),
+        ("[{Rotate: {limt: 3}}]", "limt"),
+        ("[{Rotate: {p: 7}}]", "less than or equal to 1"),
+        ("[Normalize]", "remove Normalize"),
+        ("[{Rotate: {}, Blur: {}}]", "one name with its arguments"),
+        ("[{RandomCrop: {height: 99, width: 99}}]", "fails on these images"),
+    ],
+)
+def test_a_bad_pipeline_is_refused_before_training(pipeline, message, refusal, tmp_path):
+    assert message in refusal("train", *tiny("ssl", "erm", f"data.augment={pipeline}"), "--out", tmp_path / "run")

@@ -159,3 +159,14 @@ def test_the_digits_are_balanced_and_no_two_domains_share_an_image():
     assert turned.domain_names == ["0", "15", "30", "45", "60", "75"]
     assert len(turned.images) == len(set(digits.hashes)) == 5000
     assert ((turned.hashes == digits.hashes) == (turned.domains == 0)).all()
+
+
+def test_columns_are_found_by_type_or_named(tmp_path):
+    write_parquet(tmp_path / "a" / "train.parquet", ["dog", "cat"], [1, 0], place=["in", "out"], size=[10, 9])
+    catalog = catalog_of(tmp_path / "a", columns={"label": "size", "domain": "Place"})
+    assert (catalog.classes, catalog.labels.tolist(), catalog.domain_names) == (["9", "10"], [1, 0], ["in", "out"])
+    with pytest.raises(InputError, match="Choose from: img, place, size, label"):
+        catalog_of(tmp_path / "a", columns={"label": "kind"})
+    table = datasets.Dataset.from_parquet(str(tmp_path / "a" / "train.parquet"))
+    table.rename_columns({"img": "shot", "label": "pet"}).to_parquet(tmp_path / "b" / "train.parquet")
+    assert catalog_of(tmp_path / "b").fingerprint == catalog_of(tmp_path / "a").fingerprint

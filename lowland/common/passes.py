@@ -1,0 +1,96 @@
+"""A network on fixed images: the one place that knows of micro-batches and of other processes."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from lowland.common.network import Network
+from lowland.common.randomness import seed_for, seeded
+
+
+class Pass:
+    """However often it runs, it sees the same rows and the same dropout masks.
+
+    `views` are this process's images, but the logits are always those of the whole batch, view after view. Only its
+    first unperturbed run updates BatchNorm's statistics. An offset is a vector, or under local perturbation a matrix
+    with a row for each micro-batch.
+    """
+
+    def __init__(
+        self, network: Network, views: Sequence[Tensor], seed: int, update_statistics: bool = True, probed: bool = False
+    ) -> None:
+        self.network = network
+        self.views = views
+        self.seed = seed
+        self.precision = network.probe_precision if probed else network.precision
+        count = network.spread.micro_batches
+        self._cuts = [view.tensor_split(count) for view in views]
+        self._statistics_due = set(range(count) if update_statistics else ())
+        self._constant: Tensor | None = None
+
+    def at(self, offset: Tensor | None) -> Tensor:
+        """The logits of a fresh run at the weights plus `offset`."""
+        return self._run(offset)[0]
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """The unperturbed logits with their graph, which all terms of the step's final loss share."""
+        return self.at(None)
+
+    @property
+    def constant(self) -> Tensor:
+        """The unperturbed logits with no graph. They cost nothing after any other unperturbed run."""
+        with torch.no_grad():
+            return self.at(None) if self._constant is None else self._constant
+
+    @torch.enable_grad()
+    def slope(self, loss: Callable[[Tensor], Tensor], offset: Tensor | None = None) -> Tensor:
+        """The gradient of `loss` of the logits at `offset`, shaped as an offset. Its graph is freed at once."""
+        logits, pieces = self._run(offset)
+        if not self.network.spread.local:
+            return self.network.gradient(loss(logits))
+        pulls = zip(pieces, torch.autograd.grad(loss(logits), pieces), strict=True)
+        return torch.stack([self.network.gradient((piece * pull).sum(), pooled=False) for piece, pull in pulls])
+
+    def noise(self, seed: int) -> Tensor:
+        """A standard normal offset."""
+        network, spread = self.network, self.network.spread
+        generator = torch.Generator(network.device).manual_seed(seed_for(seed, spread.team.rank if spread.local else 0))
+        shape = (spread.micro_batches, network.size) if spread.local else (network.size,)
+        return torch.randn(shape, generator=generator, dtype=network.dtype, device=network.device)
+
+    def _run(self, offset: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """The logits of the whole batch, and those of this process's micro-batches."""
+        count = self.network.spread.micro_batches
+        # A micro-batch keeps no activations: it is run again in the backward pass, when its turn comes.
+        run = (
+            partial(checkpoint, self._piece, use_reentrant=False, preserve_rng_state=False)
+            if count > 1
+            else self._piece
+        )
+        pieces = [run(index, offset if offset is None or offset.ndim == 1 else offset[index]) for index in range(count)]
+        logits = self._in_batch_order(pieces)
+        if offset is None:
+            self._constant = logits.detach()
+        return logits, pieces
+
+    def _piece(self, index: int, offset: Tensor | None) -> Tensor:
+        update_statistics = offset is None and index in self._statistics_due
+        if update_statistics:
+            self._statistics_due.remove(index)
+        images = torch.cat([cuts[index] for cuts in self._cuts])
+        with seeded(seed_for(self.seed, self.network.spread.team.rank, index), self.network.device):
+            return self.network.run(images, offset, update_statistics, self.precision)
+
+    def _in_batch_order(self, pieces: list[Tensor]) -> Tensor:
+        team = self.network.spread.team
+        if len(pieces) == 1 and not team.launched:
+            return pieces[0]
+        by_piece = [piece.split([len(cuts[index]) for cuts in self._cuts]) for index, piece in enumerate(pieces)]
+        own = torch.cat([cut for of_view in zip(*by_piece, strict=True) for cut in of_view])
+        return torch.cat(
+            [of_view.flatten(0, 1) for of_view in team.gather(own).split(list(map(len, self.views)), dim=1)]
+        )

@@ -1,0 +1,130 @@
+"""Real processes, over gloo on this machine. Each team does many runs, because starting one takes seconds."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+import lowland
+from lowland.common.step import Step
+from lowland.common.team import joined_team
+from lowland.launch import launch
+from tests.common.test_synced_batchnorm import check_batchnorm
+from tests.helpers import CPU, PLAIN, free_port, log_of, same_bits, snapshot, tiny, weights_of
+
+SGD = (
+    "steps=20",
+    "optimizer.name=sgd",
+    "optimizer.lr=0.05",
+    "evaluate_every=20",
+    "log_every=10",
+    "checkpoint_every=10",
+)
+SAME_AS_ALONE = {
+    "fixmatch+iam": tiny("ssl", "fixmatch+iam", *SGD, PLAIN, "fixmatch.threshold=0.13", "data.val=0.0125"),
+    "sam": tiny("domaingen", "sam", *SGD, PLAIN),
+    "sft+iam": tiny("domaingen", "sft+iam", *SGD, PLAIN),
+    "synchronized": tiny(
+        "ssl", "fixmatch+iam+sft", *SGD, "model.name=tests.test_processes:smooth_net", "sync_batchnorm=true"
+    ),
+}
+LOCAL = tiny("ssl", "sam", *SGD, PLAIN, "perturbation=local")
+WITH_BATCHNORM = tiny("domaingen", "fixmatch+iam+sft", "perturbation=local", "micro_batch=1", "evaluate_every=4")
+
+
+def smooth_net(num_classes, in_chans):
+    layers = [torch.nn.Conv2d(in_chans, 4, 3, stride=2, bias=False), torch.nn.BatchNorm2d(4), torch.nn.Tanh()]
+    return torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(36, num_classes))
+
+
+def team_work(root, names):
+    for name in names:
+        lowland.train(*SAME_AS_ALONE[name], out=root / name)
+    lowland.train(*LOCAL, out=root / "local")
+    with joined_team() as team:
+        check_batchnorm(team, CPU, torch.float32)
+    call = Step.__call__
+
+    def recorded(step, batch, index):
+        call(step, batch, index)
+        networks = torch.nn.ModuleList([step.network.model, step.refiner.optimizer.network.model])
+        torch.save(snapshot(networks), root / f"rank{team.rank}.pt")
+
+    Step.__call__ = recorded
+    lowland.train(*WITH_BATCHNORM, out=root / "batchnorm")
+
+
+@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)])
+def team(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("team")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr("lowland.launch.require_gpus", lambda _: None)
+        launch(partial(team_work, root, list(SAME_AS_ALONE)), request.param)
+    return root, request.param
+
+
+@pytest.mark.parametrize("name", SAME_AS_ALONE)
+def test_the_result_does_not_depend_on_the_number_of_processes(name, team, tmp_path):
+    root, size = team
+    lowland.train(*SAME_AS_ALONE[name], out=tmp_path)
+    found, expected = weights_of(root / name), weights_of(tmp_path)
+    print(f"{size} processes, {name}: {max((found[key] - expected[key]).abs().max() for key in found):.1e}")
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    for ours, alone in zip(log_of(root / name), log_of(tmp_path), strict=True):
+        assert {key: pytest.approx(value, abs=1e-4) for key, value in ours.items()} == alone
+    counts = [torch.load(run / "checkpoint.pt")["selected"]["confusions"] for run in (root / name, tmp_path)]
+    assert same_bits(*counts)
+    assert len(list((root / name).glob("events.*"))) == 1
+
+
+def test_a_local_perturbation_for_each_process_is_one_for_each_micro_batch(team, tmp_path):
+    root, size = team
+    lowland.train(*LOCAL, f"micro_batch={4 // size}", out=tmp_path)
+    torch.testing.assert_close(weights_of(root / "local"), weights_of(tmp_path), atol=1e-5, rtol=0)
+
+
+def test_with_batchnorm_and_dropout_every_process_holds_the_same_model_and_refiner(team):
+    root, size = team
+    first, *others = (torch.load(root / f"rank{rank}.pt") for rank in range(size))
+    assert all(same_bits(first, other) for other in others)
+    assert first["0.1.running_mean"].any()
+
+
+def test_a_batch_that_does_not_divide_is_refused_with_the_nearest_sizes(refusal, tmp_path):
+    for command in ("train", "sweep"):
+        assert "Use 15 or 18" in refusal(command, "ssl/digits", "--nproc", 3, "--out", tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_bad_input_in_a_team_is_one_message(refusal, tmp_path):
+    assert "only 4,000" in refusal("train", "ssl/digits", "data.labels=5000", "--nproc", 2, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_two_torchrun_nodes_with_no_common_disk_finish_a_run(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    torchrun.append(f"--master-port={free_port()}")
+    nodes = [
+        subprocess.Popen(
+            [
+                *torchrun,
+                f"--node-rank={node}",
+                "-m",
+                "lowland",
+                "train",
+                *SAME_AS_ALONE["sam"],
+                f"--out={tmp_path}/{node}",
+            ],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        )
+        for node in range(2)
+    ]
+    assert [node.wait(timeout=300) for node in nodes] == [0, 0]
+    assert not (tmp_path / "1").exists()
+    lowland.train(*SAME_AS_ALONE["sam"], out=tmp_path / "alone")
+    torch.testing.assert_close(weights_of(tmp_path / "0"), weights_of(tmp_path / "alone"), atol=1e-5, rtol=0)
