@@ -26,8 +26,9 @@ GOES_ON = "The same command goes on from the last checkpoint."
 def launch(work: Callable[[], object], processes: int) -> None:
     """Calls `work`, which must pickle, in each of a team of new processes on this machine."""
     require_gpus(processes)
-    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
-    logging.getLogger("torch.multiprocessing").setLevel(logging.CRITICAL)
+    for name in list(logging.root.manager.loggerDict):  # they would repeat our one message at length
+        if name.startswith(("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing")):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
     # The launcher never puts back the signal handlers that it replaces.
     with tempfile.TemporaryDirectory() as folder, deferred_signals(impatient=False):
         config = LaunchConfig(

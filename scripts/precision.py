@@ -8,8 +8,8 @@ It prints the median and the worst of several batches, at the recipe's `iam` set
 
 from argparse import ArgumentParser
 from pathlib import Path
-from statistics import median
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,9 +27,9 @@ from lowland.recipes import load_recipe
 from lowland.registry import TRAINERS
 
 
-def measure(network: Network, iam: Iam, batch: Batch, seed: int) -> dict[str, Tensor]:
+def measure(network: Network, in_fp32: bool, iam: Iam, batch: Batch, seed: int) -> dict[str, Tensor]:
     while True:  # until fp16's loss scale has settled
-        probe = Probe(Pass(network, batch.labeled + batch.weak, seed, update_statistics=False, probed=True), seed)
+        probe = Probe(Pass(network, batch.labeled + batch.weak, seed, update_statistics=False, in_fp32=in_fp32), seed)
         inconsistency = probe.inconsistency(iam)
         labeled = Pass(network, batch.labeled[:1], seed, update_statistics=False)
         one_hot = torch.zeros_like(labeled.constant).scatter(1, batch.labels[: len(labeled.constant), None], 1)
@@ -54,7 +54,6 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=8)
     arguments = parser.parse_intermixed_args()
 
-    torch.backends.cudnn.allow_tf32 = False  # the reference must be true fp32
     recipe, device = load_recipe(arguments.recipe, "method=iam", *arguments.overrides), hardware.best_device()
     settings, iam = recipe.settings, recipe.method.regularizer
     assert iam is not None
@@ -64,20 +63,25 @@ def main() -> None:
         model.load_state_dict(RunFolder(arguments.weights).read_model()[0])
 
     contenders = {
-        "precision=bf16": Network(model, "bf16", probed=True),
-        "precision=fp16": Network(model, "fp16", probed=True),
-        "every pass bf16": Network(model, "bf16"),
+        "precision=bf16": (Network(model, "bf16"), True),
+        "all in bf16": (Network(model, "bf16"), False),
+        "all in fp16": (Network(model, "fp16"), False),
     }
+    sizes = []
     agreement: dict[tuple[str, str], list[float]] = {}
     for seed, batch in enumerate(batches.load(range(arguments.batches), device, workers=0)):
-        exact = measure(Network(model), iam, batch, seed)
-        for precision, network in contenders.items():
-            for name, value in measure(network, iam, batch, seed).items():
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # by default, a GPU's fp32 is TF32
+            exact = measure(Network(model), True, iam, batch, seed)
+        sizes.append(float(exact["ratio of S"]))
+        for precision, (network, in_fp32) in contenders.items():
+            for name, value in measure(network, in_fp32, iam, batch, seed).items():
                 score = torch.cosine_similarity(value, exact[name], dim=0, eps=0) if value.ndim else value / exact[name]
                 agreement.setdefault((precision, name), []).append(float(score))
-    print(f"{settings.model.name} on {hardware.describe(device)}")
+    print(f"{settings.model.name} on {hardware.describe(device)}: S is {np.median(sizes):.3g}")
     for (kind, name), scores in agreement.items():
-        print(f"{kind:<17}{name:<22}{median(scores):6.3f}  worst {max(scores, key=lambda score: abs(score - 1)):6.3f}")
+        print(
+            f"{kind:<17}{name:<22}{np.median(scores):6.3f}  worst {max(scores, key=lambda score: abs(score - 1)):6.3f}"
+        )
 
 
 if __name__ == "__main__":

@@ -31,14 +31,12 @@ def assemble(trainer: Trainer, device: torch.device, team: Team = ALONE) -> tupl
         sync_batchnorm=bool(settings.sync_batchnorm) and team.size > 1,
     )
 
-    def build(purpose: str, probed: bool = False) -> tuple[Network, Preprocessing]:
+    def build(purpose: str) -> tuple[Network, Preprocessing]:
         with seeded(seed_for(settings.seed, purpose)):
             model, wants = build_model(settings.model, len(catalog.classes), catalog.channels, settings.data.image_size)
-        return Network(
-            model.to(device), cast(Precision, settings.precision), probed, bool(settings.compile), spread
-        ), wants
+        return Network(model.to(device), cast(Precision, settings.precision), bool(settings.compile), spread), wants
 
-    network, preprocessing = build("model", method.probes)
+    network, preprocessing = build("model")
     refiner = None
     if sft := method.refiner:
         sam = method.rule if isinstance(method.rule, Sam) else Sam()

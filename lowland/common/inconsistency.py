@@ -24,7 +24,7 @@ class WorstOffset(Part):
     steps: PositiveInt = 1
     """Power iterations. 3 is close to converged."""
     noise: PositiveFloat = 3.0
-    """The norm σ of the random first δ. bf16 rounds much smaller noise away."""
+    """The norm σ of the random first δ."""
 
     @property
     def search(self) -> tuple[float, int, float]:

@@ -21,4 +21,5 @@ class Method:
 
     @property
     def probes(self) -> bool:
+        """Whether it looks for IAM's δ."""
         return any(isinstance(part, WorstOffset) for part in vars(self).values())

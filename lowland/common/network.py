@@ -33,16 +33,6 @@ def unit(vector: Tensor) -> Tensor:
     return torch.where(length > 0, vector / length, 0)
 
 
-def fine_enough(precision: Precision, device: torch.device) -> Precision:
-    """The gradient of S is the difference of two nearly equal gradients, and bf16's 8 bits lose much of it.
-
-    fp16 has 11, and is as fast on a GPU. On most CPUs it is far slower than fp32.
-    """
-    if precision != "bf16":
-        return precision
-    return "fp16" if device.type == "cuda" else "fp32"
-
-
 @dataclass(frozen=True)
 class Spread:
     """How a batch is cut up, and what its pieces share."""
@@ -62,11 +52,9 @@ class Network:
         self,
         model: nn.Module,
         precision: Precision = "fp32",
-        probed: bool = False,
         compiled: bool = False,
         spread: Spread | None = None,
     ) -> None:
-        """`probed` says whether local inconsistency will be measured on it."""
         self.model = model
         self.spread = spread or Spread()
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -77,8 +65,7 @@ class Network:
         self.dtype = torch.promote_types(first.dtype, torch.float32)
         self.size = sum(weight.numel() for weight in self.weights.values())
         self.precision = precision
-        self.probe_precision = fine_enough(precision, self.device) if probed else precision
-        self.loss_scale = LossScale(dynamic="fp16" in (precision, self.probe_precision)).to(self.device)
+        self.loss_scale = LossScale(dynamic=precision == "fp16").to(self.device)
         self._call = torch.compile(self._functional, dynamic=False) if compiled else self._functional
 
     def run(self, images: Tensor, offset: Tensor | None, update_statistics: bool, precision: Precision) -> Tensor:

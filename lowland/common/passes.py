@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from lowland.common.hardware import Precision
 from lowland.common.network import Network
 from lowland.common.randomness import seed_for, seeded
 
@@ -20,12 +21,17 @@ class Pass:
     """
 
     def __init__(
-        self, network: Network, views: Sequence[Tensor], seed: int, update_statistics: bool = True, probed: bool = False
+        self,
+        network: Network,
+        views: Sequence[Tensor],
+        seed: int,
+        update_statistics: bool = True,
+        in_fp32: bool = False,
     ) -> None:
         self.network = network
         self.views = views
         self.seed = seed
-        self.precision = network.probe_precision if probed else network.precision
+        self.precision: Precision = "fp32" if in_fp32 else network.precision
         count = network.spread.micro_batches
         self._cuts = [view.tensor_split(count) for view in views]
         self._statistics_due = set(range(count) if update_statistics else ())

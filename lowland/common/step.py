@@ -54,7 +54,9 @@ class Step:
         """L(θ + ε) + β S(θ), whose gradient the step follows."""
         objective, rule, regularizer = self.method.objective, self.method.rule, self.method.regularizer
         seed = seed_for(self.settings.seed, "step", step)
-        clean = Pass(self.network, batch.labeled + batch.weak, seed_for(seed, "clean"), probed=True)
+        # The gradient of S is the difference of two nearly equal gradients, which bf16 blurs. And a pretrained
+        # network can overflow fp16 under the probe's noise.
+        clean = Pass(self.network, batch.labeled + batch.weak, seed_for(seed, "clean"), in_fp32=self.method.probes)
         probe = Probe(clean, seed_for(seed, "probe"))
 
         # The penalty comes first, so that the pseudo-labels can reuse its clean pass.

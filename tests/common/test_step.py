@@ -75,12 +75,13 @@ def test_an_fp16_overflow_skips_the_update_and_lowers_the_scale(method):
 
 
 @pytest.mark.parametrize("method", ["fixmatch+iam", "iam-s"])
-def test_bf16_does_not_blur_the_inconsistency(method):
+@pytest.mark.parametrize("half", ["bf16", "fp16"])
+def test_half_precision_does_not_touch_the_inconsistency(method, half):
     def measured(precision):
         step, (batch,) = make_step(*tiny("ssl", method, f"precision={precision}"))
         step.loss(batch, 0)
         return step.meter.read()
 
-    coarse, exact = measured("bf16"), measured("fp32")
+    coarse, exact = measured(half), measured("fp32")
     assert coarse["inconsistency/S"] == exact["inconsistency/S"]
     assert coarse["loss/labeled"] != exact["loss/labeled"]

@@ -1,0 +1,42 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import lowland
+from lowland.cli import _parse
+from lowland.recipes import files, load_recipe
+from scripts.recipe_keys import page
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_page_of_recipe_keys_is_up_to_date():
+    assert (ROOT / "docs/recipe-keys.md").read_text("utf-8") == page()
+
+
+def test_links_lead_somewhere():
+    links = [(path, target) for path in PAGES for target in re.findall(r"\]\(([^)#:]+)[#)]", path.read_text("utf-8"))]
+    assert links
+    assert [(path.name, target) for path, target in links if not (path.parent / target).exists()] == []
+
+
+def commands():
+    text = "\n".join(path.read_text("utf-8") for path in PAGES).replace("\\\n", " ")
+    return re.findall(r"^(?:lowland|scripts/run) (\w[^#>\n]*)", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize("command", commands())
+def test_a_documented_command_has_valid_flags_and_keys(command):
+    arguments = _parse(shlex.split(command))
+    if getattr(arguments, "recipe", None) in files.bundled():
+        last_values = [re.sub(r"=[^\[{]*,", "=", override) for override in arguments.overrides]
+        assert load_recipe(arguments.recipe, *last_values).settings.task == arguments.recipe.split("/")[0]
+
+
+def test_the_python_page_covers_the_public_api():
+    assert set(re.findall(r"lowland\.([a-z_]+)\(", (ROOT / "docs/python.md").read_text("utf-8"))) == set(
+        lowland.__all__
+    )
