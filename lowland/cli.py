@@ -1,5 +1,6 @@
 """The `lowland` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import io
 import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -11,6 +12,8 @@ from lowland.common.errors import InputError, Stopped, TrainingError
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # no name is worth a crash, whatever the terminal's encoding
+        sys.stdout.reconfigure(errors="surrogateescape" if sys.stdout.encoding == "utf-8" else "backslashreplace")
     try:
         from lowland.common.hardware import keep_freed_memory
 

@@ -3,10 +3,12 @@
 import logging
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import traceback
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import torch
@@ -29,6 +31,10 @@ def launch(work: Callable[[], object], processes: int) -> None:
     for name in list(logging.root.manager.loggerDict):  # they would repeat our one message at length
         if name.startswith(("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing")):
             logging.getLogger(name).setLevel(logging.CRITICAL)
+    # Slurm's warning reaches every process, and would kill this helper of `multiprocessing`, which inherits our mask.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    resource_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     # The launcher never puts back the signal handlers that it replaces.
     with tempfile.TemporaryDirectory() as folder, deferred_signals(impatient=False):
         config = LaunchConfig(

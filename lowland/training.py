@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lowland.common import hardware
-from lowland.common.console import note
+from lowland.common.console import note, warn
 from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.errors import InputError
 from lowland.common.run_folder import Result, RunFolder
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Found(NamedTuple):
     """What a run's folder holds already."""
 
-    recipe: Recipe
+    settled: dict[str, Any]
     split: dict[str, Any] | None
     checkpoint: dict[str, Any] | None
 
@@ -61,7 +61,8 @@ def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = No
             note(f"The run in {folder.path} is finished.")
             return found
         require_divisible(recipe.settings.batch_size, team.size)
-        recipe = replace(recipe, settings=found.recipe.settings.resolved(hardware.best_device()))
+        settings = recipe.settings.model_copy(update=found.settled)
+        recipe = replace(recipe, settings=settings.resolved(hardware.best_device(), team.size))
         loop = team.node_leaders_first(lambda: _prepare(recipe, folder, found, catalog, team))
         if len(set(team.exchange(lambda: loop.trainer.catalog.fingerprint))) > 1:
             raise InputError(
@@ -70,11 +71,11 @@ def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = No
         return loop.run(recipe.to_yaml(), flatten(recipe.sections()))
 
 
-def continuing(recipe: Recipe, folder: RunFolder) -> Recipe:
-    """`recipe`, as it goes on from the folder's run, if there is one. Refuses one that is another experiment."""
+def continuing(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
+    """What the folder's run, if there is one, settled each `auto` as. Refuses a run of another experiment."""
     folder.require_free()
     if not folder.config.exists():
-        return recipe
+        return {}
     old, new = load_recipe(str(folder.config)).protocol(), recipe.protocol()
     settled = {key: old[key] for key in SETTLED_KEYS if new[key] == "auto"}
     new |= settled
@@ -83,18 +84,22 @@ def continuing(recipe: Recipe, folder: RunFolder) -> Recipe:
             f"{folder.path} holds a run of another recipe, where {'; '.join(differences):.500}. "
             "Choose another folder with --out."
         )
-    return recipe.changed(settled)
+    return settled
 
 
 def _open(folder: RunFolder, recipe: Recipe, catalog: Catalog | None, held: ExitStack) -> Found | Result:
     if not folder.result.exists():
         folder.require_free()
         held.enter_context(folder.claimed())
-    recipe = continuing(recipe, folder)
+    settled = continuing(recipe, folder)
     if not folder.result.exists():
-        return Found(recipe, folder.read_split(), folder.checkpoints.read())
-    if load_recipe(str(folder.config)).settings.data != recipe.settings.data:
-        folder.split_of(folder.read_split(), catalog or read_catalog(recipe.settings.data))
+        return Found(settled, folder.read_split(), folder.checkpoints.read())
+    try:
+        catalog = catalog or read_catalog(recipe.settings.data)
+    except InputError as error:  # a result outlives its data
+        warn(f"Cannot tell whether the data has changed since this run. {error}")
+    else:
+        folder.split_of(folder.read_split(), catalog)
     return folder.read_result()
 
 

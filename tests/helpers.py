@@ -15,6 +15,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lowland.common.assembly import assemble
 from lowland.common.data.catalog import read_catalog
+from lowland.common.step import Step
 from lowland.recipes import load_recipe
 from lowland.registry import KINDS, PARTS, TRAINERS, kind_of, parts_of
 
@@ -137,3 +138,14 @@ def free_port():
 
 def board_of(run):
     return EventAccumulator(str(run), size_guidance={"scalars": 0}, purge_orphaned_data=False).Reload()
+
+
+def fail_before(step, error, monkeypatch):
+    call = Step.__call__
+
+    def failing(self, batch, index):
+        if index == step:
+            raise error
+        call(self, batch, index)
+
+    monkeypatch.setattr(Step, "__call__", failing)

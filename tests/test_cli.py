@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import lowland
+from lowland.cli import main
 from lowland.common.progress import progress
 from lowland.recipes import files
 from lowland.registry import PARTS
@@ -72,3 +74,11 @@ def test_progress_is_plain_lines_where_there_is_no_terminal(capsys, monkeypatch)
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.startswith("counting  2/3  ")
     assert last.endswith(" sheep/s  0 s left")
+
+
+def test_output_survives_a_terminal_that_only_knows_ascii(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["recipes"]) == 0
+    assert b"fixmatch" in sys.stdout.buffer.getvalue()
+    print("é")
+    assert sys.stdout.buffer.getvalue().endswith(b"\\xe9\n")

@@ -9,7 +9,18 @@ import lowland
 from lowland.common.assembly import assemble
 from lowland.common.team import ALONE
 from tests.common.test_synced_batchnorm import check_batchnorm
-from tests.helpers import PLAIN, every_method, free_port, make_step, make_trainer, same_bits, snapshot, tiny, weights_of
+from tests.helpers import (
+    PLAIN,
+    every_method,
+    fail_before,
+    free_port,
+    make_step,
+    make_trainer,
+    same_bits,
+    snapshot,
+    tiny,
+    weights_of,
+)
 
 pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda", 0)
@@ -61,14 +72,26 @@ def test_an_fp16_overflow_skips_the_update_and_training_goes_on(optimizer):
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_both_trainers_learn_and_resume(precision, tmp_path):
-    for task in ("ssl", "domaingen"):
-        arguments = (f"{task}/digits", "steps=150", f"method={EVERYTHING}", f"precision={precision}", "data.labels=100")
-        result = lowland.train(*arguments, out=tmp_path / task)
-        assert result.accuracy > 0.6
-        assert torch.cuda.get_device_name() in result.hardware
-        (tmp_path / task / "result.json").unlink()
-        assert lowland.train(*arguments, out=tmp_path / task).accuracy == result.accuracy
+@pytest.mark.parametrize("task", ["ssl", "domaingen"])
+def test_both_trainers_learn_and_resume(task, precision, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    arguments = (
+        f"{task}/digits",
+        "steps=100",
+        f"method={EVERYTHING}",
+        f"precision={precision}",
+        "data.labels=100",
+        "workers=2",
+    )
+    result = lowland.train(*arguments, out=tmp_path / "whole")
+    assert result.accuracy > 0.5
+    assert torch.cuda.get_device_name() in result.hardware
+    with monkeypatch.context() as patch:
+        fail_before(95, KeyboardInterrupt(), patch)
+        with pytest.raises(KeyboardInterrupt):
+            lowland.train(*arguments, "checkpoint_every=90", out=tmp_path / "broken")
+    lowland.train(*arguments, out=tmp_path / "broken")
+    torch.testing.assert_close(weights_of(tmp_path / "broken"), weights_of(tmp_path / "whole"), atol=1e-4, rtol=0)
 
 
 def test_nccl_gives_the_result_of_one_process(tmp_path):

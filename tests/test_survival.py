@@ -15,8 +15,7 @@ import torch
 
 import lowland
 from lowland.cli import main
-from lowland.common.step import Step
-from tests.helpers import PLAIN, board_of, log_of, same_bits, tiny, weights_of
+from tests.helpers import PLAIN, board_of, fail_before, log_of, same_bits, tiny, weights_of
 
 FORK = multiprocessing.get_context("fork")  # which spares each life of a run its imports
 LONG = ("steps=100000", "evaluate_every=100000", "checkpoint_every=1000")
@@ -51,13 +50,15 @@ def children_of(pid):
 
 @pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("task", ["ssl", "domaingen"])
-def test_kills_at_random_moments_change_no_bit(task, kills, tmp_path):
+def test_kills_at_random_moments_change_no_bit(task, kills, tmp_path, monkeypatch):
     arguments = tiny(
         task, "fixmatch+iam+sft", f"steps={8 * kills}", "log_every=2", "evaluate_every=12", "checkpoint_every=3"
     )
     whole, broken, chance, torn_saves = tmp_path / "whole", tmp_path / "broken", random.Random(0), 0
     lowland.train(*arguments, out=whole)
     partial = broken / "checkpoint.pt.partial"
+    fsync = os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: time.sleep(0.05 * partial.exists()) or fsync(file))  # a slow disk
     for life in range(kills):
         process = start(*arguments, "--out", broken)
         wait_until(lambda: logged_steps(broken) > 2 * life)  # noqa: B023
@@ -68,6 +69,7 @@ def test_kills_at_random_moments_change_no_bit(task, kills, tmp_path):
             time.sleep(chance.uniform(0, 0.3))
         process.kill(), process.join()
         torn_saves += partial.exists()
+    assert torn_saves
     assert not (broken / "result.json").exists()
     print(f"{task}: {kills} kills, {torn_saves} during a save")
 
@@ -91,6 +93,12 @@ def test_a_signal_to_the_whole_job_saves_and_exits(name, tmp_path, capfd):
     assert saved_step(tmp_path) == logged_steps(tmp_path)
 
 
+def test_a_signal_in_a_runs_last_moments_still_stops_its_sweep(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("lowland.common.loop.Loop._show_confusion", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert "Stopped" in cli("sweep", *tiny("ssl", "erm"), "--seeds", 2, "--out", tmp_path, code=1).err
+    assert len(list(tmp_path.rglob("result.json"))) == len(list(tmp_path.rglob("config.yaml"))) == 1
+
+
 def test_a_second_writer_is_refused_and_a_killed_one_leaves_no_lock(refusal, tmp_path):
     arguments = (*tiny("ssl", "erm", *LONG, "workers=1"), "--out", tmp_path)
     first = start(*arguments)
@@ -110,17 +118,6 @@ def test_a_dead_loader_worker_ends_the_run_with_a_message(tmp_path, capfd):
     process.join(60)
     assert process.exitcode == 1
     assert "error: A loader worker died" in capfd.readouterr().err
-
-
-def fail_before(step, error, monkeypatch):
-    call = Step.__call__
-
-    def failing(self, batch, index):
-        if index == step:
-            raise error
-        call(self, batch, index)
-
-    monkeypatch.setattr(Step, "__call__", failing)
 
 
 def test_running_out_of_memory_suggests_micro_batches_and_they_resume_the_run(cli, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import yaml
 import lowland
 from lowland.common.errors import InputError
 from lowland.common.step import Step
-from tests.helpers import board_of, log_of, same_bits, tiny, weights_of, write_images
+from tests.helpers import board_of, fail_before, log_of, same_bits, tiny, weights_of, write_images
 
 ARGUMENTS = tiny("ssl", "fixmatch+iam", "data.val=0.05")
 
@@ -19,15 +19,8 @@ def files_of(run):
 
 
 def interrupt(monkeypatch, arguments, out, before_step):
-    call = Step.__call__
-
-    def interrupted(step, batch, index):
-        if index == before_step:
-            raise RuntimeError("power cut")
-        call(step, batch, index)
-
     with monkeypatch.context() as patch:
-        patch.setattr(Step, "__call__", interrupted)
+        fail_before(before_step, RuntimeError("power cut"), patch)
         with pytest.raises(RuntimeError, match="power cut"):
             lowland.train(*arguments, out=out)
 
@@ -119,6 +112,11 @@ def test_data_may_move_between_resumes_but_not_change(tmp_path, monkeypatch):
         with pytest.raises(InputError, match="fingerprint"):
             lowland.train(*on("changed"), out=tmp_path / "run")
         assert lowland.train(*on("moved"), out=tmp_path / "run").step == 4
+    write_images(tmp_path / "moved", ["eel"])
+    with pytest.raises(InputError, match="fingerprint"):
+        lowland.train(*on("moved"), out=tmp_path / "run")
+    shutil.rmtree(tmp_path / "moved")
+    assert lowland.train(*on("moved"), out=tmp_path / "run").step == 4
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint(cli, tmp_path, monkeypatch):

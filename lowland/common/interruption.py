@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 # Schedulers warn of a time limit with SIGUSR1 or SIGUSR2.
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # but not under nohup
+    SIGNALS.append(signal.SIGHUP)
 
 
 @contextmanager

@@ -51,9 +51,9 @@ class Loop:
     def run(self, config: str, recipe_keys: dict[str, Any]) -> Result:
         """Every process trains, and only the leader writes."""
         self._announce()
-        with self._explaining_faults():
+        with self._explaining_faults(), deferred_signals(impatient=self.team.size == 1) as signals:
             if not self.team.leads:
-                self._train(tracker=None)
+                self._train(None, signals)
             else:
                 self.folder.write_config(config)
                 self.folder.write_split(self.trainer.split, self.trainer.describe_data())
@@ -61,17 +61,19 @@ class Loop:
                     if not self.done:
                         tracker.recipe(recipe_keys)
                         self._show_views(tracker)
-                    self._train(tracker)
+                    self._train(tracker, signals)
                     self._show_confusion(tracker)
                 self.folder.finish(self.selection.best["weights"], self.batches.preprocessing, self._result())
-        return self.team.from_leader(self.folder.read_result)
+        result = self.team.from_leader(self.folder.read_result)
+        if self.team.anyone(bool(signals)):  # a sweep must not go on to its next run
+            raise Stopped("Stopped, but only after the run had finished.", *signals[:1])
+        return result
 
-    def _train(self, tracker: Tracker | None) -> None:
+    def _train(self, tracker: Tracker | None, signals: list[int]) -> None:
         settings = self.settings
         stopwatch = Stopwatch(self.device, self.batches.images_per_step)
         batches = self.batches.load(range(self.done, settings.steps), self.device, int(settings.workers))
         with (
-            deferred_signals(impatient=self.team.size == 1) as signals,
             progress(settings.method, settings.steps, "steps", self.done) as bar,
             closing(batches),
         ):
@@ -144,17 +146,15 @@ class Loop:
 
     def _announce(self) -> None:
         settings, split = self.settings, self.trainer.split
+        where = (f"{self.team.size} × " if self.team.size > 1 else "") + hardware.describe(self.device)
         note(
             f"Training {settings.method} into {self.folder.path}\n"
             f"  {len(split.labeled):,} labeled of {len(split.unlabeled):,} training images, {len(split.val):,} for "
             f"validation, {len(split.test):,} for test\n"
-            f"  {settings.model.name} for {settings.steps:,} steps in {settings.precision} on {self._hardware()}"
+            f"  {settings.model.name} for {settings.steps:,} steps in {settings.precision} on {where}"
         )
         if self.done:
             note(f"Resuming at step {self.done:,}.")
-
-    def _hardware(self) -> str:
-        return (f"{self.team.size} × " if self.team.size > 1 else "") + hardware.describe(self.device)
 
     def _result(self) -> Result:
         packages = ("lowland", "torch", "timm", "albumentations", "numpy")
@@ -170,7 +170,8 @@ class Loop:
             seconds=time.monotonic() - self._started,
             seconds_per_step=median(line["time/seconds_per_step"] for line in read_metrics(self.folder.metrics)),
             versions={"python": platform.python_version()} | {name: version(name) for name in packages},
-            hardware=self._hardware(),
+            hardware=hardware.describe(self.device),
+            processes=self.team.size,
         )
 
     def _show_views(self, tracker: Tracker) -> None:

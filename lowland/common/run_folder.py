@@ -43,6 +43,7 @@ class Result:
     """The median, without warm-up and evaluation."""
     versions: dict[str, str]
     hardware: str
+    processes: int
 
     def __str__(self) -> str:
         scores = {"test": self.accuracy, "balanced": self.balanced_accuracy, "validation": self.val_accuracy}

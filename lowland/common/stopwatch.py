@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class Stopwatch:
+    _running_since: float
+
     def __init__(self, device: torch.device, images_per_step: int) -> None:
         self.device = device
         self.images_per_step = images_per_step
@@ -50,7 +52,7 @@ class Stopwatch:
 
     def _restart(self) -> None:
         self._steps, self._seconds, self._waiting = 0, 0.0, 0.0
-        self._running_since: float = time.perf_counter()
+        self._running_since = time.perf_counter()
 
     def _wait_for_device(self) -> None:
         if self.device.type == "cuda":

@@ -63,24 +63,20 @@ class Team:
         return bool(self.add_up(torch.tensor(int(flag)))) if self.launched else flag
 
     def exchange(self, work: Callable[[], T], takes_part: bool = True) -> list[T]:
-        """The results of the processes that take part. Bad input in one of them is raised in all."""
-        if not self.launched:
-            return [work()] if takes_part else []
-        try:
-            own: list[T] | InputError = [work()] if takes_part else []
-        except InputError as error:
-            own = error
-        outcomes: list[Any] = [None] * self.size
-        with _watching_peers():
-            dist.all_gather_object(outcomes, own, self.patient)
-        for outcome in outcomes:
-            if isinstance(outcome, InputError):
-                raise outcome
-        return [result for outcome in outcomes for result in outcome]
+        """The results of the processes that take part, which should be small. Bad input in one is raised in all."""
+        outcomes: list[Any] = [_attempt(work, takes_part)] * self.size
+        if self.launched:
+            with _watching_peers():
+                dist.all_gather_object(outcomes, outcomes[0], self.patient)
+        return _results(outcomes)
 
     def from_leader(self, work: Callable[[], T]) -> T:
         """Only the leader touches the run's folder, so nodes need no common disk."""
-        return self.exchange(work, self.leads)[0]
+        outcomes = [_attempt(work, self.leads)]
+        if self.launched:
+            with _watching_peers():
+                dist.broadcast_object_list(outcomes, 0, self.patient)
+        return _results(outcomes)[0]
 
     def node_leaders_first(self, work: Callable[[], T]) -> T:
         """What one process of a node has downloaded, the others find in its cache."""
@@ -124,6 +120,22 @@ def require_divisible(batch_size: int, processes: int) -> None:
         lower = batch_size // processes * processes
         nearest = " or ".join(str(size) for size in (lower, lower + processes) if size)
         raise InputError(f"batch_size={batch_size} does not divide among {processes} processes. Use {nearest}.")
+
+
+def _attempt(work: Callable[[], T], takes_part: bool) -> list[T] | InputError:
+    try:
+        return [work()] if takes_part else []
+    except InputError as error:
+        return error
+
+
+def _results(outcomes: list[list[T] | InputError]) -> list[T]:
+    results = []
+    for outcome in outcomes:
+        if isinstance(outcome, InputError):
+            raise outcome
+        results += outcome
+    return results
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.split import Split, without_held_out_copies
-from lowland.common.errors import InputError
 from lowland.common.method import Method
 from lowland.common.randomness import seed_for
 from lowland.common.run_settings import RunSettings
@@ -70,10 +69,7 @@ class Trainer(ABC):
             self.catalog, preprocessing, self.views(preprocessing.channels), labeled, unlabeled, strong, team
         )
         if settings.data.augment is not None:
-            try:
-                batches[0]
-            except Exception as error:  # a transform may raise anything
-                raise InputError(f"data.augment fails on these images: {str(error).strip():.300}") from error
+            batches[0]  # a pipeline that cannot work says so before anything is written
         return batches
 
     def describe_data(self) -> dict[str, Any]:

@@ -66,7 +66,7 @@ class DomainTrainer(Trainer):
             if data.labels:
                 inside = keep_labels(catalog, inside, data.labels, seed_for(seed, name), f" in '{name}'")
             roles["labeled"].append(inside)
-        roles["unlabeled"].append(self._never_labeled())
+        roles["unlabeled"] += self._never_labeled()
         return Split(**{role: np.concatenate([np.empty(0, np.int64), *rows]) for role, rows in roles.items()})
 
     def usual_views(self, channels: int) -> "Views":
@@ -76,7 +76,11 @@ class DomainTrainer(Trainer):
         return Views(crop_and_jitter(data.image_size, data.flip, channels), data.strong_ops, resize_first=False)
 
     def groups(self, rows: Rows) -> dict[str, Rows]:
-        return self.catalog.by_domain(rows)
+        """Unlabeled images of no domain that has labels go together, under the empty name."""
+        known = domains_of(self.catalog)
+        groups = self.catalog.by_domain(rows)
+        others = [groups.pop(name) for name in list(groups) if name not in known]
+        return groups | ({"": np.concatenate(others)} if others else {})
 
     def _check_domains(self) -> None:
         domains, held_out = domains_of(self.catalog), self.settings.data.held_out
@@ -101,18 +105,14 @@ class DomainTrainer(Trainer):
             if missing := [f"'{catalog.classes[label]}'" for label in np.flatnonzero(counts == 0)]:
                 warn(f"Domain '{domain}' has no image of class {some(missing)}. Classes keep their numbers.")
 
-    def _never_labeled(self) -> Rows:
+    def _never_labeled(self) -> list[Rows]:
         """The images that came without labels, less those of a held-out domain."""
-        catalog = self.catalog
-        held_out = [name.casefold() for name in self.settings.data.held_out]
-        rows = np.setdiff1d(catalog.rows("train", "unlabeled"), labeled_rows(catalog))
-        kept = []
-        for name, members in self.groups(rows).items():
-            if held_out and (not name or (name in catalog.classes and name not in domains_of(catalog))):
-                raise InputError(
-                    f"Unlabeled images such as {catalog.name_of(members[0])} name no domain, so they might be of the "
-                    "held-out one. Put them in DOMAIN/ folders, or give them a `domain` column."
-                )
-            if name.casefold() not in held_out:
-                kept.append(members)
-        return np.concatenate([rows[:0], *kept])
+        catalog, held_out = self.catalog, self.settings.data.held_out
+        groups = self.groups(np.setdiff1d(catalog.rows("train", "unlabeled"), labeled_rows(catalog)))
+        if held_out and "" in groups:
+            raise InputError(
+                f"Unlabeled images such as {catalog.name_of(groups[''][0])} name no domain of "
+                f"{some(domains_of(catalog), 50)}, so they might be of the held-out one. "
+                "Put them in DOMAIN/ folders, or give them a `domain` column."
+            )
+        return [rows for name, rows in groups.items() if name not in held_out]

@@ -65,6 +65,8 @@ def parse(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin}{line}: cannot read this YAML: {error.problem}.") from error
     except yaml.YAMLError as error:
         raise InputError(f"{origin} is not text in UTF-8. Save it as that.") from error
+    except (ValueError, KeyError, AttributeError) as error:  # a value that does not fit its tag, as in `!!int 1e3`
+        raise InputError(f"{origin}: cannot read this YAML: {error}. Remove its `!!` tags.") from error
 
 
 def dump(content: Any) -> str:

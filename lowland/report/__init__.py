@@ -7,7 +7,7 @@ from lowland.common.errors import InputError
 from lowland.registry import parts_of
 from lowland.report import domainbed
 from lowland.report.formats import FORMATS
-from lowland.report.records import Record, read_run
+from lowland.report.records import Record, read_runs
 from lowland.report.tables import tabulate
 
 
@@ -30,7 +30,7 @@ def _read(folders: list[Path]) -> list[Record]:
             if (path := Path(folder).resolve()) in found:
                 subfolders.clear()
             found[path] = files
-    records = [record for path in sorted(found) if (record := read_run(path))]
+    records = read_runs(sorted(found))
     records += domainbed.read_logs([path / domainbed.LOG for path in sorted(found) if domainbed.LOG in found[path]])
     if not records:
         raise InputError(f"There are no runs in {', '.join(map(str, folders))}. Name the --out of a run or a sweep.")

@@ -1,17 +1,16 @@
 """What a report needs to know of a run, read from Lowland's run folders."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lowland.common import hardware
 from lowland.common.meter import Metrics
 from lowland.common.run_folder import RunFolder
 from lowland.common.stored import read_json
 from lowland.common.tracking import read_metrics
 from lowland.recipes import build_recipe, load_recipe
-from lowland.recipes.keys import SETTLED_KEYS
+from lowland.recipes.keys import LOCATION_KEYS, flatten
 
 
 class Evaluation(NamedTuple):
@@ -34,37 +33,59 @@ class Record:
     """Its number in a search, and the values drawn."""
     finished: bool
     evaluations: dict[int, Evaluation]
+    locations: dict[str, Any] = field(default_factory=dict)
+    """Where its data was. The protocol has only the data's fingerprint."""
 
 
-def read_run(path: Path) -> Record | None:
-    """A run, or one that a sweep has planned."""
-    folder = RunFolder(path)
-    started = folder.config.exists() and folder.split.exists()
-    if folder.plan.exists():
-        about = read_json(folder.plan)
-        recipe = build_recipe(about["recipe"])
-        ran = load_recipe(str(folder.config)).settings if started else recipe.settings.resolved(hardware.best_device())
-        recipe = recipe.changed({key: getattr(ran, key) for key in SETTLED_KEYS})
-    elif started:
-        about, recipe = read_json(folder.split), load_recipe(str(folder.config))
-    else:
+def read_runs(paths: list[Path]) -> list[Record]:
+    """The runs in these folders, and those that a sweep has only planned."""
+    records = [record for path in paths if (record := _read_run(RunFolder(path)))]
+    finished = [record.protocol for record in records if record.finished]
+    return [
+        record if record.finished else replace(record, protocol=_settled(record.protocol, finished))
+        for record in records
+    ]
+
+
+def _settled(protocol: dict[str, Any], finished: list[dict[str, Any]]) -> dict[str, Any]:
+    """An unfinished run's `auto` is expected to become what it did in the finished run that is most like it."""
+    nearest = max(
+        finished, key=lambda other: sum(other.get(key) == value for key, value in protocol.items()), default={}
+    )
+    return {key: nearest.get(key, value) if value == "auto" else value for key, value in protocol.items()}
+
+
+def _read_run(folder: RunFolder) -> Record | None:
+    started, finished = folder.config.exists() and folder.split.exists(), folder.result.exists()
+    if not started and not folder.plan.exists():
         return None
+    about = read_json(folder.plan if folder.plan.exists() else folder.split)
+    as_run = load_recipe(str(folder.config)) if started else build_recipe(about["recipe"])
+    # All draws of a search share the protocol of the recipe that they were drawn for.
+    undrawn = flatten(about["recipe"]) if "recipe" in about else {}
+    recipe = as_run.changed({key: undrawn[key] for key in about.get("drawn", {})})
 
+    settings = recipe.settings
     protocol: dict[str, Any] = recipe.protocol() | {"data": about["fingerprint"], "suite": "Lowland"}
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
     del protocol["log_every"]
-    protocol["micro_batch"] = recipe.settings.micro_batch  # it may change within a run, but BatchNorm feels it
-    finished = folder.result.exists()
+    # These two may change within a run, but BatchNorm and local perturbations feel them.
+    protocol["micro_batch"] = settings.micro_batch
+    feels_processes = settings.perturbation == "local" or not (
+        settings.sync_batchnorm or settings.model.freeze_batchnorm
+    )
+    protocol["processes"] = "auto" if not finished else folder.read_result().processes if feels_processes else "any"
     lines = read_metrics(folder.metrics) if finished else []
     return Record(
         dataset=about["dataset"],
-        method=recipe.settings.method,
+        method=settings.method,
         protocol=protocol,
         trial=trial,
         held_out=(held_out,) if isinstance(held_out, str) else tuple(sorted(set(held_out))),
         draw=(about.get("draw", 0), json.dumps(about.get("drawn", {}))),
         finished=finished,
         evaluations={line["step"]: scores for line in lines if (scores := _evaluation(line)).test},
+        locations={key: value for key, value in flatten(recipe.sections()).items() if key in LOCATION_KEYS},
     )
 
 

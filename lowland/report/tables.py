@@ -67,12 +67,11 @@ def tabulate(records: list[Record], rule: str, baseline: str) -> list[Table]:
     for (dataset, _), runs in sorted(_group(records, lambda run: (run.dataset, bool(run.held_out))).items()):
         domains = sorted({run.held_out[0] for run in runs if len(run.held_out) == 1})
         groups = _group(runs, lambda run: json.dumps(run.protocol, sort_keys=True)).values()
-        protocols = [group[0].protocol for group in groups]
         rows = [
             Row(
                 method=group[0].method,
                 protocol=group[0].protocol,
-                settings=_distinguishing(group[0].protocol, protocols),
+                settings=_settings(group[0], [other[0] for other in groups]),
                 draws=len({run.draw[0] for run in group}),
                 cells=_cells(group, domains, rule),
             )
@@ -115,8 +114,21 @@ def _cells(runs: list[Record], domains: list[str], rule: str) -> dict[str | None
         each = list(cells.values())
         shared = [trial for trial in trials if all(trial in one.scores for one in each)]
         means = {trial: fmean(one.scores[trial] for one in each) for trial in shared}
-        cells[MEAN] = Cell(means, all(one.complete for one in each))
+        never_held_out = {name for run in runs for scores in run.evaluations.values() for name in scores.val} - {
+            *domains
+        }
+        cells[MEAN] = Cell(means, all(one.complete for one in each) and not never_held_out)
     return cells
+
+
+def _settings(run: Record, others: list[Record]) -> dict[str, Any]:
+    """Other data shows as its place, where that tells it apart, and otherwise as its fingerprint."""
+    settings = _distinguishing(run.protocol, [other.protocol for other in others])
+    on_other_data = [other.locations for other in others if other.protocol.get("data") != run.protocol.get("data")]
+    if "data" in settings and run.locations not in on_other_data:
+        del settings["data"]
+        settings |= _distinguishing(run.locations, on_other_data)
+    return settings
 
 
 def _distinguishing(protocol: dict[str, Any], protocols: list[dict[str, Any]]) -> dict[str, Any]:

@@ -128,22 +128,18 @@ def test_a_class_missing_from_one_domain_is_reported_and_shifts_no_label(tmp_pat
 
 
 def test_a_further_unlabeled_source_never_brings_the_held_out_domain(tmp_path):
+    def pools(unlabeled, test_domain):
+        overrides = ("method=fixmatch", f"data.unlabeled={tmp_path / unlabeled}", f"data.test_domain={test_domain}")
+        trainer = make_trainer(*on_folders(tmp_path / "data", *overrides, "data.test=null"))
+        return {name: len(rows) for name, rows in trainer.groups(trainer.split.unlabeled).items()}
+
     write_images(tmp_path / "data", domain_folders())
-    write_images(tmp_path / "more", ["art", "Photo", "clay"], count=3)
-    arguments = on_folders(tmp_path / "data", "method=fixmatch", "data.test_domain=photo")
-    trainer = make_trainer(*arguments, f"data.unlabeled={tmp_path / 'more'}")
-    assert {name: len(rows) for name, rows in trainer.groups(trainer.split.unlabeled).items()} == {
-        "art": 13,
-        "clay": 3,
-        "sketch": 10,
-    }
-    assert np.array_equal(*(t.split.test - t.split.test.min() for t in (trainer, make_trainer(*arguments))))
-    for nameless in ("more/art", "data/photo"):
-        with pytest.raises(InputError, match="name no domain"):
-            make_trainer(*arguments, f"data.unlabeled={tmp_path / nameless}")
-    assert "" in (everything := make_trainer(*arguments[:-1], f"data.unlabeled={tmp_path / 'more/art'}")).groups(
-        everything.split.unlabeled
-    )
+    write_images(tmp_path, ["rest/images/art", "rest/images/photo", "misspelled/photos", "misspelled/2026"], 3, seed=1)
+    assert pools("rest/images", "photo") == {"art": 13, "sketch": 10}
+    for unclear in ("rest", "rest/images/art", "data/photo", "misspelled"):
+        with pytest.raises(InputError, match="name no domain of art, photo, sketch"):
+            pools(unclear, "photo")
+    assert pools("misspelled", "null") == {"art": 10, "photo": 10, "sketch": 10, "": 6}
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,7 @@ def test_a_bad_override_gets_its_cause_and_fix(overrides, message):
         pytest.param(b"#" * 8_000_001, "over the limit of 8,000,000 bytes", id="large"),
         (b"base: ssl/images", "needs data.source"),
         (b"base: domaingen/images", "needs data.source"),
+        (b"steps: !!int 1e3", "cannot read this YAML"),
         (b"- a list", "must hold keys and values"),
         (b"format: 2\nbase: ssl/digits", "Upgrade Lowland"),
         (b"base: \xff\xfe\xfd", "not text in UTF-8"),

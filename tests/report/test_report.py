@@ -104,7 +104,31 @@ def test_runs_of_other_protocols_or_other_data_are_never_pooled_and_copies_count
         lowland.train(*tiny("ssl", "erm", *overrides), out=tmp_path / str(seed))
     shutil.copytree(tmp_path / "0", tmp_path / "backup")
     assert sorted((cell["settings"]["steps"], cell["runs"]) for cell in cells()) == [(2, 1), (4, 1), (4, 2)]
-    assert len({cell["settings"]["data"] for cell in cells()}) == 2
+    assert all(cell["settings"]["data.source"].endswith("/pets") for cell in cells())
+
+
+def test_a_planned_run_belongs_to_its_row_on_whatever_machine_the_report_is_made(cells, cli, tmp_path):
+    cli("sweep", "ssl/digits", *TINY, "method=erm", "--seeds", 2, "--out", tmp_path)
+    on_a_gpu, unstarted = sorted(path.parent for path in tmp_path.rglob("plan.json"))
+    config = on_a_gpu / "config.yaml"
+    config.write_text(config.read_text().replace("sync_batchnorm: false", "sync_batchnorm: true"))
+    for path in set(unstarted.iterdir()) - {unstarted / "plan.json"}:
+        path.unlink()
+    assert [(cell["settings"], cell["runs"], cell["complete"]) for cell in cells()] == [({}, 1, False)]
+
+
+def test_runs_whose_batchnorm_saw_other_images_are_not_pooled(cells, cli, tmp_path):
+    sweep = ("sweep", "ssl/digits", *TINY, "method=erm", "--out", tmp_path)
+    cli(*sweep), cli(*sweep, "micro_batch=1", "--seeds", 3)
+    last = sorted(tmp_path.rglob("result.json"))[-1]
+    last.write_text(last.read_text().replace('"processes": 1', '"processes": 2'))
+    assert {tuple(cell["settings"].values()) for cell in cells()} == {(None, 1), (1, 1), (1, 2)}
+
+
+def test_a_mean_that_lacks_a_domain_is_marked(cells, tmp_path):
+    for domain in (0, 1):
+        write_log(tmp_path, [domain], [(0.9, 0.5, 0)])
+    assert [cell["complete"] for cell in cells()] == [True, True, False]
 
 
 def test_domainbeds_results_stand_beside_ours(cells, tmp_path_factory, tmp_path):

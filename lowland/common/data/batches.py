@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.errors import InputError
 from lowland.common.interruption import ignore_signals
 from lowland.common.randomness import seed_for
 from lowland.common.team import Team
@@ -109,17 +110,36 @@ class Batches:
     def _views(self, stream: Stream, step: int, strong: bool) -> list[Tensor]:
         rows, drawn = stream.at(step), []
         for position in self.team.share(len(rows)):
-            image = self.catalog.images.open(rows[position], at_least=2 * self.preprocessing.size)
-            pixels = self.preprocessing.pixels(image, self.views.resize_first)
-            drawn.append(self.views.draw(pixels, seed_for(stream.seed, "views", step, position), strong))
+            try:
+                image = self.catalog.images.open(rows[position], at_least=2 * self.preprocessing.size)
+                pixels = self.preprocessing.pixels(image, self.views.resize_first)
+                drawn.append(self.views.draw(pixels, seed_for(stream.seed, "views", step, position), strong))
+            except Exception as error:  # a user's transform may raise anything
+                raise InputError(
+                    f"Cannot make a view of {self.catalog.name_of(rows[position])}: {str(error).strip():.300}. "
+                    "Check that the file is still there, and that any data.augment suits it."
+                ) from error
         return [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]
+
+
+class _ReturningErrors:
+    """A DataLoader would bury a worker's message in a traceback."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self.source[key]
+        except InputError as error:
+            return error
 
 
 def prefetch(source: Any, keys: Sequence[Any], device: torch.device, workers: int) -> Iterator[Any]:
     """`source[key]` for each key, made ahead of time by `workers` processes."""
     # With a generator of its own, the loader does not draw from torch's global one.
-    loader = DataLoader(
-        source,
+    loader: DataLoader[Any] = DataLoader(
+        _ReturningErrors(source),  # type: ignore[arg-type]
         batch_size=None,
         sampler=keys,
         num_workers=min(workers, len(keys)),
@@ -129,7 +149,10 @@ def prefetch(source: Any, keys: Sequence[Any], device: torch.device, workers: in
     )
     results: Any = iter(loader)
     try:
-        yield from results
+        for result in results:
+            if isinstance(result, InputError):
+                raise result
+            yield result
     finally:
         if loader.num_workers:  # Python's own way to end them, at exit, is a signal that they ignore
             results._shutdown_workers()

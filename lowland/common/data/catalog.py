@@ -78,8 +78,10 @@ def read_catalog(data: DataSettings) -> Catalog:
 
 
 def part_of(source: Source, part: str) -> list[Shelf]:
-    """A source that is named for one purpose gives its part of that name, or else all that it has."""
-    return [source[part]] if part in source else list(source.values())
+    """A source that is named for one purpose gives its part of that name, or else its only one."""
+    if part not in source and len(source) > 1:
+        raise InputError(f"data.{part} has no {part} part, but {' and '.join(source)}. Name just the images to use.")
+    return [source.get(part) or next(iter(source.values()))]
 
 
 def join(name: str, shelves: dict[str, list[Shelf]], classes: list[str], skip_unreadable: bool) -> Catalog:

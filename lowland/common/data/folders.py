@@ -33,15 +33,19 @@ def from_folders(root: Path, layout: Layout, certain: bool, labeled: bool) -> So
     """`certain` says that the user named the layout. Unless `labeled`, images may lie at any depth."""
     subfolders, _ = _listing(root)
     parts = {name: PARTS[name.lower()] for name in subfolders if name.lower() in PARTS}
-    if "train" not in parts.values():
+    train = next((name for name, part in parts.items() if part == "train"), None)
+    others = [
+        name for name in subfolders if parts and name not in parts and any(files for _, files in walk(root / name))
+    ]
+    # Beside boat, bus and car, `train` is a class, and then it holds images of its own.
+    is_a_class = train and others and len(parts) == 1 and next(walk(root / train))[1]
+    if not parts or is_a_class or (certain and (others or not train)):
         return {"train": _shelf(root, layout, certain, labeled)}
-    others = [name for name in subfolders if name not in parts and any(files for _, files in walk(root / name))]
-    if len(parts) == 1 and others:  # beside boat, bus and car, `train` is a class
-        return {"train": _shelf(root, layout, certain, labeled)}
-    if others or len(set(parts.values())) < len(parts):
+    if others or not train or len(set(parts.values())) < len(parts):
         raise InputError(
-            f"It is unclear what the folders in {root} are: {some(subfolders, 8)}. Beside train there may be one each "
-            "of val, test and unlabeled. Move the others away, or name the training folder itself."
+            f"It is unclear what the folders in {root} are: {some(subfolders, 8)}. As parts, they must be train and at "
+            "most one each of val, test and unlabeled, so move the others away or name the training folder itself. "
+            f"If none of them is a part, set data.layout={layout}."
         )
     return {part: _shelf(root / name, layout, certain, labeled and part != "unlabeled") for name, part in parts.items()}
 

@@ -50,7 +50,7 @@ def from_manifest(path: Path, columns: Columns) -> Source:
         part = PARTS.get(row.get(split, "").lower() or "train")
         if part is None:
             raise InputError(f"{path}, line {line}: {split} is '{row[split]}'. Write train, val, test or unlabeled.")
-        entry = Entry(row.get(label, ""), row.get(domain, ""), part)
+        entry = Entry(_plain_spaces(row.get(label, "")), _plain_spaces(row.get(domain, "")), part)
         if entries.setdefault(_locate(row[image], path.parent), entry) != entry:
             raise InputError(f"{path}, line {line} lists {row[image]} again, with other values. Keep one of the lines.")
     _warn_of_twins({entry.label for entry in entries.values()}, path)
@@ -105,7 +105,8 @@ def _json_lines(text: str, path: Path) -> Table:
     for line, content in enumerate(text.split("\n"), 1):
         if content.strip():
             try:
-                pairs = json.loads(content, parse_int=str, parse_float=str).items()  # so that 1.10 is not 1.1
+                # Numbers stay as written, so 1.10 is not 1.1. A bare NaN is how Python writes a missing value.
+                pairs = json.loads(content, parse_int=str, parse_float=str, parse_constant=lambda _: None).items()
             except (ValueError, AttributeError, RecursionError):
                 raise InputError(f"{path}, line {line} is not one JSON object. Repair or remove it.") from None
             rows.append((line, {tidy(key): _as_text(value) for key, value in pairs}))
@@ -114,6 +115,10 @@ def _json_lines(text: str, path: Path) -> Table:
 
 def _as_text(value: object) -> str:
     return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
+
+
+def _plain_spaces(name: str) -> str:
+    return " ".join(name.split())
 
 
 def _locate(written: str, folder: Path) -> str:

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from lowland.common.data.images import Images, Rows
+from lowland.common.errors import InputError
 
 UNKNOWN = -1
 PARTS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test", "unlabeled": "unlabeled"}
@@ -30,6 +31,8 @@ class Categories:
         """From each image's name, or "". An accent is the same whichever way a file system spells it."""
         spelled = {value: unicodedata.normalize("NFC", value) for value in {*values, *unused} if value}
         names = sorted(set(spelled.values()))
+        if garbled := [name for name in names if any(unicodedata.category(letter) == "Cs" for letter in name)]:
+            raise InputError(f"The name {garbled[0]!a} is not in UTF-8, as can happen after unzipping. Rename it.")
         numbers = {name: number for number, name in enumerate(names)}
         return cls(np.array([numbers[spelled[value]] if value else UNKNOWN for value in values], np.int64), names)
 

@@ -5,6 +5,7 @@ import torch
 from lowland.common.assembly import assemble
 from lowland.common.data.augment import GRAY, OPERATIONS, RandAugment, Shift, Views, mirror
 from lowland.common.data.batches import Stream
+from lowland.common.errors import InputError
 from tests.helpers import CPU, make_step, make_trainer, tiny, write_images
 
 PIXELS = np.random.default_rng(0).integers(0, 100, (16, 16, 3), dtype=np.uint8)
@@ -90,8 +91,17 @@ def test_a_users_pipeline_replaces_the_weak_view_and_follows_the_seed():
         ("[{Rotate: {p: 7}}]", "less than or equal to 1"),
         ("[Normalize]", "remove Normalize"),
         ("[{Rotate: {}, Blur: {}}]", "one name with its arguments"),
-        ("[{RandomCrop: {height: 99, width: 99}}]", "fails on these images"),
+        ("[{RandomCrop: {height: 99, width: 99}}]", "Cannot make a view of row"),
     ],
 )
 def test_a_bad_pipeline_is_refused_before_training(pipeline, message, refusal, tmp_path):
     assert message in refusal("train", *tiny("ssl", "erm", f"data.augment={pipeline}"), "--out", tmp_path / "run")
+
+
+def test_an_image_that_fails_later_in_a_worker_is_named_without_a_traceback(tmp_path):
+    trainer = make_trainer(
+        *tiny("ssl", "erm", f"data.source={write_images(tmp_path, ['cat', 'dog'])}", "data.labels=null")
+    )
+    (tmp_path / "dog/003.png").unlink()
+    with pytest.raises(InputError, match=r"^Cannot make a view of \S+dog/003.png: .*suits it.$"):
+        list(assemble(trainer, CPU)[1].load(range(3), CPU, workers=1))

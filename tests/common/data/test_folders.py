@@ -77,11 +77,24 @@ def test_train_can_be_a_class(tmp_path):
     assert catalog_of(write_images(tmp_path, ["bus", "train"])).classes == ["bus", "train"]
 
 
+def test_any_parts_name_can_be_a_class_once_the_layout_is_named(tmp_path):
+    assert catalog_of(write_images(tmp_path, ["invalid", "valid"]), layout="class").classes == ["invalid", "valid"]
+
+
+def test_a_class_name_that_is_not_text_is_refused(tmp_path):
+    write_images(tmp_path, ["cat", "dog"]).joinpath("dog").rename(tmp_path / "caf\udce9")
+    with pytest.raises(InputError, match="is not in UTF-8"):
+        catalog_of(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
         (domain_folders(), "the classes are unclear"),
         (["train/cat", "train/dog", "test/cat", "extra/cat"], "unclear what the folders"),
+        (["cat", "dog", "unlabeled"], "unclear what the folders"),
+        (["cat", "dog", "test/cat", "test/dog"], "unclear what the folders"),
+        (["train/cat", "train/dog", "test1"], "unclear what the folders"),
         (["cat", "dog", "."], "is not that deep"),
         (["cat"], "at least 2 classes"),
         ([], "no images"),

@@ -45,6 +45,7 @@ FORMS = {
     "quotes.csv": "\n".join('"' + line.replace(",", '","') + '"' for line in CLEAN.splitlines()),
     "empty-columns.csv": "\n".join(f",{line},," for line in CLEAN.splitlines()),
     "repeated-row.csv": CLEAN + "img/c.png,None,75\n",
+    "from-pandas.jsonl": "\n".join(LINES).replace("null", "NaN"),
     "lines.jsonl": "\ufeff" + "\r\n\r\n".join(LINES),
 }
 
@@ -52,6 +53,10 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_of_a_manifest_reads_the_same(name, tmp_path):
     assert read(tmp_path, FORMS[name], name) == EXPECTED
+
+
+def test_a_no_break_space_is_a_space(tmp_path):
+    assert {label for _, label, _ in read(tmp_path, "path,label\na.png,big cat\nb.png,big\xa0cat\n")} == {"big cat"}
 
 
 def test_columns_can_be_named_and_a_split_column_gives_the_parts(tmp_path):

@@ -170,3 +170,8 @@ def test_columns_are_found_by_type_or_named(tmp_path):
     table = datasets.Dataset.from_parquet(str(tmp_path / "a" / "train.parquet"))
     table.rename_columns({"img": "shot", "label": "pet"}).to_parquet(tmp_path / "b" / "train.parquet")
     assert catalog_of(tmp_path / "b").fingerprint == catalog_of(tmp_path / "a").fingerprint
+
+
+def test_a_source_of_several_parts_is_no_validation_set():
+    with pytest.raises(InputError, match="has no val part, but train and test"):
+        catalog_of("digits", val="digits")
