@@ -130,7 +130,10 @@ def _demo(arguments: Namespace) -> None:
 def _recipes(arguments: Namespace) -> None:
     from lowland.recipes.listing import print_index, print_recipe
 
-    print_recipe(arguments.name) if arguments.name else print_index()
+    if arguments.name:
+        print_recipe(arguments.name)
+    else:
+        print_index()
 
 
 def _check(arguments: Namespace) -> None:

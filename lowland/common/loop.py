@@ -57,12 +57,12 @@ class Loop:
             else:
                 self.folder.write_config(config)
                 self.folder.write_split(self.trainer.split, self.trainer.describe_data())
-                with closing(Tracker(self.folder, self._log_sizes)) as tracker:
-                    if not self.done:
-                        tracker.recipe(recipe_keys)
-                        self._show_views(tracker)
-                    self._train(tracker, signals)
-                    self._show_confusion(tracker)
+                tracker = Tracker(self.folder, self._log_sizes)
+                if not self.done:
+                    tracker.recipe(recipe_keys)
+                    self._show_views(tracker)
+                self._train(tracker, signals)
+                self._show_confusion(tracker)
                 self.folder.finish(self.selection.best["weights"], self.batches.preprocessing, self._result())
         result = self.team.from_leader(self.folder.read_result)
         if self.team.anyone(bool(signals)):  # a sweep must not go on to its next run

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowland.common.network import Network, norm
 from lowland.common.settings import Around, Decay, Settings
+from lowland.common.stateful import Stateful
 
 
 class OptimizerSettings(Settings):
@@ -36,7 +37,7 @@ class OptimizerSettings(Settings):
         return self.lr * factor[self.schedule] * min(1, (step + 1) / (self.warmup + 1))
 
 
-class Optimizer:
+class Optimizer(Stateful):
     """Descends a loss, and skips the update on the device when the loss or a gradient is not finite."""
 
     def __init__(self, network: Network, settings: OptimizerSettings, steps: int) -> None:
@@ -62,15 +63,7 @@ class Optimizer:
         self.network.pool_statistics()
         return length
 
-    def state_dict(self) -> dict[str, Any]:
-        """The state of the optimizer and of the network that it trains."""
-        return {name: owner.state_dict() for name, owner in self._owners().items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, owner in self._owners().items():
-            owner.load_state_dict(state[name])
-
-    def _owners(self) -> dict[str, Any]:
+    def holders(self) -> dict[str, Any]:
         return {"weights": self.network.model, "optimizer": self._torch, "loss_scale": self.network.loss_scale}
 
 

@@ -20,9 +20,10 @@ from lowland.common.randomness import seed_for
 from lowland.common.refiner import Refiner
 from lowland.common.rules import Surface
 from lowland.common.run_settings import RunSettings
+from lowland.common.stateful import Stateful
 
 
-class Step:
+class Step(Stateful):
     """Holds all that training changes. It reads nothing back from the device."""
 
     def __init__(
@@ -84,18 +85,10 @@ class Step:
         networks = [self.network, self.refiner.optimizer.network] if self.refiner else [self.network]
         return any(network.loss_scale.diverged for network in networks)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: owner.state_dict() for name, owner in self._owners().items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, owner in self._owners().items():
-            owner.load_state_dict(state[name])
-
-    def _owners(self) -> dict[str, Any]:
-        owners = {
+    def holders(self) -> dict[str, Any]:
+        return {
             "model": self.optimizer,
             "average": self.average and self.average.model,
             "refiner": self.refiner and self.refiner.optimizer,
             "meter": self.meter,
         }
-        return {name: owner for name, owner in owners.items() if owner is not None}

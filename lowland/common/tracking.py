@@ -2,20 +2,25 @@
 
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
 
+from lowland.common.data.images import Pixels
 from lowland.common.meter import Metrics
 from lowland.common.run_folder import RunFolder
 from lowland.common.stored import FORMAT
 
 
 class Tracker:
+    """It writes at once. SummaryWriter does so from a thread, which meets a full disk with a traceback of its own."""
+
     def __init__(self, folder: RunFolder, sizes: dict[str, int]) -> None:
         """Cuts the logs back to `sizes`, those of the last checkpoint, so that no step is logged twice."""
         self.folder = folder
@@ -24,44 +29,50 @@ class Tracker:
                 path.unlink()
             elif path.stat().st_size > sizes[path.name]:
                 os.truncate(path, sizes[path.name])
-        self._board = SummaryWriter(str(folder.path), flush_secs=10)
+        # A new file each time, because an open TensorBoard does not read one again that was cut back.
+        self._events = folder.path / f"events.out.tfevents.{time.time():.6f}"
+        self._write([Event(wall_time=time.time(), file_version="brain.Event:2")])
 
     def numbers(self, step: int, metrics: Metrics) -> None:
         with self.folder.metrics.open("a") as file:
             file.write(json.dumps({"format": FORMAT, "step": step} | metrics) + "\n")
-        for name, value in metrics.items():
-            if isinstance(value, list):
-                self._class_histogram(name, np.array(value), step)
-            else:
-                self._board.add_scalar(name, value, step)
+        self._show(step, [_summary(name, value) for name, value in metrics.items()])
 
     def recipe(self, keys: dict[str, Any]) -> None:
-        """Fills the HParams tab. `add_hparams` would make a second run in a subfolder."""
+        """Fills the HParams tab."""
         values = {key: value if isinstance(value, int | float) else str(value) for key, value in keys.items()}
-        self._board._get_file_writer().add_summary(hparams_pb(values, trial_id=str(self.folder.path)))
+        self._show(0, [hparams_pb(values, trial_id=str(self.folder.path))])
 
-    def picture(self, name: str, pixels: Tensor | np.ndarray, step: int) -> None:
-        self._board.add_image(name, pixels, step, dataformats="HWC")
+    def picture(self, name: str, pixels: Pixels, step: int) -> None:
+        self._show(step, [summary.image(name, pixels, dataformats="HWC")])
 
     def sizes(self) -> dict[str, int]:
         """How long the logs are, once they are safely on the disk."""
-        self._board.flush()
         for path in self._logs():
             with path.open("ab") as file:
                 os.fsync(file.fileno())
         return {path.name: path.stat().st_size for path in self._logs()}
 
-    def close(self) -> None:
-        self._board.close()
-
     def _logs(self) -> list[Path]:
         return [*self.folder.path.glob(self.folder.metrics.name), *self.folder.path.glob("events.out.tfevents.*")]
 
-    def _class_histogram(self, name: str, shares: np.ndarray, step: int) -> None:
-        classes = np.arange(len(shares))
-        self._board.add_histogram_raw(
-            name, -0.5, len(shares) - 0.5, 1, shares @ classes, shares @ classes**2, classes + 0.5, shares, step
-        )
+    def _show(self, step: int, summaries: list[Any]) -> None:
+        self._write([Event(wall_time=time.time(), step=step, summary=one) for one in summaries])
+
+    def _write(self, events: list[Event]) -> None:
+        with self._events.open("ab") as file:
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
+
+
+def _summary(name: str, value: float | list[float]) -> Any:
+    """A list is each class's share."""
+    if not isinstance(value, list):
+        return summary.scalar(name, value)
+    classes = np.arange(len(value))
+    return summary.histogram_raw(
+        name, -0.5, len(value) - 0.5, 1, value @ classes, value @ classes**2, classes + 0.5, value
+    )
 
 
 def read_metrics(path: Path) -> list[Metrics]:

@@ -3,10 +3,8 @@
 from rich.table import Table
 
 from lowland.common.console import stdout
-from lowland.common.stored import FORMAT
 from lowland.recipes import build_recipe, files
 from lowland.recipes.keys import flatten, merge
-from lowland.recipes.yaml_text import dump
 from lowland.registry import PARTS, kind_of
 
 
@@ -24,9 +22,4 @@ def print_recipe(name: str) -> None:
     content = files.read(files.find(name))
     # The `images` recipes leave the source to the user.
     placeholder = {} if flatten(content).get("data.source") else {"data.source": "hf:OWNER/NAME"}
-    print(
-        dump(
-            {"format": FORMAT} | merge(build_recipe(merge(content, placeholder)).sections(), dict.fromkeys(placeholder))
-        ),
-        end="",
-    )
+    print(build_recipe(merge(content, placeholder)).to_yaml(), end="")

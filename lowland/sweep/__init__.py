@@ -31,7 +31,10 @@ def sweep(jobs: list[Job], out: Path, resources: Resources, dry_run: bool) -> No
             where = hardware.describe(hardware.best_device())
             print(f"{summary}, in about {duration(estimate_seconds(waiting))} if run one by one on {where}.")
             return
-        require_gpus(resources.nproc) if resources.slurm is None else require_slurm()
+        if resources.slurm is None:
+            require_gpus(resources.nproc)
+        else:
+            require_slurm()
         note(f"{summary}.")
         for job, description in zip(jobs, descriptions, strict=True):
             job.folder.create()
