@@ -42,7 +42,7 @@ def check(recipe: Recipe, picture: Path) -> None:
     _, preprocessing = build_model(settings.model, len(catalog.classes), catalog.channels, settings.data.image_size)
     batch = trainer.batches(preprocessing)[0]
     picture.parent.mkdir(parents=True, exist_ok=True)
-    save_view_sheet(batch, catalog.classes, picture)
+    save_view_sheet(batch, catalog.classes, list(trainer.groups(split.labeled)), picture)
     stdout.print(f"Augmented samples: {picture}")
     if catalog.faults and not settings.data.skip_unreadable:
         raise InputError("Repair or remove the unreadable images, or leave them out with data.skip_unreadable=true.")

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.run(arguments)
     except (InputError, TrainingError) as error:
         if _speaks() or not isinstance(error, InputError | Stopped):
-            print(f"error: {error}", file=sys.stderr)
+            print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:  # as under `| head`; without this, Python would complain again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -112,7 +112,12 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     if not argv:
         parser.print_help()
         parser.exit()
-    return parser.parse_known_args(argv)[0].parser.parse_intermixed_args(argv[1:])
+    own_parser = parser.parse_known_args(argv)[0].parser
+    arguments, unknown = own_parser.parse_known_intermixed_args(argv[1:])
+    if unknown:
+        hint = " A recipe's keys take no dashes, as in steps=1000." if "overrides" in arguments else ""
+        own_parser.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
+    return arguments
 
 
 def _count(text: str) -> int:

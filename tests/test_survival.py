@@ -187,7 +187,7 @@ def test_a_stopped_team_saves_and_one_process_goes_on_from_there(stop, tmp_path)
     printed = team.communicate(timeout=60)[1]
     assert team.returncode == 1
     assert printed.splitlines()[3:] == [
-        f"error: Stopped at step {saved_step(tmp_path / 'broken')}, and saved. The same command goes on from there."
+        f"Stopped at step {saved_step(tmp_path / 'broken')}, and saved. The same command goes on from there."
     ]
     for name in ("broken", "whole"):
         lowland.train(*arguments, out=tmp_path / name)

@@ -10,3 +10,4 @@ checkpoint_every: 50
 data: {image_size: 160, unlabeled_ratio: 3, test: 0.2}
 model: {name: resnet18.a1_in1k, pretrained: true, freeze_batchnorm: true}
 optimizer: {name: adamw, lr: 3e-4, weight_decay: 0.01, schedule: cosine, warmup: 20}
+fixmatch: {threshold: 0.7} # a run this short seldom gets as confident as 0.95

@@ -40,16 +40,17 @@ def confusion_picture(confusion: Tensor, classes: list[str]) -> Pixels:
     return np.asarray(canvas.buffer_rgba())[..., :3]
 
 
-def save_view_sheet(batch: Batch, classes: list[str], path: Path) -> None:
+def save_view_sheet(batch: Batch, classes: list[str], domains: list[str], path: Path) -> None:
     """A row of labeled images for each domain, under their labels; then weak views above their strong ones."""
-    rows = [("labeled", views) for views in batch.labeled]
+    rows = [(name or "labeled", views) for name, views in zip(domains, batch.labeled, strict=True)]
     rows += [(name, views[0]) for name, views in (("weak", batch.weak), ("strong", batch.strong)) if views]
     figure = Figure(figsize=(1.4 * ROW, 1.6 * len(rows)), layout="constrained")
     labels = batch.labels.view(len(batch.labeled), -1).tolist()
     for (row, column), axes in np.ndenumerate(figure.subplots(len(rows), ROW, squeeze=False)):
         name, views = rows[row]
-        axes.set(xticks=[], yticks=[], ylabel="" if column else name, visible=column < len(views))
+        axes.set(xticks=[], yticks=[], visible=column < len(views))
+        axes.set_ylabel("" if column else name, parse_math=False)
         if column < len(views):
             axes.imshow(views[column].expand(-1, -1, 3).numpy())
-            axes.set_title(classes[labels[row][column]] if name == "labeled" else "", size=9, parse_math=False)
+            axes.set_title(classes[labels[row][column]] if row < len(labels) else "", size=9, parse_math=False)
     figure.savefig(path)

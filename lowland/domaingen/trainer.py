@@ -8,7 +8,7 @@ from lowland.common.console import warn
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.shelf import UNKNOWN
-from lowland.common.data.split import Split, keep_labels, require_every_class, with_labels
+from lowland.common.data.split import Split, hold_out, keep_labels, require_every_class, with_labels
 from lowland.common.errors import InputError, some
 from lowland.common.randomness import seed_for
 from lowland.common.trainer import Trainer
@@ -59,8 +59,8 @@ class DomainTrainer(Trainer):
             if not len(outside):
                 raise InputError(f"data.val={data.val} of the {len(rows)} images in '{name}' leaves none. Raise it.")
             if data.test and not data.held_out:
-                test, inside = np.split(inside, [int(len(inside) * data.test)])
-                roles["test"].append(test)
+                roles["test"].append(hold_out(catalog, inside, data.test, seed_for(seed, name), "test"))
+                inside = np.setdiff1d(inside, roles["test"][-1])
             roles["val"].append(outside)
             roles["unlabeled"].append(inside)
             if data.labels:

@@ -1,11 +1,13 @@
 """`lowland evaluate`: scores a run's model on its own test images, or on others."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from rich.table import Table
+import numpy as np
+from rich.table import Column, Table
 
 from lowland.common import hardware
-from lowland.common.console import stdout
+from lowland.common.console import stdout, warn
 from lowland.common.data.catalog import Catalog, join, part_of, read_catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.settings import absolute
@@ -24,6 +26,8 @@ ALLOWED = (*LOCATION_KEYS, "data.layout", "data.columns", "data.skip_unreadable"
 
 
 def evaluate(run: Path, overrides: list[str], trust_code: bool) -> None:
+    if places := [word for word in overrides if "=" not in word]:
+        raise InputError(f"To score other images, write data.test={places[0]}.")
     changes = split_overrides(overrides)
     if fixed := [key for key in changes if not any(f"{key}.".startswith(f"{allowed}.") for allowed in ALLOWED)]:
         raise InputError(f"{fixed[0]} cannot change for a trained model. evaluate takes: {', '.join(ALLOWED)}.")
@@ -35,11 +39,13 @@ def evaluate(run: Path, overrides: list[str], trust_code: bool) -> None:
     catalog, sets = _other_images(recipe, other, model.classes) if other else _own_images(recipe, folder)
     if not sets:
         raise InputError("There are no labeled test images. Name some with data.test=FOLDER.")
+    if other:
+        _warn_if_trained_on(catalog, recipe, folder)
 
     workers = int(recipe.settings.resolved(device).workers)
     (by_set,) = confusions([model._model.to(device)], catalog, model._preprocessing, sets, workers)
     counts = list(by_set.values())
-    table = Table("", "images", "accuracy", box=None, pad_edge=False)
+    table = Table("", Column("images", justify="right"), Column("accuracy", justify="right"), box=None, pad_edge=False)
     if len(counts) > 1:
         for name, confusion in by_set.items():
             table.add_row(f"domain {name}", f"{int(confusion.sum()):,}", f"{accuracy(confusion):.2%}")
@@ -68,3 +74,11 @@ def _other_images(recipe: Recipe, location: str, classes: list[str]) -> tuple[Ca
     data = recipe.settings.data
     catalog = join("", {"test": part_of(read_source(absolute(location), data), "test")}, classes, data.skip_unreadable)
     return catalog, catalog.by_domain(with_labels(catalog, catalog.rows("test")))
+
+
+def _warn_if_trained_on(other: Catalog, recipe: Recipe, folder: RunFolder) -> None:
+    with suppress(InputError):  # the training data need not be here any more
+        catalog = read_catalog(recipe.settings.data)
+        split = folder.split_of(folder.read_split(), catalog)
+        if split and (count := np.isin(other.hashes, catalog.hashes[split.unlabeled]).sum()):
+            warn(f"{count:,} of these {len(other.hashes):,} images were trained on, so this is no fair test.")

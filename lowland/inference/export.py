@@ -42,6 +42,8 @@ def _onnx(model: Classifier) -> bytes:
     assert program is not None
     preprocessing = {
         "color": "RGB" if channels == 3 else "gray",
+        "orientation": "upright, by the EXIF tag",
+        "transparency": "on white",
         "size": [size, size],
         "resize": "squash, bilinear with antialiasing",
         "layout": "NCHW",

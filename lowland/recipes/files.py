@@ -20,6 +20,8 @@ def bundled() -> dict[str, Path]:
 
 def find(name: str, beside: Path = Path()) -> Path:
     path = bundled().get(name) or beside / Path(name).expanduser()
+    if path.is_dir():
+        raise InputError(f"'{name}' is a folder, not a recipe. For images, write: ssl/images data.source={name}")
     if not path.is_file():
         raise InputError(f"'{name}' is neither a YAML file nor a bundled recipe. {suggest(name, bundled())}")
     return path.resolve()

@@ -75,6 +75,10 @@ def test_evaluate_takes_other_images_by_class_name_but_no_other_change(run, cli,
     assert "other images in data.test" in refusal("evaluate", run, f"data.source={write_images(tmp_path, CLASSES)}")
 
 
+def test_evaluate_warns_of_images_that_were_trained_on(run, data, cli):
+    assert "24 of these 30 images were trained on" in cli("evaluate", run, f"data.test={data}").err
+
+
 def test_three_files_are_enough_to_predict_from_any_kind_of_image(run, data, tmp_path):
     for name in ("config.yaml", "split.json", "model.safetensors"):
         shutil.copy(run / name, tmp_path)
@@ -145,7 +149,16 @@ def test_a_users_code_runs_only_when_trusted(cli, refusal, tmp_path, monkeypatch
     (tmp_path / "my_model.py").write_text("from tests.helpers import plain_net as net\n")
     monkeypatch.chdir(tmp_path)
     write_images(tmp_path / "data", domain_folders())
-    cli("train", "domaingen/images", *TINY, "data.source=data", "model.name=my_model:net", "--out", "run")
+    cli(
+        "train",
+        "domaingen/images",
+        *TINY,
+        "data.source=data",
+        "data.test=0.8",
+        "model.name=my_model:net",
+        "--out",
+        "run",
+    )
     for command in (["evaluate"], ["predict", "data"], ["export", "--format", "onnx", "--out", "x"]):
         assert "--trust-code" in refusal(command[0], "run", *command[1:])
     assert "domain sketch" in cli("evaluate", "run", "--trust-code").out

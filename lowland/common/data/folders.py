@@ -72,14 +72,21 @@ def _shelf(root: Path, layout: Layout, certain: bool, labeled: bool) -> Shelf:
         return Shelf(Files(paths), Categories.unknown(len(paths)), domains)
 
     if loose := [path for path, place in zip(paths, places, strict=True) if len(place) < depth]:
-        raise InputError(
-            f"Labeled images belong in {root}/{layout.upper()}/, but {some(loose, 2)} is not that deep. Move it there, "
-            + ("or set data.layout=class if there are no domains." if domains else "or name it in data.unlabeled.")
+        other_fix = (
+            "If there are no domains, set data.layout=class."
+            if domains
+            else "Images without labels go in data.unlabeled, or to `lowland predict`."
         )
+        raise InputError(f"Labeled images belong in {root}/{layout.upper()}/, unlike {some(loose, 2)}. {other_fix}")
     if not certain and min(map(len, places)) > depth:
         raise InputError(
             f"Every image in {root} is deeper than {layout}/image, as {paths[0]} is, so the classes are unclear. Name "
             "the right folder, or say which levels count with data.layout=class or data.layout=domain/class."
+        )
+    if not certain and (deep := next((place for place in places if len(place) > depth), None)):
+        warn(
+            f"Subfolders such as {root.joinpath(*deep)} count as part of the class '{deep[depth - 1]}'. If they are "
+            f"the classes, name the folder above them. If not, data.layout={layout} ends this warning."
         )
     class_folders = [place[-1] for place, _, _ in found if len(place) == depth]
     return Shelf(Files(paths), Categories.named([place[depth - 1] for place in places], class_folders), domains)

@@ -1,6 +1,7 @@
 """Finds the reader for a location that a recipe names."""
 
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 
 from lowland.common.data import manifest
@@ -27,9 +28,13 @@ def read_source(location: str, data: DataSettings, labeled: bool = True) -> Sour
             raise InputError(f"{path} is no manifest ({', '.join(manifest.SUFFIXES)}). Name one, or a folder.")
         return manifest.from_manifest(path, data.columns)
     if not path.is_dir():
+        siblings = [
+            other.name for other in path.parent.glob("*") if other.is_dir() or other.suffix in manifest.SUFFIXES
+        ]
+        known = [*BUILT_IN, *ON_THE_HUB]
         raise InputError(
             f"There is no folder or file {path}. Give a folder, a manifest, hf:OWNER/NAME, or a known name. "
-            f"{suggest(path.name, [*BUILT_IN, *ON_THE_HUB])}"
+            f"{suggest(path.name, get_close_matches(path.name, siblings) or known)}"
         )
     if found := from_torchvision(path):
         return found

@@ -61,13 +61,13 @@ def keep_labels(catalog: Catalog, rows: Rows, count: int, seed: int, where: str 
 
 
 def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, part: str) -> Rows:
-    """`fraction` of each class of the labeled `rows`, but never a class's last image."""
+    """`fraction` of each class of the labeled `rows`, rounded up, but never a class's last image."""
     labels = catalog.labels[rows]
     sizes = np.bincount(labels)[labels]
     places = _places_within_class(labels, _legacy_generator(seed, part))
-    held = rows[places < np.minimum(np.round(fraction * sizes), sizes - 1)]
+    held = rows[places < np.minimum(np.ceil(np.round(fraction * sizes, 6)), sizes - 1)]
     if not len(held):
-        raise InputError(f"data.{part}={fraction} of {len(rows):,} images leaves none. Raise it, or set it to null.")
+        raise InputError(f"data.{part}={fraction} cannot be cut from classes of one image each. Set it to null.")
     return held
 
 

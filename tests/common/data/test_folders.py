@@ -73,6 +73,11 @@ def test_parts_above_the_classes_are_found_in_any_case(tmp_path):
     ]
 
 
+def test_the_folder_above_the_right_one_gets_a_warning(tmp_path, capsys):
+    catalog_of(write_images(tmp_path, ["labeled/cat", "labeled/dog", "rest"]))
+    assert "labeled/cat count as part of the class 'labeled'" in capsys.readouterr().err
+
+
 def test_train_can_be_a_class(tmp_path):
     assert catalog_of(write_images(tmp_path, ["bus", "train"])).classes == ["bus", "train"]
 
@@ -95,7 +100,7 @@ def test_a_class_name_that_is_not_text_is_refused(tmp_path):
         (["cat", "dog", "unlabeled"], "unclear what the folders"),
         (["cat", "dog", "test/cat", "test/dog"], "unclear what the folders"),
         (["train/cat", "train/dog", "test1"], "unclear what the folders"),
-        (["cat", "dog", "."], "is not that deep"),
+        (["cat", "dog", "."], "Labeled images belong in"),
         (["cat"], "at least 2 classes"),
         ([], "no images"),
     ],
