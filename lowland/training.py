@@ -62,7 +62,7 @@ def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = No
             return found
         require_divisible(recipe.settings.batch_size, team.size)
         settings = recipe.settings.model_copy(update=found.settled)
-        recipe = replace(recipe, settings=settings.resolved(hardware.best_device(), team.size))
+        recipe = replace(recipe, settings=settings.resolved(hardware.best_device()))
         loop = team.node_leaders_first(lambda: _prepare(recipe, folder, found, catalog, team))
         if len(set(team.exchange(lambda: loop.trainer.catalog.fingerprint))) > 1:
             raise InputError(

@@ -34,8 +34,7 @@ class RunSettings(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`fp32`, `bf16` or `fp16`. `auto` is bf16 where the hardware has instructions for it, and otherwise fp32."""
     compile: Literal["auto"] | bool = "auto"
-    """Whether to use `torch.compile`. `auto` does on a single GPU, for 50,000 steps or more. Synchronized BatchNorm
-    leaves it little to compile."""
+    """Whether to use `torch.compile`. `auto` does not. Synchronized BatchNorm leaves it little to compile."""
     workers: Literal["auto"] | NonNegativeInt = "auto"
     """Loader processes, for each training process. They change no result."""
     log_every: PositiveInt = 128
@@ -58,11 +57,11 @@ class RunSettings(Settings):
     def logs_after(self, done: int) -> bool:
         return done % self.log_every == 0 or self.evaluates_after(done)
 
-    def resolved(self, device: torch.device, processes: int = 1) -> Self:
+    def resolved(self, device: torch.device) -> Self:
         """With each `auto` replaced by what it means on `device`."""
         choices = {
             "precision": hardware.best_precision(device),
-            "compile": device.type == "cuda" and self.steps >= 50_000 and processes == 1,
+            "compile": False,
             "sync_batchnorm": device.type == "cuda",
             "workers": hardware.best_workers(device),
         }
