@@ -66,7 +66,7 @@ def test_kills_at_random_moments_change_no_bit(task, kills, tmp_path, monkeypatc
             partial.unlink(missing_ok=True)
             wait_until(lambda: partial.exists() or not process.is_alive())  # noqa: B023
         else:
-            time.sleep(chance.uniform(0, 0.3))
+            time.sleep(chance.uniform(0, 0.1))
         process.kill(), process.join()
         torn_saves += partial.exists()
     assert torn_saves
@@ -118,6 +118,15 @@ def test_a_dead_loader_worker_ends_the_run_with_a_message(tmp_path, capfd):
     process.join(60)
     assert process.exitcode == 1
     assert "error: A loader worker died" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("error", [ConnectionResetError, EOFError])
+def test_so_does_one_that_dies_while_handing_a_batch_over(error, cli, tmp_path, monkeypatch):
+    def receive(*_, **__):
+        raise error
+
+    monkeypatch.setattr("multiprocessing.reduction.recv_handle", receive)
+    assert "A loader worker died" in cli("train", *tiny("ssl", "erm", "workers=1"), "--out", tmp_path, code=1).err
 
 
 def test_running_out_of_memory_suggests_micro_batches_and_they_resume_the_run(cli, tmp_path, monkeypatch):

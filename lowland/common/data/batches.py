@@ -153,6 +153,8 @@ def prefetch(source: Any, keys: Sequence[Any], device: torch.device, workers: in
             if isinstance(result, InputError):
                 raise result
             yield result
+    except (ConnectionError, EOFError) as error:  # it died while handing a batch over, before torch could notice
+        raise RuntimeError("DataLoader worker exited unexpectedly") from error
     finally:
         if loader.num_workers:  # Python's own way to end them, at exit, is a signal that they ignore
             results._shutdown_workers()
