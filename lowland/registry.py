@@ -1,10 +1,11 @@
 """Every trainer and method part by name, and how parts combine."""
 
 from lowland.common.errors import InputError, suggest
-from lowland.common.inconsistency import Iam, WorstOffset
+from lowland.common.inconsistency import WorstOffset
 from lowland.common.method import Method
 from lowland.common.objective import Erm, Objective
 from lowland.common.refiner import Sft
+from lowland.common.regularizer import Iam
 from lowland.common.rules import Rule
 from lowland.common.rules.iam_s import IamS
 from lowland.common.rules.sam import Sam
@@ -52,8 +53,11 @@ def parts_of(method: str) -> list[str]:
 def combine(parts: dict[str, Part]) -> Method:
     """The method of these parts, if together they have a meaning."""
     method = Method(**{kind_of(name): part for name, part in parts.items()})  # type: ignore[arg-type]
-    if method.regularizer and isinstance(method.rule, WorstOffset) and method.rule.search != method.regularizer.search:
-        raise InputError("iam and iam-s share one δ. Give both the same rho, steps and noise.")
+    iam, rule = method.regularizer, method.rule
+    if iam and isinstance(rule, WorstOffset) and (iam.carry or iam.search != rule.search):
+        raise InputError(
+            "iam and iam-s share one δ. Give both the same rho, steps, noise and subsample, and set iam.carry=false."
+        )
     if method.refiner and method.refiner.train_on == "one" and method.objective.uses_unlabeled:
         raise InputError("An objective that uses unlabeled images needs every domain's batch. Set sft.train_on=all.")
     return method

@@ -12,7 +12,7 @@ from lowland.common.console import note, warn
 from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.errors import InputError
 from lowland.common.run_folder import Result, RunFolder
-from lowland.common.team import Team, joined_team, require_divisible
+from lowland.common.team import Team, joined_team
 from lowland.recipes import Recipe, load_recipe
 from lowland.recipes.keys import SETTLED_KEYS, flatten, split_overrides
 from lowland.recipes.naming import folder_name, home_of
@@ -51,7 +51,7 @@ def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = No
     if nproc > 1 and not folder.result.exists():
         from lowland.launch import launch
 
-        require_divisible(recipe.settings.batch_size, nproc)
+        recipe.require_divisible(nproc)
         launch(partial(run, recipe, path), nproc)
         return folder.read_result()
 
@@ -60,7 +60,7 @@ def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = No
         if isinstance(found, Result):
             note(f"The run in {folder.path} is finished.")
             return found
-        require_divisible(recipe.settings.batch_size, team.size)
+        recipe.require_divisible(team.size)
         settings = recipe.settings.model_copy(update=found.settled)
         recipe = replace(recipe, settings=settings.resolved(hardware.best_device()))
         loop = team.node_leaders_first(lambda: _prepare(recipe, folder, found, catalog, team))
@@ -68,6 +68,7 @@ def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = No
             raise InputError(
                 f"The data in {recipe.settings.data.source} differs between nodes. Give all the same copy."
             )
+        recipe = replace(recipe, settings=loop.settings)
         return loop.run(recipe.to_yaml(), flatten(recipe.sections()))
 
 

@@ -17,10 +17,11 @@ from lowland.common import hardware
 from lowland.common.assembly import assemble
 from lowland.common.data.batches import Batch
 from lowland.common.data.catalog import read_catalog
-from lowland.common.inconsistency import Iam, Probe
+from lowland.common.inconsistency import Probe
 from lowland.common.network import Network
 from lowland.common.passes import Pass
 from lowland.common.refiner import sharpness
+from lowland.common.regularizer import Iam
 from lowland.common.rules.sam import Sam
 from lowland.common.run_folder import RunFolder
 from lowland.recipes import load_recipe
@@ -63,7 +64,7 @@ def main() -> None:
         model.load_state_dict(RunFolder(arguments.weights).read_model()[0])
 
     contenders = {
-        "precision=bf16": (Network(model, "bf16"), True),
+        "precision=bf16": (Network(model, "bf16"), iam.needs_fp32(step.network.size, settings.model.pretrained)),
         "all in bf16": (Network(model, "bf16"), False),
         "all in fp16": (Network(model, "fp16"), False),
     }

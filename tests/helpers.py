@@ -21,6 +21,7 @@ from lowland.registry import KINDS, PARTS, TRAINERS, kind_of, parts_of
 
 CPU = torch.device("cpu")
 PLAIN = "model.name=tests.helpers:plain_net"
+CHEAP = ("iam.carry=true", "iam.subsample=2", "sft.every=2", "sft.model=tests.helpers:plain_net")
 TINY = (
     "steps=4",
     "batch_size=4",

@@ -52,7 +52,7 @@ def test_dropout_masks_are_replayed(precision, compiled):
 def test_the_gradient_is_the_cpus():
     def gradient(device):
         step, (batch,) = make_step(*tiny("ssl", "fixmatch+sam", "model.name=wrn-10-1"), device=device)
-        return step.network.gradient(step.loss(batch, 0)[0]).cpu()
+        return step.gradient(batch, 0)[0].cpu()
 
     assert torch.cosine_similarity(gradient(GPU), gradient(torch.device("cpu")), dim=0) > 0.99
 

@@ -10,7 +10,7 @@ from lowland.common.assembly import assemble
 from lowland.common.data.shelf import UNKNOWN
 from lowland.common.network import Network
 from lowland.registry import PARTS, TRAINERS, parts_of
-from tests.helpers import CPU, every_method, make_trainer, same_bits, snapshot, tiny
+from tests.helpers import CHEAP, CPU, every_method, make_trainer, same_bits, snapshot, tiny
 
 aten = torch.ops.aten
 HOST_READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.bincount}
@@ -36,12 +36,13 @@ class Operations(TorchDispatchMode):
 class Case:
     catalogs = {}  # noqa: RUF012
 
-    def __init__(self, task, method):
-        self.task, self.method = task, method
+    def __init__(self, task, method, *overrides):
+        self.task, self.method, self.overrides = task, method, overrides
 
     def trainer(self, *overrides, method=None):
         trainer = make_trainer(
-            *tiny(self.task, method or self.method, *overrides), catalog=self.catalogs.get(self.task)
+            *tiny(self.task, method or self.method, *(() if method else self.overrides), *overrides),
+            catalog=self.catalogs.get(self.task),
         )
         self.catalogs[self.task] = trainer.catalog
         return trainer
@@ -51,7 +52,11 @@ class Case:
         return step, next(batches.load(range(1), CPU, workers=0))
 
 
-@pytest.fixture(params=[(task, method) for task in TRAINERS for method in every_method()], ids="/".join)
+CASES = [(task, method) for task in TRAINERS for method in every_method()]
+CASES += [(task, "fixmatch+iam+sft", *CHEAP) for task in TRAINERS]
+
+
+@pytest.fixture(params=CASES, ids="/".join)
 def case(request):
     return Case(*request.param)
 
@@ -60,7 +65,7 @@ def test_a_gradient_leaves_the_weights_alone(case):
     step, batch = case.start()
     weights = list(step.network.weights.values())
     before = [(weight.clone(), weight._version) for weight in weights]
-    assert step.network.gradient(step.loss(batch, 0)[0]).any()
+    assert step.gradient(batch, 0)[0].any()
     for weight, (value, version) in zip(weights, before, strict=True):
         assert torch.equal(weight, value)
         assert weight._version == version
@@ -71,9 +76,9 @@ def test_radius_zero_gives_no_inconsistency_and_the_plain_gradient(case):
     parts = parts_of(case.method)
     step, batch = case.start(*(f"{name}.rho=0" for name in parts if "rho" in PARTS[name].model_fields))
     plain, _ = case.start(method=parts[0])
-    gradient = step.network.gradient(step.loss(batch, 0)[0])
+    gradient = step.gradient(batch, 0)[0]
     assert step.meter.read().get("inconsistency/S", 0) == 0
-    torch.testing.assert_close(gradient, plain.network.gradient(plain.loss(batch, 0)[0]), atol=1e-6, rtol=0)
+    torch.testing.assert_close(gradient, plain.gradient(batch, 0)[0], atol=1e-6, rtol=0)
 
 
 def test_only_unperturbed_passes_move_the_statistics_and_each_only_once(case, monkeypatch):

@@ -13,7 +13,7 @@ from lowland.common.step import Step
 from lowland.common.team import joined_team
 from lowland.launch import launch
 from tests.common.test_synced_batchnorm import check_batchnorm
-from tests.helpers import CPU, PLAIN, free_port, log_of, same_bits, snapshot, tiny, weights_of
+from tests.helpers import CHEAP, CPU, PLAIN, free_port, log_of, same_bits, snapshot, tiny, weights_of
 
 SGD = (
     "steps=20",
@@ -27,6 +27,7 @@ SAME_AS_ALONE = {
     "fixmatch+iam": tiny("ssl", "fixmatch+iam", *SGD, PLAIN, "fixmatch.threshold=0.13", "data.val=0.0125"),
     "sam": tiny("domaingen", "sam", *SGD, PLAIN),
     "sft+iam": tiny("domaingen", "sft+iam", *SGD, PLAIN),
+    "cheap forms": tiny("ssl", "fixmatch+iam+sft", *SGD, PLAIN, *CHEAP, "batch_size=8", "fixmatch.threshold=0.13"),
     "synchronized": tiny(
         "ssl", "fixmatch+iam+sft", *SGD, "model.name=tests.test_processes:smooth_net", "sync_batchnorm=true"
     ),

@@ -83,7 +83,7 @@ def test_kills_at_random_moments_change_no_bit(task, kills, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2"])
 def test_a_signal_to_the_whole_job_saves_and_exits(name, tmp_path, capfd):
-    process = start(*tiny("ssl", "erm", *LONG, "workers=1"), "--out", tmp_path)
+    process = start(*tiny("domaingen", "erm", *LONG, "workers=1"), "--out", tmp_path)
     wait_until(lambda: logged_steps(tmp_path) > 2)
     for pid in [*children_of(process.pid), process.pid]:
         os.kill(pid, getattr(signal, name))
@@ -100,7 +100,7 @@ def test_a_signal_in_a_runs_last_moments_still_stops_its_sweep(cli, tmp_path, mo
 
 
 def test_a_second_writer_is_refused_and_a_killed_one_leaves_no_lock(refusal, tmp_path):
-    arguments = (*tiny("ssl", "erm", *LONG, "workers=1"), "--out", tmp_path)
+    arguments = (*tiny("domaingen", "erm", *LONG, "workers=1"), "--out", tmp_path)
     first = start(*arguments)
     try:
         wait_until(lambda: logged_steps(tmp_path) > 2)
@@ -112,7 +112,7 @@ def test_a_second_writer_is_refused_and_a_killed_one_leaves_no_lock(refusal, tmp
 
 
 def test_a_dead_loader_worker_ends_the_run_with_a_message(tmp_path, capfd):
-    process = start(*tiny("ssl", "erm", *LONG, "workers=1"), "--out", tmp_path)
+    process = start(*tiny("domaingen", "erm", *LONG, "workers=1"), "--out", tmp_path)
     wait_until(lambda: logged_steps(tmp_path) > 2)
     os.kill(children_of(process.pid)[-1], signal.SIGKILL)
     process.join(60)
@@ -126,7 +126,8 @@ def test_so_does_one_that_dies_while_handing_a_batch_over(error, cli, tmp_path, 
         raise error
 
     monkeypatch.setattr("multiprocessing.reduction.recv_handle", receive)
-    assert "A loader worker died" in cli("train", *tiny("ssl", "erm", "workers=1"), "--out", tmp_path, code=1).err
+    arguments = tiny("domaingen", "erm", "workers=1")
+    assert "A loader worker died" in cli("train", *arguments, "--out", tmp_path, code=1).err
 
 
 def test_running_out_of_memory_suggests_micro_batches_and_they_resume_the_run(cli, tmp_path, monkeypatch):

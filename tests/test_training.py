@@ -9,7 +9,7 @@ import yaml
 import lowland
 from lowland.common.errors import InputError
 from lowland.common.step import Step
-from tests.helpers import board_of, fail_before, log_of, same_bits, tiny, weights_of, write_images
+from tests.helpers import CHEAP, board_of, fail_before, log_of, same_bits, tiny, weights_of, write_images
 
 ARGUMENTS = tiny("ssl", "fixmatch+iam", "data.val=0.05")
 
@@ -88,9 +88,11 @@ def test_somebody_elses_folder_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("before_step", [1, 5])
-@pytest.mark.parametrize(("task", "precision"), [("ssl", "fp32"), ("ssl", "fp16"), ("domaingen", "fp32")])
-def test_a_resumed_run_ends_on_the_same_bits_and_log(task, precision, before_step, tmp_path, monkeypatch):
-    arguments = tiny(task, "fixmatch+iam+sft", "steps=7", "log_every=2", "evaluate_every=4", f"precision={precision}")
+@pytest.mark.parametrize(
+    ("task", "overrides"), [("ssl", []), ("ssl", ["precision=fp16"]), ("ssl", CHEAP), ("domaingen", [])], ids=str
+)
+def test_a_resumed_run_ends_on_the_same_bits_and_log(task, overrides, before_step, tmp_path, monkeypatch):
+    arguments = tiny(task, "fixmatch+iam+sft", "steps=7", "log_every=2", "evaluate_every=4", *overrides)
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     lowland.train(*arguments, out=whole)
     interrupt(monkeypatch, (*arguments, "checkpoint_every=3"), broken, before_step)

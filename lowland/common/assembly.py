@@ -1,15 +1,16 @@
 """Builds the step and the batches that a trainer's settings ask for."""
 
-import math
 from typing import cast
 
 import numpy as np
 import torch
+from torch import nn
 
+from lowland.common.compilation import repays
 from lowland.common.data.batches import Batches
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.hardware import Precision
-from lowland.common.models import build_model
+from lowland.common.models import ModelSettings, build_model
 from lowland.common.network import Network, Spread
 from lowland.common.optimizer import Optimizer
 from lowland.common.pseudo_label_watch import PseudoLabelWatch
@@ -23,27 +24,39 @@ from lowland.common.trainer import Trainer
 
 def assemble(trainer: Trainer, device: torch.device, team: Team = ALONE) -> tuple[Step, Batches]:
     settings, method, catalog = trainer.settings.resolved(device), trainer.method, trainer.catalog
-    share = settings.batch_size // team.size
     spread = Spread(
         team,
-        micro_batches=math.ceil(share / (settings.micro_batch or share)),
+        micro_batches=settings.micro_batches(team.size),
         local=settings.perturbation == "local",
         sync_batchnorm=bool(settings.sync_batchnorm) and team.size > 1,
     )
 
-    def build(purpose: str) -> tuple[Network, Preprocessing]:
+    def build(purpose: str, model: ModelSettings, channels: int) -> tuple[nn.Module, Preprocessing]:
         with seeded(seed_for(settings.seed, purpose)):
-            model, wants = build_model(settings.model, len(catalog.classes), catalog.channels, settings.data.image_size)
-        return Network(model.to(device), cast(Precision, settings.precision), bool(settings.compile), spread), wants
+            built, wants = build_model(model, len(catalog.classes), channels, settings.data.image_size)
+        return built.to(device), wants
 
-    network, preprocessing = build("model")
+    model, preprocessing = build("model", settings.model, catalog.channels)
+    batches = trainer.batches(preprocessing, team)
+    if settings.compile == "auto":
+        shape = preprocessing.channels, preprocessing.size, preprocessing.size
+        images = settings.steps * batches.images_per_step // team.size
+        breaks_graph = spread.sync_batchnorm and not settings.model.freeze_batchnorm
+        settings = settings.model_copy(update={"compile": not breaks_graph and repays(model, shape, images, device)})
+
+    def network(model: nn.Module) -> Network:
+        return Network(model, cast(Precision, settings.precision), bool(settings.compile), spread)
+
     refiner = None
     if sft := method.refiner:
         sam = method.rule if isinstance(method.rule, Sam) else Sam()
-        optimizer = Optimizer(build("refiner")[0], settings.optimizer, settings.steps)
+        own = settings.model.named(sft.model)
+        optimizer = Optimizer(
+            network(build("refiner", own, preprocessing.channels)[0]), settings.optimizer, settings.steps
+        )
         domains = list(trainer.groups(trainer.split.labeled))
         refiner = Refiner(sft, sam.rho if sft.rho is None else sft.rho, optimizer, domains)
 
     counts = np.bincount(catalog.labels[trainer.split.labeled])
     watch = PseudoLabelWatch(torch.from_numpy(catalog.labels).to(device), catalog.classes, counts.max() / counts.sum())
-    return Step(settings, method, network, refiner, watch), trainer.batches(preprocessing, team)
+    return Step(settings, method, network(model), refiner, watch), batches

@@ -1,17 +1,17 @@
 """Scores models on rows of the catalog."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowland.common.data.batches import prefetch
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Images, Rows
+from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.models import evaluating
 from lowland.common.progress import progress
 from lowland.common.team import ALONE, Team
 
@@ -28,29 +28,15 @@ class PlainViews:
     images: Images
     preprocessing: Preprocessing
 
-    def __getitem__(self, rows: range | Rows) -> Tensor:
+    def pixels(self, rows: Rows) -> Tensor:
         return torch.from_numpy(np.stack([self.preprocessing.pixels(self.images.open(row)) for row in rows]))
 
     def load(self, rows: Rows, device: torch.device, workers: int) -> Iterator[Tensor]:
         size = chunk_size(self.preprocessing)
         chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
         # A worker is worth starting only for several chunks.
-        for pixels in prefetch(self, chunks, device, min(workers, len(chunks) // 4)):
+        for pixels in prefetch(self.pixels, chunks, device, min(workers, len(chunks) // 4)):
             yield self.preprocessing.inputs(pixels, device)
-
-
-@contextmanager
-def evaluating(models: list[nn.Module]) -> Iterator[None]:
-    """Puts each module back in its own mode afterwards, so that frozen BatchNorm stays frozen."""
-    modes = {module: module.training for model in models for module in model.modules()}
-    try:
-        for model in models:
-            model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def confusions(

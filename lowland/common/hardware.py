@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -32,6 +34,17 @@ def best_workers(device: torch.device, runs: int = 1) -> int:
     """Loader processes: the spare cores of a GPU machine, but few where the cores do the training."""
     share = cores() // runs // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(0, min(share - 1, 16)) if device.type == "cuda" else min(share // 4, 4)
+
+
+@contextmanager
+def fastest_kernels() -> Iterator[None]:
+    """Lets cuDNN time its kernels for each shape, which a run never changes, unless it was told to be deterministic."""
+    cudnn = torch.backends.cudnn
+    before, cudnn.benchmark = cudnn.benchmark, not cudnn.deterministic
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before
 
 
 def describe(device: torch.device) -> str:

@@ -13,6 +13,8 @@ from lowland.common.passes import Pass
 from lowland.common.randomness import seed_for
 from lowland.common.settings import Around, Part
 
+FINEST_HALF_PRECISION_OFFSET = 8e-5  # for each weight; see docs/results.md
+
 
 class WorstOffset(Part):
     """How δ is found."""
@@ -25,17 +27,16 @@ class WorstOffset(Part):
     """Power iterations. 3 is close to converged."""
     noise: PositiveFloat = 3.0
     """The norm σ of the random first δ."""
+    subsample: PositiveInt = 1
+    """S covers one in this many of the batch's images, which cuts its cost as many times."""
 
     @property
-    def search(self) -> tuple[float, int, float]:
-        return self.rho, self.steps, self.noise
+    def search(self) -> tuple[float, int, float, int]:
+        return self.rho, self.steps, self.noise, self.subsample
 
-
-class Iam(WorstOffset):
-    """Penalizes local inconsistency (IAM-D), on labeled and unlabeled images alike."""
-
-    beta: Annotated[NonNegativeFloat, Around(10)] = 1.0
-    """The weight β of S."""
+    def needs_fp32(self, weights: int, pretrained: bool) -> bool:
+        """Whether half precision would round δ away, or blur the gradient of S: two nearly equal ones subtracted."""
+        return pretrained or min(self.rho, self.noise / 20) / math.sqrt(weights) < FINEST_HALF_PRECISION_OFFSET
 
 
 def mean_kl(logits: Tensor, other: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ class Probe:
     def __init__(self, clean: Pass, seed: int) -> None:
         self.clean = clean
         self.seed = seed
-        self._found: dict[tuple[float, int, float], Tensor] = {}
+        self._found: dict[tuple[float, ...], Tensor] = {}
 
     def worst_offset(self, settings: WorstOffset) -> Tensor:
         """δ by power iteration: near zero, the KL's gradient is the Fisher matrix times δ."""

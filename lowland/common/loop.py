@@ -76,6 +76,7 @@ class Loop:
         with (
             progress(settings.method, settings.steps, "steps", self.done) as bar,
             closing(batches),
+            hardware.fastest_kernels(),
         ):
             for batch in stopwatch.watch(batches):
                 self.step(batch, self.done)

@@ -24,10 +24,10 @@ class LossScale(nn.Module):
         self.register_buffer("diverged", torch.tensor(False), persistent=False)
 
     def unscale(self, gradient: Tensor) -> Tensor:
-        """The true gradient, or zero after an overflow, so that no offset built from it spoils a later pass."""
+        """The true gradient. After an fp16 overflow it is zero, so that no offset built from it spoils a later pass."""
         finite = gradient.sum().isfinite()
         self.overflowed |= ~finite
-        return torch.where(finite, gradient / self.scale, 0)
+        return torch.where(finite, gradient / self.scale, 0) if self.ceiling > 1 else gradient
 
     def end_step(self, loss: Tensor) -> Tensor:
         """Adapts the scale, and returns whether the step's update must be skipped."""

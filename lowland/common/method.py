@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from lowland.common.inconsistency import Iam, WorstOffset
+from lowland.common.inconsistency import WorstOffset
 from lowland.common.objective import Objective
 from lowland.common.refiner import Sft
+from lowland.common.regularizer import Iam
 from lowland.common.rules import Rule
 
 
@@ -20,6 +21,6 @@ class Method:
         return any(part.uses_unlabeled for part in vars(self).values() if part)
 
     @property
-    def probes(self) -> bool:
-        """Whether it looks for IAM's δ."""
-        return any(isinstance(part, WorstOffset) for part in vars(self).values())
+    def search(self) -> WorstOffset | None:
+        """How it looks for IAM's δ, if it does."""
+        return next((part for part in vars(self).values() if isinstance(part, WorstOffset)), None)

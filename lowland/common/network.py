@@ -5,11 +5,13 @@ Gradients and offsets are flat vectors over all trainable weights, so that a rul
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from lowland.common.compilation import Compiled
 from lowland.common.hardware import Precision
 from lowland.common.loss_scale import LossScale
 from lowland.common.synced_batchnorm import SyncedBatchNorm
@@ -30,7 +32,7 @@ def norm(vector: Tensor) -> Tensor:
 def unit(vector: Tensor) -> Tensor:
     """The vector, or each row of a matrix, at length 1. It is zero where there is no direction."""
     length = norm(vector)[..., None]
-    return torch.where(length > 0, vector / length, 0)
+    return vector * torch.where(length > 0, 1 / length, 0)
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Network:
         self.size = sum(weight.numel() for weight in self.weights.values())
         self.precision = precision
         self.loss_scale = LossScale(dynamic=precision == "fp16").to(self.device)
-        self._call = torch.compile(self._functional, dynamic=False) if compiled else self._functional
+        self._call = Compiled(model).run if compiled else partial(functional_call, model)
 
     def run(self, images: Tensor, offset: Tensor | None, update_statistics: bool, precision: Precision) -> Tensor:
         """Logits at the weights plus `offset`, in at least fp32."""
@@ -107,6 +109,3 @@ class Network:
         """Views of `vector`, laid out in memory as the weights are, which the fused kernels need."""
         pieces = vector.split([weight.numel() for weight in self.weights.values()])
         return [piece.as_strided(w.shape, w.stride()) for piece, w in zip(pieces, self.weights.values(), strict=True)]
-
-    def _functional(self, tensors: dict[str, Tensor], images: Tensor) -> Tensor:
-        return functional_call(self.model, tensors, images)

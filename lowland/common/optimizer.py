@@ -38,7 +38,7 @@ class OptimizerSettings(Settings):
 
 
 class Optimizer(Stateful):
-    """Descends a loss, and skips the update on the device when the loss or a gradient is not finite."""
+    """Descends a gradient, and skips the update on the device when the loss or a gradient is not finite."""
 
     def __init__(self, network: Network, settings: OptimizerSettings, steps: int) -> None:
         self.network = network
@@ -46,9 +46,8 @@ class Optimizer(Stateful):
         self.steps = steps
         self._torch = _fused_optimizer(list(network.weights.values()), settings)
 
-    def descend(self, loss: Tensor, step: int) -> Tensor:
+    def descend(self, gradient: Tensor, loss: Tensor, step: int) -> Tensor:
         """Takes one step, and returns the gradient's norm before clipping."""
-        gradient = self.network.gradient(loss)
         length = norm(gradient)
         if self.settings.clip:
             gradient *= (self.settings.clip / length).clamp(max=1)

@@ -8,7 +8,7 @@ from random import Random
 from typing import Annotated, Literal, NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -38,6 +38,10 @@ class Sft(Part):
     """The model trains on the `projected` soft labels, or, as in the paper, on the `refiner`'s own."""
     train_on: Literal["all", "one"] = "all"
     """The model's step takes `all` source domains or, as in the paper, `one`."""
+    every: PositiveInt = 1
+    """Sharpness is measured once in this many steps, and then weighs as many times more."""
+    model: str | None = None
+    """A smaller network for the refiner, named as in `model.name`. `null` is the model's own architecture."""
 
 
 def sharpness(forward: Pass, mass: Tensor, rho: float) -> Tensor:
@@ -86,7 +90,11 @@ class Refiner:
         domain = draft.pair[0]
         return batch._replace(labeled=[batch.labeled[domain]], labels=soft.chunk(len(batch.labeled))[domain])
 
-    def loss(self, draft: Draft, pseudo_labels: PseudoLabels | None, model: Network, meter: Meter) -> Tensor:
+    def learn(self, draft: Draft, pseudo_labels: PseudoLabels | None, model: Network, meter: Meter, step: int) -> None:
+        loss = self.loss(draft, pseudo_labels, model, meter, step)
+        self.optimizer.descend(self.optimizer.network.gradient(loss), loss, step)
+
+    def loss(self, draft: Draft, pseudo_labels: PseudoLabels | None, model: Network, meter: Meter, step: int) -> Tensor:
         """PCE + λ1 S_d + λ2 |S_d - S_d'|, at the model's weights as they are now."""
         batch, logits = draft.batch, draft.logits
         names, views, labels = self.domains, batch.labeled, batch.labels
@@ -106,18 +114,19 @@ class Refiner:
 
         soft = logits.softmax(1)
         measured = []
-        for domain in draft.pair[: len(views)]:
+        for domain in draft.pair[: len(views)] if step % self.settings.every == 0 else ():
             counted = weights.split(sizes)[domain]
             mass = soft.split(sizes)[domain] * (counted / counted.sum().clamp(min=1))[:, None]
             forward = Pass(model, [views[domain]], seed_for(draft.seed, domain), update_statistics=False)
             measured.append(sharpness(forward, mass, self.rho))
             present = counted.any().long()
             meter.add(f"sharpness/{names[domain]}", measured[-1], present)
-        loss = pce + self.settings.lambda1 * measured[0]
+        flatness = self.settings.lambda1 * measured[0] if measured else 0
         if len(measured) == 2:
             gap = present * (measured[0] - measured[1]).abs()
             meter.add("refiner/sharpness_gap", gap, present)
-            loss = loss + self.settings.lambda2 * gap
+            flatness = flatness + self.settings.lambda2 * gap
+        loss = pce + self.settings.every * flatness
 
         labeled = soft[: len(batch.labels)].detach()
         meter.add("refiner/pce", pce)

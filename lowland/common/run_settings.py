@@ -1,5 +1,6 @@
 """The keys of a recipe that belong to no method part."""
 
+import math
 from typing import Literal, Self
 
 import torch
@@ -34,7 +35,7 @@ class RunSettings(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`fp32`, `bf16` or `fp16`. `auto` is bf16 where the hardware has instructions for it, and otherwise fp32."""
     compile: Literal["auto"] | bool = "auto"
-    """Whether to use `torch.compile`. `auto` does not. Synchronized BatchNorm leaves it little to compile."""
+    """Whether to use `torch.compile`. `auto` does when the run is long enough to repay it."""
     workers: Literal["auto"] | NonNegativeInt = "auto"
     """Loader processes, for each training process. They change no result."""
     log_every: PositiveInt = 128
@@ -51,6 +52,10 @@ class RunSettings(Settings):
     def split_seed(self) -> int:
         return self.seed if self.data.split_seed is None else self.data.split_seed
 
+    def micro_batches(self, processes: int) -> int:
+        """In each process."""
+        return math.ceil(self.batch_size / processes / self.micro_batch) if self.micro_batch else 1
+
     def evaluates_after(self, done: int) -> bool:
         return done % self.evaluate_every == 0 or done == self.steps
 
@@ -58,10 +63,9 @@ class RunSettings(Settings):
         return done % self.log_every == 0 or self.evaluates_after(done)
 
     def resolved(self, device: torch.device) -> Self:
-        """With each `auto` replaced by what it means on `device`."""
+        """With each `auto` replaced by what it means on `device`. That of `compile` waits for the model."""
         choices = {
             "precision": hardware.best_precision(device),
-            "compile": False,
             "sync_batchnorm": device.type == "cuda",
             "workers": hardware.best_workers(device),
         }

@@ -115,13 +115,6 @@ def require_gpus(processes: int) -> None:
         raise InputError(f"{processes} processes need a GPU each, but this machine shows {gpus}. Start at most {gpus}.")
 
 
-def require_divisible(batch_size: int, processes: int) -> None:
-    if batch_size % processes:
-        lower = batch_size // processes * processes
-        nearest = " or ".join(str(size) for size in (lower, lower + processes) if size)
-        raise InputError(f"batch_size={batch_size} does not divide among {processes} processes. Use {nearest}.")
-
-
 def _attempt(work: Callable[[], T], takes_part: bool) -> list[T] | InputError:
     try:
         return [work()] if takes_part else []

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lowland.common.console import warn
-from lowland.common.data.batches import Batches, Stream, evened_out
+from lowland.common.data.batches import Batches
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.split import Split, without_held_out_copies
+from lowland.common.data.streams import Stream, Viewer, evened_out
 from lowland.common.method import Method
 from lowland.common.randomness import seed_for
 from lowland.common.run_settings import RunSettings
@@ -47,13 +48,18 @@ class Trainer(ABC):
     def groups(self, rows: Rows) -> dict[str, Rows]:
         """The rows in the groups that are batched and scored apart, by name."""
 
-    def views(self, channels: int) -> "Views":
+    def pipelines(self, channels: int) -> "Views":
         from lowland.common.data.augment import custom_views  # albumentations takes seconds to import
 
         data = self.settings.data
         if data.augment is None:
             return self.usual_views(channels)
         return custom_views(data.augment, data.image_size, data.strong_ops)
+
+    def viewer(self, preprocessing: Preprocessing, team: Team) -> Viewer:
+        from lowland.common.data.augment import WorkerViewer
+
+        return WorkerViewer(self.catalog, preprocessing, self.pipelines(preprocessing.channels), team)
 
     def batches(self, preprocessing: Preprocessing, team: Team = ALONE) -> Batches:
         settings, split = self.settings, self.split
@@ -65,9 +71,7 @@ class Trainer(ABC):
         unlabeled = []
         if strong or (has_unlabeled and self.method.uses_unlabeled):
             unlabeled = self._streams("unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio)
-        batches = Batches(
-            self.catalog, preprocessing, self.views(preprocessing.channels), labeled, unlabeled, strong, team
-        )
+        batches = Batches(self.viewer(preprocessing, team), labeled, unlabeled, strong)
         if settings.data.augment is not None:
             batches[0]  # a pipeline that cannot work says so before anything is written
         return batches

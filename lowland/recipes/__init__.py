@@ -32,6 +32,17 @@ class Recipe:
     def changed(self, changes: dict[str, Any]) -> "Recipe":
         return build_recipe(merge(self.sections(), changes))
 
+    def require_divisible(self, processes: int) -> None:
+        """Refuses a batch that cannot be shared evenly."""
+        size, search = self.settings.batch_size, self.method.search
+        sample = search.subsample if search else 1
+        if size % (unit := processes * sample):
+            nearest = " or ".join(str(near) for near in (size // unit * unit, size // unit * unit + unit) if near)
+            ways = [f"among {processes} processes"] * (processes > 1) + [f"by subsample={sample}"] * (sample > 1)
+            raise InputError(f"batch_size={size} does not divide {' and '.join(ways)}. Use {nearest}.")
+        if size // unit < self.settings.micro_batches(processes):
+            raise InputError(f"subsample={sample} leaves a micro-batch no image. Raise micro_batch to {sample}.")
+
     def to_yaml(self) -> str:
         return dump({"format": FORMAT} | self.sections())
 
@@ -66,7 +77,9 @@ def build_recipe(content: dict[str, Any]) -> Recipe:
     # A file may hold sections for other methods. They are checked too, so that a slip does not lie in wait.
     parts = {name: validate(part, content.get(name, {}), f"{name}.", all_keys) for name, part in PARTS.items()}
     used = {name: parts[name] for name in parts_of(settings.method)}
-    combine(used)
+    iam = combine(used).regularizer
+    if iam and iam.carry and settings.perturbation == "local":
+        raise InputError("iam.carry keeps one δ for the whole batch. Set it to false, or set perturbation=shared.")
     return Recipe(settings, used)
 
 

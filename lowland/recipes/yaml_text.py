@@ -31,6 +31,10 @@ class _Loader(yaml.SafeLoader):
         self.depth -= 1
         return node
 
+    def peek(self, index: int = 0) -> str:
+        """Text copied from a web page has no-break spaces. They separate as spaces do, and a value keeps its own."""
+        return super().peek(index).replace("\N{NO-BREAK SPACE}", " ")
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:

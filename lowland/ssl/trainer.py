@@ -5,9 +5,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lowland.common.data.images import Rows
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.resident import ResidentViewer, fits
 from lowland.common.data.split import Split, hold_out, keep_labels, require_every_class, with_labels
+from lowland.common.data.streams import Viewer
 from lowland.common.errors import InputError, some
 from lowland.common.run_settings import RunSettings
+from lowland.common.team import Team
 from lowland.common.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -42,6 +46,12 @@ class SslTrainer(Trainer):
 
         data = self.settings.data
         return Views([*mirror(data.flip), Shift()], data.strong_ops, resize_first=True)
+
+    def viewer(self, preprocessing: Preprocessing, team: Team) -> Viewer:
+        data = self.settings.data
+        if data.augment is None and fits(len(self.catalog.labels), preprocessing):
+            return ResidentViewer(self.catalog, preprocessing, data.flip, data.strong_ops, team)
+        return super().viewer(preprocessing, team)
 
     def groups(self, rows: Rows) -> dict[str, Rows]:
         return {"": rows}

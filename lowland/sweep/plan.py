@@ -13,7 +13,6 @@ from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.errors import InputError
 from lowland.common.models import build_model
 from lowland.common.run_folder import RunFolder
-from lowland.common.team import require_divisible
 from lowland.common.trainer import Trainer
 from lowland.domaingen.settings import DomainSettings
 from lowland.domaingen.trainer import domains_of
@@ -82,14 +81,21 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
             trainer, settings = job.trainer(), job.cell.settings
             if job.draw and not len(trainer.split.val):
                 raise InputError("--search selects among its draws on validation images. Set data.val.")
-            require_divisible(trainer.settings.batch_size, nproc)
+            job.recipe.require_divisible(nproc)
             continuing(job.recipe, job.folder)
             job.folder.split_of(job.folder.read_split(), job.catalog)
-            model = (settings.model, len(job.catalog.classes), job.catalog.channels, settings.data.image_size)
-            if model not in models:
-                models.add(model)
-                build_model(*model)
-            trainer.views(job.catalog.channels)
+            sft = trainer.method.refiner
+            for name in (None, sft.model if sft else None):
+                model = (
+                    settings.model.named(name),
+                    len(job.catalog.classes),
+                    job.catalog.channels,
+                    settings.data.image_size,
+                )
+                if model not in models:
+                    models.add(model)
+                    build_model(*model)
+            trainer.pipelines(job.catalog.channels)
             descriptions.append(trainer.describe_data())
         except InputError as error:
             faults[str(error)] = None

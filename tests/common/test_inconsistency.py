@@ -4,9 +4,10 @@ from torch import nn
 from torch.func import functional_call, jacrev
 
 import lowland
-from lowland.common.inconsistency import Iam, Probe
+from lowland.common.inconsistency import Probe
 from lowland.common.network import Network, norm, unit
 from lowland.common.passes import Pass
+from lowland.common.regularizer import Iam
 from tests.helpers import flat_gradient, noisy_net, same_bits, snapshot
 
 

@@ -3,8 +3,7 @@ import torch
 from torch import nn
 
 from lowland.common.errors import InputError
-from lowland.common.evaluation import evaluating
-from lowland.common.models import ModelSettings, build_model
+from lowland.common.models import ModelSettings, build_model, evaluating
 from tests.helpers import make_step, snapshot, tiny
 
 

@@ -28,7 +28,8 @@ def test_it_follows_torchs_plain_optimizers(name, kind, bias_decay):
         [{"params": w, "weight_decay": 0.1 if w.ndim > 1 else bias_decay} for w in copy.parameters()]
     )
     for step in range(4):
-        length = ours.descend(model(images).square().sum(), step)
+        loss = model(images).square().sum()
+        length = ours.descend(ours.network.gradient(loss), loss, step)
         copy.zero_grad()
         copy(images).square().sum().backward()
         assert length.item() == pytest.approx(torch.nn.utils.clip_grad_norm_(copy.parameters(), 0.5).item(), rel=1e-4)
@@ -52,9 +53,8 @@ def test_schedules():
 def test_a_step_that_is_not_finite_is_skipped_and_flagged(name, spoil):
     network = Network(plain_net(3, 1))
     before = snapshot(network.model)
-    Optimizer(network, OptimizerSettings(name=name), steps=1).descend(
-        spoil(network.model(torch.ones(1, 1, 8, 8)).sum()), 0
-    )
+    loss = spoil(network.model(torch.ones(1, 1, 8, 8)).sum())
+    Optimizer(network, OptimizerSettings(name=name), steps=1).descend(network.gradient(loss), loss, 0)
     assert same_bits(before, snapshot(network.model))
     assert network.loss_scale.diverged
 

@@ -9,7 +9,7 @@ from tests.helpers import PLAIN, flat_gradient, make_step, moved, noisy_net, tin
 
 def gradient_of(*arguments):
     step, (batch,) = make_step(*arguments)
-    return step.network.gradient(step.loss(batch, 0)[0]), step.network.model, batch
+    return step.gradient(batch, 0)[0], step.network.model, batch
 
 
 @pytest.mark.parametrize("method", ["fixmatch+iam", "fixmatch+iam-s", "sam+iam"])

@@ -39,7 +39,7 @@ def test_each_lambda_term_changes_the_gradient_as_finite_differences_say(lambda1
         model, refiner, batch = setting("domaingen", "sft", **lambdas)
         draft = refiner.draft(batch, seed=3)
         network = refiner.optimizer.network
-        return network.gradient(refiner.loss(draft, None, model, Meter(CPU))), model.model, network.model, draft
+        return network.gradient(refiner.loss(draft, None, model, Meter(CPU), 0)), model.model, network.model, draft
 
     without, *_ = gradient(lambda1=0.0, lambda2=0.0)
     found, model, network, draft = gradient(lambda1=lambda1, lambda2=lambda2)
@@ -62,7 +62,7 @@ def test_each_lambda_term_changes_the_gradient_as_finite_differences_say(lambda1
 def test_without_domains_the_accepted_images_are_the_second_one(accepted):
     model, refiner, batch = setting("ssl", "fixmatch+sft", lambda1=0.3, lambda2=0.7)
     guesses, meter = torch.arange(8), Meter(CPU)
-    found = refiner.loss(refiner.draft(batch, 0), PseudoLabels(guesses, (guesses < accepted).double()), model, meter)
+    found = refiner.loss(refiner.draft(batch, 0), PseudoLabels(guesses, (guesses < accepted).double()), model, meter, 0)
 
     network, groups = refiner.optimizer.network.model, [batch.labeled[0], batch.weak[0][:accepted]]
     softs = [network(images).softmax(1) for images in groups[: 1 + bool(accepted)]]
@@ -110,3 +110,22 @@ def test_the_refiner_trains_from_its_own_start_and_measures_at_the_new_weights(m
     step(batch, 0)
     assert not same_bits(before, snapshot(refiner))
     assert [same_bits(weights, snapshot(step.network.model)) for weights in measured_at] == [True, True]
+
+
+def test_sharpness_that_is_measured_now_and_then_weighs_the_same_on_average():
+    def losses(**settings):
+        model, refiner, batch = setting("domaingen", "sft", **settings)
+        return torch.stack([refiner.loss(refiner.draft(batch, 0), None, model, Meter(CPU), step) for step in range(3)])
+
+    lazy = losses(every=3)
+    torch.testing.assert_close(lazy.mean(), losses().mean())
+    torch.testing.assert_close(lazy[1:], losses(lambda1=0.0, lambda2=0.0)[1:])
+
+
+def test_a_small_refiner_of_ours_trains_its_own_statistics_beside_a_frozen_model():
+    overrides = "model.name=wrn-10-1", "model.freeze_batchnorm=true", "sft.model=cnn-2"
+    step, (batch,) = make_step(*tiny("domaingen", "sft", *overrides))
+    refiner = step.refiner.optimizer.network
+    step(batch, 0)
+    assert refiner.size < step.network.size / 20
+    assert refiner.model[2].running_mean.any()

@@ -17,7 +17,7 @@ def test_the_gradient_is_that_of_the_loss_at_the_offset_plus_that_of_the_penalty
     step, (batch,) = make_step(*tiny("ssl", objective + rest, PLAIN, *overrides))
     model, deltas, worst_offset = step.network.model, [], Probe.worst_offset
     monkeypatch.setattr(Probe, "worst_offset", lambda *given: deltas.append(worst_offset(*given)) or deltas[-1])
-    found = step.network.gradient(step.loss(batch, 0)[0])
+    found = step.gradient(batch, 0)[0]
     assert all(delta is deltas[0] for delta in deltas)
     assert bool(batch.weak) == ("iam" in rest or objective == "fixmatch")
 
@@ -74,14 +74,15 @@ def test_an_fp16_overflow_skips_the_update_and_lowers_the_scale(method):
     assert not step.diverged()
 
 
-@pytest.mark.parametrize("method", ["fixmatch+iam", "iam-s"])
+@pytest.mark.parametrize(("method", "fine"), [("fixmatch+iam", "iam.rho=0.001"), ("iam-s", "iam-s.noise=0.01")])
 @pytest.mark.parametrize("half", ["bf16", "fp16"])
-def test_half_precision_does_not_touch_the_inconsistency(method, half):
-    def measured(precision):
-        step, (batch,) = make_step(*tiny("ssl", method, f"precision={precision}"))
-        step.loss(batch, 0)
+def test_half_precision_touches_the_inconsistency_only_where_it_can_hold_the_offset(method, fine, half):
+    def measured(precision, *overrides):
+        step, (batch,) = make_step(*tiny("ssl", method, f"precision={precision}", *overrides))
+        step.gradient(batch, 0)
         return step.meter.read()
 
-    coarse, exact = measured(half), measured("fp32")
+    coarse, exact = measured(half, fine), measured("fp32", fine)
     assert coarse["inconsistency/S"] == exact["inconsistency/S"]
     assert coarse["loss/labeled"] != exact["loss/labeled"]
+    assert 0 < abs(measured(half)["inconsistency/S"] / measured("fp32")["inconsistency/S"] - 1) < 0.02

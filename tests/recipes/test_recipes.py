@@ -84,6 +84,8 @@ def test_a_bad_override_gets_its_cause_and_fix(overrides, message):
         (b"base: recipe.yaml", "is its own base"),
         (b"steps: 1", "names no task"),
         (b"task: ssl", "needs data.source"),
+        (b"base: ssl/digits\nsteps: '600'", "steps must be a whole number, but is '600'"),
+        (b"base: ssl/digits\ndata:\n\tlabels: 4", "line 3: cannot read this YAML: found character '\\t'"),
         (b"a: &x [1, 1]\nb: [*x, *x]", "line 2: cannot read this YAML: aliases are not read"),
         pytest.param(b"a: " + b"[" * 5000, "nested over 32 levels", id="deep"),
         pytest.param(b"a." * 400 + b"a: 1", "nested over 32 levels", id="dotted"),
@@ -102,3 +104,10 @@ def test_a_bad_file_gets_its_cause_and_fix(content, message, tmp_path):
     with pytest.raises(InputError) as refusal:
         load_recipe(str(tmp_path / "recipe.yaml"))
     assert message in str(refusal.value)
+
+
+def test_no_break_spaces_separate_as_spaces_do_and_stay_inside_a_name(tmp_path):
+    text = "base: ssl/digits\ndata:\n  labels: 30 # few\n  source: /my photos\n"
+    (tmp_path / "recipe.yaml").write_text(text.replace(" ", "\xa0"), "utf-8")
+    data = load_recipe(str(tmp_path / "recipe.yaml")).settings.data
+    assert (data.labels, data.source) == (30, "/my\xa0photos")

@@ -1,22 +1,31 @@
-"""Weak and strong views. No other module touches albumentations."""
+"""Weak and strong views, made one image at a time by loader workers. No other module touches albumentations."""
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from random import Random
 from typing import Any, TypeAlias
 
 import cv2
 import numpy as np
+import torch
 from PIL import Image, ImageEnhance, ImageOps
+from torch import Tensor
 
+from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Pixels
+from lowland.common.data.operations import GRAY, MAGNITUDES
+from lowland.common.data.prefetch import prefetch
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.streams import Stream, Streams, Viewer, naming_faults
 from lowland.common.errors import InputError, suggest
+from lowland.common.randomness import seed_for
+from lowland.common.team import Team
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks the network for its latest version
 import albumentations as A
 
-GRAY = 127
 Transform: TypeAlias = A.BasicTransform | A.BaseCompose
 
 
@@ -28,22 +37,21 @@ def _gray(image: Image.Image) -> tuple[int, ...]:
     return (GRAY,) * len(image.getbands())
 
 
-# FixMatch's 14 operations, each with the range of its magnitude.
-OPERATIONS: dict[str, tuple[Callable[[Image.Image, float], Image.Image], float, float]] = {
-    "identity": (lambda image, _: image, 0, 0),
-    "autocontrast": (lambda image, _: ImageOps.autocontrast(image), 0, 0),
-    "equalize": (lambda image, _: ImageOps.equalize(image), 0, 0),
-    "brightness": (lambda image, factor: ImageEnhance.Brightness(image).enhance(factor), 0.05, 0.95),
-    "color": (lambda image, factor: ImageEnhance.Color(image).enhance(factor), 0.05, 0.95),
-    "contrast": (lambda image, factor: ImageEnhance.Contrast(image).enhance(factor), 0.05, 0.95),
-    "sharpness": (lambda image, factor: ImageEnhance.Sharpness(image).enhance(factor), 0.05, 0.95),
-    "posterize": (lambda image, bits: ImageOps.posterize(image, min(int(bits), 8)), 4, 9),
-    "solarize": (lambda image, level: ImageOps.solarize(image, int(256 * level)), 0, 1),
-    "rotate": (lambda image, degrees: image.rotate(degrees, fillcolor=_gray(image)), -30, 30),
-    "shear_x": (lambda image, slope: _affine(image, 1, slope, 0, 0, 1, 0), -0.3, 0.3),
-    "shear_y": (lambda image, slope: _affine(image, 1, 0, 0, slope, 1, 0), -0.3, 0.3),
-    "translate_x": (lambda image, share: _affine(image, 1, 0, share * image.width, 0, 1, 0), -0.3, 0.3),
-    "translate_y": (lambda image, share: _affine(image, 1, 0, 0, 0, 1, share * image.height), -0.3, 0.3),
+OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
+    "identity": lambda image, _: image,
+    "autocontrast": lambda image, _: ImageOps.autocontrast(image),
+    "equalize": lambda image, _: ImageOps.equalize(image),
+    "brightness": lambda image, factor: ImageEnhance.Brightness(image).enhance(factor),
+    "color": lambda image, factor: ImageEnhance.Color(image).enhance(factor),
+    "contrast": lambda image, factor: ImageEnhance.Contrast(image).enhance(factor),
+    "sharpness": lambda image, factor: ImageEnhance.Sharpness(image).enhance(factor),
+    "posterize": lambda image, bits: ImageOps.posterize(image, min(int(bits), 8)),
+    "solarize": lambda image, level: ImageOps.solarize(image, int(256 * level)),
+    "rotate": lambda image, degrees: image.rotate(degrees, fillcolor=_gray(image)),
+    "shear_x": lambda image, slope: _affine(image, 1, slope, 0, 0, 1, 0),
+    "shear_y": lambda image, slope: _affine(image, 1, 0, 0, slope, 1, 0),
+    "translate_x": lambda image, share: _affine(image, 1, 0, share * image.width, 0, 1, 0),
+    "translate_y": lambda image, share: _affine(image, 1, 0, 0, 0, 1, share * image.height),
 }
 
 
@@ -57,8 +65,8 @@ class RandAugment(A.ImageOnlyTransform):
     def apply(self, pixels: Pixels, **_: Any) -> Pixels:
         random = self.py_random
         image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-        for operation, low, high in random.choices(list(OPERATIONS.values()), k=self.operations):
-            image = operation(image, random.uniform(low, high))
+        for name in random.choices(list(OPERATIONS), k=self.operations):
+            image = OPERATIONS[name](image, random.uniform(*MAGNITUDES[name]))
         pixels = np.atleast_3d(np.array(image))
         side = round(random.uniform(0, 0.5) * image.width)
         top, left = random.randrange(image.height) - side // 2, random.randrange(image.width) - side // 2
@@ -109,6 +117,29 @@ class Views:
             pipeline.set_random_state(*generators)
             views.append(pipeline(image=pixels)["image"])
         return views
+
+
+class WorkerViewer(Viewer):
+    """Decodes each image whenever it is drawn, so memory holds none."""
+
+    def __init__(self, catalog: Catalog, preprocessing: Preprocessing, pipelines: Views, team: Team) -> None:
+        super().__init__(catalog, preprocessing, team)
+        self.pipelines = pipelines
+
+    def views(self, streams: Streams, steps: range, device: torch.device, workers: int) -> Iterator[list[list[Tensor]]]:
+        return prefetch(partial(self._of_step, streams), steps, device, workers)
+
+    def _of_step(self, streams: Streams, step: int) -> list[list[Tensor]]:
+        return [self._of_stream(stream, step, strong) for stream, strong in streams]
+
+    def _of_stream(self, stream: Stream, step: int, strong: bool) -> list[Tensor]:
+        rows, drawn = stream.at(step), []
+        for position in self.team.share(len(rows)):
+            with naming_faults(self.catalog, rows[position]):
+                image = self.catalog.images.open(rows[position], at_least=2 * self.preprocessing.size)
+                pixels = self.preprocessing.pixels(image, self.pipelines.resize_first)
+                drawn.append(self.pipelines.draw(pixels, seed_for(stream.seed, "views", step, position), strong))
+        return [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]
 
 
 def custom_views(pipeline: list[Any], size: int, strong_ops: int) -> Views:

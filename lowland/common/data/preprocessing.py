@@ -21,6 +21,11 @@ class Preprocessing:
     def channels(self) -> int:
         return len(self.mean)
 
+    @property
+    def bytes(self) -> int:
+        """Of one image's pixels."""
+        return self.size**2 * self.channels
+
     def pixels(self, image: Image.Image, resize: bool = True) -> Pixels:
         """The image as [H, W, C], squashed to the model's square if `resize`."""
         image = image.convert("L" if self.channels == 1 else "RGB")

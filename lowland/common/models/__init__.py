@@ -3,7 +3,10 @@
 import importlib
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 import torch
 from pydantic import NonNegativeInt
@@ -31,6 +34,14 @@ class ModelSettings(Settings):
     @property
     def is_user_code(self) -> bool:
         return re.fullmatch(r"[\w.]+:\w+", self.name) is not None
+
+    def named(self, name: str | None) -> Self:
+        """These settings for any other model, less what does not apply to it."""
+        if name is None:
+            return self
+        if re.fullmatch(r"(wrn|cnn)-[\d-]+", name):
+            return type(self)(name=name, dropout=self.dropout)
+        return self.model_copy(update={"name": name})
 
 
 def build_model(settings: ModelSettings, classes: int, channels: int, size: int) -> tuple[nn.Module, Preprocessing]:
@@ -60,6 +71,20 @@ def build_model(settings: ModelSettings, classes: int, channels: int, size: int)
     published = getattr(model, "pretrained_cfg", {}) if channels == 3 else {}
     mean, std = (tuple(published.get(key, [0.5] * channels)) for key in ("mean", "std"))
     return model, Preprocessing(size, mean, std)
+
+
+@contextmanager
+def evaluating(models: list[nn.Module]) -> Iterator[None]:
+    """Puts each module back in its own mode afterwards, so that frozen BatchNorm stays frozen."""
+    modes = {module: module.training for model in models for module in model.modules()}
+    try:
+        for model in models:
+            model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def _our_model(settings: ModelSettings, classes: int, channels: int) -> nn.Module | None:

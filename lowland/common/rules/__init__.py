@@ -1,7 +1,6 @@
-"""An update rule picks where the loss is evaluated."""
+"""An update rule picks where the gradient of the loss is taken."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,23 +11,31 @@ from lowland.common.passes import Pass
 from lowland.common.settings import Part
 
 
-@dataclass(frozen=True)
 class Surface:
     """One batch's loss around the current weights."""
 
-    forward: Pass
-    terms: Callable[[Tensor], Terms]
+    def __init__(self, forward: Pass, terms: Callable[[Tensor], Terms]) -> None:
+        self.forward = forward
+        self._terms = terms
+        self.seen: Terms = {}
+        """The loss terms where the last gradient was taken."""
 
-    def at(self, offset: Tensor | None) -> Terms:
-        """The loss terms at the weights plus `offset`, for the step's one final backward pass."""
-        return self.terms(self.forward.logits if offset is None else self.forward.at(offset))
+    def gradient(self, offset: Tensor | None = None, plus: Tensor | float = 0) -> Tensor:
+        """At the weights plus `offset`. `plus` is a further loss, which shares the backward pass."""
+        terms = self._terms(self.forward.logits if offset is None else self.forward.at(offset))
+        self.seen = {name: term.detach() for name, term in terms.items()}
+        return self.forward.network.gradient(total(terms) + plus)
 
     def slope(self) -> Tensor:
-        """The gradient at the weights."""
-        return self.forward.slope(lambda logits: torch.stack(list(self.terms(logits).values())).sum())
+        """The gradient at the weights, shaped as an offset."""
+        return self.forward.slope(lambda logits: total(self._terms(logits)))
+
+
+def total(terms: Terms) -> Tensor:
+    return torch.stack(list(terms.values())).sum()
 
 
 class Rule(Part):
-    def offset(self, surface: Surface, probe: Probe) -> Tensor:
-        """The step follows the gradient at the weights plus this."""
+    def gradient(self, surface: Surface, probe: Probe) -> Tensor:
+        """What the step follows in place of `surface.gradient()`."""
         raise NotImplementedError

@@ -11,5 +11,5 @@ class IamS(Rule, WorstOffset):
 
     uses_unlabeled = True
 
-    def offset(self, surface: Surface, probe: Probe) -> Tensor:
-        return probe.worst_offset(self)
+    def gradient(self, surface: Surface, probe: Probe) -> Tensor:
+        return surface.gradient(probe.worst_offset(self))

@@ -17,5 +17,5 @@ class Sam(Rule):
     rho: Annotated[NonNegativeFloat, OneOf((0.01, 0.02, 0.03, 0.05, 0.1))] = 0.05
     """How far uphill."""
 
-    def offset(self, surface: Surface, probe: Probe) -> Tensor:
-        return self.rho * unit(surface.slope())
+    def gradient(self, surface: Surface, probe: Probe) -> Tensor:
+        return surface.gradient(self.rho * unit(surface.slope()))

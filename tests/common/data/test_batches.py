@@ -4,7 +4,7 @@ import torch
 
 from lowland.common.assembly import assemble
 from lowland.common.data.augment import GRAY, OPERATIONS, RandAugment, Shift, Views, mirror
-from lowland.common.data.batches import Stream
+from lowland.common.data.streams import Stream
 from lowland.common.errors import InputError
 from tests.helpers import CPU, make_step, make_trainer, tiny, write_images
 
@@ -74,7 +74,7 @@ def test_balanced_sampling_draws_a_rare_class_as_often_as_a_common_one(balanced,
 
 def test_a_users_pipeline_replaces_the_weak_view_and_follows_the_seed():
     def drawn(pipeline):
-        views = make_trainer("ssl/digits", "data.image_size=16", f"data.augment={pipeline}").views(3)
+        views = make_trainer("ssl/digits", "data.image_size=16", f"data.augment={pipeline}").pipelines(3)
         return [views.draw(PIXELS, seed, strong=False)[0].tobytes() for seed in range(12)]
 
     assert set(drawn("[]")) == {PIXELS.tobytes()}
@@ -98,9 +98,10 @@ def test_a_bad_pipeline_is_refused_before_training(pipeline, message, refusal, t
     assert message in refusal("train", *tiny("ssl", "erm", f"data.augment={pipeline}"), "--out", tmp_path / "run")
 
 
-def test_an_image_that_fails_later_in_a_worker_is_named_without_a_traceback(tmp_path):
+@pytest.mark.parametrize("overrides", [[], ["data.augment=[]"]], ids=["on the device", "in a worker"])
+def test_an_image_that_fails_later_is_named_without_a_traceback(overrides, tmp_path):
     trainer = make_trainer(
-        *tiny("ssl", "erm", f"data.source={write_images(tmp_path, ['cat', 'dog'])}", "data.labels=null")
+        *tiny("ssl", "erm", f"data.source={write_images(tmp_path, ['cat', 'dog'])}", "data.labels=null", *overrides)
     )
     (tmp_path / "dog/003.png").unlink()
     with pytest.raises(InputError, match=r"^Cannot make a view of \S+dog/003.png: .*suits it.$"):

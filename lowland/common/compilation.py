@@ -1,0 +1,62 @@
+"""`torch.compile`: whether a run repays it, and what happens when it fails."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from lowland.common.console import warn
+from lowland.common.models import evaluating
+
+# Compiling takes time for each layer, and then saves time for each value that a layer writes.
+VALUES_A_LAYER_TO_REPAY = {"cpu": 1e9, "cuda": 1e11}
+
+
+def repays(model: nn.Module, image_shape: tuple[int, int, int], images: int, device: torch.device) -> bool:
+    """Whether a run over this many images gains more than compiling costs. It never depends on a clock."""
+    sizes = []
+
+    def count(layer: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            sizes.append(output.numel() / 2)
+
+    layers = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
+    hooks = [layer.register_forward_hook(count) for layer in layers]
+    with evaluating([model]):
+        model(torch.zeros(2, *image_shape, device=device))
+    for hook in hooks:
+        hook.remove()
+    return images * sum(sizes) > len(layers) * VALUES_A_LAYER_TO_REPAY[device.type]
+
+
+class Compiled(nn.Module):
+    """A model, compiled for as long as that works."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.failed = False
+        # With torch's own random kernels, a pass has the same dropout masks with a graph as without one.
+        self._compiled = torch.compile(_logits, dynamic=False, options={"fallback_random": True})
+
+    def run(self, tensors: dict[str, Tensor], images: Tensor) -> Tensor:
+        """As `functional_call`. All weights go in as plain tensors, so one graph serves clean and perturbed passes."""
+        weights = {name: w.view_as(w) for name, w in self.model.named_parameters() if name not in tensors}
+        return functional_call(self, {f"model.{name}": each for name, each in (weights | tensors).items()}, images)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self.failed:
+            try:
+                with torch._functorch.config.patch(
+                    force_non_lazy_backward_lowering=True,  # so that it fails here, and not in the backward pass
+                ):
+                    return self._compiled(self.model, images)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.failed = True
+                warn(f"Compiling failed, so the run goes on without it. ({str(error).strip().splitlines()[0]:.200})")
+        return self.model(images)
+
+
+def _logits(model: nn.Module, images: Tensor) -> Tensor:
+    return model(images)

@@ -1,0 +1,51 @@
+"""Loader workers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader
+
+from lowland.common.errors import InputError
+from lowland.common.interruption import ignore_signals
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+class _ReturningErrors:
+    """A DataLoader would bury a worker's message in a traceback."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self.make = make
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self.make(key)
+        except InputError as error:
+            return error
+
+
+def prefetch(make: Callable[[K], T], keys: Sequence[K], device: torch.device, workers: int) -> Iterator[T]:
+    """`make(key)` for each key, made ahead of time by `workers` processes, and pinned for a GPU."""
+    # With a generator of its own, the loader does not draw from torch's global one.
+    loader: DataLoader[Any] = DataLoader(
+        _ReturningErrors(make),  # type: ignore[arg-type]
+        batch_size=None,
+        sampler=keys,
+        num_workers=min(workers, len(keys)),
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),
+        worker_init_fn=ignore_signals,
+    )
+    results: Any = iter(loader)
+    try:
+        for result in results:
+            if isinstance(result, InputError):
+                raise result
+            yield result
+    except (ConnectionError, EOFError) as error:  # it died while handing a batch over, before torch could notice
+        raise RuntimeError("DataLoader worker exited unexpectedly") from error
+    finally:
+        if loader.num_workers:  # Python's own way to end them, at exit, is a signal that they ignore
+            results._shutdown_workers()

@@ -1,0 +1,170 @@
+"""Times Lowland's training step beside plain PyTorch, on made-up images. It downloads nothing.
+
+    python -m scripts.benchmark                         # everything
+    python -m scripts.benchmark --only ssl compile=false    # a part, with overrides for Lowland's steps
+
+On a GPU the sizes are those of the published protocols, and on a CPU they are smaller. The contenders take turns.
+"""
+
+import time
+from argparse import ArgumentParser
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lowland.common import hardware
+from lowland.common.data.resident import cut_out, operated, shifted
+from lowland.common.network import AUTOCAST
+from scripts.benchmark import baselines, contender
+
+# For each method, its baseline and then the overrides of its cheaper forms.
+METHODS: dict[str, dict[str, tuple[Callable[..., Any], list[str]]]] = {
+    "ssl": {
+        "fixmatch": (baselines.fixmatch, []),
+        "fixmatch+iam": (baselines.fixmatch_iam, ["iam.carry=true", "iam.carry=true iam.subsample=8"]),
+    },
+    "domaingen": {
+        "erm": (baselines.erm, []),
+        "sam": (baselines.sam, []),
+        "sft": (baselines.sft, ["sft.every=2 sft.model=cnn-8"]),
+    },
+}
+DOMAINS = ["model.pretrained=false", "data.test_domain=a", "sft.targets=projected", "sft.train_on=all"]
+RECIPES = {
+    "cuda": {"ssl": ["ssl/cifar10"], "domaingen": ["domaingen/pacs", *DOMAINS]},
+    "cpu": {"ssl": ["ssl/cifar10", "batch_size=16"], "domaingen": ["domaingen/pacs-cpu", "steps=5001", *DOMAINS]},
+}
+
+
+class Entry(NamedTuple):
+    method: str
+    form: str
+    precision: str
+    baseline: Callable[..., Any] | None = None
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--only", choices=[*METHODS, "views"])
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_intermixed_args()
+
+    device = hardware.best_device()
+    rates = {str(each): multiply_rate(device, each) for each in ("fp32", hardware.best_precision(device))}
+    print(f"{hardware.describe(device)}, torch {torch.__version__}. Medians of {arguments.rounds} rounds.")
+    print("Matrix multiplication:", ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in rates.items()))
+    print(f"`precision: auto` is {hardware.best_precision(device)} here.")
+    if arguments.only in (None, "views"):
+        race_views(device, arguments.rounds)
+    for task in METHODS:
+        if arguments.only in (None, task):
+            with TemporaryDirectory() as folder:
+                recipe = [*RECIPES[device.type][task], f"data.source={made_up_images(Path(folder), task)}"]
+                race_steps(task, recipe, arguments.overrides, rates, arguments.rounds)
+
+
+def race_steps(task: str, recipe: list[str], overrides: list[str], rates: dict[str, float], rounds: int) -> None:
+    entries = []
+    for method, (baseline, cheaper) in METHODS[task].items():
+        entries.append(Entry(method, "plain PyTorch", "fp32", baseline))
+        entries += [Entry(method, form, precision) for form in ["", *cheaper] for precision in rates]
+
+    with ExitStack() as stack:
+        pools = {entry: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for entry in entries}
+        for entry, pool in pools.items():
+            shared = [word for word in recipe if entry.method == "sft" or not word.startswith("sft.")]
+            own = ["compile=false"] if entry.baseline else ["compile=true", *entry.form.split(), *overrides]
+            words = [*shared, f"method={entry.method}", f"precision={entry.precision}", *own]
+            pool.submit(contender.start, words, entry.baseline).result()
+
+        def ask(question: str) -> dict[Entry, Any]:
+            return {entry: pool.submit(contender.answer, question).result() for entry, pool in pools.items()}
+
+        first, samples, footprints = ask("warm_up"), [ask("time") for _ in range(rounds)], ask("footprint")
+
+    print(
+        "\n| Method | Form | Precision | Seconds a step | Range | Speed-up | Of the multiply rate | Tensors, MB ",
+        end="",
+    )
+    print("| Process, MB | Waiting for data | First step, s |\n" + "|---" * 11 + "|")
+    for entry in entries:
+        seconds, footprint = [sample[entry] for sample in samples], footprints[entry]
+        if entry.baseline:
+            to_beat = median(seconds)
+        cells = [
+            *entry[:3],
+            f"{median(seconds):.3g}",
+            f"{min(seconds):.3g} to {max(seconds):.3g}",
+            f"{to_beat / median(seconds):.2f}",
+            f"{footprint.flops / median(seconds) / rates[entry.precision]:.0%}",
+            f"{footprint.tensor_bytes / 1e6:,.0f}",
+            f"{footprint.process_bytes / 1e6:,.0f}",
+            f"{footprint.share_waiting:.1%}",
+            f"{first[entry]:.0f}",
+        ]
+        print("|", " | ".join(cells), "|", flush=True)
+
+
+def race_views(device: torch.device, rounds: int) -> None:
+    """Weak and strong pairs of 32-pixel images, a batch of 448 at a time, on one core and on any GPU."""
+    random, rows = np.random.default_rng(0), np.arange(448)
+    pixels = random.integers(0, 256, (len(rows), 32, 32, 3), dtype=np.uint8)
+
+    def batched(store: torch.Tensor) -> None:
+        of_weak, of_strong, of_cutout, of_operations = np.split(random.random((len(rows), 13)), [3, 6, 9], axis=1)
+        shifted(store, rows, of_weak, flip=True)
+        cut_out(operated(shifted(store, rows, of_strong, flip=True), of_operations), of_cutout)
+
+    ways: dict[str, Callable[[], Any]] = {
+        "PIL": lambda: [np.stack(v) for v in zip(*map(baselines.pil_views, pixels), strict=True)]
+    }
+    ways |= {f"batched, {kind}": partial(batched, torch.tensor(pixels, device=kind)) for kind in ("cpu", device.type)}
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    samples = [{name: _seconds(way, device) for name, way in ways.items()} for _ in range(4 * rounds)]
+    torch.set_num_threads(threads)
+    seconds = {name: median(sample[name] for sample in samples) for name in ways}
+    print("\n| Views | Pairs a second | Speed-up |\n|---|---|---|")
+    for name, each in seconds.items():
+        print(f"| {name} | {len(rows) / each:,.0f} | {seconds['PIL'] / each:.1f} |", flush=True)
+
+
+def multiply_rate(device: torch.device, precision: str) -> float:
+    """The best of several runs, in FLOP/s. On a GPU, fp32 is TF32, as it is for convolutions."""
+    side = 8192 if device.type == "cuda" else 2048
+    matrix = torch.randn(side, side, device=device).to(AUTOCAST.get(precision, torch.float32))
+    torch.backends.cuda.matmul.allow_tf32 = True
+    return 2 * side**3 / min(_seconds(lambda: matrix @ matrix, device) for _ in range(10))
+
+
+def made_up_images(root: Path, task: str) -> Path:
+    random = np.random.default_rng(0)
+    domains, side, each = ([""], 32, 200) if task == "ssl" else ("abcd", 227, 5)
+    for folder in (root / domain / str(label) for domain in domains for label in range(10)):
+        folder.mkdir(parents=True)
+        for index in range(each):
+            blobs = Image.fromarray(random.integers(0, 256, (8, 8, 3), dtype=np.uint8))
+            blobs.resize((side, side)).save(folder / f"{index}.jpg")
+    return root
+
+
+def _seconds(work: Callable[[], Any], device: torch.device) -> float:
+    started = time.perf_counter()
+    work()
+    contender.wait_for(device)
+    return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""One way to take a step, in a process of its own, so that it shares no allocator or cache with another."""
+
+import resource
+import time
+from collections.abc import Callable
+from itertools import accumulate, count
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
+
+from lowland.common import hardware
+from lowland.common.assembly import assemble
+from lowland.common.data.batches import Batch
+from lowland.common.data.catalog import read_catalog
+from lowland.recipes import load_recipe
+from lowland.registry import TRAINERS
+
+SHORTEST_SAMPLE = 0.5  # seconds
+
+
+class Footprint(NamedTuple):
+    flops: float
+    tensor_bytes: int
+    """The most that a step holds, beyond what is kept between steps."""
+    process_bytes: int
+    share_waiting: float
+
+
+class Contender:
+    def __init__(self, arguments: list[str], baseline: Callable[[nn.Module], Callable[[Batch], None]] | None) -> None:
+        """Our step for the recipe in `arguments`, or `baseline` on that recipe's model and batches."""
+        recipe, self.device = load_recipe(*arguments), hardware.best_device()
+        settings, sft = recipe.settings, recipe.method.refiner
+        trainer = TRAINERS[settings.task](settings, recipe.method, read_catalog(settings.data))
+        step, batches = assemble(trainer, self.device)
+        self.batches = batches.load(range(settings.steps), self.device, int(step.settings.workers))
+        self.period = sft.every if sft else 1
+        self.waiting = self.working = 0.0
+        torch.backends.cudnn.benchmark = True
+        if baseline:
+            self.update = baseline(step.network.model.to(memory_format=torch.contiguous_format))
+        else:
+            hardware.keep_freed_memory()
+            numbers = count()
+            self.update = lambda batch: step(batch, next(numbers))
+
+    def warm_up(self) -> float:
+        """The seconds of the first steps, which compile."""
+        seconds = self.time() * self.period
+        self.working = 0.0  # the wait stays in, because several steps' batches are made at once
+        return seconds
+
+    def time(self) -> float:
+        """Seconds a step. The wait for data is counted apart."""
+        started, waited, steps = time.perf_counter(), 0.0, 0
+        while steps % self.period or time.perf_counter() - started - waited < SHORTEST_SAMPLE:
+            asked = time.perf_counter()
+            batch = next(self.batches)
+            waited += time.perf_counter() - asked
+            self.update(batch)
+            steps += 1
+        wait_for(self.device)
+        seconds = time.perf_counter() - started - waited
+        self.waiting, self.working = self.waiting + waited, self.working + seconds
+        return seconds / steps
+
+    def footprint(self) -> Footprint:
+        process_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        batch = next(self.batches)
+        tensor_bytes = _peak_bytes(lambda: self.update(batch), self.device)
+        with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+            for _ in range(self.period):
+                self.update(batch)
+        share_waiting = self.waiting / (self.waiting + self.working)
+        return Footprint(counter.get_total_flops() / self.period, tensor_bytes, process_bytes, share_waiting)
+
+
+_in_this_process: list[Contender] = []
+
+
+def start(*arguments: Any) -> None:
+    _in_this_process.append(Contender(*arguments))
+
+
+def answer(question: str) -> Any:
+    return getattr(_in_this_process[0], question)()
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def _peak_bytes(work: Callable[[], None], device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        work()
+    events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
