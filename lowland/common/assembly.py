@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lowland.common.compilation import repays
+from lowland.common.compilation import Compiled, repays
 from lowland.common.data.batches import Batches
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.hardware import Precision
@@ -45,7 +45,9 @@ def assemble(trainer: Trainer, device: torch.device, team: Team = ALONE) -> tupl
         settings = settings.model_copy(update={"compile": not breaks_graph and repays(model, shape, images, device)})
 
     def network(model: nn.Module) -> Network:
-        return Network(model, cast(Precision, settings.precision), bool(settings.compile), spread)
+        holds_two_passes = method.regularizer is not None and method.regularizer.subsample == 1
+        compiled = Compiled(model, thrifty=holds_two_passes) if settings.compile else None
+        return Network(model, cast(Precision, settings.precision), compiled, spread)
 
     refiner = None
     if sft := method.refiner:

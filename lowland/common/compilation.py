@@ -33,9 +33,11 @@ def repays(model: nn.Module, image_shape: tuple[int, int, int], images: int, dev
 class Compiled(nn.Module):
     """A model, compiled for as long as that works."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, thrifty: bool) -> None:
+        """A `thrifty` one keeps fewer activations, and works out the cheap ones again in the backward pass."""
         super().__init__()
         self.model = model
+        self.thrifty = thrifty
         self.failed = False
         # With torch's own random kernels, a pass has the same dropout masks with a graph as without one.
         self._compiled = torch.compile(_logits, dynamic=False, options={"fallback_random": True})
@@ -50,6 +52,7 @@ class Compiled(nn.Module):
             try:
                 with torch._functorch.config.patch(
                     force_non_lazy_backward_lowering=True,  # so that it fails here, and not in the backward pass
+                    activation_memory_budget=0.7 if self.thrifty else 1.0,
                 ):
                     return self._compiled(self.model, images)
             except torch._dynamo.exc.TorchDynamoException as error:

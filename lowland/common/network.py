@@ -54,7 +54,7 @@ class Network:
         self,
         model: nn.Module,
         precision: Precision = "fp32",
-        compiled: bool = False,
+        compiled: Compiled | None = None,
         spread: Spread | None = None,
     ) -> None:
         self.model = model
@@ -68,7 +68,7 @@ class Network:
         self.size = sum(weight.numel() for weight in self.weights.values())
         self.precision = precision
         self.loss_scale = LossScale(dynamic=precision == "fp16").to(self.device)
-        self._call = Compiled(model).run if compiled else partial(functional_call, model)
+        self._call = compiled.run if compiled else partial(functional_call, model)
 
     def run(self, images: Tensor, offset: Tensor | None, update_statistics: bool, precision: Precision) -> Tensor:
         """Logits at the weights plus `offset`, in at least fp32."""

@@ -42,7 +42,7 @@ METHODS: dict[str, dict[str, tuple[Callable[..., Any], list[str]]]] = {
 DOMAINS = ["model.pretrained=false", "data.test_domain=a", "sft.targets=projected", "sft.train_on=all"]
 RECIPES = {
     "cuda": {"ssl": ["ssl/cifar10"], "domaingen": ["domaingen/pacs", *DOMAINS]},
-    "cpu": {"ssl": ["ssl/cifar10", "batch_size=16"], "domaingen": ["domaingen/pacs-cpu", "steps=5001", *DOMAINS]},
+    "cpu": {"ssl": ["ssl/cifar10", "batch_size=16"], "domaingen": ["domaingen/pacs-cpu", *DOMAINS]},
 }
 
 
@@ -84,7 +84,7 @@ def race_steps(task: str, recipe: list[str], overrides: list[str], rates: dict[s
         pools = {entry: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for entry in entries}
         for entry, pool in pools.items():
             shared = [word for word in recipe if entry.method == "sft" or not word.startswith("sft.")]
-            own = ["compile=false"] if entry.baseline else ["compile=true", *entry.form.split(), *overrides]
+            own = ["compile=false"] if entry.baseline else [*entry.form.split(), *overrides]
             words = [*shared, f"method={entry.method}", f"precision={entry.precision}", *own]
             pool.submit(contender.start, words, entry.baseline).result()
 
