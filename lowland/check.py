@@ -6,15 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import torch
 from rich.table import Column, Table
 
 from lowland.common import hardware
+from lowland.common.assembly import assemble
 from lowland.common.console import stdout
 from lowland.common.data.catalog import PARTS, Catalog, read_catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.split import Split, with_labels
 from lowland.common.errors import InputError
-from lowland.common.models import build_model
 from lowland.common.pictures import save_view_sheet
 from lowland.common.progress import progress
 from lowland.recipes import Recipe
@@ -39,8 +40,7 @@ def check(recipe: Recipe, picture: Path) -> None:
     duplicates = _duplicates(catalog, split)
     _print_list("Held-out images that are also trained on", duplicates, LISTED_DUPLICATES)
 
-    _, preprocessing = build_model(settings.model, len(catalog.classes), catalog.channels, settings.data.image_size)
-    batch = trainer.batches(preprocessing)[0]
+    batch = assemble(trainer, torch.device("cpu"))[1][0]
     picture.parent.mkdir(parents=True, exist_ok=True)
     save_view_sheet(batch, catalog.classes, list(trainer.groups(split.labeled)), picture)
     stdout.print(f"Augmented samples: {picture}")

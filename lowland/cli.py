@@ -107,6 +107,16 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     export.add_argument("--format", choices=["onnx", "timm"], required=True)
     export.add_argument("--out", type=Path, required=True, metavar="PATH", help="a file for onnx, a folder for timm")
 
+    measure = command(_measure, "measure how flat the models of finished runs are")
+    measure.add_argument("runs", nargs="+", metavar="RUN", help="a finished run, or a folder with runs below it")
+    measure.add_argument("--format", choices=["text", "json"], default="text")
+    measure.add_argument("--images", type=_count, default=128, metavar="N", help="of each domain; default: %(default)s")
+    measure.add_argument("--probes", type=_count, default=16, metavar="N", help="random draws; default: %(default)s")
+    measure.add_argument(
+        "--pictures", type=Path, metavar="DIR", help="draw loss surfaces, and measures against the gap"
+    )
+    measure.add_argument("--trust-code", action="store_true", help="allow a run whose model is a module:function")
+
     # The command's own parser goes over the arguments again, because only it allows KEY=VALUE after an option.
     argv = sys.argv[1:] if argv is None else argv
     if not argv:
@@ -195,3 +205,10 @@ def _export(arguments: Namespace) -> None:
 
     export(load(arguments.folder, arguments.trust_code), arguments.format, arguments.out)
     print(arguments.out)
+
+
+def _measure(arguments: Namespace) -> None:
+    from lowland.measure import measure
+
+    options = arguments.images, arguments.probes, arguments.format, arguments.pictures, arguments.trust_code
+    print(measure(arguments.runs, *options))

@@ -1,18 +1,34 @@
 """Every trainer and method part by name, and how parts combine."""
 
 from lowland.common.errors import InputError, suggest
-from lowland.common.inconsistency import WorstOffset
 from lowland.common.method import Method
 from lowland.common.objective import Erm, Objective
 from lowland.common.refiner import Sft
 from lowland.common.regularizer import Iam
 from lowland.common.rules import Rule
+from lowland.common.rules.asam import Asam
+from lowland.common.rules.fishersam import FisherSam
 from lowland.common.rules.iam_s import IamS
+from lowland.common.rules.ivon import Ivon
+from lowland.common.rules.sagm import Sagm
 from lowland.common.rules.sam import Sam
+from lowland.common.rules.sde import Sde
+from lowland.common.rules.vgd import Vgd
 from lowland.common.settings import Part
+from lowland.common.swad import Swad
 from lowland.common.trainer import Trainer
+from lowland.domaingen.objectives.coral import Coral
+from lowland.domaingen.objectives.groupdro import GroupDro
+from lowland.domaingen.objectives.irm import Irm
+from lowland.domaingen.objectives.mixup import Mixup
+from lowland.domaingen.objectives.mmd import Mmd
+from lowland.domaingen.objectives.vrex import Vrex
 from lowland.domaingen.trainer import DomainTrainer
 from lowland.ssl.fixmatch import FixMatch
+from lowland.ssl.flexmatch import FlexMatch
+from lowland.ssl.freematch import FreeMatch
+from lowland.ssl.simclr import SimClr
+from lowland.ssl.softmatch import SoftMatch
 from lowland.ssl.trainer import SslTrainer
 
 TRAINERS: dict[str, type[Trainer]] = {"ssl": SslTrainer, "domaingen": DomainTrainer}
@@ -20,14 +36,37 @@ TRAINERS: dict[str, type[Trainer]] = {"ssl": SslTrainer, "domaingen": DomainTrai
 PARTS: dict[str, type[Part]] = {
     "erm": Erm,
     "fixmatch": FixMatch,
+    "flexmatch": FlexMatch,
+    "freematch": FreeMatch,
+    "softmatch": SoftMatch,
+    "simclr": SimClr,
+    "coral": Coral,
+    "mmd": Mmd,
+    "groupdro": GroupDro,
+    "irm": Irm,
+    "vrex": Vrex,
+    "mixup": Mixup,
     "sam": Sam,
+    "asam": Asam,
+    "fishersam": FisherSam,
+    "sagm": Sagm,
     "iam-s": IamS,
+    "vgd": Vgd,
+    "ivon": Ivon,
+    "sde": Sde,
     "iam": Iam,
     "sft": Sft,
+    "swad": Swad,
 }
 
 # A method has at most one part of each kind. The names are the fields of `Method`.
-KINDS: dict[str, type[Part]] = {"objective": Objective, "rule": Rule, "regularizer": Iam, "refiner": Sft}
+KINDS: dict[str, type[Part]] = {
+    "objective": Objective,
+    "rule": Rule,
+    "regularizer": Iam,
+    "refiner": Sft,
+    "averaging": Swad,
+}
 
 
 def kind_of(name: str) -> str:
@@ -51,13 +90,4 @@ def parts_of(method: str) -> list[str]:
 
 
 def combine(parts: dict[str, Part]) -> Method:
-    """The method of these parts, if together they have a meaning."""
-    method = Method(**{kind_of(name): part for name, part in parts.items()})  # type: ignore[arg-type]
-    iam, rule = method.regularizer, method.rule
-    if iam and isinstance(rule, WorstOffset) and (iam.carry or iam.search != rule.search):
-        raise InputError(
-            "iam and iam-s share one δ. Give both the same rho, steps, noise and subsample, and set iam.carry=false."
-        )
-    if method.refiner and method.refiner.train_on == "one" and method.objective.uses_unlabeled:
-        raise InputError("An objective that uses unlabeled images needs every domain's batch. Set sft.train_on=all.")
-    return method
+    return Method(**{kind_of(name): part for name, part in parts.items()})  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ from lowland.common.assembly import assemble
 from lowland.common.data.batches import Batch
 from lowland.common.data.catalog import read_catalog
 from lowland.common.inconsistency import Probe
-from lowland.common.network import Network
+from lowland.common.network import Manner, Network
 from lowland.common.passes import Pass
 from lowland.common.refiner import sharpness
 from lowland.common.regularizer import Iam
@@ -30,7 +30,7 @@ from lowland.registry import TRAINERS
 
 def measure(network: Network, in_fp32: bool, iam: Iam, batch: Batch, seed: int) -> dict[str, Tensor]:
     while True:  # until fp16's loss scale has settled
-        probe = Probe(Pass(network, batch.labeled + batch.weak, seed, update_statistics=False, in_fp32=in_fp32), seed)
+        probe = Probe(Pass(network, batch.labeled + batch.weak, seed, False, Manner(in_fp32)), seed)
         inconsistency = probe.inconsistency(iam)
         labeled = Pass(network, batch.labeled[:1], seed, update_statistics=False)
         one_hot = torch.zeros_like(labeled.constant).scatter(1, batch.labels[: len(labeled.constant), None], 1)

@@ -3,6 +3,7 @@
 import json
 import socket
 from copy import deepcopy
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -14,7 +15,9 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lowland.common.assembly import assemble
+from lowland.common.context import Context, Counts, Memory
 from lowland.common.data.catalog import read_catalog
+from lowland.common.errors import InputError
 from lowland.common.step import Step
 from lowland.recipes import load_recipe
 from lowland.registry import KINDS, PARTS, TRAINERS, kind_of, parts_of
@@ -34,6 +37,17 @@ TINY = (
     "data.unlabeled_ratio=2",
     "model.name=tests.helpers:noisy_net",
 )
+# What lets a part show all that it does within a few steps.
+AT_ONCE = {
+    "fixmatch": ["fixmatch.threshold=0.16"],
+    "flexmatch": ["flexmatch.threshold=0.14"],
+    "freematch": ["freematch.momentum=0.5"],
+    "softmatch": ["softmatch.momentum=0.5"],
+    "irm": ["irm.from_step=2", "irm.weight=3"],
+    "vrex": ["vrex.from_step=2"],
+    "ivon": ["ivon.samples=1000", "ivon.beta2=0.999"],
+    "swad": ["swad.opens_after=1", "data.val=0.05"],
+}
 
 
 def noisy_net(num_classes, in_chans):
@@ -63,23 +77,39 @@ def plain_net(num_classes, in_chans):
     )
 
 
-def every_method():
-    """Each combination of parts that the registry offers, once."""
+def is_valid(task, method):
+    try:
+        load_recipe(f"{task}/digits", f"method={method}")
+    except InputError:
+        return False
+    return True
+
+
+@cache
+def every_method(task):
+    """Each valid combination of parts that the registry offers, once."""
     choices = [[name for name in PARTS if kind_of(name) == kind] + [None] * (kind != "objective") for kind in KINDS]
-    return sorted({"+".join(parts_of("+".join(filter(None, parts)))) for parts in product(*choices)})
+    methods = {"+".join(parts_of("+".join(filter(None, parts)))) for parts in product(*choices)}
+    return sorted(method for method in methods if is_valid(task, method))
 
 
 def tiny(task, method, *overrides):
     """The arguments of a run that takes a moment, in which some pseudo-labels are accepted and some not."""
     few_labels = ["data.labels=20"] + ["data.test_domain=75"] * (task == "domaingen")
-    threshold = ["fixmatch.threshold=0.16"] * ("fixmatch" in method)
-    return f"{task}/digits", *TINY, f"method={method}", *few_labels, *threshold, *overrides
+    own = [override for name, listed in AT_ONCE.items() if name in method.split("+") for override in listed]
+    return f"{task}/digits", *TINY, f"method={method}", *few_labels, *own, *overrides
 
 
-def make_trainer(*arguments, catalog=None):
+def context_for(classes, step=0, memory=None, labeled=1, unlabeled=1):
+    return Context(
+        step, step, Memory(CPU) if memory is None else memory, Counts(classes, labeled, unlabeled, unlabeled)
+    )
+
+
+def make_trainer(*arguments, catalog=None, split=None):
     recipe = load_recipe(*arguments)
     catalog = catalog or read_catalog(recipe.settings.data)
-    return TRAINERS[recipe.settings.task](recipe.settings, recipe.method, catalog)
+    return TRAINERS[recipe.settings.task](recipe.settings, recipe.method, catalog, split)
 
 
 def make_step(*arguments, device=CPU, count=1):

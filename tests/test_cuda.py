@@ -8,10 +8,11 @@ import torch
 import lowland
 from lowland.common.assembly import assemble
 from lowland.common.team import ALONE
+from lowland.registry import PARTS
 from tests.common.test_synced_batchnorm import check_batchnorm
 from tests.helpers import (
+    CHEAP,
     PLAIN,
-    every_method,
     fail_before,
     free_port,
     make_step,
@@ -25,17 +26,20 @@ from tests.helpers import (
 pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda", 0)
 EVERYTHING = "fixmatch+iam+sft"
+CASES = [("domaingen", name, ()) for name in PARTS] + [("ssl", EVERYTHING, ()), ("ssl", EVERYTHING, CHEAP)]
+CASES += [("ssl", "vgd", ["vgd.degrees=5"])]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("method", every_method())
-def test_a_step_and_its_batch_never_wait_for_the_device(method, precision):
-    step, batches = assemble(make_trainer(*tiny("ssl", method, f"precision={precision}")), GPU)
-    loaded = batches.load(range(2), GPU, workers=0)
+@pytest.mark.parametrize(("task", "method", "overrides"), CASES)
+def test_a_step_and_its_batch_never_wait_for_the_device(task, method, overrides, precision):
+    step, batches = assemble(make_trainer(*tiny(task, method, *overrides, f"precision={precision}")), GPU)
+    loaded = batches.load(range(20), GPU, workers=0)
     step(next(loaded), 0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        step(next(loaded), 1)
+        for index, batch in enumerate(loaded, 1):
+            step(batch, index)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not step.diverged()
@@ -47,6 +51,20 @@ def test_dropout_masks_are_replayed(precision, compiled):
     step, (batch,) = make_step(*arguments, device=GPU)
     step(batch, 0)
     assert step.meter.read()["inconsistency/S"] == pytest.approx(0, abs=1e-7 if compiled else 0)
+
+
+def test_the_views_are_the_cpus():
+    arguments = tiny("ssl", "fixmatch", "data.image_size=32", "batch_size=64")
+    here, there = (make_step(*arguments, device=device)[1][0].strong[0].cpu() for device in (GPU, torch.device("cpu")))
+    assert ((here - there).abs() > 0.01).float().mean() < 1e-3
+
+
+def test_a_run_is_tracked_and_measured(cli, tmp_path):
+    assert (
+        "left a measure out"
+        not in cli("train", *tiny("domaingen", "sft", "track_curvature=true"), "--out", tmp_path).err
+    )
+    assert "kipped" not in cli("measure", tmp_path, "--trust-code", "--pictures", tmp_path / "pictures").out
 
 
 def test_the_gradient_is_the_cpus():

@@ -7,7 +7,9 @@ import pytest
 import lowland
 from lowland.cli import _parse
 from lowland.recipes import files, load_recipe
+from lowland.registry import PARTS
 from scripts.recipe_keys import page
+from tests.helpers import TINY, log_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,7 +26,7 @@ def test_links_lead_somewhere():
 
 
 def commands():
-    text = "\n".join(path.read_text("utf-8") for path in PAGES).replace("\\\n", " ")
+    text = "\n".join(path.read_text("utf-8") for path in PAGES if path.stem != "new-objective").replace("\\\n", " ")
     return re.findall(r"^(?:lowland|scripts/run) (\w[^#>\n]*)", text, re.MULTILINE)
 
 
@@ -40,3 +42,17 @@ def test_the_python_page_covers_the_public_api():
     assert set(re.findall(r"lowland\.([a-z_]+)\(", (ROOT / "docs/python.md").read_text("utf-8"))) == set(
         lowland.__all__
     )
+
+
+def test_the_new_objective_of_the_tutorial_passes_its_test_and_trains(cli, tmp_path, monkeypatch):
+    text, names = (ROOT / "docs/new-objective.md").read_text("utf-8"), {}
+    objective, registration, its_test = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    exec(objective, names)
+    for name, part in eval(f"{{{registration.splitlines()[-1]}}}", names).items():
+        monkeypatch.setitem(PARTS, name, part)
+    exec(its_test, names)
+    next(value for name, value in names.items() if name.startswith("test_"))()
+    for index, command in enumerate(re.findall(r"^lowland (train .*)", text, re.MULTILINE)):
+        cli(*shlex.split(command), *TINY, "--out", tmp_path / str(index))
+        assert log_of(tmp_path / str(index))[-1]["loss/entropy"] > 0
+    assert index == 1

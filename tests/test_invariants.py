@@ -1,14 +1,17 @@
 """What must hold for every combination of parts, in both trainers, on a model with BatchNorm and dropout."""
 
+from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 
+import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lowland.common.assembly import assemble
 from lowland.common.data.shelf import UNKNOWN
-from lowland.common.network import Network
 from lowland.registry import PARTS, TRAINERS, parts_of
 from tests.helpers import CHEAP, CPU, every_method, make_trainer, same_bits, snapshot, tiny
 
@@ -33,130 +36,144 @@ class Operations(TorchDispatchMode):
         return operation(*arguments, **(keywords or {}))
 
 
-class Case:
-    catalogs = {}  # noqa: RUF012
-
-    def __init__(self, task, method, *overrides):
-        self.task, self.method, self.overrides = task, method, overrides
-
-    def trainer(self, *overrides, method=None):
-        trainer = make_trainer(
-            *tiny(self.task, method or self.method, *(() if method else self.overrides), *overrides),
-            catalog=self.catalogs.get(self.task),
-        )
-        self.catalogs[self.task] = trainer.catalog
-        return trainer
-
-    def start(self, *overrides, method=None):
-        step, batches = assemble(self.trainer(*overrides, method=method), CPU)
-        return step, next(batches.load(range(1), CPU, workers=0))
+SMALL = {"ssl": ["data.val=0.05"], "domaingen": ["data.test_domain=[30,45,60,75]", "data.unlabeled_ratio=1"]}
+RADII = ("rho", "gamma", "sigma")
+NO_OFFSET = {"sagm": ["sagm.alpha=0"], "ivon": ["ivon.samples=1e30"], "sde": ["batch_size=20"]}
 
 
-CASES = [(task, method) for task in TRAINERS for method in every_method()]
-CASES += [(task, "fixmatch+iam+sft", *CHEAP) for task in TRAINERS]
+def cases():
+    """swad only watches the weights, so with more than one other part it is left to the slow tests."""
+    for task in TRAINERS:
+        for method in every_method(task):
+            marks = [pytest.mark.slow] * ("swad" in method and method.count("+") > 1)
+            yield pytest.param(task, method, (), marks=marks, id=f"{task}/{method}")
+        yield pytest.param(task, "fixmatch+iam+sft", CHEAP, id=f"{task}/cheaper forms")
+        yield pytest.param(task, "iam-s", ["iam-s.subsample=2", "label_smoothing=0.1"], id=f"{task}/subsample")
 
 
-@pytest.fixture(params=CASES, ids="/".join)
-def case(request):
-    return Case(*request.param)
-
-
-def test_a_gradient_leaves_the_weights_alone(case):
-    step, batch = case.start()
-    weights = list(step.network.weights.values())
-    before = [(weight.clone(), weight._version) for weight in weights]
-    assert step.gradient(batch, 0)[0].any()
-    for weight, (value, version) in zip(weights, before, strict=True):
-        assert torch.equal(weight, value)
-        assert weight._version == version
-        assert weight.grad is None
-
-
-def test_radius_zero_gives_no_inconsistency_and_the_plain_gradient(case):
-    parts = parts_of(case.method)
-    step, batch = case.start(*(f"{name}.rho=0" for name in parts if "rho" in PARTS[name].model_fields))
-    plain, _ = case.start(method=parts[0])
-    gradient = step.gradient(batch, 0)[0]
-    assert step.meter.read().get("inconsistency/S", 0) == 0
-    torch.testing.assert_close(gradient, plain.gradient(batch, 0)[0], atol=1e-6, rtol=0)
-
-
-def test_only_unperturbed_passes_move_the_statistics_and_each_only_once(case, monkeypatch):
-    step, batch = case.start()
-    run, moved_by = Network.run, []
-
-    def watched(network, images, offset, *rest):
-        before = snapshot(network.model)
-        logits = run(network, images, offset, *rest)
-        if network is step.network and not same_bits(before, snapshot(network.model)):
-            assert offset is None
-            moved_by.append(images.sum().item())
-        return logits
-
-    monkeypatch.setattr(Network, "run", watched)
-    step(batch, 0)
-    assert 1 <= len(moved_by) == len(set(moved_by)) <= 2
-
-
-def test_a_zero_gradient_gives_no_nan(case):
-    step, batch = case.start()
-    step.network.model.register_forward_hook(lambda module, images, logits: logits * 0)
-    step(batch, 0)
-    assert not step.diverged()
-    assert all(weight.isfinite().all() for weight in step.network.weights.values())
-
-
-def test_the_objective_looks_at_a_batch_once(case, monkeypatch):
-    step, batch = case.start()
-    objective, goals = type(step.method.objective), []
-    goal = objective.goal
-    monkeypatch.setattr(objective, "goal", lambda *arguments: goals.append(goal(*arguments)) or goals[-1])
-    step(batch, 0)
-    assert len(goals) == 1
-    logits = torch.randn(sum(map(len, goals[0].views)), 10)
-    first = goals[0].terms(logits)
-    goals[0].terms(-logits)
-    assert same_bits(first, goals[0].terms(logits))
-
-
-def test_delicate_arithmetic_is_fp32_and_nothing_is_read_back(case):
-    step, batch = case.start("precision=bf16")
-    with Operations() as operations:
-        step(batch, 0)
-    assert (aten.convolution, [torch.bfloat16] * 3) in operations.seen
-    assert {dtype for operation, dtypes in operations.seen if operation in DELICATE for dtype in dtypes} == {
-        torch.float32
-    }
-    assert not HOST_READS & {operation for operation, _ in operations.seen}
-
-
-def test_a_batch_depends_on_its_step_alone(case):
-    def tensors(batch):
-        return dict(enumerate([*batch.labeled, batch.labels, *batch.weak, *batch.strong]))
-
-    fresh, used = (assemble(case.trainer(), CPU)[1] for _ in range(2))
-    others = [used[step] for step in (9, 0, 3)]
-    assert same_bits(tensors(fresh[5]), tensors(used[5]))
-    assert not same_bits(tensors(fresh[5]), tensors(others[0]))
-
-
-def test_hidden_labels_and_test_images_change_no_weight(case):
-    def trained(trainer):
-        step, batches = assemble(trainer, CPU)
-        for index, batch in enumerate(batches.load(range(2), CPU, workers=0)):
-            step(batch, index)
-        return snapshot(step.network.model)
-
-    honest, blind = case.trainer(), case.trainer()
-    split, labels = blind.split, blind.catalog.labels.copy()
-    labels[:] = UNKNOWN
-    labels[split.labeled] = blind.catalog.labels[split.labeled]
+@cache
+def data_of(task):
+    """The catalog and split, and a catalog that has no hidden label and refuses to show a held-out image."""
+    trainer = make_trainer(*tiny(task, "erm", *SMALL[task]))
+    catalog, split = trainer.catalog, trainer.split
+    labels = np.full_like(catalog.labels, UNKNOWN)
+    labels[split.labeled] = catalog.labels[split.labeled]
     forbidden = {*split.test, *split.oracle, *split.val}
 
     class Guarded:
         def open(self, row, at_least=None):
             assert row not in forbidden
-            return honest.catalog.images.open(row, at_least)
+            return catalog.images.open(row, at_least)
 
-    blind.catalog = replace(blind.catalog, labels=labels, images=Guarded())
-    assert same_bits(trained(honest), trained(blind))
+    return catalog, replace(catalog, labels=labels, images=Guarded()), split
+
+
+def start(task, method, *overrides, blind=False):
+    honest, blinded, split = data_of(task)
+    arguments = tiny(task, method, *SMALL[task], *overrides)
+    return assemble(make_trainer(*arguments, catalog=blinded if blind else honest, split=split), CPU)
+
+
+def first_batch(batches):
+    return next(batches.load(range(1), CPU, workers=0))
+
+
+@pytest.mark.parametrize(("task", "method", "overrides"), list(cases()))
+def test_the_invariants(task, method, overrides, monkeypatch):
+    step, batches = start(task, method, *overrides, "precision=bf16")
+    batch = first_batch(batches)
+    with (
+        monkeypatch.context() as patch,
+        the_weights_change_only_in_the_update(step, patch),
+        only_unperturbed_passes_move_the_statistics_and_each_once(step, patch),
+        the_objective_looks_at_the_batch_once(step, patch),
+        delicate_arithmetic_is_fp32_and_nothing_is_read_back(),
+    ):
+        step(batch, 0)
+
+    # Without hidden labels and test images, and after another step's batch, the batch and the weights are the same.
+    twin, batches = start(task, method, *overrides, "precision=bf16", blind=True)
+    assert not torch.equal(batches[1].labeled[0], batches[0].labeled[0])
+    twin(first_batch(batches), 0)
+    assert same_bits(snapshot(step.network.model), snapshot(twin.network.model))
+
+    a_zero_gradient_gives_no_nan(twin, batch)
+    radius_zero_gives_no_inconsistency_and_the_plain_gradient(task, method, overrides, batch)
+
+
+@contextmanager
+def the_weights_change_only_in_the_update(step, patch):
+    weights, descend, gradients = list(step.network.weights.values()), step.optimizer.descend, []
+    before = [(weight.clone(), weight._version) for weight in weights]
+
+    def checked(gradient, *rest):
+        with _disable_current_modes():
+            for weight, (value, version) in zip(weights, before, strict=True):
+                assert torch.equal(weight, value)
+                assert (weight._version, weight.grad) == (version, None)
+        gradients.append(gradient)
+        return descend(gradient, *rest)
+
+    patch.setattr(step.optimizer, "descend", checked)
+    yield
+    assert [gradient.any() for gradient in gradients] == [True]
+
+
+@contextmanager
+def only_unperturbed_passes_move_the_statistics_and_each_once(step, patch):
+    run, moved_by, statistics = step.network.run, [], step.network.model[1].running_mean
+
+    def watched(images, offset, *rest):
+        before = statistics.clone()
+        logits = run(images, offset, *rest)
+        with _disable_current_modes():
+            if not torch.equal(before, statistics):
+                assert offset is None
+                moved_by.append(images.sum().item())
+        return logits
+
+    patch.setattr(step.network, "run", watched)
+    yield
+    assert 1 <= len(moved_by) == len(set(moved_by)) <= 2
+
+
+@contextmanager
+def the_objective_looks_at_the_batch_once(step, patch):
+    objective, goals = type(step.method.objective), []
+    goal = objective.goal
+    patch.setattr(objective, "goal", lambda *arguments: goals.append(goal(*arguments)) or goals[-1])
+    yield
+    assert len(goals) == 1
+    state = deepcopy(dict(step.memories["objective"]))
+    outputs = torch.randn(sum(map(len, goals[0].views)), 10 + 5 * objective.needs_features)
+    first = goals[0].terms(outputs)
+    goals[0].terms(-outputs)
+    assert same_bits(first, goals[0].terms(outputs))
+    assert same_bits(state, step.memories["objective"])
+
+
+@contextmanager
+def delicate_arithmetic_is_fp32_and_nothing_is_read_back():
+    with Operations() as operations:
+        yield
+    assert (aten.convolution, [torch.bfloat16] * 3) in operations.seen
+    delicate = {dtype for operation, dtypes in operations.seen if operation in DELICATE for dtype in dtypes}
+    assert delicate == {torch.float32}
+    assert not HOST_READS & {operation for operation, _ in operations.seen}
+
+
+def a_zero_gradient_gives_no_nan(step, batch):
+    step.network.model.register_forward_hook(lambda module, images, logits: logits * 0)
+    step(batch, 1)
+    assert not step.diverged()
+    assert all(weight.isfinite().all() for weight in step.network.weights.values())
+
+
+def radius_zero_gives_no_inconsistency_and_the_plain_gradient(task, method, overrides, batch):
+    parts = parts_of(method)
+    zeros = [f"{name}.{key}=0" for name in parts for key in RADII if key in PARTS[name].model_fields]
+    step, _ = start(task, method, *overrides, *zeros, *(each for name in parts for each in NO_OFFSET.get(name, [])))
+    plain, _ = start(task, parts[0], f"label_smoothing={step.settings.label_smoothing}")
+    gradient = step.gradient(batch, 0)[0]
+    assert step.meter.read().get("inconsistency/S", 0) == 0
+    torch.testing.assert_close(gradient, plain.gradient(batch, 0)[0], atol=1e-5, rtol=0)

@@ -12,6 +12,7 @@ import lowland
 from lowland.common.step import Step
 from lowland.common.team import joined_team
 from lowland.launch import launch
+from lowland.registry import PARTS
 from tests.common.test_synced_batchnorm import check_batchnorm
 from tests.helpers import CHEAP, CPU, PLAIN, free_port, log_of, same_bits, snapshot, tiny, weights_of
 
@@ -23,6 +24,7 @@ SGD = (
     "log_every=10",
     "checkpoint_every=10",
 )
+BRIEF = ("steps=5", "data.test_domain=[45,60,75]", "data.val=0.02", "evaluate_every=5")
 SAME_AS_ALONE = {
     "fixmatch+iam": tiny("ssl", "fixmatch+iam", *SGD, PLAIN, "fixmatch.threshold=0.13", "data.val=0.0125"),
     "sam": tiny("domaingen", "sam", *SGD, PLAIN),
@@ -32,7 +34,8 @@ SAME_AS_ALONE = {
         "ssl", "fixmatch+iam+sft", *SGD, "model.name=tests.test_processes:smooth_net", "sync_batchnorm=true"
     ),
 }
-LOCAL = tiny("ssl", "sam", *SGD, PLAIN, "perturbation=local")
+SAME_AS_ALONE |= {name: tiny("domaingen", name, *SGD, PLAIN, *BRIEF) for name in PARTS if name not in SAME_AS_ALONE}
+LOCAL = tiny("ssl", "sagm", *SGD, PLAIN, "perturbation=local")
 WITH_BATCHNORM = tiny("domaingen", "fixmatch+iam+sft", "perturbation=local", "micro_batch=1", "evaluate_every=4")
 
 

@@ -9,7 +9,18 @@ import yaml
 import lowland
 from lowland.common.errors import InputError
 from lowland.common.step import Step
-from tests.helpers import CHEAP, board_of, fail_before, log_of, same_bits, tiny, weights_of, write_images
+from lowland.registry import PARTS
+from tests.helpers import (
+    CHEAP,
+    board_of,
+    domain_folders,
+    fail_before,
+    log_of,
+    same_bits,
+    tiny,
+    weights_of,
+    write_images,
+)
 
 ARGUMENTS = tiny("ssl", "fixmatch+iam", "data.val=0.05")
 
@@ -101,6 +112,20 @@ def test_a_resumed_run_ends_on_the_same_bits_and_log(task, overrides, before_ste
     assert log_of(whole) == log_of(broken)
     assert [event.step for event in board_of(broken).Scalars("loss/total")] == [2, 4, 6, 7]
     assert len(board_of(broken).Images("views/weak")) == 1
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_each_part_resumes_exactly(part, tmp_path, monkeypatch):
+    source = write_images(tmp_path / "data", domain_folders(), count=10)
+    data = f"data.source={source}", "data.test_domain=sketch", "data.labels=8", "data.val=0.2"
+    arguments = tiny("domaingen", part, *data, "steps=6", "log_every=2", "checkpoint_every=3")
+    lowland.train(*arguments, out=tmp_path / "whole")
+    interrupt(monkeypatch, arguments, tmp_path / "broken", before_step=4)
+    lowland.train(*arguments, out=tmp_path / "broken")
+    assert log_of(tmp_path / "whole") == log_of(tmp_path / "broken")
+    last = [torch.load(tmp_path / run / "checkpoint.pt")["step"]["model"]["weights"] for run in ("whole", "broken")]
+    assert same_bits(*last)
+    assert same_bits(weights_of(tmp_path / "whole"), weights_of(tmp_path / "broken"))
 
 
 def test_data_may_move_between_resumes_but_not_change(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-# The built-in digits with 40 labels. About a minute on a CPU.
+# The built-in digits with 40 labels. Half a minute on a CPU.
 base: ssl/cifar10-cpu
 steps: 500
 batch_size: 16

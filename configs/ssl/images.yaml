@@ -1,7 +1,7 @@
 # Your own images, few of them labeled. Name them in data.source, and the rest in data.unlabeled.
 task: ssl
 method: fixmatch+iam
-steps: 400
+steps: 300
 batch_size: 16
 ema: 0.98
 log_every: 20
@@ -11,3 +11,4 @@ data: {image_size: 160, unlabeled_ratio: 3, test: 0.2}
 model: {name: resnet18.a1_in1k, pretrained: true, freeze_batchnorm: true}
 optimizer: {name: adamw, lr: 3e-4, weight_decay: 0.01, schedule: cosine, warmup: 20}
 fixmatch: {threshold: 0.7} # a run this short seldom gets as confident as 0.95
+iam: {rho: 0.01, carry: true, subsample: 8} # a pretrained ResNet feels a small radius, and these forms cost little

@@ -1,64 +1,102 @@
 """Builds the step and the batches that a trainer's settings ask for."""
 
+from pathlib import Path
 from typing import cast
 
 import numpy as np
 import torch
 from torch import nn
 
-from lowland.common.compilation import Compiled, repays
+from lowland.common.compilation import repays
+from lowland.common.context import Counts
 from lowland.common.data.batches import Batches
+from lowland.common.data.catalog import Catalog
 from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.errors import InputError
 from lowland.common.hardware import Precision
 from lowland.common.models import ModelSettings, build_model
+from lowland.common.models.head import find_head
 from lowland.common.network import Network, Spread
-from lowland.common.optimizer import Optimizer
+from lowland.common.objective import SelfSupervised
+from lowland.common.optimizer import TorchOptimizer
 from lowland.common.pseudo_label_watch import PseudoLabelWatch
 from lowland.common.randomness import seed_for, seeded
 from lowland.common.refiner import Refiner
 from lowland.common.rules.sam import Sam
+from lowland.common.run_folder import RunFolder
+from lowland.common.run_settings import RunSettings
 from lowland.common.step import Step
 from lowland.common.team import ALONE, Team
 from lowland.common.trainer import Trainer
 
 
 def assemble(trainer: Trainer, device: torch.device, team: Team = ALONE) -> tuple[Step, Batches]:
-    settings, method, catalog = trainer.settings.resolved(device), trainer.method, trainer.catalog
+    settings, method, catalog, split = trainer.settings.resolved(device), trainer.method, trainer.catalog, trainer.split
+    model, preprocessing = initial_model(settings, catalog)
+    head, objective = "", method.objective
+    if objective.needs_features or isinstance(objective, SelfSupervised):
+        head = find_head(model, preprocessing.shape, f"method={settings.method}")
+    if isinstance(objective, SelfSupervised):
+        with seeded(seed_for(settings.seed, "projector")):
+            model.set_submodule(head, objective.projector(model.get_parameter(f"{head}.weight").shape[1]))
+    model.to(device)
+
+    batches = trainer.batches(preprocessing, team)
     spread = Spread(
         team,
-        micro_batches=settings.micro_batches(team.size),
+        micro_batches=settings.micro_batches(team.size, min(stream.size for stream in batches.labeled)),
         local=settings.perturbation == "local",
         sync_batchnorm=bool(settings.sync_batchnorm) and team.size > 1,
     )
-
-    def build(purpose: str, model: ModelSettings, channels: int) -> tuple[nn.Module, Preprocessing]:
-        with seeded(seed_for(settings.seed, purpose)):
-            built, wants = build_model(model, len(catalog.classes), channels, settings.data.image_size)
-        return built.to(device), wants
-
-    model, preprocessing = build("model", settings.model, catalog.channels)
-    batches = trainer.batches(preprocessing, team)
     if settings.compile == "auto":
-        shape = preprocessing.channels, preprocessing.size, preprocessing.size
         images = settings.steps * batches.images_per_step // team.size
         breaks_graph = spread.sync_batchnorm and not settings.model.freeze_batchnorm
-        settings = settings.model_copy(update={"compile": not breaks_graph and repays(model, shape, images, device)})
+        worth_it = not breaks_graph and repays(model, preprocessing.shape, images, device)
+        settings = settings.model_copy(update={"compile": worth_it})
 
-    def network(model: nn.Module) -> Network:
-        holds_two_passes = method.regularizer is not None and method.regularizer.subsample == 1
-        compiled = Compiled(model, thrifty=holds_two_passes) if settings.compile else None
-        return Network(model, cast(Precision, settings.precision), compiled, spread)
+    def network(model: nn.Module, head: str = "") -> Network:
+        return Network(model, cast(Precision, settings.precision), bool(settings.compile), spread, head)
 
     refiner = None
     if sft := method.refiner:
         sam = method.rule if isinstance(method.rule, Sam) else Sam()
-        own = settings.model.named(sft.model)
-        optimizer = Optimizer(
-            network(build("refiner", own, preprocessing.channels)[0]), settings.optimizer, settings.steps
-        )
-        domains = list(trainer.groups(trainer.split.labeled))
-        refiner = Refiner(sft, sam.rho if sft.rho is None else sft.rho, optimizer, domains)
+        own, _ = initial_model(settings, catalog, "refiner", settings.model.named(sft.model), preprocessing.channels)
+        optimizer = TorchOptimizer(network(own.to(device)), settings.optimizer, settings.steps)
+        refiner = Refiner(sft, sam.rho if sft.rho is None else sft.rho, optimizer, list(trainer.groups(split.labeled)))
 
-    counts = np.bincount(catalog.labels[trainer.split.labeled])
-    watch = PseudoLabelWatch(torch.from_numpy(catalog.labels).to(device), catalog.classes, counts.max() / counts.sum())
-    return Step(settings, method, network(model), refiner, watch), batches
+    by_class = np.bincount(catalog.labels[split.labeled])
+    hidden_labels = torch.from_numpy(catalog.labels).to(device)
+    watch = PseudoLabelWatch(hidden_labels, catalog.classes, by_class.max() / by_class.sum())
+    counts = Counts(len(catalog.classes), len(split.labeled), len(split.unlabeled), len(catalog.labels))
+    return Step(settings, method, counts, network(model, head), refiner, watch), batches
+
+
+def initial_model(
+    settings: RunSettings,
+    catalog: Catalog,
+    purpose: str = "model",
+    other: ModelSettings | None = None,
+    channels: int | None = None,
+) -> tuple[nn.Module, Preprocessing]:
+    """The recipe's model, or an `other`, as it is before the first step."""
+    wanted = other or settings.model
+    with seeded(seed_for(settings.seed, purpose)):
+        model, wants = build_model(wanted, len(catalog.classes), channels or catalog.channels, settings.data.image_size)
+    if wanted.start_from:
+        _take_encoder(model, find_head(model, wants.shape, "model.start_from"), RunFolder(Path(wanted.start_from)))
+    return model, wants
+
+
+def _take_encoder(model: nn.Module, head: str, run: RunFolder) -> None:
+    run.require_model()
+    stored, own = (
+        {name: tensor for name, tensor in state.items() if not name.startswith(f"{head}.")}
+        for state in (run.read_model()[0], model.state_dict())
+    )
+    for name in own | stored:
+        if name not in own or name not in stored or own[name].shape != stored[name].shape:
+            raise InputError(
+                f"model.start_from: the model of {run.path} differs from this one at '{name}'. "
+                "Give both the same model.name, and images with as many channels."
+            )
+    model.load_state_dict(stored, strict=False)

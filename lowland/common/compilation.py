@@ -1,5 +1,7 @@
 """`torch.compile`: whether a run repays it, and what happens when it fails."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from lowland.common.models import evaluating
 
 # Compiling takes time for each layer, and then saves time for each value that a layer writes.
 VALUES_A_LAYER_TO_REPAY = {"cpu": 1e9, "cuda": 1e11}
+THRIFTY_BUDGET = 0.7  # enough to keep what convolutions put out, but not what normalization makes of it
 
 
 def repays(model: nn.Module, image_shape: tuple[int, int, int], images: int, device: torch.device) -> bool:
@@ -33,33 +36,34 @@ def repays(model: nn.Module, image_shape: tuple[int, int, int], images: int, dev
 class Compiled(nn.Module):
     """A model, compiled for as long as that works."""
 
-    def __init__(self, model: nn.Module, thrifty: bool) -> None:
-        """A `thrifty` one keeps fewer activations, and works out the cheap ones again in the backward pass."""
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self.thrifty = thrifty
         self.failed = False
-        # With torch's own random kernels, a pass has the same dropout masks with a graph as without one.
-        self._compiled = torch.compile(_logits, dynamic=False, options={"fallback_random": True})
 
-    def run(self, tensors: dict[str, Tensor], images: Tensor) -> Tensor:
+    def run(self, tensors: dict[str, Tensor], images: Tensor, thrifty: bool) -> Tensor:
         """As `functional_call`. All weights go in as plain tensors, so one graph serves clean and perturbed passes."""
         weights = {name: w.view_as(w) for name, w in self.model.named_parameters() if name not in tensors}
-        return functional_call(self, {f"model.{name}": each for name, each in (weights | tensors).items()}, images)
+        renamed = {f"model.{name}": tensor for name, tensor in (weights | tensors).items()}
+        return functional_call(self, renamed, (images, thrifty))
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, thrifty: bool) -> Tensor:
         if not self.failed:
             try:
                 with torch._functorch.config.patch(
                     force_non_lazy_backward_lowering=True,  # so that it fails here, and not in the backward pass
-                    activation_memory_budget=0.7 if self.thrifty else 1.0,
+                    activation_memory_budget=THRIFTY_BUDGET if thrifty else 1.0,
                 ):
-                    return self._compiled(self.model, images)
+                    return _graphs(thrifty)(self.model, images)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.failed = True
                 warn(f"Compiling failed, so the run goes on without it. ({str(error).strip().splitlines()[0]:.200})")
         return self.model(images)
 
 
-def _logits(model: nn.Module, images: Tensor) -> Tensor:
-    return model(images)
+@cache
+def _graphs(thrifty: bool) -> Callable[[nn.Module, Tensor], Tensor]:
+    # Two functions, because torch keeps graphs by their code. With its own random kernels, a pass has the same
+    # dropout masks in every graph.
+    functions = (lambda model, images: model(images)), (lambda model, images: model(images))
+    return torch.compile(functions[thrifty], dynamic=False, options={"fallback_random": True})

@@ -1,6 +1,6 @@
 """Scores models on rows of the catalog."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +39,21 @@ class PlainViews:
             yield self.preprocessing.inputs(pixels, device)
 
 
+def outputs(
+    function: Callable[[Tensor], Tensor], views: PlainViews, rows: Rows, device: torch.device, workers: int
+) -> Tensor:
+    """`function` of the images in `rows`, which must not be empty.
+
+    It runs in fp32 whatever the training precision, so that the saved model scores what the log says.
+    """
+    chunks = []
+    with torch.no_grad(), progress("evaluating", len(rows), "images") as bar:
+        for images in views.load(rows, device, workers):
+            chunks.append(function(images))
+            bar.advance(len(images))
+    return torch.cat(chunks).cpu()
+
+
 def confusions(
     models: list[nn.Module],
     catalog: Catalog,
@@ -47,22 +62,21 @@ def confusions(
     workers: int,
     team: Team = ALONE,
 ) -> list[dict[str, Tensor]]:
-    """For each model and set, the counts of [true class, predicted class].
-
-    They are taken in fp32 whatever the training precision, so that the saved model scores what the log says.
-    """
+    """For each model and set, the counts of [true class, predicted class]."""
     if not sets:
         return [{} for _ in models]
     device = next(models[0].parameters()).device
     own = {name: rows[team.share(len(rows))] for name, rows in sets.items()}
     rows = np.concatenate(list(own.values()))
-    chunks = [torch.empty(len(models), 0, dtype=torch.long, device=device)]
-    with evaluating(models), progress("evaluating", len(rows), "images") as bar:
-        for images in PlainViews(catalog.images, preprocessing).load(rows, device, workers):
-            chunks.append(torch.stack([model(images).argmax(1) for model in models]))
-            bar.advance(len(images))
-    count = len(catalog.classes)
-    cells = torch.from_numpy(catalog.labels[rows]) * count + torch.cat(chunks, dim=1).cpu()
+
+    def guesses(images: Tensor) -> Tensor:
+        return torch.stack([model(images).argmax(1) for model in models], dim=1)
+
+    count, cells = len(catalog.classes), torch.empty(len(models), 0, dtype=torch.long)
+    if len(rows):
+        with evaluating(models):
+            guessed = outputs(guesses, PlainViews(catalog.images, preprocessing), rows, device, workers)
+        cells = torch.from_numpy(catalog.labels[rows]) * count + guessed.T
     return [
         {
             name: team.add_up(piece.bincount(minlength=count**2)).view(count, count)
@@ -70,3 +84,13 @@ def confusions(
         }
         for of_model in cells
     ]
+
+
+def shared_outputs(model: nn.Module, views: PlainViews, rows: Rows, workers: int, team: Team) -> Tensor:
+    """The model's outputs for all of `rows`, on the CPU. Each process works out its share."""
+    device, share = next(model.parameters()).device, team.share(len(rows))
+    with evaluating([model]):
+        own = outputs(model, views, rows[share] if share else rows[:1], device, workers)
+    whole = own.new_zeros(len(rows), own.shape[1])
+    whole[share.start : share.stop] = own[: len(share)]
+    return team.add_up(whole)

@@ -1,6 +1,7 @@
 """Local inconsistency (Kim, Kim and Lee, arXiv 2605.31324): S = max over ‖δ‖ ≤ ρ of mean KL(f(θ) ‖ f(θ + δ))."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated
 
@@ -48,10 +49,14 @@ def mean_kl(logits: Tensor, other: Tensor) -> Tensor:
 class Probe:
     """Finds δ for one pass, once, whichever parts ask for it."""
 
-    def __init__(self, clean: Pass, seed: int) -> None:
+    def __init__(self, clean: Pass, seed: int, predictions: Callable[[Tensor], Tensor] = lambda logits: logits) -> None:
         self.clean = clean
         self.seed = seed
+        self.predictions = predictions
         self._found: dict[tuple[float, ...], Tensor] = {}
+
+    def divergence(self, clean: Tensor, perturbed: Tensor) -> Tensor:
+        return mean_kl(self.predictions(clean), self.predictions(perturbed))
 
     def worst_offset(self, settings: WorstOffset) -> Tensor:
         """δ by power iteration: near zero, the KL's gradient is the Fisher matrix times δ."""
@@ -59,14 +64,14 @@ class Probe:
             clean = self.clean
             offset = clean.noise(self.seed) * (settings.noise / math.sqrt(clean.network.size))
             for _ in range(settings.steps):
-                offset = settings.rho * unit(clean.slope(partial(mean_kl, clean.constant), offset))
+                offset = settings.rho * unit(clean.slope(partial(self.divergence, clean.constant), offset))
             self._found[settings.search] = offset
         return self._found[settings.search]
 
     def inconsistency(self, settings: WorstOffset) -> Tensor:
         """S. δ is a constant, and the gradient flows through both sides of the KL."""
         logits = self.clean.logits if torch.is_grad_enabled() else self.clean.constant
-        return mean_kl(logits, self.clean.at(self.worst_offset(settings)))
+        return self.divergence(logits, self.clean.at(self.worst_offset(settings)))
 
 
 def local_inconsistency(model: nn.Module, images: Tensor, rho: float = 0.1, steps: int = 1) -> Tensor:

@@ -39,12 +39,19 @@ class Loop:
         self.step, self.batches = assemble(trainer, device, team)
         self.settings = self.step.settings
         self.selection = Selection(trainer, self.step, self.batches.preprocessing, team)
+        self.curvature = None
+        if self.settings.track_curvature:
+            from lowland.common.curvature.watch import CurvatureWatch  # SciPy takes a second to import
+
+            self.curvature = CurvatureWatch(trainer, self.step, self.batches.preprocessing)
         self.done = 0
         self._log_sizes: dict[str, int] = {}
         self._started = time.monotonic()
         if checkpoint:
             self.step.load_state_dict(checkpoint["step"])
             self.selection.best = checkpoint["selected"]
+            if self.curvature:
+                self.curvature.information = checkpoint["information"]
             self.done, self._log_sizes = checkpoint["done"], checkpoint["log_sizes"]
             self._started -= checkpoint["seconds"]
 
@@ -104,7 +111,10 @@ class Loop:
         metrics = self.step.meter.read()
         metrics["optimizer/learning_rate"] = self.settings.optimizer.rate(self.done - 1, self.settings.steps)
         self.step.watch.check(metrics, self.done / self.settings.steps)
-        return metrics | (self.selection.evaluate(self.done) if self.settings.evaluates_after(self.done) else {})
+        if self.settings.evaluates_after(self.done):
+            metrics |= self.selection.evaluate(self.done)
+            metrics |= self.curvature.measure(self.done) if self.curvature and self.team.leads else {}
+        return metrics
 
     def _save(self, tracker: Tracker) -> None:
         self.folder.checkpoints.write(
@@ -112,6 +122,7 @@ class Loop:
                 "done": self.done,
                 "step": self.step.state_dict(),
                 "selected": self.selection.best,
+                "information": self.curvature and self.curvature.information,
                 "log_sizes": tracker.sizes(),
                 "seconds": time.monotonic() - self._started,
             }
@@ -166,7 +177,7 @@ class Loop:
             balanced_accuracy=balanced_accuracy(test, classes),
             class_accuracy=class_accuracy(test, classes),
             val_accuracy=self.selection.accuracy("val"),
-            selection=self.trainer.selection if len(self.trainer.split.val) else "last",
+            selection=self.selection.rule,
             step=self.selection.best["step"],
             seconds=time.monotonic() - self._started,
             seconds_per_step=median(line["time/seconds_per_step"] for line in read_metrics(self.folder.metrics)),

@@ -7,6 +7,7 @@ from lowland.common.objective import Objective
 from lowland.common.refiner import Sft
 from lowland.common.regularizer import Iam
 from lowland.common.rules import Rule
+from lowland.common.swad import Swad
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Method:
     rule: Rule | None = None
     regularizer: Iam | None = None
     refiner: Sft | None = None
+    averaging: Swad | None = None
 
     @property
     def uses_unlabeled(self) -> bool:

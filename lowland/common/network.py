@@ -3,9 +3,10 @@
 Gradients and offsets are flat vectors over all trainable weights, so that a rule reads like its formula.
 """
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from torch.func import functional_call
 from lowland.common.compilation import Compiled
 from lowland.common.hardware import Precision
 from lowland.common.loss_scale import LossScale
+from lowland.common.models.head import passing_features
 from lowland.common.synced_batchnorm import SyncedBatchNorm
 from lowland.common.team import ALONE, Team
 
@@ -46,6 +48,24 @@ class Spread:
     """Whether each piece has a perturbation of its own."""
     sync_batchnorm: bool = False
 
+    @property
+    def pieces(self) -> int:
+        return self.team.size * self.micro_batches
+
+
+class Manner(NamedTuple):
+    """How a pass runs."""
+
+    in_fp32: bool = False
+    """Whatever the network's precision."""
+    features: bool = False
+    """Whether each row of logits goes on with the features that the head took in."""
+    thrifty: bool = False
+    """Whether a compiled, unperturbed run keeps half the activations, for a slower backward pass."""
+
+
+PLAINLY = Manner()
+
 
 class Network:
     """A model, with the precision that it runs at."""
@@ -54,9 +74,12 @@ class Network:
         self,
         model: nn.Module,
         precision: Precision = "fp32",
-        compiled: Compiled | None = None,
+        compiled: bool = False,
         spread: Spread | None = None,
+        head: str = "",
     ) -> None:
+        """`head` names the model's last layer, where its features are needed or another has taken its place."""
+        self.head = head
         self.model = model
         self.spread = spread or Spread()
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -67,28 +90,35 @@ class Network:
         self.dtype = torch.promote_types(first.dtype, torch.float32)
         self.size = sum(weight.numel() for weight in self.weights.values())
         self.precision = precision
+        self.keeps_statistics = any(
+            getattr(module, "track_running_stats", False) and module.training for module in model.modules()
+        )
         self.loss_scale = LossScale(dynamic=precision == "fp16").to(self.device)
-        self._call = compiled.run if compiled else partial(functional_call, model)
+        self._compiled = Compiled(model) if compiled else None
 
-    def run(self, images: Tensor, offset: Tensor | None, update_statistics: bool, precision: Precision) -> Tensor:
+    def run(self, images: Tensor, offset: Tensor | None, update_statistics: bool, manner: Manner) -> Tensor:
         """Logits at the weights plus `offset`, in at least fp32."""
         tensors = {} if update_statistics else {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         if offset is not None:
             weights: list[Tensor] = list(self.weights.values())
             moved = torch._foreach_add(weights, self.unflatten(offset.to(weights[0].dtype)))
             tensors.update(zip(self.weights, moved, strict=True))
+        if manner.features:
+            tensors |= passing_features(self.model.get_submodule(self.head), tensors, self.head)
+        half = None if manner.in_fp32 else AUTOCAST.get(self.precision)
         with (
             # A block for each pass, because autocast caches the weights that it has cast.
-            torch.autocast(self.device.type, AUTOCAST[precision]) if precision in AUTOCAST else nullcontext(),
+            torch.autocast(self.device.type, half) if half else nullcontext(),
             SyncedBatchNorm(self.spread.team) if self.spread.sync_batchnorm else nullcontext(),
         ):
-            return at_least_fp32(self._call(tensors, images))
+            if self._compiled:
+                return at_least_fp32(self._compiled.run(tensors, images, manner.thrifty and offset is None))
+            return at_least_fp32(functional_call(self.model, tensors, images))
 
     def gradient(self, loss: Tensor, pooled: bool = True) -> Tensor:
         """The flat gradient of `loss`, through all processes' images if `pooled`. It leaves every `.grad` alone."""
         pieces = torch.autograd.grad(loss * self.loss_scale.scale, list(self.weights.values()), materialize_grads=True)
-        flat = torch.empty(self.size, dtype=self.dtype, device=self.device)
-        torch._foreach_copy_(self.unflatten(flat), pieces)
+        flat = self.flatten(pieces)
         if pooled:
             self.spread.team.add_up(flat)
         gradient = self.loss_scale.unscale(flat)
@@ -104,6 +134,13 @@ class Network:
             mean = everyones[0] + (everyones - everyones[0]).mean(0)  # exact for frozen statistics and constants
             pieces = mean.split([buffer.numel() for buffer in buffers])
             torch._foreach_copy_(buffers, [p.view_as(b) for p, b in zip(pieces, buffers, strict=True)])
+
+    @torch.no_grad()
+    def flatten(self, pieces: Iterable[Tensor]) -> Tensor:
+        """One vector from a tensor for each weight."""
+        flat = torch.empty(self.size, dtype=self.dtype, device=self.device)
+        torch._foreach_copy_(self.unflatten(flat), list(pieces))
+        return flat
 
     def unflatten(self, vector: Tensor) -> list[Tensor]:
         """Views of `vector`, laid out in memory as the weights are, which the fused kernels need."""

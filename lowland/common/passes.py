@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from lowland.common.hardware import Precision
-from lowland.common.network import Network
+from lowland.common.network import PLAINLY, Manner, Network
 from lowland.common.randomness import seed_for, seeded
 
 
@@ -26,16 +25,20 @@ class Pass:
         views: Sequence[Tensor],
         seed: int,
         update_statistics: bool = True,
-        in_fp32: bool = False,
+        manner: Manner = PLAINLY,
     ) -> None:
         self.network = network
         self.views = views
         self.seed = seed
-        self.precision: Precision = "fp32" if in_fp32 else network.precision
+        self.manner = manner
         count = network.spread.micro_batches
         self._cuts = [view.tensor_split(count) for view in views]
         self._statistics_due = set(range(count) if update_statistics else ())
         self._constant: Tensor | None = None
+
+    @property
+    def has_run_unperturbed(self) -> bool:
+        return self._constant is not None
 
     def at(self, offset: Tensor | None) -> Tensor:
         """The logits of a fresh run at the weights plus `offset`."""
@@ -59,14 +62,24 @@ class Pass:
         if not self.network.spread.local:
             return self.network.gradient(loss(logits))
         pulls = zip(pieces, torch.autograd.grad(loss(logits), pieces), strict=True)
-        return torch.stack([self.network.gradient((piece * pull).sum(), pooled=False) for piece, pull in pulls])
+        rows = [self.network.gradient((piece * pull).sum(), pooled=False) for piece, pull in pulls]
+        return torch.stack(rows) * self.network.spread.pieces  # as if each piece were a whole batch
 
-    def noise(self, seed: int) -> Tensor:
-        """A standard normal offset."""
+    def pooled(self, slope: Tensor) -> Tensor:
+        """The whole batch's gradient, from what `slope` gave."""
+        spread = self.network.spread
+        return spread.team.add_up(slope.sum(0)) / spread.pieces if spread.local else slope
+
+    def noise(self, seed: int, degrees: float | None = None) -> Tensor:
+        """An offset of standard normal draws, or of Student's t with these `degrees` of freedom."""
         network, spread = self.network, self.network.spread
-        generator = torch.Generator(network.device).manual_seed(seed_for(seed, spread.team.rank if spread.local else 0))
         shape = (spread.micro_batches, network.size) if spread.local else (network.size,)
-        return torch.randn(shape, generator=generator, dtype=network.dtype, device=network.device)
+        with seeded(seed_for(seed, spread.team.rank if spread.local else 0), network.device):
+            normal = torch.randn(shape, dtype=network.dtype, device=network.device)
+            if degrees is None:
+                return normal
+            half = normal.new_full((), degrees / 2)
+            return normal * torch.distributions.Gamma(half, half, validate_args=False).sample(shape).rsqrt()
 
     def _run(self, offset: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """The logits of the whole batch, and those of this process's micro-batches."""
@@ -89,7 +102,7 @@ class Pass:
             self._statistics_due.remove(index)
         images = torch.cat([cuts[index] for cuts in self._cuts])
         with seeded(seed_for(self.seed, self.network.spread.team.rank, index), self.network.device):
-            return self.network.run(images, offset, update_statistics, self.precision)
+            return self.network.run(images, offset, update_statistics, self.manner)
 
     def _in_batch_order(self, pieces: list[Tensor]) -> Tensor:
         team = self.network.spread.team

@@ -45,7 +45,7 @@ def save_view_sheet(batch: Batch, classes: list[str], domains: list[str], path: 
     rows = [(name or "labeled", views) for name, views in zip(domains, batch.labeled, strict=True)]
     rows += [(name, views[0]) for name, views in (("weak", batch.weak), ("strong", batch.strong)) if views]
     figure = Figure(figsize=(1.4 * ROW, 1.6 * len(rows)), layout="constrained")
-    labels = batch.labels.view(len(batch.labeled), -1).tolist()
+    labels = [each.tolist() for each in batch.labels.split([len(view) for view in batch.labeled])]
     for (row, column), axes in np.ndenumerate(figure.subplots(len(rows), ROW, squeeze=False)):
         name, views = rows[row]
         axes.set(xticks=[], yticks=[], visible=column < len(views))

@@ -31,7 +31,7 @@ class PseudoLabelWatch:
             self._warn_once(
                 "idle",
                 "No pseudo-label is being accepted, so the unlabeled loss is zero. "
-                "Train for longer, or lower fixmatch.threshold.",
+                "Train for longer, or lower the objective's threshold.",
             )
         # The first few that are accepted often share a class, and that is no collapse.
         elif accepted and accepted >= 0.25:
@@ -40,7 +40,7 @@ class PseudoLabelWatch:
                 self._warn_once(
                     "collapse",
                     f"The pseudo-labels have collapsed: {share:.0%} of those accepted are '{name}'. Unless the "
-                    "unlabeled images really are that uneven, raise fixmatch.threshold or lower optimizer.lr.",
+                    "unlabeled images really are that uneven, raise the objective's threshold or lower optimizer.lr.",
                 )
 
     def _warn_once(self, fault: str, message: str) -> None:

@@ -5,7 +5,7 @@ and equally flat in every domain.
 """
 
 from random import Random
-from typing import Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -15,12 +15,16 @@ from torch.nn.functional import cross_entropy
 from lowland.common.data.batches import Batch
 from lowland.common.meter import Meter
 from lowland.common.network import Network, unit
-from lowland.common.objective import PseudoLabels
+from lowland.common.objective import PseudoLabels, SelfSupervised
 from lowland.common.optimizer import Optimizer
 from lowland.common.passes import Pass
 from lowland.common.projection import project_logits
 from lowland.common.randomness import seed_for
 from lowland.common.settings import Part, Power, Uniform
+
+if TYPE_CHECKING:
+    from lowland.common.method import Method
+    from lowland.common.run_settings import RunSettings
 
 
 class Sft(Part):
@@ -42,6 +46,21 @@ class Sft(Part):
     """Sharpness is measured once in this many steps, and then weighs as many times more."""
     model: str | None = None
     """A smaller network for the refiner, named as in `model.name`. `null` is the model's own architecture."""
+
+    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
+        objective = method.objective
+        if isinstance(objective, SelfSupervised):
+            return "sft refines labels, and a self-supervised objective has none. Drop one of the two."
+        if self.train_on == "one" and (objective.uses_unlabeled or objective.compares_domains):
+            return (
+                "An objective that compares domains or uses unlabeled images needs every domain's batch. "
+                "Set sft.train_on=all."
+            )
+        return None
+
+    def soften(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The model's targets, from the refiner's logits."""
+        return project_logits(logits, labels, self.alpha) if self.targets == "projected" else logits.softmax(1)
 
 
 def sharpness(forward: Pass, mass: Tensor, rho: float) -> Tensor:
@@ -80,15 +99,11 @@ class Refiner:
     def relabel(self, draft: Draft) -> Batch:
         """The batch that the model trains on."""
         batch = draft.batch
-        logits = draft.logits[: len(batch.labels)].detach()
-        if self.settings.targets == "projected":
-            soft = project_logits(logits, batch.labels, self.settings.alpha)
-        else:
-            soft = logits.softmax(1)
+        soft = self.settings.soften(draft.logits[: len(batch.labels)].detach(), batch.labels)
         if self.settings.train_on == "all":
             return batch._replace(labels=soft)
         domain = draft.pair[0]
-        return batch._replace(labeled=[batch.labeled[domain]], labels=soft.chunk(len(batch.labeled))[domain])
+        return batch._replace(labeled=[batch.labeled[domain]], labels=soft.split(self._sizes(batch))[domain])
 
     def learn(self, draft: Draft, pseudo_labels: PseudoLabels | None, model: Network, meter: Meter, step: int) -> None:
         loss = self.loss(draft, pseudo_labels, model, meter, step)
@@ -98,7 +113,7 @@ class Refiner:
         """PCE + λ1 S_d + λ2 |S_d - S_d'|, at the model's weights as they are now."""
         batch, logits = draft.batch, draft.logits
         names, views, labels = self.domains, batch.labeled, batch.labels
-        sizes = [len(labels) // len(views)] * len(views)
+        sizes = self._sizes(batch)
         weights = torch.ones_like(labels, dtype=logits.dtype)
         if len(names) == 1:
             names = ["labeled", "pseudo_labeled"]
@@ -134,3 +149,7 @@ class Refiner:
         meter.add("refiner/soft_label_accuracy", (labeled.argmax(1) == batch.labels).float().mean())
         meter.add("loss/refiner", loss)
         return loss
+
+    def _sizes(self, batch: Batch) -> list[int]:
+        """Each domain's labeled images, over all processes."""
+        return [len(view) * self.optimizer.network.spread.team.size for view in batch.labeled]

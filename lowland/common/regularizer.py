@@ -1,16 +1,20 @@
 """IAM-D (Kim, Kim and Lee, arXiv 2605.31324): local inconsistency as a penalty."""
 
-from typing import Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from lowland.common.inconsistency import Probe, WorstOffset, mean_kl
+from lowland.common.context import Memory
+from lowland.common.inconsistency import Probe, WorstOffset
 from lowland.common.network import unit
 from lowland.common.randomness import seed_for
 from lowland.common.settings import Around
-from lowland.common.stateful import Memory
+
+if TYPE_CHECKING:
+    from lowland.common.method import Method
+    from lowland.common.run_settings import RunSettings
 
 MOMENTUM = 0.9
 
@@ -30,6 +34,13 @@ class Iam(WorstOffset):
     carry: bool = False
     """Whether δ is carried from step to step, and not searched for afresh. This saves a third of the penalty's cost."""
 
+    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
+        if isinstance(method.rule, WorstOffset) and (self.carry or self.search != method.rule.search):
+            return "iam and iam-s share one δ. Give both the same rho, steps, noise and subsample, and do not carry it."
+        if self.carry and settings.perturbation == "local":
+            return "iam.carry keeps one δ for the whole batch. Set it to false, or set perturbation=shared."
+        return None
+
     def penalty(self, probe: Probe, memory: Memory) -> Penalty:
         clean = probe.clean
         logits = clean.logits
@@ -41,7 +52,7 @@ class Iam(WorstOffset):
         else:
             offset = probe.worst_offset(self)
         perturbed = clean.at(offset)
-        uphill = clean.network.gradient(mean_kl(logits.detach(), perturbed))
+        uphill = clean.network.gradient(probe.divergence(logits.detach(), perturbed))
         if self.carry:  # this gradient is a power iteration that costs nothing
             memory["direction"] = unit(torch.lerp(sign * unit(uphill), memory["direction"], MOMENTUM))
-        return Penalty(mean_kl(logits, perturbed.detach()), uphill)
+        return Penalty(probe.divergence(logits, perturbed.detach()), uphill)

@@ -30,6 +30,8 @@ class RunSettings(Settings):
     """One perturbation `shared` by the whole batch, or a `local` one for each process and micro-batch."""
     sync_batchnorm: Literal["auto"] | bool = "auto"
     """Whether BatchNorm takes its statistics over all processes. `auto` does on GPUs."""
+    label_smoothing: Decay = 0.0
+    """The share of each label that is spread evenly over all classes. Pseudo-labels stay hard."""
     ema: Decay | None = 0.999
     """The decay of the weight average that is evaluated and saved. `null` uses the raw weights."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -44,6 +46,9 @@ class RunSettings(Settings):
     """Steps between evaluations."""
     checkpoint_every: PositiveInt = 1024
     """Steps between checkpoints."""
+    track_curvature: bool = False
+    """Whether each evaluation also logs the Hessian's top eigenvalue, its stability threshold and the trajectory
+    bound. It changes no result, and needs the `measure` extra."""
     data: DataSettings
     model: ModelSettings = ModelSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -52,9 +57,9 @@ class RunSettings(Settings):
     def split_seed(self) -> int:
         return self.seed if self.data.split_seed is None else self.data.split_seed
 
-    def micro_batches(self, processes: int) -> int:
-        """In each process."""
-        return math.ceil(self.batch_size / processes / self.micro_batch) if self.micro_batch else 1
+    def micro_batches(self, processes: int, images: int) -> int:
+        """In each process, where a step has this many labeled `images` of a domain."""
+        return math.ceil(images / processes / self.micro_batch) if self.micro_batch else 1
 
     def evaluates_after(self, done: int) -> bool:
         return done % self.evaluate_every == 0 or done == self.steps

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 from random import Random
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+if TYPE_CHECKING:
+    from lowland.common.method import Method
+    from lowland.common.run_settings import RunSettings
 
 
 class Settings(BaseModel):
@@ -20,6 +24,10 @@ class Part(Settings):
 
     uses_unlabeled: ClassVar[bool] = False
     """Whether it has a use for unlabeled images, where the data has any."""
+
+    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
+        """Why it has no meaning in this recipe, and what to change."""
+        return None
 
 
 def _number_as_text(value: Any) -> Any:

@@ -3,9 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-import torch
-from torch import Tensor
-
 
 class Stateful(ABC):
     @abstractmethod
@@ -19,16 +16,3 @@ class Stateful(ABC):
         for name, holder in self.holders().items():
             if holder is not None:
                 holder.load_state_dict(state[name])
-
-
-class Memory(dict[str, Tensor]):
-    """What a part keeps from one step to the next. It starts empty."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return dict(self)
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.update({name: tensor.to(self.device) for name, tensor in state.items()})

@@ -9,14 +9,18 @@ from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.split import Split, without_held_out_copies
-from lowland.common.data.streams import Stream, Viewer, evened_out
+from lowland.common.data.streams import Stream, Viewer, WholeSet, evened_out
+from lowland.common.errors import InputError
 from lowland.common.method import Method
+from lowland.common.objective import SelfSupervised
 from lowland.common.randomness import seed_for
 from lowland.common.run_settings import RunSettings
 from lowland.common.team import ALONE, Team
 
 if TYPE_CHECKING:
     from lowland.common.data.augment import Views
+
+MOST_IN_A_STEP = 10_000
 
 
 class Trainer(ABC):
@@ -49,12 +53,14 @@ class Trainer(ABC):
         """The rows in the groups that are batched and scored apart, by name."""
 
     def pipelines(self, channels: int) -> "Views":
-        from lowland.common.data.augment import custom_views  # albumentations takes seconds to import
+        from lowland.common.data.augment import Views, contrastive, custom_views  # it takes seconds to import
 
-        data = self.settings.data
-        if data.augment is None:
-            return self.usual_views(channels)
-        return custom_views(data.augment, data.image_size, data.strong_ops)
+        data, two_alike = self.settings.data, isinstance(self.method.objective, SelfSupervised)
+        if data.augment is not None:
+            return custom_views(data.augment, data.image_size, None if two_alike else data.strong_ops)
+        if two_alike:
+            return Views(contrastive(data.image_size, data.flip, channels), strong_ops=None, resize_first=False)
+        return self.usual_views(channels)
 
     def viewer(self, preprocessing: Preprocessing, team: Team) -> Viewer:
         from lowland.common.data.augment import WorkerViewer
@@ -63,11 +69,14 @@ class Trainer(ABC):
 
     def batches(self, preprocessing: Preprocessing, team: Team = ALONE) -> Batches:
         settings, split = self.settings, self.split
+        self.require_workable(team.size)
         strong = self.method.objective.needs_strong_views
         has_unlabeled = len(split.unlabeled) > len(split.labeled)
-        if strong and not has_unlabeled:
+        if strong and not has_unlabeled and not isinstance(self.method.objective, SelfSupervised):
             warn("Every training image has its label. Hide some with data.labels, or add data.unlabeled.")
         labeled = self._streams("labeled", split.labeled, settings.batch_size)
+        if self.method.rule and self.method.rule.takes_all_labeled:
+            labeled = [WholeSet(stream.rows, stream.seed) for stream in labeled]
         unlabeled = []
         if strong or (has_unlabeled and self.method.uses_unlabeled):
             unlabeled = self._streams("unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio)
@@ -75,6 +84,22 @@ class Trainer(ABC):
         if settings.data.augment is not None:
             batches[0]  # a pipeline that cannot work says so before anything is written
         return batches
+
+    def require_workable(self, processes: int) -> None:
+        """Refuses a method that this split cannot serve."""
+        if self.method.averaging and not len(self.split.val):
+            raise InputError("swad finds its window by the validation loss. Set data.val.")
+        if self.method.rule and self.method.rule.takes_all_labeled:
+            sizes = [len(stream.rows) for stream in self._streams("labeled", self.split.labeled, 1)]
+            whole = f"method={self.settings.method} takes all labeled images in every step"
+            if sum(sizes) > MOST_IN_A_STEP:
+                raise InputError(
+                    f"{whole}, and there are {sum(sizes):,}. Keep at most {MOST_IN_A_STEP:,} with data.labels."
+                )
+            if uneven := [size for size in sizes if size % processes]:
+                raise InputError(
+                    f"{whole}, but {uneven[0]} do not divide among {processes} processes. Set data.labels."
+                )
 
     def describe_data(self) -> dict[str, Any]:
         catalog = self.catalog

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 
 from lowland.common import hardware
 from lowland.common.console import stdout, warn
-from lowland.common.data.catalog import Catalog, join, part_of, read_catalog
+from lowland.common.data.catalog import Catalog, join, part_of
 from lowland.common.data.images import Rows
 from lowland.common.data.settings import absolute
 from lowland.common.data.sources import read_source
@@ -18,9 +18,9 @@ from lowland.common.evaluation import confusions
 from lowland.common.run_folder import RunFolder
 from lowland.common.scores import accuracy, balanced_accuracy, class_accuracy, mean_accuracy
 from lowland.inference.classifier import load
+from lowland.inference.own_data import trainer_of
 from lowland.recipes import Recipe, load_recipe
 from lowland.recipes.keys import LOCATION_KEYS, split_overrides
-from lowland.registry import TRAINERS
 
 ALLOWED = (*LOCATION_KEYS, "data.layout", "data.columns", "data.skip_unreadable", "workers")
 
@@ -58,16 +58,8 @@ def evaluate(run: Path, overrides: list[str], trust_code: bool) -> None:
 
 
 def _own_images(recipe: Recipe, folder: RunFolder) -> tuple[Catalog, dict[str, Rows]]:
-    catalog = read_catalog(recipe.settings.data)
-    try:
-        split = folder.split_of(folder.read_split(), catalog)
-    except InputError as error:
-        raise InputError(
-            f"The data is not what {folder.path} was trained on, so its test images cannot be found. "
-            "Name the original in data.source, or other images in data.test."
-        ) from error
-    trainer = TRAINERS[recipe.settings.task](recipe.settings, recipe.method, catalog, split)
-    return catalog, {name: rows for name, rows in trainer.groups(trainer.split.test).items() if len(rows)}
+    trainer = trainer_of(recipe, folder)
+    return trainer.catalog, {name: rows for name, rows in trainer.groups(trainer.split.test).items() if len(rows)}
 
 
 def _other_images(recipe: Recipe, location: str, classes: list[str]) -> tuple[Catalog, dict[str, Rows]]:
@@ -78,7 +70,6 @@ def _other_images(recipe: Recipe, location: str, classes: list[str]) -> tuple[Ca
 
 def _warn_if_trained_on(other: Catalog, recipe: Recipe, folder: RunFolder) -> None:
     with suppress(InputError):  # the training data need not be here any more
-        catalog = read_catalog(recipe.settings.data)
-        split = folder.split_of(folder.read_split(), catalog)
-        if split and (count := np.isin(other.hashes, catalog.hashes[split.unlabeled]).sum()):
+        trainer = trainer_of(recipe, folder)
+        if count := np.isin(other.hashes, trainer.catalog.hashes[trainer.split.unlabeled]).sum():
             warn(f"{count:,} of these {len(other.hashes):,} images were trained on, so this is no fair test.")

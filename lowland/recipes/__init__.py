@@ -40,7 +40,7 @@ class Recipe:
             nearest = " or ".join(str(near) for near in (size // unit * unit, size // unit * unit + unit) if near)
             ways = [f"among {processes} processes"] * (processes > 1) + [f"by subsample={sample}"] * (sample > 1)
             raise InputError(f"batch_size={size} does not divide {' and '.join(ways)}. Use {nearest}.")
-        if size // unit < self.settings.micro_batches(processes):
+        if size // unit < self.settings.micro_batches(processes, size):
             raise InputError(f"subsample={sample} leaves a micro-batch no image. Raise micro_batch to {sample}.")
 
     def to_yaml(self) -> str:
@@ -77,9 +77,9 @@ def build_recipe(content: dict[str, Any]) -> Recipe:
     # A file may hold sections for other methods. They are checked too, so that a slip does not lie in wait.
     parts = {name: validate(part, content.get(name, {}), f"{name}.", all_keys) for name, part in PARTS.items()}
     used = {name: parts[name] for name in parts_of(settings.method)}
-    iam = combine(used).regularizer
-    if iam and iam.carry and settings.perturbation == "local":
-        raise InputError("iam.carry keeps one δ for the whole batch. Set it to false, or set perturbation=shared.")
+    for part in used.values():
+        if objection := part.objection(combine(used), settings):
+            raise InputError(objection)
     return Recipe(settings, used)
 
 

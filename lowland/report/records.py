@@ -68,7 +68,7 @@ def _read_run(folder: RunFolder) -> Record | None:
     settings = recipe.settings
     protocol: dict[str, Any] = recipe.protocol() | {"data": about["fingerprint"], "suite": "Lowland"}
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
-    del protocol["log_every"]
+    del protocol["log_every"], protocol["track_curvature"]
     # These two may change within a run, but BatchNorm and local perturbations feel them.
     protocol["micro_batch"] = settings.micro_batch
     feels_processes = settings.perturbation == "local" or not (
@@ -76,6 +76,8 @@ def _read_run(folder: RunFolder) -> Record | None:
     )
     protocol["processes"] = "auto" if not finished else folder.read_result().processes if feels_processes else "any"
     lines = read_metrics(folder.metrics) if finished else []
+    if recipe.method.averaging:  # its window has done the selecting
+        lines = lines[-1:]
     return Record(
         dataset=about["dataset"],
         method=settings.method,

@@ -10,6 +10,7 @@ from lowland.common.data.resident import ResidentViewer, fits
 from lowland.common.data.split import Split, hold_out, keep_labels, require_every_class, with_labels
 from lowland.common.data.streams import Viewer
 from lowland.common.errors import InputError, some
+from lowland.common.objective import SelfSupervised
 from lowland.common.run_settings import RunSettings
 from lowland.common.team import Team
 from lowland.common.trainer import Trainer
@@ -49,7 +50,8 @@ class SslTrainer(Trainer):
 
     def viewer(self, preprocessing: Preprocessing, team: Team) -> Viewer:
         data = self.settings.data
-        if data.augment is None and fits(len(self.catalog.labels), preprocessing):
+        usual = data.augment is None and not isinstance(self.method.objective, SelfSupervised)
+        if usual and fits(len(self.catalog.labels), preprocessing):
             return ResidentViewer(self.catalog, preprocessing, data.flip, data.strong_ops, team)
         return super().viewer(preprocessing, team)
 

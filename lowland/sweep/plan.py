@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from lowland.common.assembly import assemble
 from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.errors import InputError
-from lowland.common.models import build_model
 from lowland.common.run_folder import RunFolder
 from lowland.common.trainer import Trainer
 from lowland.domaingen.settings import DomainSettings
@@ -22,6 +23,8 @@ from lowland.recipes.naming import folder_name
 from lowland.registry import PARTS, TRAINERS
 from lowland.sweep.search import draw_settings
 from lowland.training import continuing
+
+BUILT_FROM = {"source", "image_size", "augment"}
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ def plan(name: str, overrides: list[str], out: Path, seeds: int, draws: int, cro
 def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
     """Raises one error for all that is wrong. Otherwise gives each job's description of its data."""
     faults: dict[str, None] = {}
-    models, descriptions = set(), []
+    built, descriptions = set(), []
     for job in jobs:
         try:
             trainer, settings = job.trainer(), job.cell.settings
@@ -84,18 +87,14 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
             job.recipe.require_divisible(nproc)
             continuing(job.recipe, job.folder)
             job.folder.split_of(job.folder.read_split(), job.catalog)
+            trainer.require_workable(nproc)
             sft = trainer.method.refiner
-            for name in (None, sft.model if sft else None):
-                model = (
-                    settings.model.named(name),
-                    len(job.catalog.classes),
-                    job.catalog.channels,
-                    settings.data.image_size,
-                )
-                if model not in models:
-                    models.add(model)
-                    build_model(*model)
-            trainer.pipelines(job.catalog.channels)
+            build = repr(
+                (settings.method, settings.model, settings.data.model_dump(include=BUILT_FROM), sft and sft.model)
+            )
+            if build not in built:
+                built.add(build)
+                assemble(trainer, torch.device("cpu"))
             descriptions.append(trainer.describe_data())
         except InputError as error:
             faults[str(error)] = None

@@ -61,9 +61,7 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
 
     device = hardware.best_device()
-    rates = {str(each): multiply_rate(device, each) for each in ("fp32", hardware.best_precision(device))}
     print(f"{hardware.describe(device)}, torch {torch.__version__}. Medians of {arguments.rounds} rounds.")
-    print("Matrix multiplication:", ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in rates.items()))
     print(f"`precision: auto` is {hardware.best_precision(device)} here.")
     if arguments.only in (None, "views"):
         race_views(device, arguments.rounds)
@@ -71,10 +69,12 @@ def main() -> None:
         if arguments.only in (None, task):
             with TemporaryDirectory() as folder:
                 recipe = [*RECIPES[device.type][task], f"data.source={made_up_images(Path(folder), task)}"]
-                race_steps(task, recipe, arguments.overrides, rates, arguments.rounds)
+                race_steps(task, recipe, arguments.overrides, arguments.rounds)
 
 
-def race_steps(task: str, recipe: list[str], overrides: list[str], rates: dict[str, float], rounds: int) -> None:
+def race_steps(task: str, recipe: list[str], overrides: list[str], rounds: int) -> None:
+    device = hardware.best_device()
+    rates = {str(precision): 0.0 for precision in ("fp32", hardware.best_precision(device))}
     entries = []
     for method, (baseline, cheaper) in METHODS[task].items():
         entries.append(Entry(method, "plain PyTorch", "fp32", baseline))
@@ -91,7 +91,13 @@ def race_steps(task: str, recipe: list[str], overrides: list[str], rates: dict[s
         def ask(question: str) -> dict[Entry, Any]:
             return {entry: pool.submit(contender.answer, question).result() for entry, pool in pools.items()}
 
-        first, samples, footprints = ask("warm_up"), [ask("time") for _ in range(rounds)], ask("footprint")
+        first, samples = ask("warm_up"), []
+        for _ in range(rounds):
+            rates = {precision: max(best, multiply_rate(device, precision)) for precision, best in rates.items()}
+            samples.append(ask("time"))
+        footprints = ask("footprint")
+
+    print("\nThe multiply rate:", ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in rates.items()))
 
     print(
         "\n| Method | Form | Precision | Seconds a step | Range | Speed-up | Of the multiply rate | Tensors, MB ",
@@ -110,7 +116,7 @@ def race_steps(task: str, recipe: list[str], overrides: list[str], rates: dict[s
             f"{footprint.flops / median(seconds) / rates[entry.precision]:.0%}",
             f"{footprint.tensor_bytes / 1e6:,.0f}",
             f"{footprint.process_bytes / 1e6:,.0f}",
-            f"{footprint.share_waiting:.1%}",
+            "" if entry.baseline else f"{footprint.share_waiting:.1%}",
             f"{first[entry]:.0f}",
         ]
         print("|", " | ".join(cells), "|", flush=True)

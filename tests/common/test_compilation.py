@@ -17,13 +17,13 @@ def fresh_compiler():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_one_graph_serves_every_pass_and_gives_the_plain_gradient_masks_and_statistics():
+def test_two_graphs_serve_all_five_passes_and_give_the_plain_gradient_masks_and_statistics():
     def outcome(compiled):
         step, (batch,) = make_step(*tiny("ssl", "fixmatch+sam+iam", f"compile={compiled}"))
         return step.gradient(batch, 0)[0], snapshot(step.network.model)
 
     torch.testing.assert_close(outcome(True), outcome(False), atol=1e-5, rtol=1e-4)
-    assert counters["stats"]["unique_graphs"] == counters["aot_autograd"]["ok"] == 1
+    assert counters["stats"]["unique_graphs"] == counters["aot_autograd"]["ok"] == 2
 
 
 def test_a_run_goes_on_with_one_warning_when_compiling_fails(cli, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import torch
 
 from lowland.common.loss_scale import GROWTH_INTERVAL, LossScale
 from lowland.common.network import Network
-from lowland.common.optimizer import Optimizer, OptimizerSettings
+from lowland.common.optimizer import OptimizerSettings, TorchOptimizer
 from lowland.domaingen.settings import DomainOptimizer
 from tests.helpers import plain_net, same_bits, snapshot
 
@@ -23,7 +23,9 @@ def test_it_follows_torchs_plain_optimizers(name, kind, bias_decay):
     torch.manual_seed(0)
     model, images = plain_net(3, 3).double().to(memory_format=torch.channels_last), torch.randn(5, 3, 8, 8).double()
     copy = deepcopy(model)
-    ours = Optimizer(Network(model), kind(name=name, lr=0.03, weight_decay=0.1, schedule="fixmatch", clip=0.5), steps=4)
+    ours = TorchOptimizer(
+        Network(model), kind(name=name, lr=0.03, weight_decay=0.1, schedule="fixmatch", clip=0.5), steps=4
+    )
     theirs = REFERENCES[name](
         [{"params": w, "weight_decay": 0.1 if w.ndim > 1 else bias_decay} for w in copy.parameters()]
     )
@@ -54,7 +56,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_flagged(name, spoil):
     network = Network(plain_net(3, 1))
     before = snapshot(network.model)
     loss = spoil(network.model(torch.ones(1, 1, 8, 8)).sum())
-    Optimizer(network, OptimizerSettings(name=name), steps=1).descend(network.gradient(loss), loss, 0)
+    TorchOptimizer(network, OptimizerSettings(name=name), steps=1).descend(network.gradient(loss), loss, 0)
     assert same_bits(before, snapshot(network.model))
     assert network.loss_scale.diverged
 
@@ -65,3 +67,28 @@ def test_only_fp16s_scale_grows_after_calm_steps(dynamic, expected):
     for _ in range(GROWTH_INTERVAL):
         assert not scale.end_step(torch.tensor(1.0))
     assert scale.scale == expected
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.5, 0.9])
+def test_sgd_on_a_parabola_turns_unstable_at_its_stated_edge(momentum):
+    def ends_at(share_of_edge):
+        network = Network(torch.nn.Linear(1, 1, bias=False).double())
+        settings = OptimizerSettings(lr=0.1, momentum=momentum, weight_decay=0.0, schedule="constant")
+        optimizer, weight = TorchOptimizer(network, settings, 1), torch.nn.init.ones_(network.model.weight)
+        curvature = share_of_edge * 2 / optimizer.stability(0).rate
+        for _ in range(300):
+            optimizer.descend(curvature * weight.detach().flatten(), torch.zeros(()), 0)
+        return abs(weight.item())
+
+    assert ends_at(0.98) < 0.1 < 10 < ends_at(1.02)
+
+
+def test_adams_preconditioner_is_what_it_divides_by():
+    network = Network(plain_net(3, 1).double())
+    optimizer = TorchOptimizer(network, DomainOptimizer(lr=0.1, momentum=0.0), 1)
+    for gradient in torch.randn(3, network.size).double():
+        before = network.flatten(network.weights.values())
+        optimizer.descend(gradient, torch.zeros(()), 0)
+    rate, preconditioner = optimizer.stability(0)
+    moved = before - network.flatten(network.weights.values())
+    torch.testing.assert_close(moved, rate * gradient / preconditioner, atol=0, rtol=1e-4)

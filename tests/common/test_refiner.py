@@ -7,7 +7,7 @@ from lowland.common import refiner as refiner_module
 from lowland.common.meter import Meter
 from lowland.common.network import Network
 from lowland.common.objective import PseudoLabels
-from lowland.common.optimizer import Optimizer, OptimizerSettings
+from lowland.common.optimizer import OptimizerSettings, TorchOptimizer
 from lowland.common.refiner import Refiner, Sft
 from tests.helpers import CPU, flat_gradient, make_step, moved, plain_net, same_bits, snapshot, tiny
 
@@ -21,7 +21,7 @@ def setting(task, method, **settings):
     torch.manual_seed(0)
     model, network = (Network(plain_net(10, 1).double()) for _ in range(2))
     domains = [f"domain{index}" for index in range(len(batch.labeled))]
-    return model, Refiner(Sft(**settings), RHO, Optimizer(network, OptimizerSettings(), 1), domains), batch
+    return model, Refiner(Sft(**settings), RHO, TorchOptimizer(network, OptimizerSettings(), 1), domains), batch
 
 
 def uphill(model, images, soft):

@@ -146,7 +146,7 @@ def test_a_further_unlabeled_source_never_brings_the_held_out_domain(tmp_path):
     ("override", "message"),
     [
         ("data.test_domain=57", "no domain '57'. Choose from: 0, 15, 30, 45, 60, 75"),
-        ("data.test_domain=[0,15,30,45,60]", "sft compares the sharpness of two source domains, but '75' is the only"),
+        ("data.test_domain=[0,15,30,45,60]", "sft compares two source domains, but '75' is the only"),
         ("data.test_domain=[0,15,30,45,60,75]", "holds out every domain"),
         ("data.labels=700 data.test=null", "only 672 labeled training images in '0'"),
         ("data.source=digits", "needs a domain for each labeled image"),

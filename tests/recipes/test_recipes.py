@@ -1,17 +1,35 @@
 import pytest
+import torch
 import yaml
 
 from lowland.common.errors import InputError
 from lowland.recipes import files, load_recipe
 from lowland.recipes.yaml_text import dump, parse
+from tests.helpers import domain_folders, make_step, snapshot, write_images
 
 
 @pytest.mark.parametrize("name", files.bundled())
 def test_a_bundled_recipe_loads_and_its_printed_form_is_the_same_recipe(name, tmp_path):
     recipe = load_recipe(name, "data.source=digits")
-    assert recipe.settings.method == {"ssl": "fixmatch+iam", "domaingen": "sft"}[name.split("/")[0]]
+    usual = {"ssl": "fixmatch+iam", "domaingen": "sft"}[name.split("/")[0]]
+    assert recipe.settings.method == ("iam" if name.endswith("-full") else usual)
     (tmp_path / "copy.yaml").write_text(recipe.to_yaml())
     assert load_recipe(str(tmp_path / "copy.yaml")) == recipe
+
+
+@pytest.mark.parametrize("name", files.bundled())
+def test_a_bundled_recipe_takes_a_step_on_stand_in_data(name, tmp_path):
+    """With its own model and views, but with no download, and with few and small images."""
+    domains = name.startswith("domaingen")
+    source = write_images(tmp_path, domain_folders() if domains else ["cat", "dog"])
+    size = max(load_recipe(name, "data.source=digits").settings.data.image_size // 4, 16)
+    small = ["batch_size=8" if name == "ssl/images" else "batch_size=2", "data.unlabeled_ratio=1", "data.labels=4"]
+    overrides = [f"data.source={source}", f"data.image_size={size}", "model.pretrained=false", "compile=false", *small]
+    step, (batch,) = make_step(name, *overrides, "precision=fp32")
+    before = snapshot(step.network.model)
+    step(batch, 0)
+    assert not step.diverged()
+    assert not any(torch.equal(before[key], weight) for key, weight in list(step.network.weights.items())[-2:])
 
 
 def test_overrides_lie_over_the_file_and_the_file_over_its_base(tmp_path):
@@ -65,6 +83,12 @@ def test_parts_come_in_any_order_and_imply_others():
         ("method=sam+iam-s", "one rule"),
         ("sam.rho=0.1", "sam.rho would do nothing, because method=fixmatch+iam has no sam"),
         ("method=iam+iam-s iam.rho=0.2", "share one δ"),
+        ("method=simclr+sft", "a self-supervised objective has none"),
+        ("method=simclr label_smoothing=0.1", "trains on no labels"),
+        ("method=coral", "compares domains, and task=ssl has none"),
+        ("method=fixmatch+sde", "sde needs a loss for each image"),
+        ("method=ivon perturbation=local", "Set perturbation=shared"),
+        ("method=vgd vgd.degrees=2", "greater than 2"),
         ("method=fixmatch+sft sft.train_on=one", "Set sft.train_on=all"),
     ],
 )

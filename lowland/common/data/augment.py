@@ -99,14 +99,24 @@ def crop_and_jitter(size: int, flip: bool, channels: int) -> list[Transform]:
     return [crop, *mirror(flip), jitter, *([A.ToGray(p=0.1)] if channels == 3 else [])]
 
 
+def contrastive(size: int, flip: bool, channels: int) -> list[Transform]:
+    """SimCLR's augmentation at half strength, and without its blur."""
+    crop = A.RandomResizedCrop((size, size), scale=(0.2, 1.0), area_for_downscale="image")
+    jitter = A.ColorJitter(brightness=0.4, contrast=0.4, saturation=0.4, hue=0.1, p=0.8)
+    return [crop, *mirror(flip), jitter, *([A.ToGray(p=0.2)] if channels == 3 else [])]
+
+
 class Views:
     """Draws an image's views from a seed. Left to itself, albumentations repeats its draws in every worker."""
 
-    def __init__(self, weak: Sequence[Transform], strong_ops: int, resize_first: bool) -> None:
-        """`resize_first` says whether `weak` expects the model's square, or makes it from the whole image."""
+    def __init__(self, weak: Sequence[Transform], strong_ops: int | None, resize_first: bool) -> None:
+        """`resize_first` says whether `weak` expects the model's square, or makes it from the whole image.
+
+        With no `strong_ops`, not even 0, the strong view is just another weak one.
+        """
         self.resize_first = resize_first
         self._weak = A.Compose(list(weak))
-        self._strong = A.Compose([*weak, RandAugment(strong_ops)])
+        self._strong = self._weak if strong_ops is None else A.Compose([*weak, RandAugment(strong_ops)])
 
     def draw(self, pixels: Pixels, seed: int, strong: bool) -> list[Pixels]:
         """The weak view and, if asked for, a strong view that starts from a weak view of its own."""
@@ -142,7 +152,7 @@ class WorkerViewer(Viewer):
         return [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]
 
 
-def custom_views(pipeline: list[Any], size: int, strong_ops: int) -> Views:
+def custom_views(pipeline: list[Any], size: int, strong_ops: int | None) -> Views:
     """A user's pipeline gets the whole image, and what it makes is resized to the model's square."""
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):  # how it reports an unknown argument

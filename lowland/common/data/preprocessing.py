@@ -22,6 +22,11 @@ class Preprocessing:
         return len(self.mean)
 
     @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of one image, as the model takes it."""
+        return self.channels, self.size, self.size
+
+    @property
     def bytes(self) -> int:
         """Of one image's pixels."""
         return self.size**2 * self.channels

@@ -36,6 +36,16 @@ class Stream:
         return self._order
 
 
+class WholeSet(Stream):
+    """All of `rows` at every step, in their order."""
+
+    def __init__(self, rows: Rows, seed: int) -> None:
+        super().__init__(rows, len(rows), seed)
+
+    def at(self, step: int) -> Rows:
+        return self.rows
+
+
 def evened_out(rows: Rows, labels: Rows) -> Rows:
     """`rows`, with those of each class repeated until it is as common as the commonest."""
     classes, counts = np.unique(labels[rows], return_counts=True)

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 import torch
-from pydantic import NonNegativeInt
+from pydantic import AfterValidator, NonNegativeInt
 from torch import nn
 
 from lowland.common.data.preprocessing import Preprocessing
@@ -24,6 +24,8 @@ class ModelSettings(Settings):
     """`wrn-DEPTH-WIDTH`, `cnn-WIDTH`, a timm name, or `module:function`, called with `(num_classes, in_chans)`."""
     pretrained: bool = False
     """Whether a timm model starts from its published weights, with a fresh head."""
+    start_from: Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))] | None = None
+    """The folder of a finished run of the same model, whose weights this one starts from, with a fresh head."""
     dropout: Decay = 0.0
     """Dropout before the head."""
     freeze_batchnorm: bool = False
@@ -41,7 +43,7 @@ class ModelSettings(Settings):
             return self
         if re.fullmatch(r"(wrn|cnn)-[\d-]+", name):
             return type(self)(name=name, dropout=self.dropout)
-        return self.model_copy(update={"name": name})
+        return self.model_copy(update={"name": name, "start_from": None})
 
 
 def build_model(settings: ModelSettings, classes: int, channels: int, size: int) -> tuple[nn.Module, Preprocessing]:

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from lowland.common.inconsistency import Probe, WorstOffset
+from lowland.common.context import Context
+from lowland.common.inconsistency import WorstOffset
 from lowland.common.rules import Rule, Surface
 
 
@@ -11,5 +12,5 @@ class IamS(Rule, WorstOffset):
 
     uses_unlabeled = True
 
-    def gradient(self, surface: Surface, probe: Probe) -> Tensor:
-        return surface.gradient(probe.worst_offset(self))
+    def gradient(self, surface: Surface, context: Context) -> Tensor:
+        return surface.gradient(surface.probe.worst_offset(self))

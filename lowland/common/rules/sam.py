@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from lowland.common.inconsistency import Probe
+from lowland.common.context import Context
 from lowland.common.network import unit
 from lowland.common.rules import Rule, Surface
 from lowland.common.settings import OneOf
@@ -17,5 +17,5 @@ class Sam(Rule):
     rho: Annotated[NonNegativeFloat, OneOf((0.01, 0.02, 0.03, 0.05, 0.1))] = 0.05
     """How far uphill."""
 
-    def gradient(self, surface: Surface, probe: Probe) -> Tensor:
+    def gradient(self, surface: Surface, context: Context) -> Tensor:
         return surface.gradient(self.rho * unit(surface.slope()))

@@ -1,0 +1,5 @@
+# CIFAR-100 with all its labels, on the IAM paper's WRN-16-8. Hours on a GPU.
+base: ssl/cifar10-full
+data: {source: cifar100}
+iam: {beta: 10.0}
+iam-s: {rho: 0.5}

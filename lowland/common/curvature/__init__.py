@@ -1,0 +1,1 @@
+"""How flat a solution is, and what that says about its generalization."""

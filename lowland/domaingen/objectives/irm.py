@@ -1,0 +1,26 @@
+"""Invariant risk minimization (Arjovsky et al., arXiv 1907.02893)."""
+
+from typing import Annotated
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from lowland.common.data.batches import Batch
+from lowland.common.settings import Power
+from lowland.domaingen.objectives import LatePenalty, by_domain
+
+
+class Irm(LatePenalty):
+    """Asks that no domain would gain from scaling the logits."""
+
+    fewest_images = 2
+
+    weight: Annotated[NonNegativeFloat, Power(10, -1, 5)] = 100.0
+    """The weight of the penalty."""
+
+    def penalty(self, logits: Tensor, batch: Batch) -> Tensor:
+        # The loss's derivative by a scale on the logits, in closed form, so there is no second backward pass.
+        labels = batch.labels
+        true_logit = logits.gather(1, labels[:, None])[:, 0] if labels.ndim == 1 else (labels * logits).sum(1)
+        slopes = by_domain((logits.softmax(1) * logits).sum(1) - true_logit, batch)
+        return (slopes[:, ::2].mean(1) * slopes[:, 1::2].mean(1)).mean()

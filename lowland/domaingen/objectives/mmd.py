@@ -1,0 +1,20 @@
+"""Maximum mean discrepancy between domains (Li et al., CVPR 2018)."""
+
+import torch
+from torch import Tensor
+
+from lowland.domaingen.objectives import FeatureMatching
+
+
+class Mmd(FeatureMatching):
+    """Matches the distributions of the domains' features under Gaussian kernels."""
+
+    def distance(self, first: Tensor, second: Tensor) -> Tensor:
+        return _likeness(first, first) + _likeness(second, second) - 2 * _likeness(first, second)
+
+
+def _likeness(first: Tensor, second: Tensor) -> Tensor:
+    # By differences, because the narrowest kernel would magnify the rounding of |x|² + |y|² - 2xy.
+    squared = (first[:, None] - second).square().sum(2, keepdim=True)
+    precisions = torch.logspace(-3, 3, 7, dtype=first.dtype, device=first.device)
+    return (-precisions * squared).exp().sum(2).mean()

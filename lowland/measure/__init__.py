@@ -1,0 +1,71 @@
+"""`lowland measure`: how flat finished runs are, and which measure ranks their generalization gaps."""
+
+from pathlib import Path
+from typing import Any
+
+from lowland.common.console import note
+from lowland.common.data.catalog import Catalog, read_catalog
+from lowland.common.errors import InputError
+from lowland.common.progress import progress
+from lowland.common.run_folder import RunFolder
+from lowland.inference.classifier import load
+from lowland.inference.own_data import trainer_of
+from lowland.measure.across import compare_seeds, rank_correlations
+from lowland.measure.formats import FORMATS
+from lowland.measure.pictures import draw_against_gap, draw_surfaces
+from lowland.measure.readings import Readings, Subject, read
+from lowland.recipes import load_recipe
+from lowland.recipes.keys import LOCATION_KEYS, split_overrides
+
+
+def measure(
+    words: list[str], images: int, probes: int, form: str, pictures: Path | None = None, trust_code: bool = False
+) -> str:
+    """`words` are folders with runs in or below them, and KEY=VALUE for data that has moved."""
+    if min(images, probes) < 2:
+        raise InputError("--images and --probes must be at least 2.")
+    overrides = [word for word in words if "=" in word and not Path(word).exists() and "/" not in word.split("=")[0]]
+    if fixed := [key for key in split_overrides(overrides) if key not in LOCATION_KEYS]:
+        raise InputError(f"{fixed[0]} cannot change for a trained model. measure takes: {', '.join(LOCATION_KEYS)}.")
+    folders = _finished_runs([Path(word) for word in words if word not in overrides])
+    if pictures:
+        RunFolder(pictures).create()
+
+    # Every run is opened first, so that a bad one is named before the long work.
+    catalogs: dict[tuple[Any, ...], Catalog] = {}
+    trainers = []
+    for folder in folders:
+        load(folder.path, trust_code)
+        recipe = load_recipe(str(folder.config), *overrides)
+        if (data := recipe.settings.data.what_is_read()) not in catalogs:
+            catalogs[data] = read_catalog(recipe.settings.data)
+        trainers.append((recipe, trainer_of(recipe, folder, catalogs[data])))
+
+    runs: list[Readings] = []
+    with progress("measuring", len(folders), "runs") as bar:
+        for folder, (recipe, trainer) in zip(folders, trainers, strict=True):
+            subject = Subject(folder, recipe, trainer, load(folder.path, trust_code))
+            runs.append(read(subject, images, probes))
+            if pictures:
+                name = "surface.png" if len(folders) == 1 else f"surface-{len(runs)}.png"
+                draw_surfaces(subject, images, pictures / name, trust_code)
+            bar.advance()
+    compare_seeds(runs)
+    correlations = rank_correlations(runs)
+    if pictures:
+        if correlations:
+            draw_against_gap(runs, correlations, pictures / "against-gap.png")
+        note(f"The pictures are in {pictures}")
+    return FORMATS[form](runs, correlations)
+
+
+def _finished_runs(roots: list[Path]) -> list[RunFolder]:
+    found: dict[Path, RunFolder] = {}
+    for root in roots:
+        below = sorted(path.parent for path in root.rglob(RunFolder(root).result.name))
+        if not (runs := [folder for folder in map(RunFolder, below) if folder.config.exists()]):
+            RunFolder(root).require_model()
+        found |= {folder.path.resolve(): folder for folder in runs or [RunFolder(root)]}
+    if not found:
+        raise InputError("Name the folder of a finished run, or one that has runs below it.")
+    return list(found.values())

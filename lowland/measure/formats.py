@@ -1,0 +1,85 @@
+"""Measures as text and as JSON."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from lowland.measure.across import Correlation
+from lowland.measure.readings import BOUNDS, OF_A_DOMAIN, TITLES, Reading, Readings
+
+NOTES = (
+    "± is the standard error of the random draws. The gap is training accuracy less test accuracy. "
+    "The bounds on it are indicators, not guarantees."
+)
+
+
+def as_text(runs: list[Readings], correlations: dict[str, Correlation]) -> str:
+    blocks = [_run_as_text(run) for run in runs]
+    if correlations:
+        rows = [[TITLES[name], f"{tau:+.2f}", f"{p:.2g}", str(count)] for name, (tau, p, count) in correlations.items()]
+        blocks.append(_table([["Against the gap", "Kendall's τ", "p", "runs"], *rows]))
+    return "\n\n".join([*blocks, NOTES])
+
+
+def as_json(runs: list[Readings], correlations: dict[str, Correlation]) -> str:
+    def described(readings: dict[str, Reading]) -> dict[str, Any]:
+        return {
+            name: {"skipped": each}
+            if isinstance(each, str)
+            else each._asdict() | ({"vacuous": each.value >= 1} if name in BOUNDS else {})
+            for name, each in readings.items()
+        }
+
+    listed = [
+        {
+            "run": str(run.path),
+            "method": run.method,
+            "gap": run.gap,
+            "measures": described(run.whole),
+            "domains": [
+                {"domain": name or None, "held_out": name not in run.sources, "measures": described(readings)}
+                for name, readings in run.domains.items()
+            ],
+        }
+        for run in runs
+    ]
+    ranks = {name: correlation._asdict() for name, correlation in correlations.items()}
+    return json.dumps({"runs": listed, "kendall": ranks}, indent=2)
+
+
+def _run_as_text(run: Readings) -> str:
+    rows = [["", *(name if name in run.sources else f"{name} (held out)" for name in run.domains)]]
+    rows += [
+        [title, *(_cell(name, each[name]) for each in run.domains.values())] for name, title in OF_A_DOMAIN.items()
+    ]
+    wholes = [[TITLES[name], _cell(name, reading)] for name, reading in run.whole.items()]
+    tables = [_table(rows), "", _table(wholes)] if any(rows[0]) else [_table(rows[1:] + wholes)]
+
+    skipped: dict[str, dict[str, None]] = {}
+    for readings in [*run.domains.values(), run.whole]:
+        for name, reading in readings.items():
+            if isinstance(reading, str):
+                skipped.setdefault(reading, {})[TITLES[name]] = None
+    reasons = [f"Skipped {'; '.join(titles)}: {reason}." for reason, titles in skipped.items()]
+    gap = "" if run.gap is None else f", with a gap of {100 * run.gap:.1f} points"
+    return "\n".join([f"{run.path}: {run.method}{gap}", *tables, *reasons])
+
+
+def _cell(name: str, reading: Reading) -> str:
+    if isinstance(reading, str):
+        return "skipped"
+    error = "" if reading.stderr is None else f" ± {_number(reading.stderr, 2)}"
+    return _number(reading.value, 3) + error + (" (vacuous)" if name in BOUNDS and reading.value >= 1 else "")
+
+
+def _number(value: float, digits: int) -> str:
+    rounded = f"{value:.{digits}g}"
+    return f"{float(rounded):,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e7 else rounded
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+FORMATS: dict[str, Callable[[list[Readings], dict[str, Correlation]], str]] = {"text": as_text, "json": as_json}

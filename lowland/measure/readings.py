@@ -1,0 +1,168 @@
+"""All the measures of one run."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowland.common import hardware
+from lowland.common.assembly import initial_model
+from lowland.common.curvature.formulas import end_bound, pac_bayes_bound
+from lowland.common.curvature.landscape import Estimate, Landscape, sample
+from lowland.common.curvature.measures import Measures
+from lowland.common.curvature.operators import Unmeasurable, unmeasurable_if_it_fails
+from lowland.common.data.images import Rows
+from lowland.common.errors import InputError
+from lowland.common.evaluation import PlainViews, outputs
+from lowland.common.network import norm
+from lowland.common.objective import SelfSupervised
+from lowland.common.progress import progress
+from lowland.common.run_folder import RunFolder
+from lowland.common.trainer import Trainer
+from lowland.inference.classifier import Classifier
+from lowland.recipes import Recipe
+
+# By their names in JSON, with their names in tables and pictures.
+OF_A_DOMAIN = {
+    "local_inconsistency": "local inconsistency S",
+    "hessian_top": "Hessian, top eigenvalue",
+    "hessian_trace": "Hessian, trace",
+    "fisher_top": "Fisher, top eigenvalue",
+    "fisher_trace": "Fisher, trace",
+    "sam_sharpness": "SAM sharpness",
+    "adaptive_sharpness": "adaptive sharpness",
+    "riemannian_sharpness": "Riemannian sharpness",
+    "noise_trace": "gradient noise, trace",
+    "noise_alignment": "noise-Fisher alignment",
+    "pac_bayes_kl": "Fisher PAC-Bayes term",
+}
+BOUNDS = {"pac_bayes_bound": "PAC-Bayes bound", "information_bound": "information bound"}
+TITLES = OF_A_DOMAIN | BOUNDS | {"seed_inconsistency": "seed inconsistency", "seed_disagreement": "seed disagreement"}
+SCORED_IMAGES = 1024
+
+Reading = Estimate | str
+"""Or why there is none."""
+
+
+class Subject:
+    """A finished run, with its model on the best device."""
+
+    def __init__(self, folder: RunFolder, recipe: Recipe, trainer: Trainer, classifier: Classifier) -> None:
+        self.folder = folder
+        self.recipe = recipe
+        self.trainer = trainer
+        self.device = hardware.best_device()
+        self.model = classifier._model.to(self.device)
+        self.preprocessing = classifier._preprocessing
+        val, test, self.trained = (trainer.groups(getattr(trainer.split, role)) for role in ("val", "test", "labeled"))
+        self.held_out = {name: rows for name, rows in [*test.items(), *val.items()] if len(rows)}
+
+    @property
+    def domains(self) -> dict[str, Rows]:
+        """Each domain's labeled training images or, where it was held out, its test images."""
+        return dict(sorted((self.held_out | self.trained).items()))
+
+    def landscape(self, rows: Rows, images: int) -> Landscape:
+        catalog = self.trainer.catalog
+        return Landscape.of(self.model, catalog, self.preprocessing, sample(rows, images, catalog))
+
+    def logits(self, rows: Rows, model: nn.Module | None = None) -> Tensor:
+        views = PlainViews(self.trainer.catalog.images, self.preprocessing)
+        return outputs(model or self.model, views, rows, self.device, workers=0)
+
+
+@dataclass
+class Readings:
+    path: Path
+    method: str
+    gap: float | None
+    """Accuracy on the labeled training images, less that on the test images."""
+    domains: dict[str, dict[str, Reading]]
+    sources: list[str]
+    experiment: str
+    """Equal for runs that differ only in their seed."""
+    predictions: dict[int, Tensor]
+    """Log probabilities for some test images, by row."""
+    whole: dict[str, Reading] = field(default_factory=dict)
+
+    def overall(self, name: str) -> float | None:
+        """A measure of the whole run, or its mean over the source domains."""
+        found = (
+            [self.domains[domain][name] for domain in self.sources] if name in OF_A_DOMAIN else [self.whole.get(name)]
+        )
+        values = [each.value for each in found if isinstance(each, Estimate)]
+        return fmean(values) if len(values) == len(found) else None
+
+
+def read(subject: Subject, images: int, probes: int) -> Readings:
+    catalog, split, result = subject.trainer.catalog, subject.trainer.split, subject.folder.read_result()
+    domains: dict[str, dict[str, Reading]] = {}
+    with progress(subject.folder.path.name, len(subject.domains) * len(OF_A_DOMAIN), "measures") as bar:
+        for domain, rows in subject.domains.items():
+            measures, domains[domain] = Measures(subject.landscape(rows, images), probes), {}
+            works = {name: getattr(measures, name) for name in OF_A_DOMAIN}
+            works["local_inconsistency"] = partial(_held_out_inconsistency, subject, domain, images, probes)
+            for name, work in works.items():
+                domains[domain][name] = _attempt(work)
+                bar.advance()
+
+    tested = sample(split.test, SCORED_IMAGES, catalog)
+    protocol = subject.recipe.protocol() | {"seed": None, "data": catalog.fingerprint}
+    readings = Readings(
+        subject.folder.path,
+        result.method,
+        None if result.accuracy is None else _training_accuracy(subject) - result.accuracy,
+        domains,
+        list(subject.trained),
+        json.dumps(protocol, sort_keys=True),
+        dict(zip(tested.tolist(), subject.logits(tested).log_softmax(1), strict=True)) if len(tested) else {},
+    )
+    kl = readings.overall("pac_bayes_kl")
+    bound = "it needs the Fisher PAC-Bayes term" if kl is None else Estimate(pac_bayes_bound(kl, len(split.labeled)))
+    readings.whole = {
+        "pac_bayes_bound": bound,
+        "information_bound": _attempt(partial(_end_bound, subject, result.step)),
+    }
+    return readings
+
+
+def _attempt(work: Callable[[], Estimate]) -> Reading:
+    try:
+        with unmeasurable_if_it_fails():
+            estimate = work()
+    except Unmeasurable as error:
+        return str(error)
+    return estimate if math.isfinite(estimate.value + (estimate.stderr or 0)) else "it is not finite"
+
+
+def _held_out_inconsistency(subject: Subject, domain: str, images: int, probes: int) -> Estimate:
+    if domain not in subject.held_out:
+        raise Unmeasurable("the run has no validation or test images")
+    return Measures(subject.landscape(subject.held_out[domain], images), probes).local_inconsistency()
+
+
+def _training_accuracy(subject: Subject) -> float:
+    catalog = subject.trainer.catalog
+    samples = [sample(rows, SCORED_IMAGES // len(subject.trained) + 1, catalog) for rows in subject.trained.values()]
+    return fmean(np.mean(subject.logits(rows).argmax(1).numpy() == catalog.labels[rows]) for rows in samples)
+
+
+def _end_bound(subject: Subject, step: int) -> Estimate:
+    trainer, settings = subject.trainer, subject.trainer.settings
+    if isinstance(trainer.method.objective, SelfSupervised):
+        raise Unmeasurable("its head was fitted, not descended to")
+    try:
+        start, _ = initial_model(settings, trainer.catalog)
+    except InputError as error:
+        raise Unmeasurable(f"the first weights cannot be made again. {str(error).rstrip('.')}") from error
+    pairs = zip(subject.model.parameters(), start.parameters(), strict=True)
+    moved = torch.cat([(now.detach().cpu() - then.detach()).flatten() for now, then in pairs if now.requires_grad])
+    batch_size, rate = settings.batch_size * len(subject.trained), settings.optimizer.rate(step - 1, settings.steps)
+    return Estimate(end_bound(norm(moved).item(), len(moved), len(trainer.split.labeled), batch_size, rate))

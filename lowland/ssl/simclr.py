@@ -1,0 +1,50 @@
+"""SimCLR (Chen et al., arXiv 2002.05709)."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
+
+from lowland.common.context import Context
+from lowland.common.data.batches import Batch
+from lowland.common.objective import Goal, SelfSupervised, Terms
+from lowland.common.passes import Pass
+from lowland.common.settings import OneOf
+
+if TYPE_CHECKING:
+    from lowland.common.method import Method
+    from lowland.common.run_settings import RunSettings
+
+EMBEDDING = 128
+NEVER = -1e4  # a logit whose probability is 0. With -inf, the KL would be NaN.
+
+
+class SimClr(SelfSupervised):
+    """Learns without labels, by matching each view to the other view of its image. A linear probe scores it."""
+
+    temperature: Annotated[PositiveFloat, OneOf((0.1, 0.2, 0.5, 1.0))] = 0.5
+    """What the cosines between views are divided by."""
+
+    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
+        return "simclr trains on no labels. Set label_smoothing=0." if settings.label_smoothing else None
+
+    def projector(self, features: int) -> nn.Module:
+        return nn.Sequential(nn.Linear(features, features), nn.ReLU(), nn.Linear(features, EMBEDDING))
+
+    def clean_views(self, batch: Batch) -> list[Tensor]:
+        return batch.weak + batch.strong
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        """For each view, a logit for each other view."""
+        directions = normalize(outputs)
+        itself = torch.eye(len(outputs), dtype=torch.bool, device=outputs.device)
+        return (directions @ directions.T / self.temperature).masked_fill(itself, NEVER)
+
+    def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
+        def terms(outputs: Tensor) -> Terms:
+            partners = torch.arange(len(outputs), device=outputs.device).roll(len(outputs) // 2)
+            return {"contrastive": cross_entropy(self.predictions(outputs), partners)}
+
+        return Goal(clean.views, terms)

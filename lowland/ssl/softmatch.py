@@ -1,0 +1,25 @@
+"""SoftMatch (Chen et al., arXiv 2301.10921)."""
+
+from functools import partial
+from typing import Annotated
+
+from torch import Tensor
+
+from lowland.common.context import Context
+from lowland.common.settings import Decay, OneOf
+from lowland.ssl.pseudo_labeling import PseudoLabeling
+
+
+class SoftMatch(PseudoLabeling):
+    """Like fixmatch, but a pseudo-label's weight falls off smoothly below the usual confidence."""
+
+    momentum: Annotated[Decay, OneOf((0.9, 0.99, 0.999))] = 0.999
+    """Of the running means. A short run needs less."""
+
+    def weigh(self, probabilities: Tensor, rows: Tensor, context: Context) -> Tensor:
+        running, chance = partial(context.memory.running_mean, momentum=self.momentum), 1 / context.counts.classes
+        aligned = probabilities / running("prediction", probabilities.mean(0), chance).clamp(min=1e-12)
+        confidence = aligned.amax(1) / aligned.sum(1)
+        mean = running("confidence", confidence.mean(), chance)
+        variance = running("variance", confidence.var(correction=int(len(confidence) > 1)), 1.0)
+        return (-(confidence - mean).clamp(max=0).square() / (2 * variance.clamp(min=1e-12) / 4)).exp()

@@ -1,0 +1,44 @@
+"""Short studies on the built-in digits and on toys. Each draws one figure of docs/measuring.md."""
+
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+from lowland.common.assembly import assemble
+from lowland.common.data.batches import Batches
+from lowland.common.data.catalog import read_catalog
+from lowland.common.step import Step
+from lowland.common.trainer import Trainer
+from lowland.recipes import load_recipe
+from lowland.registry import TRAINERS
+
+CPU = torch.device("cpu")
+FIGURES = Path(__file__).parents[2] / "docs/figures"
+SIDE = 10
+# Plain SGD at a constant rate, which is what the theory is about.
+PLAIN_SGD = (
+    "ssl/digits",
+    "method=erm",
+    "model.name=scripts.studies:relu_net",
+    f"data.image_size={SIDE}",
+    "ema=null",
+    "precision=fp32",
+    "optimizer={momentum: 0, weight_decay: 0, schedule: constant}",
+)
+
+
+def relu_net(num_classes: int, in_chans: int) -> nn.Sequential:
+    return nn.Sequential(nn.Flatten(), nn.Linear(in_chans * SIDE**2, 32), nn.ReLU(), nn.Linear(32, num_classes))
+
+
+def start(*overrides: str) -> tuple[Trainer, Step, Batches]:
+    recipe = load_recipe(*PLAIN_SGD, *overrides)
+    trainer = TRAINERS["ssl"](recipe.settings, recipe.method, read_catalog(recipe.settings.data))
+    return trainer, *assemble(trainer, CPU)
+
+
+def save(figure: Figure, name: str) -> None:
+    FIGURES.mkdir(exist_ok=True)
+    figure.savefig(FIGURES / f"{name}.png", dpi=90)

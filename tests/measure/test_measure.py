@@ -1,0 +1,109 @@
+import json
+import math
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import lowland
+from lowland.common.curvature.landscape import Landscape
+from lowland.measure.readings import OF_A_DOMAIN
+from tests.helpers import PLAIN, domain_folders, make_step, make_trainer, tiny, weights_of, write_images
+
+QUICK = "--images", 8, "--probes", 2, "--trust-code"
+SEEDS = tiny("ssl", "erm", PLAIN, "steps=30", "evaluate_every=30", "checkpoint_every=30")
+
+
+class NoSecondDerivative(torch.nn.Module):
+    def forward(self, features):
+        return torch.cdist(features, torch.eye(64), p=1)
+
+
+def awkward_net(num_classes, in_chans):
+    layers = torch.nn.Flatten(), torch.nn.Linear(64, 64), NoSecondDerivative(), torch.nn.Linear(64, num_classes)
+    return torch.nn.Sequential(*layers)
+
+
+@pytest.fixture(scope="module")
+def seeds(tmp_path_factory):
+    root = tmp_path_factory.mktemp("seeds")
+    for seed in range(3):
+        lowland.train(*SEEDS, f"seed={seed}", out=root / f"seed={seed}")
+    return root
+
+
+def test_several_runs_get_their_gaps_bounds_seed_measures_and_ranks(seeds, cli, tmp_path):
+    found = json.loads(cli("measure", seeds, *QUICK, "--format", "json", "--pictures", tmp_path).out)
+    models = [lowland.load(run["run"], trust_code=True) for run in found["runs"]]
+    trainer, first = make_trainer(*SEEDS), found["runs"][0]
+
+    def predictions(model, rows):
+        return model._model(Landscape.of(model._model, trainer.catalog, model._preprocessing, rows).images).softmax(1)
+
+    def accuracy(rows):
+        return np.mean(predictions(models[0], rows).argmax(1).numpy() == trainer.catalog.labels[rows])
+
+    assert first["gap"] == pytest.approx(accuracy(trainer.split.labeled) - accuracy(trainer.split.test))
+    own, *others = (predictions(model, trainer.split.test).detach() for model in models)
+    start = make_step(*SEEDS)[0].network.weights
+    moved = sum((weights_of(seeds / "seed=0")[name] - weight).square().sum().item() for name, weight in start.items())
+    rate, kl = 0.05 * math.cos(7 * math.pi * 29 / (16 * 30)), first["domains"][0]["measures"]["pac_bayes_kl"]["value"]
+    expected = {
+        "seed_inconsistency": np.mean([(own * (own / other).log()).sum(1).mean() for other in others]),
+        "seed_disagreement": np.mean([(own.argmax(1) != other.argmax(1)).float().mean() for other in others]),
+        "information_bound": math.sqrt(690 * 0.25 / 20 * math.log(2 * 4 * moved / (rate * 690) + 1)),
+        "pac_bayes_bound": math.sqrt((kl + math.log(2 * math.sqrt(20) / 0.05)) / 40),
+    }
+    assert {name: reading["value"] for name, reading in first["measures"].items()} == pytest.approx(expected, rel=1e-4)
+    assert first["measures"]["information_bound"]["vacuous"] == (expected["information_bound"] >= 1)
+
+    for name in OF_A_DOMAIN:
+        points = [(run["domains"][0]["measures"][name]["value"], run["gap"]) for run in found["runs"]]
+        agreement = [np.sign((a[0] - b[0]) * (a[1] - b[1])) for a, b in combinations(points, 2)]
+        assert found["kendall"][name]["tau"] == pytest.approx(np.mean(agreement))
+    assert {path.name for path in tmp_path.iterdir()} == {"against-gap.png", *(f"surface-{n}.png" for n in (1, 2, 3))}
+
+
+def test_a_domain_run_has_a_column_for_each_domain_and_a_row_of_refined_surfaces(cli, tmp_path):
+    source = write_images(tmp_path / "data", domain_folders())
+    data = f"data.source={source}", "data.test_domain=sketch", "data.labels=null"
+    lowland.train(*tiny("domaingen", "sft", *data), out=tmp_path / "run")
+    source.rename(tmp_path / "moved")
+    arguments = "measure", tmp_path / "run", f"data.source={tmp_path / 'moved'}", *QUICK, "--pictures", tmp_path
+    printed = cli(*arguments).out
+    assert printed.splitlines()[1].split() == ["art", "photo", "sketch", "(held", "out)"]
+    assert "kipped" not in printed
+    assert "indicators, not guarantees" in printed
+    with_refiner = Image.open(tmp_path / "surface.png").height
+    (tmp_path / "run/checkpoint.pt").unlink()
+    assert "has no checkpoint" in cli(*arguments).err
+    assert Image.open(tmp_path / "surface.png").height < 0.6 * with_refiner
+
+
+def test_a_measure_that_does_not_apply_is_skipped_with_the_reason_and_the_others_print(cli, tmp_path):
+    lowland.train(*tiny("ssl", "erm", "model.name=tests.measure.test_measure:awkward_net"), out=tmp_path)
+    printed = cli("measure", tmp_path, *QUICK).out
+    assert "Skipped Hessian, top eigenvalue; Hessian, trace" in printed
+    assert "torch cannot work it out for this model" in printed
+    assert "skipped" not in next(line for line in printed.splitlines() if line.startswith("SAM sharpness"))
+
+
+@pytest.mark.parametrize(
+    ("name", "stand_in", "reason"),
+    [("os.sysconf", lambda _: 1, "it needs 0.0 GB"), ("find_spec", lambda _: None, "extra")],
+)
+def test_so_is_one_that_lacks_memory_or_its_library(name, stand_in, reason, seeds, cli, monkeypatch):
+    monkeypatch.setattr(f"lowland.common.curvature.operators.{name}", stand_in)
+    measures = json.loads(cli("measure", seeds / "seed=0", *QUICK, "--format", "json").out)["runs"][0]["domains"][0]
+    assert reason in measures["measures"]["hessian_top"]["skipped"]
+    assert measures["measures"]["fisher_trace"]["value"] > 0
+
+
+def test_bad_input_is_refused_before_any_work(seeds, refusal, tmp_path):
+    assert "holds no run" in refusal("measure", seeds, tmp_path, *QUICK)
+    assert "--trust-code" in refusal("measure", seeds)
+    assert "steps cannot change" in refusal("measure", seeds, "steps=1")
+    assert "at least 2" in refusal("measure", seeds, "--probes", 1)
+    assert "Name the original" in refusal("measure", seeds, "data.source=rotated-digits", *QUICK)

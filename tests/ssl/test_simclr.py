@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+import lowland
+from lowland.common.inconsistency import Probe
+from lowland.common.linear_probe import fit_head
+from tests.helpers import PLAIN, make_step, moved, tiny, weights_of
+
+
+def among_the_others(embeddings):
+    """For each view, the log probability of each other one."""
+    found = []
+    for i, view in enumerate(embeddings):
+        scores = {j: (torch.cosine_similarity(view, other, dim=0) / 0.5).exp() for j, other in enumerate(embeddings)}
+        del scores[i]
+        found.append({j: (score / sum(scores.values())).log().item() for j, score in scores.items()})
+    return found
+
+
+def test_the_loss_and_the_inconsistency_are_those_of_the_contrastive_logits(monkeypatch):
+    step, (batch,) = make_step(*tiny("ssl", "simclr+iam", PLAIN, "iam.rho=1"))
+    deltas, worst_offset = [], Probe.worst_offset
+    monkeypatch.setattr(Probe, "worst_offset", lambda *given: deltas.append(worst_offset(*given)) or deltas[-1])
+    step.gradient(batch, 0)
+    logged, model, images = step.meter.read(), step.network.model, torch.cat(batch.weak + batch.strong)
+    assert model(images).shape == (16, 128)
+    clean, perturbed = among_the_others(model(images)), among_the_others(moved(model, deltas[0])(images))
+    assert logged["loss/contrastive"] == pytest.approx(-np.mean([clean[i][(i + 8) % 16] for i in range(16)]), rel=1e-4)
+    kl = [sum(np.exp(p[j]) * (p[j] - q[j]) for j in p) for p, q in zip(clean, perturbed, strict=True)]
+    assert logged["inconsistency/S"] == pytest.approx(np.mean(kl), rel=1e-2)
+
+
+def test_the_probe_is_the_optimum_of_regularized_logistic_regression():
+    random = np.random.default_rng(0)
+    features, labels = random.normal(size=(30, 4)) * [1, 10, 0.1, 0] + 3, random.integers(3, size=30)
+    inputs = np.c_[(features[:, :3] - features[:, :3].mean(0)) / features[:, :3].std(0), np.ones(30)]
+
+    def loss(flat):
+        weights = flat.reshape(4, 3)
+        return -log_softmax(inputs @ weights, 1)[range(30), labels].sum() + np.sum(weights[:3] ** 2) / 2
+
+    expected = log_softmax(inputs @ minimize(loss, np.zeros(12)).x.reshape(4, 3), 1)
+    found = fit_head(torch.tensor(features), torch.tensor(labels), 3)(torch.tensor(features).float())
+    np.testing.assert_allclose(found.log_softmax(1).detach(), expected, atol=2e-3)
+
+
+def test_a_run_is_a_classifier_and_its_encoder_starts_another(cli, refusal, tmp_path):
+    result = lowland.train(*tiny("ssl", "simclr", "model.name=cnn-4", "data.labels=200"), out=tmp_path / "first")
+    assert result.accuracy > 0.2
+    assert f"{result.accuracy:.2%}" in cli("evaluate", tmp_path / "first").out
+
+    later = tiny("domaingen", "sft", f"model.start_from={tmp_path / 'first'}")
+    step, _ = make_step(*later, "model.name=cnn-4")
+    stored = weights_of(tmp_path / "first")
+    for network in (step.network, step.refiner.optimizer.network):
+        fresh = [name for name, tensor in network.model.state_dict().items() if not torch.equal(tensor, stored[name])]
+        assert fresh == ["21.weight", "21.bias"]
+    for command in ("train", "sweep"):
+        assert "differs from this one" in refusal(command, *later, "model.name=cnn-2", "--out", tmp_path / "other")
