@@ -91,7 +91,7 @@ def race_steps(task: str, recipe: list[str], overrides: list[str], rounds: int) 
         def ask(question: str) -> dict[Entry, Any]:
             return {entry: pool.submit(contender.answer, question).result() for entry, pool in pools.items()}
 
-        first, samples = ask("warm_up"), []
+        first, samples = ask("time"), []
         for _ in range(rounds):
             rates = {precision: max(best, multiply_rate(device, precision)) for precision, best in rates.items()}
             samples.append(ask("time"))
@@ -103,7 +103,7 @@ def race_steps(task: str, recipe: list[str], overrides: list[str], rounds: int) 
         "\n| Method | Form | Precision | Seconds a step | Range | Speed-up | Of the multiply rate | Tensors, MB ",
         end="",
     )
-    print("| Process, MB | Waiting for data | First step, s |\n" + "|---" * 11 + "|")
+    print("| Process, MB | Waiting for data | Warm-up step, s |\n" + "|---" * 11 + "|")
     for entry in entries:
         seconds, footprint = [sample[entry] for sample in samples], footprints[entry]
         if entry.baseline:
@@ -116,7 +116,7 @@ def race_steps(task: str, recipe: list[str], overrides: list[str], rounds: int) 
             f"{footprint.flops / median(seconds) / rates[entry.precision]:.0%}",
             f"{footprint.tensor_bytes / 1e6:,.0f}",
             f"{footprint.process_bytes / 1e6:,.0f}",
-            "" if entry.baseline else f"{footprint.share_waiting:.1%}",
+            "" if entry.baseline else f"{footprint.wait / (footprint.wait + median(seconds)):.1%}",
             f"{first[entry]:.0f}",
         ]
         print("|", " | ".join(cells), "|", flush=True)

@@ -4,6 +4,7 @@ import resource
 import time
 from collections.abc import Callable
 from itertools import accumulate, count
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from lowland.common import hardware
 from lowland.common.assembly import assemble
 from lowland.common.data.batches import Batch
 from lowland.common.data.catalog import read_catalog
+from lowland.common.data.resident import MOST_STEPS_AT_ONCE, ResidentViewer
 from lowland.recipes import load_recipe
 from lowland.registry import TRAINERS
 
@@ -26,7 +28,8 @@ class Footprint(NamedTuple):
     tensor_bytes: int
     """The most that a step holds, beyond what is kept between steps."""
     process_bytes: int
-    share_waiting: float
+    wait: float
+    """Seconds a step, for data."""
 
 
 class Contender:
@@ -38,7 +41,8 @@ class Contender:
         step, batches = assemble(trainer, self.device)
         self.batches = batches.load(range(settings.steps), self.device, int(step.settings.workers))
         self.period = sft.every if sft else 1
-        self.waiting = self.working = 0.0
+        self.waits: list[float] = []
+        self.resident = isinstance(batches.viewer, ResidentViewer)
         torch.backends.cudnn.benchmark = True
         if baseline:
             self.update = baseline(step.network.model.to(memory_format=torch.contiguous_format))
@@ -47,25 +51,19 @@ class Contender:
             numbers = count()
             self.update = lambda batch: step(batch, next(numbers))
 
-    def warm_up(self) -> float:
-        """The seconds of the first steps, which compile."""
-        seconds = self.time() * self.period
-        self.working = 0.0  # the wait stays in, because several steps' batches are made at once
-        return seconds
-
     def time(self) -> float:
         """Seconds a step. The wait for data is counted apart."""
-        started, waited, steps = time.perf_counter(), 0.0, 0
-        while steps % self.period or time.perf_counter() - started - waited < SHORTEST_SAMPLE:
-            asked = time.perf_counter()
-            batch = next(self.batches)
-            waited += time.perf_counter() - asked
-            self.update(batch)
+        started, earlier, steps = time.perf_counter(), len(self.waits), 0
+        while steps % self.period or time.perf_counter() - started - sum(self.waits[earlier:]) < SHORTEST_SAMPLE:
+            self.update(self._next_batch())
             steps += 1
         wait_for(self.device)
-        seconds = time.perf_counter() - started - waited
-        self.waiting, self.working = self.waiting + waited, self.working + seconds
-        return seconds / steps
+        return (time.perf_counter() - started - sum(self.waits[earlier:])) / steps
+
+    def _next_batch(self) -> Batch:
+        asked, batch = time.perf_counter(), next(self.batches)
+        self.waits.append(time.perf_counter() - asked)
+        return batch
 
     def footprint(self) -> Footprint:
         process_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -74,8 +72,10 @@ class Contender:
         with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
             for _ in range(self.period):
                 self.update(batch)
-        share_waiting = self.waiting / (self.waiting + self.working)
-        return Footprint(counter.get_total_flops() / self.period, tensor_bytes, process_bytes, share_waiting)
+        while self.resident and len(self.waits) < 4 * MOST_STEPS_AT_ONCE:  # one wait brings several steps' batches
+            self._next_batch()
+        wait = fmean(self.waits if self.resident else self.waits[1:])  # the first starts the workers
+        return Footprint(counter.get_total_flops() / self.period, tensor_bytes, process_bytes, wait)
 
 
 _in_this_process: list[Contender] = []
