@@ -25,6 +25,7 @@ LISTED_DUPLICATES = 20
 
 
 def check(recipe: Recipe, picture: Path) -> None:
+    recipe.require_divisible(processes=1)
     settings = recipe.settings
     catalog = read_catalog(settings.data.model_copy(update={"skip_unreadable": True}))
     _print_list("Unreadable images", catalog.unreadable())

@@ -101,6 +101,14 @@ def test_the_invariants(task, method, overrides, monkeypatch):
     radius_zero_gives_no_inconsistency_and_the_plain_gradient(task, method, overrides, batch)
 
 
+@pytest.mark.parametrize("part", [name for name in PARTS if name != "iam" and not PARTS[name].uses_unlabeled])
+def test_with_every_label_known_the_penalty_shares_a_pass_with_the_loss(part):
+    step, batches = start("domaingen", f"{part}+iam")
+    batch = first_batch(batches)._replace(weak=[])
+    step(batch, 0)
+    radius_zero_gives_no_inconsistency_and_the_plain_gradient("domaingen", f"{part}+iam", (), batch)
+
+
 @contextmanager
 def the_weights_change_only_in_the_update(step, patch):
     weights, descend, gradients = list(step.network.weights.values()), step.optimizer.descend, []

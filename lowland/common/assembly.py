@@ -1,6 +1,5 @@
 """Builds the step and the batches that a trainer's settings ask for."""
 
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -10,11 +9,9 @@ from torch import nn
 from lowland.common.compilation import repays
 from lowland.common.context import Counts
 from lowland.common.data.batches import Batches
-from lowland.common.data.catalog import Catalog
-from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.errors import InputError
 from lowland.common.hardware import Precision
-from lowland.common.models import ModelSettings, build_model
+from lowland.common.initial_model import initial_model
 from lowland.common.models.head import find_head
 from lowland.common.network import Network, Spread
 from lowland.common.objective import SelfSupervised
@@ -23,20 +20,24 @@ from lowland.common.pseudo_label_watch import PseudoLabelWatch
 from lowland.common.randomness import seed_for, seeded
 from lowland.common.refiner import Refiner
 from lowland.common.rules.sam import Sam
-from lowland.common.run_folder import RunFolder
-from lowland.common.run_settings import RunSettings
 from lowland.common.step import Step
 from lowland.common.team import ALONE, Team
 from lowland.common.trainer import Trainer
 
 
-def assemble(trainer: Trainer, device: torch.device, team: Team = ALONE) -> tuple[Step, Batches]:
+def assemble(
+    trainer: Trainer, device: torch.device, team: Team = ALONE, resuming: bool = False
+) -> tuple[Step, Batches]:
     settings, method, catalog, split = trainer.settings.resolved(device), trainer.method, trainer.catalog, trainer.split
-    model, preprocessing = initial_model(settings, catalog)
+    # A checkpoint has all the weights, so the run that this one started from may be gone.
+    wanted = settings.model.model_copy(update={"start_from": None}) if resuming else settings.model
+    model, preprocessing = initial_model(trainer, wanted)
     head, objective = "", method.objective
     if objective.needs_features or isinstance(objective, SelfSupervised):
         head = find_head(model, preprocessing.shape, f"method={settings.method}")
     if isinstance(objective, SelfSupervised):
+        if model.get_submodule(head).bias is None:
+            raise InputError(f"method={settings.method} fits a linear probe with a bias. Give the model's head one.")
         with seeded(seed_for(settings.seed, "projector")):
             model.set_submodule(head, objective.projector(model.get_parameter(f"{head}.weight").shape[1]))
     model.to(device)
@@ -60,7 +61,7 @@ def assemble(trainer: Trainer, device: torch.device, team: Team = ALONE) -> tupl
     refiner = None
     if sft := method.refiner:
         sam = method.rule if isinstance(method.rule, Sam) else Sam()
-        own, _ = initial_model(settings, catalog, "refiner", settings.model.named(sft.model), preprocessing.channels)
+        own, _ = initial_model(trainer, wanted.named(sft.model), "refiner", preprocessing.channels)
         optimizer = TorchOptimizer(network(own.to(device)), settings.optimizer, settings.steps)
         refiner = Refiner(sft, sam.rho if sft.rho is None else sft.rho, optimizer, list(trainer.groups(split.labeled)))
 
@@ -69,34 +70,3 @@ def assemble(trainer: Trainer, device: torch.device, team: Team = ALONE) -> tupl
     watch = PseudoLabelWatch(hidden_labels, catalog.classes, by_class.max() / by_class.sum())
     counts = Counts(len(catalog.classes), len(split.labeled), len(split.unlabeled), len(catalog.labels))
     return Step(settings, method, counts, network(model, head), refiner, watch), batches
-
-
-def initial_model(
-    settings: RunSettings,
-    catalog: Catalog,
-    purpose: str = "model",
-    other: ModelSettings | None = None,
-    channels: int | None = None,
-) -> tuple[nn.Module, Preprocessing]:
-    """The recipe's model, or an `other`, as it is before the first step."""
-    wanted = other or settings.model
-    with seeded(seed_for(settings.seed, purpose)):
-        model, wants = build_model(wanted, len(catalog.classes), channels or catalog.channels, settings.data.image_size)
-    if wanted.start_from:
-        _take_encoder(model, find_head(model, wants.shape, "model.start_from"), RunFolder(Path(wanted.start_from)))
-    return model, wants
-
-
-def _take_encoder(model: nn.Module, head: str, run: RunFolder) -> None:
-    run.require_model()
-    stored, own = (
-        {name: tensor for name, tensor in state.items() if not name.startswith(f"{head}.")}
-        for state in (run.read_model()[0], model.state_dict())
-    )
-    for name in own | stored:
-        if name not in own or name not in stored or own[name].shape != stored[name].shape:
-            raise InputError(
-                f"model.start_from: the model of {run.path} differs from this one at '{name}'. "
-                "Give both the same model.name, and images with as many channels."
-            )
-    model.load_state_dict(stored, strict=False)

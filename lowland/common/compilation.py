@@ -1,7 +1,7 @@
 """`torch.compile`: whether a run repays it, and what happens when it fails."""
 
 from collections.abc import Callable
-from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ class Compiled(nn.Module):
         super().__init__()
         self.model = model
         self.failed = False
+        self._graphs = {thrifty: _fresh_graphs() for thrifty in (False, True)}
 
     def run(self, tensors: dict[str, Tensor], images: Tensor, thrifty: bool) -> Tensor:
         """As `functional_call`. All weights go in as plain tensors, so one graph serves clean and perturbed passes."""
@@ -50,20 +51,26 @@ class Compiled(nn.Module):
     def forward(self, images: Tensor, thrifty: bool) -> Tensor:
         if not self.failed:
             try:
-                with torch._functorch.config.patch(
-                    force_non_lazy_backward_lowering=True,  # so that it fails here, and not in the backward pass
-                    activation_memory_budget=THRIFTY_BUDGET if thrifty else 1.0,
+                with (
+                    torch._dynamo.config.patch(recompile_limit=32),
+                    torch._functorch.config.patch(
+                        force_non_lazy_backward_lowering=True,  # so that it fails here, and not in the backward pass
+                        activation_memory_budget=THRIFTY_BUDGET if thrifty else 1.0,
+                    ),
                 ):
-                    return _graphs(thrifty)(self.model, images)
+                    return self._graphs[thrifty](self.model, images)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.failed = True
                 warn(f"Compiling failed, so the run goes on without it. ({str(error).strip().splitlines()[0]:.200})")
         return self.model(images)
 
 
-@cache
-def _graphs(thrifty: bool) -> Callable[[nn.Module, Tensor], Tensor]:
-    # Two functions, because torch keeps graphs by their code. With its own random kernels, a pass has the same
-    # dropout masks in every graph.
-    functions = (lambda model, images: model(images)), (lambda model, images: model(images))
-    return torch.compile(functions[thrifty], dynamic=False, options={"fallback_random": True})
+def _logits(model: nn.Module, images: Tensor) -> Tensor:
+    return model(images)
+
+
+def _fresh_graphs() -> Callable[[nn.Module, Tensor], Tensor]:
+    # A copy of the function, because torch keeps graphs by their code, and only so many for each.
+    function = FunctionType(_logits.__code__.replace(), globals())
+    # With torch's own random kernels, a pass has the same dropout masks in every graph.
+    return torch.compile(function, dynamic=False, options={"fallback_random": True})

@@ -36,7 +36,7 @@ class Loop:
         self.folder = folder
         self.device = device
         self.team = team
-        self.step, self.batches = assemble(trainer, device, team)
+        self.step, self.batches = assemble(trainer, device, team, resuming=bool(checkpoint))
         self.settings = self.step.settings
         self.selection = Selection(trainer, self.step, self.batches.preprocessing, team)
         self.curvature = None

@@ -49,6 +49,10 @@ class Pass:
         """The unperturbed logits with their graph, which all terms of the step's final loss share."""
         return self.at(None)
 
+    def forget_graph(self) -> None:
+        """Frees the activations behind `logits`, which will run afresh."""
+        vars(self).pop("logits", None)
+
     @property
     def constant(self) -> Tensor:
         """The unperturbed logits with no graph. They cost nothing after any other unperturbed run."""

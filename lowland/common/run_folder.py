@@ -73,12 +73,12 @@ class RunFolder:
         if any(path.suffix != PARTIAL and not path.name.startswith(".") for path in self.path.iterdir()):
             raise InputError(f"{self.path} is not empty, and holds no run. Choose another folder with --out.")
 
-    def create(self) -> None:
+    def create(self, flag: str = "--out") -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
         except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another with --out.") from error
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another with {flag}.") from error
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

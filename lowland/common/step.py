@@ -91,6 +91,8 @@ class Step(Stateful):
             gradient = network.gradient(surface.loss(forward.logits) + terms["iam"])
         else:
             clean_side = network.gradient(terms["iam"]) if regularizer else None
+            if rule or forward is not clean:
+                clean.forget_graph()
             gradient = rule.gradient(surface, context["rule"]) if rule else surface.gradient()
             if clean_side is not None:
                 gradient += clean_side

@@ -1,6 +1,7 @@
 """What a task decides for itself: its split, its batches and how its model is selected."""
 
 from abc import ABC, abstractmethod
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lowland.common.console import warn
@@ -86,7 +87,9 @@ class Trainer(ABC):
         return batches
 
     def require_workable(self, processes: int) -> None:
-        """Refuses a method that this split cannot serve."""
+        """Refuses what this split, or this installation, cannot serve."""
+        if self.settings.track_curvature and find_spec("curvlinops") is None:
+            raise InputError("track_curvature needs the `measure` extra: pip install 'lowland[measure]'.")
         if self.method.averaging and not len(self.split.val):
             raise InputError("swad finds its window by the validation loss. Set data.val.")
         if self.method.rule and self.method.rule.takes_all_labeled:

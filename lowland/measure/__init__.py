@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from lowland.common.console import note
+from lowland.common.console import note, warn
+from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.errors import InputError
 from lowland.common.progress import progress
@@ -29,7 +30,7 @@ def measure(
         raise InputError(f"{fixed[0]} cannot change for a trained model. measure takes: {', '.join(LOCATION_KEYS)}.")
     folders = _finished_runs([Path(word) for word in words if word not in overrides])
     if pictures:
-        RunFolder(pictures).create()
+        RunFolder(pictures).create("--pictures")
 
     # Every run is opened first, so that a bad one is named before the long work.
     catalogs: dict[tuple[Any, ...], Catalog] = {}
@@ -48,7 +49,11 @@ def measure(
             runs.append(read(subject, images, probes))
             if pictures:
                 name = "surface.png" if len(folders) == 1 else f"surface-{len(runs)}.png"
-                draw_surfaces(subject, images, pictures / name, trust_code)
+                try:
+                    with measuring():
+                        draw_surfaces(subject, images, pictures / name, trust_code)
+                except Unmeasurable as error:
+                    warn(f"The loss surface of {folder.path} is left out: {error}.")
             bar.advance()
     compare_seeds(runs)
     correlations = rank_correlations(runs)

@@ -24,7 +24,8 @@ def compare_seeds(runs: list[Readings]) -> None:
     """Gives each run its mean KL to, and disagreement with, its other seeds, on the test images that both have."""
     found: dict[int, list[tuple[float, float]]] = {}
     for (index, run), (_, other) in permutations(enumerate(runs), 2):
-        if run.experiment == other.experiment and (rows := run.predictions.keys() & other.predictions.keys()):
+        peers = run.experiment == other.experiment and run.seed != other.seed
+        if peers and (rows := run.predictions.keys() & other.predictions.keys()):
             ours, theirs = (torch.stack([each.predictions[row] for row in sorted(rows)]) for each in (run, other))
             differ = (ours.argmax(1) != theirs.argmax(1)).float().mean()
             found.setdefault(index, []).append((mean_kl(ours, theirs).item(), differ.item()))

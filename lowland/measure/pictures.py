@@ -1,6 +1,7 @@
 """The loss surfaces of a run, and each measure against the gap."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from lowland.common.console import warn
 from lowland.common.curvature.surfaces import Surfaces, losses_over, random_plane, surface_figure
+from lowland.common.errors import InputError
 from lowland.common.models import build_model
 from lowland.common.network import Network
 from lowland.common.progress import progress
@@ -67,8 +69,11 @@ def _refiner(subject: Subject, trust_code: bool) -> nn.Module | None:
     if settings.is_user_code and not trust_code:
         warn(f"The refiner is the code in '{settings.name}', so its labels are drawn only with --trust-code.")
         return None
-    if not (checkpoint := subject.folder.checkpoints.read()):
-        warn(f"{subject.folder.path} has no checkpoint any more, so its refiner's labels cannot be drawn.")
+    checkpoint = None
+    with suppress(InputError):
+        checkpoint = subject.folder.checkpoints.read()
+    if not checkpoint:
+        warn(f"{subject.folder.path} has no checkpoint that is whole, so its refiner's labels cannot be drawn.")
         return None
     shape = subject.preprocessing
     refiner, _ = build_model(settings, len(subject.trainer.catalog.classes), shape.channels, shape.size)

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from lowland.common import hardware
-from lowland.common.assembly import initial_model
 from lowland.common.curvature.formulas import end_bound, pac_bayes_bound
 from lowland.common.curvature.landscape import Estimate, Landscape, sample
+from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.curvature.measures import Measures
-from lowland.common.curvature.operators import Unmeasurable, unmeasurable_if_it_fails
 from lowland.common.data.images import Rows
 from lowland.common.errors import InputError
 from lowland.common.evaluation import PlainViews, outputs
+from lowland.common.initial_model import initial_model
 from lowland.common.network import norm
 from lowland.common.objective import SelfSupervised
 from lowland.common.progress import progress
@@ -28,6 +28,7 @@ from lowland.common.run_folder import RunFolder
 from lowland.common.trainer import Trainer
 from lowland.inference.classifier import Classifier
 from lowland.recipes import Recipe
+from lowland.recipes.keys import WATCHING_KEYS
 
 # By their names in JSON, with their names in tables and pictures.
 OF_A_DOMAIN = {
@@ -88,6 +89,7 @@ class Readings:
     sources: list[str]
     experiment: str
     """Equal for runs that differ only in their seed."""
+    seed: int
     predictions: dict[int, Tensor]
     """Log probabilities for some test images, by row."""
     whole: dict[str, Reading] = field(default_factory=dict)
@@ -114,7 +116,7 @@ def read(subject: Subject, images: int, probes: int) -> Readings:
                 bar.advance()
 
     tested = sample(split.test, SCORED_IMAGES, catalog)
-    protocol = subject.recipe.protocol() | {"seed": None, "data": catalog.fingerprint}
+    protocol = subject.recipe.protocol() | dict.fromkeys(("seed", *WATCHING_KEYS)) | {"data": catalog.fingerprint}
     readings = Readings(
         subject.folder.path,
         result.method,
@@ -122,6 +124,7 @@ def read(subject: Subject, images: int, probes: int) -> Readings:
         domains,
         list(subject.trained),
         json.dumps(protocol, sort_keys=True),
+        subject.trainer.settings.seed,
         dict(zip(tested.tolist(), subject.logits(tested).log_softmax(1), strict=True)) if len(tested) else {},
     )
     kl = readings.overall("pac_bayes_kl")
@@ -135,7 +138,7 @@ def read(subject: Subject, images: int, probes: int) -> Readings:
 
 def _attempt(work: Callable[[], Estimate]) -> Reading:
     try:
-        with unmeasurable_if_it_fails():
+        with measuring():
             estimate = work()
     except Unmeasurable as error:
         return str(error)
@@ -159,7 +162,7 @@ def _end_bound(subject: Subject, step: int) -> Estimate:
     if isinstance(trainer.method.objective, SelfSupervised):
         raise Unmeasurable("its head was fitted, not descended to")
     try:
-        start, _ = initial_model(settings, trainer.catalog)
+        start, _ = initial_model(trainer, settings.model)
     except InputError as error:
         raise Unmeasurable(f"the first weights cannot be made again. {str(error).rstrip('.')}") from error
     pairs = zip(subject.model.parameters(), start.parameters(), strict=True)

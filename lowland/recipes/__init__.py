@@ -35,13 +35,18 @@ class Recipe:
     def require_divisible(self, processes: int) -> None:
         """Refuses a batch that cannot be shared evenly."""
         size, search = self.settings.batch_size, self.method.search
-        sample = search.subsample if search else 1
-        if size % (unit := processes * sample):
-            nearest = " or ".join(str(near) for near in (size // unit * unit, size // unit * unit + unit) if near)
-            ways = [f"among {processes} processes"] * (processes > 1) + [f"by subsample={sample}"] * (sample > 1)
-            raise InputError(f"batch_size={size} does not divide {' and '.join(ways)}. Use {nearest}.")
-        if size // unit < self.settings.micro_batches(processes, size):
-            raise InputError(f"subsample={sample} leaves a micro-batch no image. Raise micro_batch to {sample}.")
+        if size % processes:
+            lower = size // processes * processes
+            nearest = " or ".join(str(near) for near in (lower, lower + processes) if near)
+            raise InputError(f"batch_size={size} does not divide among {processes} processes. Use {nearest}.")
+        share, pieces = size // processes, self.settings.micro_batches(processes, size)
+        workable = [every for every in range(1, share // pieces + 1) if share % every == 0]
+        if search and search.subsample not in workable:
+            key = next(f"{name}.subsample" for name, part in self.parts.items() if part is search)
+            raise InputError(
+                f"{key}={search.subsample} must divide a process's {share} labeled images, and leave one for each "
+                f"micro-batch. Set {key}={max(every for every in workable if every < search.subsample)}."
+            )
 
     def to_yaml(self) -> str:
         return dump({"format": FORMAT} | self.sections())

@@ -10,7 +10,7 @@ from lowland.common.run_folder import RunFolder
 from lowland.common.stored import read_json
 from lowland.common.tracking import read_metrics
 from lowland.recipes import build_recipe, load_recipe
-from lowland.recipes.keys import LOCATION_KEYS, flatten
+from lowland.recipes.keys import LOCATION_KEYS, WATCHING_KEYS, flatten
 
 
 class Evaluation(NamedTuple):
@@ -68,7 +68,8 @@ def _read_run(folder: RunFolder) -> Record | None:
     settings = recipe.settings
     protocol: dict[str, Any] = recipe.protocol() | {"data": about["fingerprint"], "suite": "Lowland"}
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
-    del protocol["log_every"], protocol["track_curvature"]
+    for key in WATCHING_KEYS:
+        del protocol[key]
     # These two may change within a run, but BatchNorm and local perturbations feel them.
     protocol["micro_batch"] = settings.micro_batch
     feels_processes = settings.perturbation == "local" or not (

@@ -28,7 +28,9 @@ class SimClr(SelfSupervised):
     """What the cosines between views are divided by."""
 
     def objection(self, method: "Method", settings: "RunSettings") -> str | None:
-        return "simclr trains on no labels. Set label_smoothing=0." if settings.label_smoothing else None
+        if needing := [key for key in ("label_smoothing", "track_curvature") if getattr(settings, key)]:
+            return f"simclr trains on no labels, so {needing[0]} has no meaning. Drop it."
+        return None
 
     def projector(self, features: int) -> nn.Module:
         return nn.Sequential(nn.Linear(features, features), nn.ReLU(), nn.Linear(features, EMBEDDING))

@@ -92,7 +92,7 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
             build = repr(
                 (settings.method, settings.model, settings.data.model_dump(include=BUILT_FROM), sft and sft.model)
             )
-            if build not in built:
+            if build not in built or settings.model.start_from:  # whose images must be held against each split
                 built.add(build)
                 assemble(trainer, torch.device("cpu"))
             descriptions.append(trainer.describe_data())

@@ -116,7 +116,7 @@ def race_steps(task: str, recipe: list[str], overrides: list[str], rounds: int) 
             f"{footprint.flops / median(seconds) / rates[entry.precision]:.0%}",
             f"{footprint.tensor_bytes / 1e6:,.0f}",
             f"{footprint.process_bytes / 1e6:,.0f}",
-            "" if entry.baseline else f"{footprint.wait / (footprint.wait + median(seconds)):.1%}",
+            "" if entry.baseline else f"{footprint.share_waiting(median(seconds)):.1%}",
             f"{first[entry]:.0f}",
         ]
         print("|", " | ".join(cells), "|", flush=True)

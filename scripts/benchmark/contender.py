@@ -4,7 +4,6 @@ import resource
 import time
 from collections.abc import Callable
 from itertools import accumulate, count
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +15,12 @@ from lowland.common import hardware
 from lowland.common.assembly import assemble
 from lowland.common.data.batches import Batch
 from lowland.common.data.catalog import read_catalog
-from lowland.common.data.resident import MOST_STEPS_AT_ONCE, ResidentViewer
+from lowland.common.data.resident import ResidentViewer
 from lowland.recipes import load_recipe
 from lowland.registry import TRAINERS
 
 SHORTEST_SAMPLE = 0.5  # seconds
+LOADED_BATCHES = 64
 
 
 class Footprint(NamedTuple):
@@ -28,8 +28,13 @@ class Footprint(NamedTuple):
     tensor_bytes: int
     """The most that a step holds, beyond what is kept between steps."""
     process_bytes: int
-    wait: float
-    """Seconds a step, for data."""
+    loading: float
+    """Seconds a batch."""
+    in_workers: bool
+
+    def share_waiting(self, step: float) -> float:
+        """Workers load while the step runs."""
+        return max(0, 1 - step / self.loading) if self.in_workers else self.loading / (self.loading + step)
 
 
 class Contender:
@@ -41,8 +46,8 @@ class Contender:
         step, batches = assemble(trainer, self.device)
         self.batches = batches.load(range(settings.steps), self.device, int(step.settings.workers))
         self.period = sft.every if sft else 1
-        self.waits: list[float] = []
-        self.resident = isinstance(batches.viewer, ResidentViewer)
+        self.batch = next(self.batches)
+        self.in_workers = bool(step.settings.workers) and not isinstance(batches.viewer, ResidentViewer)
         torch.backends.cudnn.benchmark = True
         if baseline:
             self.update = baseline(step.network.model.to(memory_format=torch.contiguous_format))
@@ -52,30 +57,26 @@ class Contender:
             self.update = lambda batch: step(batch, next(numbers))
 
     def time(self) -> float:
-        """Seconds a step. The wait for data is counted apart."""
-        started, earlier, steps = time.perf_counter(), len(self.waits), 0
-        while steps % self.period or time.perf_counter() - started - sum(self.waits[earlier:]) < SHORTEST_SAMPLE:
-            self.update(self._next_batch())
+        """Seconds a step, on a batch that is there already."""
+        started, steps = time.perf_counter(), 0
+        while steps % self.period or time.perf_counter() - started < SHORTEST_SAMPLE:
+            self.update(self.batch)
             steps += 1
         wait_for(self.device)
-        return (time.perf_counter() - started - sum(self.waits[earlier:])) / steps
-
-    def _next_batch(self) -> Batch:
-        asked, batch = time.perf_counter(), next(self.batches)
-        self.waits.append(time.perf_counter() - asked)
-        return batch
+        return (time.perf_counter() - started) / steps
 
     def footprint(self) -> Footprint:
         process_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        batch = next(self.batches)
-        tensor_bytes = _peak_bytes(lambda: self.update(batch), self.device)
+        tensor_bytes = _peak_bytes(lambda: self.update(self.batch), self.device)
         with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
             for _ in range(self.period):
-                self.update(batch)
-        while self.resident and len(self.waits) < 4 * MOST_STEPS_AT_ONCE:  # one wait brings several steps' batches
-            self._next_batch()
-        wait = fmean(self.waits if self.resident else self.waits[1:])  # the first starts the workers
-        return Footprint(counter.get_total_flops() / self.period, tensor_bytes, process_bytes, wait)
+                self.update(self.batch)
+        started = time.perf_counter()
+        for _ in range(LOADED_BATCHES):
+            next(self.batches)
+        wait_for(self.device)
+        loading = (time.perf_counter() - started) / LOADED_BATCHES
+        return Footprint(counter.get_total_flops() / self.period, tensor_bytes, process_bytes, loading, self.in_workers)
 
 
 _in_this_process: list[Contender] = []

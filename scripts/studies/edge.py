@@ -36,7 +36,7 @@ def descend(rule: Vgd, images: torch.Tensor, targets: torch.Tensor) -> np.ndarra
             landscape = Landscape(model, images, targets, loss)
             (top,), (direction,) = Curvature(landscape, "hessian").top()
             slope = float(direction @ landscape.gradient)
-            rows.append((step, top.item(), stability_threshold(RATE, slope, rule.noise_variance(counts))))
+            rows.append((step, top.item(), stability_threshold(RATE, slope, rule.noise_variance(counts, Memory(CPU)))))
         optimizer.descend(rule.gradient(surface, Context(step, step, Memory(CPU), counts)), surface.seen["loss"], step)
     return np.array(rows)
 

@@ -177,9 +177,9 @@ def linear_net(num_classes, in_chans):
     return nn.Sequential(nn.AvgPool2d(4), nn.Flatten(), nn.Linear(4, num_classes))
 
 
-@pytest.mark.parametrize("rule", ["erm", "vgd", "ivon"])
-def test_tracking_logs_the_dense_eigenvalue_threshold_and_bound(rule):
-    optimizer = "optimizer.name=adam" if rule == "erm" else "optimizer.momentum=0", "optimizer.schedule=constant"
+@pytest.mark.parametrize(("rule", "adam"), [("erm", True), ("vgd", False), ("vgd", True), ("ivon", False)])
+def test_tracking_logs_the_dense_eigenvalue_threshold_and_bound(rule, adam):
+    optimizer = "optimizer.name=adam" if adam else "optimizer.momentum=0", "optimizer.schedule=constant"
     trainer = make_trainer(*tiny("ssl", rule, "model.name=tests.common.test_curvature:linear_net", *optimizer))
     step, batches = assemble(trainer, CPU)
     for index, batch in enumerate(batches.load(range(2), CPU, 0)):
@@ -191,11 +191,14 @@ def test_tracking_logs_the_dense_eigenvalue_threshold_and_bound(rule):
     )
 
     preconditioner = step.optimizer.stability(1).preconditioner
-    scale = torch.ones(50).double() if rule == "vgd" else preconditioner.double().rsqrt()
+    scale = torch.ones(50).double() if preconditioner is None else preconditioner.double().rsqrt()
     values, vectors = torch.linalg.eigh(scale[:, None] * trained.hessian * scale)
     assert found["curvature/top_eigenvalue"] == pytest.approx(values[-1].item(), rel=1e-2)
-    z = (vectors[:, -1] @ (scale * trained.gradient)).item() ** 2 / {"erm": 1, "vgd": 0.003**2, "ivon": 1e-3}[rule]
-    expected = 38 / 0.05 if rule == "erm" else 2 / 0.05 * formulas.variational_factor(z, 0.05)
+    # In the coordinates θ / scale, where the optimizer is plain descent.
+    variance = 1 / (1000 * step.memories["rule"]["h + d"]) if rule == "ivon" else 0.003**2
+    top, rate = vectors[:, -1], 0.05 / 19 if adam else 0.05
+    z = (top @ (scale * trained.gradient)) ** 2 / (top @ (variance / scale**2).diag() @ top)
+    expected = 2 / rate * (1 if rule == "erm" else formulas.variational_factor(z.item(), rate))
     assert found["curvature/threshold"] == pytest.approx(expected, rel=0.1)
     information = 2 * (held_out.noise.diag() / (16 / 19 * trained.noise.diag())).log().sum().item()
     assert found["curvature/trajectory_bound"] == pytest.approx(math.sqrt(0.25 / 20 * max(information, 0)), rel=1e-3)

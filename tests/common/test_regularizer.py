@@ -72,8 +72,8 @@ def test_only_a_small_fresh_model_takes_the_penalty_in_half_precision(weights, p
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["iam.subsample=3"], "batch_size=4 does not divide by subsample=3. Use 3 or 6."),
-        (["iam.subsample=2", "micro_batch=1"], "Raise micro_batch to 2"),
+        (["iam.subsample=3"], "Set iam.subsample=2."),
+        (["iam.subsample=2", "micro_batch=1"], "Set iam.subsample=1."),
         (["iam.carry=true", "perturbation=local"], "one δ for the whole batch"),
         (["iam.carry=true", "method=iam+iam-s"], "share one δ"),
     ],

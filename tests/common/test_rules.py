@@ -65,7 +65,7 @@ def test_vgd_averages_gradients_at_noise_of_the_stated_law(degrees, law, offsets
     found = step.gradient(batch, 0)[0]
     torch.testing.assert_close(found, sum(gradient_at(step.network.model, batch, each) for each in offsets) / 8)
     assert scipy.stats.kstest(torch.cat(offsets) / 0.1, law.cdf).pvalue > 0.01
-    assert step.method.rule.noise_variance(step.counts) == pytest.approx(0.01 * law.var() / 8)
+    assert step.method.rule.noise_variance(step.counts, {}) == pytest.approx(0.01 * law.var() / 8)
 
 
 def surface_of(model, inputs, loss, batch_size=1):

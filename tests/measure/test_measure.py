@@ -77,7 +77,7 @@ def test_a_domain_run_has_a_column_for_each_domain_and_a_row_of_refined_surfaces
     assert "kipped" not in printed
     assert "indicators, not guarantees" in printed
     with_refiner = Image.open(tmp_path / "surface.png").height
-    (tmp_path / "run/checkpoint.pt").unlink()
+    (tmp_path / "run/checkpoint.pt").write_text("damaged")
     assert "has no checkpoint" in cli(*arguments).err
     assert Image.open(tmp_path / "surface.png").height < 0.6 * with_refiner
 
@@ -92,18 +92,19 @@ def test_a_measure_that_does_not_apply_is_skipped_with_the_reason_and_the_others
 
 @pytest.mark.parametrize(
     ("name", "stand_in", "reason"),
-    [("os.sysconf", lambda _: 1, "it needs 0.0 GB"), ("find_spec", lambda _: None, "extra")],
+    [("limits.os.sysconf", lambda _: 1, "it needs 0.0 GB"), ("operators.find_spec", lambda _: None, "extra")],
 )
 def test_so_is_one_that_lacks_memory_or_its_library(name, stand_in, reason, seeds, cli, monkeypatch):
-    monkeypatch.setattr(f"lowland.common.curvature.operators.{name}", stand_in)
+    monkeypatch.setattr(f"lowland.common.curvature.{name}", stand_in)
     measures = json.loads(cli("measure", seeds / "seed=0", *QUICK, "--format", "json").out)["runs"][0]["domains"][0]
     assert reason in measures["measures"]["hessian_top"]["skipped"]
-    assert measures["measures"]["fisher_trace"]["value"] > 0
+    assert measures["measures"]["sam_sharpness"]["value"] > 0
 
 
 def test_bad_input_is_refused_before_any_work(seeds, refusal, tmp_path):
     assert "holds no run" in refusal("measure", seeds, tmp_path, *QUICK)
     assert "--trust-code" in refusal("measure", seeds)
     assert "steps cannot change" in refusal("measure", seeds, "steps=1")
+    assert "with --pictures" in refusal("measure", seeds, "--pictures", seeds / "seed=0/result.json")
     assert "at least 2" in refusal("measure", seeds, "--probes", 1)
     assert "Name the original" in refusal("measure", seeds, "data.source=rotated-digits", *QUICK)

@@ -85,6 +85,7 @@ def test_parts_come_in_any_order_and_imply_others():
         ("method=iam+iam-s iam.rho=0.2", "share one δ"),
         ("method=simclr+sft", "a self-supervised objective has none"),
         ("method=simclr label_smoothing=0.1", "trains on no labels"),
+        ("method=simclr track_curvature=true", "track_curvature has no meaning"),
         ("method=coral", "compares domains, and task=ssl has none"),
         ("method=fixmatch+sde", "sde needs a loss for each image"),
         ("method=ivon perturbation=local", "Set perturbation=shared"),

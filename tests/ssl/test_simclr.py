@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from scipy.special import log_softmax
 import lowland
 from lowland.common.inconsistency import Probe
 from lowland.common.linear_probe import fit_head
-from tests.helpers import PLAIN, make_step, moved, tiny, weights_of
+from tests.helpers import PLAIN, domain_folders, fail_before, make_step, moved, tiny, weights_of, write_images
 
 
 def among_the_others(embeddings):
@@ -60,3 +62,28 @@ def test_a_run_is_a_classifier_and_its_encoder_starts_another(cli, refusal, tmp_
         assert fresh == ["21.weight", "21.bias"]
     for command in ("train", "sweep"):
         assert "differs from this one" in refusal(command, *later, "model.name=cnn-2", "--out", tmp_path / "other")
+
+
+def test_an_encoder_may_not_have_seen_the_test_images_and_may_be_gone_on_resuming(refusal, tmp_path, monkeypatch):
+    source = write_images(tmp_path / "data", domain_folders())
+    shared = tiny("domaingen", "erm", f"data.source={source}", "data.labels=null", "data.test_domain=art")
+    lowland.train(*shared, out=tmp_path / "first")
+    later = *shared, f"model.start_from={tmp_path / 'first'}"
+    for command, domains in (("train", "photo"), ("sweep", "art,photo")):
+        message = refusal(command, *later, f"data.test_domain={domains}", "--out", tmp_path / "other")
+        assert "trained on 10 of this run's validation and test images" in message
+    with monkeypatch.context() as patch:
+        fail_before(3, KeyboardInterrupt(), patch)
+        with pytest.raises(KeyboardInterrupt):
+            lowland.train(*later, out=tmp_path / "later")
+    shutil.rmtree(tmp_path / "first")
+    assert lowland.train(*later, out=tmp_path / "later").accuracy is not None
+
+
+def biasless_net(num_classes, in_chans):
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, num_classes, bias=False))
+
+
+def test_a_head_that_could_not_hold_the_probe_is_refused(refusal, tmp_path):
+    arguments = tiny("ssl", "simclr", "model.name=tests.ssl.test_simclr:biasless_net")
+    assert "with a bias" in refusal("train", *arguments, "--out", tmp_path / "run")

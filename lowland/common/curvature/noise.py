@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lowland.common.curvature.landscape import Estimate, Landscape
+from lowland.common.curvature.limits import require_memory
 from lowland.common.randomness import seeded
 
 
@@ -34,6 +35,7 @@ def fisher_diagonals(landscape: Landscape, draws: int) -> tuple[Tensor, Estimate
         mix = probabilities.sqrt() * signs((draws, len(probabilities)), probabilities)
         return mix - mix.sum(1, keepdim=True) * probabilities
 
+    require_memory(draws * landscape.weights.nbytes)
     diagonals, lengths = landscape.weights.new_zeros(draws, landscape.network.size), []
     with seeded(0, diagonals.device):
         for index, gradient in enumerate(landscape.image_gradients(of_mixed_labels)):

@@ -1,8 +1,6 @@
 """The Hessian and the Fisher matrix as operators. No other module touches curvlinops or SciPy's eigensolver."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from importlib.util import find_spec
 from typing import Literal
 
@@ -13,35 +11,18 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lowland.common.curvature.landscape import Landscape
+from lowland.common.curvature.limits import Unmeasurable, require_memory
 
 TOLERANCE = 1e-2  # of the residual. An eigenvalue's own error is about the square of it.
-
-
-class Unmeasurable(Exception):
-    """Its message says why."""
-
-
-@contextmanager
-def unmeasurable_if_it_fails() -> Iterator[None]:
-    """A model can lack a second derivative, or be too large, in ways that show only when it is tried."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise Unmeasurable("it does not fit in memory") from error
-    except RuntimeError as error:
-        raise Unmeasurable(f"torch cannot work it out for this model ({str(error).splitlines()[0]:.150})") from error
-
-
-def require_curvlinops() -> None:
-    if find_spec("curvlinops") is None:
-        raise Unmeasurable("it needs the `measure` extra: pip install 'lowland[measure]'")
 
 
 class Curvature:
     def __init__(self, landscape: Landscape, kind: Literal["hessian", "fisher"], scale: Tensor | None = None) -> None:
         """With a `scale` D, it is D A D."""
-        require_curvlinops()
-        from curvlinops import GGNLinearOperator, HessianLinearOperator
+        if find_spec("curvlinops") is None:
+            raise Unmeasurable("it needs the `measure` extra: pip install 'lowland[measure]'")
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from its own dependencies
+            from curvlinops import GGNLinearOperator, HessianLinearOperator
 
         self.network = landscape.network
         self.scale = 1 if scale is None else scale
@@ -60,7 +41,7 @@ class Curvature:
         network, size = self.network, self.network.size
         count = min(count, size - 1)
         basis = min(size, max(8, 2 * count + 1))
-        _require_memory((2 * basis + count) * size * network.dtype.itemsize)
+        require_memory((2 * basis + count) * size * network.dtype.itemsize)
 
         def multiply(vector: np.ndarray) -> np.ndarray:
             return (self @ torch.tensor(vector.ravel(), device=network.device)).cpu().numpy()
@@ -72,9 +53,3 @@ class Curvature:
         except ArpackError as error:
             raise Unmeasurable(f"the eigensolver gave up ({error})") from error
         return torch.from_numpy(values).flip(0), torch.from_numpy(vectors.T).flip(0).to(network.device)
-
-
-def _require_memory(needed: int) -> None:
-    """The system would end a process that took too much, with no chance to say why."""
-    if needed > (half := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2):
-        raise Unmeasurable(f"it needs {needed / 1e9:.1f} GB, and half of this machine's memory is {half / 1e9:.1f} GB")

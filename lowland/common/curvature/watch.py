@@ -9,13 +9,12 @@ from torch import nn
 from lowland.common.console import warn
 from lowland.common.curvature.formulas import information_bound, stability_threshold, step_information
 from lowland.common.curvature.landscape import Landscape, sample
+from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.curvature.noise import gradient_variance
-from lowland.common.curvature.operators import Curvature, Unmeasurable, require_curvlinops, unmeasurable_if_it_fails
+from lowland.common.curvature.operators import Curvature
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.errors import InputError
 from lowland.common.meter import Metrics
-from lowland.common.objective import SelfSupervised
 from lowland.common.step import Step
 from lowland.common.trainer import Trainer
 
@@ -24,12 +23,6 @@ IMAGES = 128
 
 class CurvatureWatch:
     def __init__(self, trainer: Trainer, step: Step, preprocessing: Preprocessing) -> None:
-        try:
-            require_curvlinops()
-        except Unmeasurable as error:
-            raise InputError(f"track_curvature cannot work: {error}") from error
-        if isinstance(trainer.method.objective, SelfSupervised):
-            raise InputError("track_curvature follows the labeled loss, which a self-supervised run has none of.")
         self.trainer = trainer
         self.step = step
         self.preprocessing = preprocessing
@@ -42,7 +35,7 @@ class CurvatureWatch:
         trained = self._landscape(deepcopy(self.step.network.model).eval(), self.trainer.split.labeled)
         for part in (self._edge, self._bound):
             try:
-                with unmeasurable_if_it_fails():
+                with measuring():
                     metrics |= part(trained, done)
             except Unmeasurable as error:
                 if str(error) not in self._warned:
@@ -55,7 +48,8 @@ class CurvatureWatch:
         scale = torch.ones_like(trained.gradient) if preconditioner is None else preconditioner.rsqrt()
         (top,), (direction,) = Curvature(trained, "hessian", scale).top()
         rule = self.trainer.method.rule
-        variance = rule.noise_variance(self.step.counts) if rule else 0
+        of_weights = rule.noise_variance(self.step.counts, self.step.memories["rule"]) if rule else 0
+        variance = float(((direction / scale).square() * of_weights).sum())  # along it, in the scaled coordinates
         threshold = stability_threshold(rate, float(direction @ (scale * trained.gradient)), variance)
         return {"curvature/top_eigenvalue": top.item(), "curvature/threshold": threshold}
 

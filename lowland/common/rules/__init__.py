@@ -56,6 +56,6 @@ class Rule(Part):
     def optimizer(self, network: Network, settings: OptimizerSettings, steps: int, memory: Memory) -> Optimizer:
         return TorchOptimizer(network, settings, steps)
 
-    def noise_variance(self, counts: Counts) -> float:
+    def noise_variance(self, counts: Counts, memory: Memory) -> Tensor | float:
         """Of each weight's random offset, over the number of draws. It lowers the edge of stability."""
         return 0.0

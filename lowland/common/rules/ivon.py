@@ -33,7 +33,7 @@ class Ivon(Rule):
         return None
 
     def gradient(self, surface: Surface, context: Context) -> Tensor:
-        deviation = ((self.samples or context.counts.labeled) * context.memory["h + d"]).rsqrt()
+        deviation = self.noise_variance(context.counts, context.memory).sqrt()
         noise = surface.forward.noise(context.seed)
         gradient = surface.gradient(deviation * noise)
         context.memory["estimate"] = gradient * noise / deviation
@@ -42,9 +42,8 @@ class Ivon(Rule):
     def optimizer(self, network: Network, settings: OptimizerSettings, steps: int, memory: Memory) -> Optimizer:
         return Newton(network, settings, steps, self, memory)
 
-    def noise_variance(self, counts: Counts) -> float:
-        """In the coordinates where the preconditioner is 1, and with the weight decay left out."""
-        return 1 / ((self.samples or counts.labeled) * self.hessian)
+    def noise_variance(self, counts: Counts, memory: Memory) -> Tensor:
+        return 1 / ((self.samples or counts.labeled) * memory["h + d"])
 
 
 class Newton(Optimizer):

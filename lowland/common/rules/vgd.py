@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Memory
 from lowland.common.randomness import seed_for
 from lowland.common.rules import Rule, Surface
 from lowland.common.settings import Around
@@ -26,6 +26,6 @@ class Vgd(Rule):
         gradients = (surface.gradient(self.sigma * noise) for noise in noises)
         return sum(gradients, next(gradients)) / self.draws
 
-    def noise_variance(self, counts: Counts) -> float:
+    def noise_variance(self, counts: Counts, memory: Memory) -> float:
         tails = self.degrees / (self.degrees - 2) if self.degrees else 1
         return tails * self.sigma**2 / self.draws

@@ -1,0 +1,36 @@
+"""What can keep a measure from being taken."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+
+class Unmeasurable(Exception):
+    """Its message says why."""
+
+
+@contextmanager
+def measuring() -> Iterator[None]:
+    """A model can lack a second derivative, or be too large, in ways that show only when it is tried."""
+    try:
+        # TF32 would round small offsets away.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")  # vmap's, of which a user can do nothing
+            yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise Unmeasurable("it does not fit in memory") from error
+    except RuntimeError as error:
+        raise Unmeasurable(f"torch cannot work it out for this model ({str(error).splitlines()[0]:.150})") from error
+
+
+def require_memory(needed: int) -> None:
+    """The system would end a process that took too much, with no chance to say why."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if needed > memory / 2:
+        raise Unmeasurable(f"it needs {needed / 1e9:.1f} GB, over half of this machine's {memory / 1e9:.1f} GB")
