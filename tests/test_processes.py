@@ -14,7 +14,19 @@ from lowland.common.team import joined_team
 from lowland.launch import launch
 from lowland.registry import PARTS
 from tests.common.test_synced_batchnorm import check_batchnorm
-from tests.helpers import CHEAP, CPU, PLAIN, free_port, log_of, same_bits, snapshot, tiny, weights_of
+from tests.helpers import (
+    CHEAP,
+    CPU,
+    PLAIN,
+    domain_folders,
+    free_port,
+    log_of,
+    same_bits,
+    snapshot,
+    tiny,
+    weights_of,
+    write_images,
+)
 
 SGD = (
     "steps=20",
@@ -24,7 +36,6 @@ SGD = (
     "log_every=10",
     "checkpoint_every=10",
 )
-BRIEF = ("steps=5", "data.test_domain=[45,60,75]", "data.val=0.02", "evaluate_every=5")
 SAME_AS_ALONE = {
     "fixmatch+iam": tiny("ssl", "fixmatch+iam", *SGD, PLAIN, "fixmatch.threshold=0.13", "data.val=0.0125"),
     "sam": tiny("domaingen", "sam", *SGD, PLAIN),
@@ -34,9 +45,13 @@ SAME_AS_ALONE = {
         "ssl", "fixmatch+iam+sft", *SGD, "model.name=tests.test_processes:smooth_net", "sync_batchnorm=true"
     ),
 }
-SAME_AS_ALONE |= {name: tiny("domaingen", name, *SGD, PLAIN, *BRIEF) for name in PARTS if name not in SAME_AS_ALONE}
 LOCAL = tiny("ssl", "sagm", *SGD, PLAIN, "perturbation=local")
 WITH_BATCHNORM = tiny("domaingen", "fixmatch+iam+sft", "perturbation=local", "micro_batch=1", "evaluate_every=4")
+
+
+def on_few_images(part, root):
+    data = f"data.source={root / 'images'}", "data.test_domain=sketch", "data.labels=8", "data.val=0.2"
+    return tiny("domaingen", part, *SGD, PLAIN, *data, "steps=5", "evaluate_every=3")
 
 
 def smooth_net(num_classes, in_chans):
@@ -47,6 +62,8 @@ def smooth_net(num_classes, in_chans):
 def team_work(root, names):
     for name in names:
         lowland.train(*SAME_AS_ALONE[name], out=root / name)
+    for part in PARTS:
+        lowland.train(*on_few_images(part, root), out=root / "parts" / part)
     lowland.train(*LOCAL, out=root / "local")
     with joined_team() as team:
         check_batchnorm(team, CPU, torch.float32)
@@ -64,6 +81,7 @@ def team_work(root, names):
 @pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)])
 def team(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("team")
+    write_images(root / "images", domain_folders(), count=10)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setattr("lowland.launch.require_gpus", lambda _: None)
@@ -83,6 +101,16 @@ def test_the_result_does_not_depend_on_the_number_of_processes(name, team, tmp_p
     counts = [torch.load(run / "checkpoint.pt")["selected"]["confusions"] for run in (root / name, tmp_path)]
     assert same_bits(*counts)
     assert len(list((root / name).glob("events.*"))) == 1
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_nor_does_that_of_any_part(part, team, tmp_path):
+    lowland.train(*on_few_images(part, team[0]), out=tmp_path)
+    runs = team[0] / "parts" / part, tmp_path
+    last = [torch.load(run / "checkpoint.pt")["step"]["model"]["weights"] for run in runs]
+    torch.testing.assert_close(*last, atol=1e-5, rtol=0)
+    # A linear probe magnifies the rounding of its features.
+    torch.testing.assert_close(*map(weights_of, runs), atol=1e-2 if part == "simclr" else 1e-5, rtol=0)
 
 
 def test_a_local_perturbation_for_each_process_is_one_for_each_micro_batch(team, tmp_path):

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from lowland.measure.across import Correlation
-from lowland.measure.readings import BOUNDS, OF_A_DOMAIN, TITLES, Reading, Readings
+from lowland.measure.readings import BOUND, OF_A_DOMAIN, TITLES, Reading, Readings
 
 NOTES = (
     "± is the standard error of the random draws. The gap is training accuracy less test accuracy. "
-    "The bounds on it are indicators, not guarantees."
+    "The PAC-Bayes term and the bound are indicators, not guarantees."
 )
 
 
@@ -26,7 +26,7 @@ def as_json(runs: list[Readings], correlations: dict[str, Correlation]) -> str:
         return {
             name: {"skipped": each}
             if isinstance(each, str)
-            else each._asdict() | ({"vacuous": each.value >= 1} if name in BOUNDS else {})
+            else each._asdict() | ({"vacuous": each.value >= 1} if name == BOUND else {})
             for name, each in readings.items()
         }
 
@@ -69,7 +69,7 @@ def _cell(name: str, reading: Reading) -> str:
     if isinstance(reading, str):
         return "skipped"
     error = "" if reading.stderr is None else f" ± {_number(reading.stderr, 2)}"
-    return _number(reading.value, 3) + error + (" (vacuous)" if name in BOUNDS and reading.value >= 1 else "")
+    return _number(reading.value, 3) + error + (" (vacuous)" if name == BOUND and reading.value >= 1 else "")
 
 
 def _number(value: float, digits: int) -> str:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lowland.common import hardware
-from lowland.common.curvature.formulas import end_bound, pac_bayes_bound
+from lowland.common.curvature.formulas import end_bound
 from lowland.common.curvature.landscape import Estimate, Landscape, sample
 from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.curvature.measures import Measures
@@ -44,8 +44,12 @@ OF_A_DOMAIN = {
     "noise_alignment": "noise-Fisher alignment",
     "pac_bayes_kl": "Fisher PAC-Bayes term",
 }
-BOUNDS = {"pac_bayes_bound": "PAC-Bayes bound", "information_bound": "information bound"}
-TITLES = OF_A_DOMAIN | BOUNDS | {"seed_inconsistency": "seed inconsistency", "seed_disagreement": "seed disagreement"}
+BOUND = "information_bound"
+TITLES = OF_A_DOMAIN | {
+    BOUND: "information bound",
+    "seed_inconsistency": "seed inconsistency",
+    "seed_disagreement": "seed disagreement",
+}
 SCORED_IMAGES = 1024
 
 Reading = Estimate | str
@@ -92,7 +96,7 @@ class Readings:
     seed: int
     predictions: dict[int, Tensor]
     """Log probabilities for some test images, by row."""
-    whole: dict[str, Reading] = field(default_factory=dict)
+    whole: dict[str, Reading]
 
     def overall(self, name: str) -> float | None:
         """A measure of the whole run, or its mean over the source domains."""
@@ -117,7 +121,7 @@ def read(subject: Subject, images: int, probes: int) -> Readings:
 
     tested = sample(split.test, SCORED_IMAGES, catalog)
     protocol = subject.recipe.protocol() | dict.fromkeys(("seed", *WATCHING_KEYS)) | {"data": catalog.fingerprint}
-    readings = Readings(
+    return Readings(
         subject.folder.path,
         result.method,
         None if result.accuracy is None else _training_accuracy(subject) - result.accuracy,
@@ -126,14 +130,8 @@ def read(subject: Subject, images: int, probes: int) -> Readings:
         json.dumps(protocol, sort_keys=True),
         subject.trainer.settings.seed,
         dict(zip(tested.tolist(), subject.logits(tested).log_softmax(1), strict=True)) if len(tested) else {},
+        {BOUND: _attempt(partial(_end_bound, subject, result.step))},
     )
-    kl = readings.overall("pac_bayes_kl")
-    bound = "it needs the Fisher PAC-Bayes term" if kl is None else Estimate(pac_bayes_bound(kl, len(split.labeled)))
-    readings.whole = {
-        "pac_bayes_bound": bound,
-        "information_bound": _attempt(partial(_end_bound, subject, result.step)),
-    }
-    return readings
 
 
 def _attempt(work: Callable[[], Estimate]) -> Reading:

@@ -59,7 +59,7 @@ def main() -> None:
             bounds.plot(steps, means[name], style, color=f"C{color}", label=name if run == "SGD" else None)
     bounds.axhline(1, color="gray", linewidth=0.8, label="vacuous above")
     bounds.set(yscale="log", title="bounds: SGD solid, sde dashed", xlabel="step")
-    bounds.legend(fontsize=8)
+    bounds.legend(fontsize=7, ncols=2, loc="center", bbox_to_anchor=(0.5, 0.4))
     panels[0].set_yscale("log")
     panels[0].legend()
     save(figure, "sde")

@@ -49,12 +49,11 @@ def test_several_runs_get_their_gaps_bounds_seed_measures_and_ranks(seeds, cli, 
     own, *others = (predictions(model, trainer.split.test).detach() for model in models)
     start = make_step(*SEEDS)[0].network.weights
     moved = sum((weights_of(seeds / "seed=0")[name] - weight).square().sum().item() for name, weight in start.items())
-    rate, kl = 0.05 * math.cos(7 * math.pi * 29 / (16 * 30)), first["domains"][0]["measures"]["pac_bayes_kl"]["value"]
+    rate = 0.05 * math.cos(7 * math.pi * 29 / (16 * 30))
     expected = {
         "seed_inconsistency": np.mean([(own * (own / other).log()).sum(1).mean() for other in others]),
         "seed_disagreement": np.mean([(own.argmax(1) != other.argmax(1)).float().mean() for other in others]),
         "information_bound": math.sqrt(690 * 0.25 / 20 * math.log(2 * 4 * moved / (rate * 690) + 1)),
-        "pac_bayes_bound": math.sqrt((kl + math.log(2 * math.sqrt(20) / 0.05)) / 40),
     }
     assert {name: reading["value"] for name, reading in first["measures"].items()} == pytest.approx(expected, rel=1e-4)
     assert first["measures"]["information_bound"]["vacuous"] == (expected["information_bound"] >= 1)

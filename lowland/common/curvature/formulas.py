@@ -6,7 +6,6 @@ from torch import Tensor
 
 SUB_GAUSSIAN = 0.5  # R of the 0-1 loss, so a bound is on the gap in accuracy, and vacuous from 1 up
 DEAD = 1e-12  # the floor under a weight's gradient variance
-RISK = 0.05
 
 
 def variational_factor(z: float, rate: float) -> float:
@@ -24,10 +23,6 @@ def stability_threshold(rate: float, slope: float, noise_variance: float) -> flo
 def pac_bayes_kl(eigenvalues: Tensor, coordinates: Tensor) -> float:
     """KL(N(θ, F⁻¹) ‖ N(0, 1)) on the span of some eigenvectors of F, along which θ has these `coordinates`."""
     return float((eigenvalues.log() - 1 + 1 / eigenvalues + coordinates.square()).sum() / 2)
-
-
-def pac_bayes_bound(kl: float, labeled: int) -> float:
-    return math.sqrt((kl + math.log(2 * math.sqrt(labeled) / RISK)) / (2 * labeled))
 
 
 def end_bound(distance: float, weights: int, labeled: int, batch_size: int, rate: float) -> float:

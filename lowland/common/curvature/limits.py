@@ -1,7 +1,6 @@
 """What can keep a measure from being taken."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,9 +16,7 @@ class Unmeasurable(Exception):
 def measuring() -> Iterator[None]:
     """A model can lack a second derivative, or be too large, in ways that show only when it is tried."""
     try:
-        # TF32 would round small offsets away.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")  # vmap's, of which a user can do nothing
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 would round small offsets away
             yield
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise Unmeasurable("it does not fit in memory") from error

@@ -32,7 +32,8 @@ class Curvature:
         self._operator = operator(landscape.model, landscape.loss, weights, landscape.chunks, check_deterministic=False)
 
     def __matmul__(self, vector: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
+        # The fused attention kernels have no second derivative. torch.func warns of its own insides.
+        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"):
             product = self._operator @ self.network.unflatten(self.scale * vector)
         return self.scale * self.network.flatten(product)
 
