@@ -16,6 +16,6 @@ def trainer_of(recipe: Recipe, folder: RunFolder, catalog: Catalog | None = None
     except InputError as error:
         raise InputError(
             f"The data is not what {folder.path} was trained on, so its own images cannot be found. "
-            "Name the original in data.source."
+            "Name the original in data.source or, to evaluate, other images in data.test."
         ) from error
     return TRAINERS[recipe.settings.task](recipe.settings, recipe.method, catalog, split)
