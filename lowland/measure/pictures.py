@@ -52,7 +52,7 @@ def draw_against_gap(runs: list[Readings], correlations: dict[str, Correlation],
         for run, value, gap in points:
             handles[run.method] = panel.scatter(value, 100 * gap, s=14, color=f"C{methods.index(run.method)}")
         values = [value for _, value, _ in points]
-        panel.set_xscale("log" if 0 < 20 * min(values) < max(values) else "linear")
+        panel.set_xscale("log" if 0 < 100 * min(values) < max(values) else "linear")
         panel.set_title(f"{TITLES[name]}\nτ = {correlation.tau:+.2f}", size=9)
     for panel in panels[len(correlations) :]:
         panel.set_visible(False)
