@@ -9,3 +9,4 @@ checkpoint_every: 100
 data: {source: rotated-digits, image_size: 16, flip: false, unlabeled_ratio: 2}
 model: {name: cnn-8}
 optimizer: {lr: 1e-2, schedule: cosine}
+mmd: {weight: 0.1} # at 1, so small a network makes all its features alike
