@@ -7,7 +7,8 @@ import pytest
 import lowland
 from lowland.cli import _parse
 from lowland.recipes import files, load_recipe
-from lowland.registry import PARTS
+from lowland.recipes.keys import split_overrides
+from lowland.registry import PARTS, parts_of
 from scripts.recipe_keys import page
 from tests.helpers import TINY, log_of
 
@@ -34,8 +35,17 @@ def commands():
 def test_a_documented_command_has_valid_flags_and_keys(command):
     arguments = _parse(shlex.split(command))
     if getattr(arguments, "recipe", None) in files.bundled():
-        last_values = [re.sub(r"=[^\[{]*,", "=", override) for override in arguments.overrides]
-        assert load_recipe(arguments.recipe, *last_values).settings.task == arguments.recipe.split("/")[0]
+        values = split_overrides(arguments.overrides)
+        methods = values.pop("method", "").split(",")
+        last_values = {key: re.sub(r"^[^\[{]*,", "", text) for key, text in values.items()}
+        used = set()
+        for method in methods:  # in a sweep, a part's keys are for the methods that have it
+            absent = set(PARTS) - set(parts_of(method)) if method else set()
+            own = {key: f"{key}={text}" for key, text in last_values.items() if key.split(".")[0] not in absent}
+            recipe = load_recipe(arguments.recipe, *own.values(), *[f"method={method}"] * bool(method))
+            assert recipe.settings.task == arguments.recipe.split("/")[0]
+            used |= own.keys()
+        assert used == values.keys()
 
 
 def test_the_python_page_covers_the_public_api():
