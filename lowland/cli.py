@@ -88,7 +88,15 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         help="how the step and the draw are picked; default: %(default)s",
     )
     report.add_argument("--format", choices=["text", "markdown", "latex", "csv", "json"], default="text")
-    report.add_argument("--baseline", default="erm", metavar="METHOD", help="for differences; default: %(default)s")
+    report.add_argument(
+        "--baseline", default="erm", metavar="ROW", help="a method, or 'METHOD KEY=VALUE'; default: %(default)s"
+    )
+    report.add_argument(
+        "--metric",
+        default="accuracy",
+        metavar="A,B",
+        help="accuracy (the default), validation, minutes, or what `lowland measure` has stored",
+    )
 
     def run_command(run: Callable[[Namespace], None], summary: str) -> ArgumentParser:
         sub = command(run, summary)
@@ -110,6 +118,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     measure = command(_measure, "measure how flat the models of finished runs are")
     measure.add_argument("runs", nargs="+", metavar="RUN", help="a finished run, or a folder with runs below it")
     measure.add_argument("--format", choices=["text", "json"], default="text")
+    measure.add_argument("--only", metavar="A,B", help="these measures alone, such as local_inconsistency")
     measure.add_argument("--images", type=_count, default=128, metavar="N", help="of each domain; default: %(default)s")
     measure.add_argument("--probes", type=_count, default=16, metavar="N", help="random draws; default: %(default)s")
     measure.add_argument(
@@ -183,7 +192,7 @@ def _sweep(arguments: Namespace) -> None:
 def _report(arguments: Namespace) -> None:
     from lowland.report import report
 
-    print(report(arguments.folders, arguments.select, arguments.format, arguments.baseline))
+    print(report(arguments.folders, arguments.select, arguments.format, arguments.baseline, arguments.metric))
 
 
 def _evaluate(arguments: Namespace) -> None:
@@ -209,6 +218,7 @@ def _export(arguments: Namespace) -> None:
 
 def _measure(arguments: Namespace) -> None:
     from lowland.measure import measure
+    from lowland.measure.readings import Request
 
-    options = arguments.images, arguments.probes, arguments.format, arguments.pictures, arguments.trust_code
-    print(measure(arguments.runs, *options))
+    request = Request.of(arguments.only, arguments.images, arguments.probes)
+    print(measure(arguments.runs, request, arguments.format, arguments.pictures, arguments.trust_code))

@@ -10,7 +10,7 @@ from lowland.cli import main
 from lowland.common.progress import progress
 from lowland.recipes import files
 from lowland.registry import PARTS
-from tests.helpers import TINY, tiny
+from tests.helpers import TINY, tiny, write_images
 
 
 def test_help_imports_nothing_heavy():
@@ -58,6 +58,14 @@ def test_the_same_command_finds_the_same_folder_and_prints_only_the_result(cli, 
 def test_bad_input_gets_one_message_and_leaves_no_folder(override, message, refusal, tmp_path):
     assert message in refusal("train", "ssl/digits", "--out", tmp_path / "run", override)
     assert not (tmp_path / "run").exists()
+
+
+def test_what_is_seldom_meant_gets_a_warning(cli, tmp_path):
+    assert "warning" not in cli("train", *tiny("ssl", "erm"), "--out", tmp_path / "sound").err
+    data = f"data.source={write_images(tmp_path / 'pets', ['cat', 'dog'])}", "data.labels=4", "data.test=0.3"
+    doubtful = "optimizer.warmup=4", "model.name=cnn-2", "model.freeze_layers=0.5"
+    printed = cli("train", *tiny("ssl", "erm", *data, *doubtful), "--out", tmp_path / "doubtful").err
+    assert all(words in printed for words in ("outlasts the run", "are untrained", "4 test images, the accuracy may"))
 
 
 def test_the_demo_puts_the_methods_side_by_side(cli, tmp_path, monkeypatch):

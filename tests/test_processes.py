@@ -39,6 +39,7 @@ SGD = (
 SAME_AS_ALONE = {
     "fixmatch+iam": tiny("ssl", "fixmatch+iam", *SGD, PLAIN, "fixmatch.threshold=0.13", "data.val=0.0125"),
     "sam": tiny("domaingen", "sam", *SGD, PLAIN),
+    "fitted head": tiny("ssl", "sft", *SGD, PLAIN, "model.fit_head=true"),
     "sft+iam": tiny("domaingen", "sft+iam", *SGD, PLAIN),
     "cheap forms": tiny("ssl", "fixmatch+iam+sft", *SGD, PLAIN, *CHEAP, "batch_size=8", "fixmatch.threshold=0.13"),
     "synchronized": tiny(

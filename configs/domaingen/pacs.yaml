@@ -10,3 +10,4 @@ data: {source: pacs, image_size: 224}
 model: {name: resnet50.tv_in1k, pretrained: true, freeze_batchnorm: true}
 optimizer: {name: adam, lr: 5e-5}
 sft: {targets: refiner, train_on: one}
+swad: {every: 100}

@@ -9,7 +9,6 @@ from torch import nn
 from lowland.common.compilation import repays
 from lowland.common.context import Counts
 from lowland.common.data.batches import Batches
-from lowland.common.errors import InputError
 from lowland.common.hardware import Precision
 from lowland.common.initial_model import initial_model
 from lowland.common.models.head import find_head
@@ -34,10 +33,10 @@ def assemble(
     model, preprocessing = initial_model(trainer, wanted)
     head, objective = "", method.objective
     if objective.needs_features or isinstance(objective, SelfSupervised):
-        head = find_head(model, preprocessing.shape, f"method={settings.method}")
+        head = find_head(model, preprocessing.shape, f"method={settings.method}", isinstance(objective, SelfSupervised))
+    if trainer.fits_head:
+        head = find_head(model, preprocessing.shape, "model.fit_head", with_bias=True)
     if isinstance(objective, SelfSupervised):
-        if model.get_submodule(head).bias is None:
-            raise InputError(f"method={settings.method} fits a linear probe with a bias. Give the model's head one.")
         with seeded(seed_for(settings.seed, "projector")):
             model.set_submodule(head, objective.projector(model.get_parameter(f"{head}.weight").shape[1]))
     model.to(device)
@@ -55,14 +54,16 @@ def assemble(
         worth_it = not breaks_graph and repays(model, preprocessing.shape, images, device)
         settings = settings.model_copy(update={"compile": worth_it})
 
-    def network(model: nn.Module, head: str = "") -> Network:
+    def network(model: nn.Module, head: str) -> Network:
         return Network(model, cast(Precision, settings.precision), bool(settings.compile), spread, head)
 
     refiner = None
     if sft := method.refiner:
         sam = method.rule if isinstance(method.rule, Sam) else Sam()
-        own, _ = initial_model(trainer, wanted.named(sft.model), "refiner", preprocessing.channels)
-        optimizer = TorchOptimizer(network(own.to(device)), settings.optimizer, settings.steps)
+        of_refiner = wanted.named(sft.model)
+        own, _ = initial_model(trainer, of_refiner, "refiner", preprocessing.channels)
+        own_head = find_head(own, preprocessing.shape, "model.fit_head", with_bias=True) if of_refiner.fit_head else ""
+        optimizer = TorchOptimizer(network(own.to(device), own_head), settings.optimizer, settings.steps)
         refiner = Refiner(sft, sam.rho if sft.rho is None else sft.rho, optimizer, list(trainer.groups(split.labeled)))
 
     by_class = np.bincount(catalog.labels[split.labeled])

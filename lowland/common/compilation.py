@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from lowland.common.console import warn
-from lowland.common.models import evaluating
+from lowland.common.models.running import dry_run
 
 # Compiling takes time for each layer, and then saves time for each value that a layer writes.
 VALUES_A_LAYER_TO_REPAY = {"cpu": 1e9, "cuda": 1e11}
@@ -18,19 +17,9 @@ THRIFTY_BUDGET = 0.7  # enough to keep what convolutions put out, but not what n
 
 def repays(model: nn.Module, image_shape: tuple[int, int, int], images: int, device: torch.device) -> bool:
     """Whether a run over this many images gains more than compiling costs. It never depends on a clock."""
-    sizes = []
-
-    def count(layer: nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, Tensor):
-            sizes.append(output.numel() / 2)
-
-    layers = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
-    hooks = [layer.register_forward_hook(count) for layer in layers]
-    with evaluating([model]):
-        model(torch.zeros(2, *image_shape, device=device))
-    for hook in hooks:
-        hook.remove()
-    return images * sum(sizes) > len(layers) * VALUES_A_LAYER_TO_REPAY[device.type]
+    outputs = dry_run(model, image_shape)[1].values()
+    values = sum(output.numel() / 2 for output in outputs if isinstance(output, Tensor))
+    return images * values > len(outputs) * VALUES_A_LAYER_TO_REPAY[device.type]
 
 
 class Compiled(nn.Module):

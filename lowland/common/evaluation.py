@@ -11,7 +11,7 @@ from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Images, Rows
 from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.models import evaluating
+from lowland.common.models.running import evaluating
 from lowland.common.progress import progress
 from lowland.common.team import ALONE, Team
 

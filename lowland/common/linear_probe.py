@@ -4,19 +4,33 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+FIRST_HEAD_PENALTY = 0.1
+
+
+def probe(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+    """Minimizes the summed cross-entropy plus ‖W‖² / 2, with each feature standardized."""
+    deviation = features.double().std(0, correction=0)
+    deviation = deviation.where(deviation > 1e-6 * deviation.max(), torch.inf)  # a constant feature says nothing
+    return _fit(features, labels, classes, deviation, penalty=1 / len(labels))
+
+
+def first_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+    """One scale for all features, and a strong penalty: a large weight would jolt the encoder once that trains."""
+    deviation = features.double().var(0, correction=0).mean().sqrt()
+    return _fit(features, labels, classes, deviation.where(deviation > 0, torch.inf), FIRST_HEAD_PENALTY)
+
 
 @torch.enable_grad()
-def fit_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
-    """Minimizes the summed cross-entropy plus ‖W‖² / 2 on standardized features, and folds their scaling in."""
-    deviation, mean = torch.std_mean(features.double(), 0, correction=0)
-    deviation = deviation.where(deviation > 1e-6 * deviation.max(), torch.inf)  # a constant feature says nothing
+def _fit(features: Tensor, labels: Tensor, classes: int, deviation: Tensor, penalty: float) -> nn.Linear:
+    """Minimizes the mean cross-entropy plus `penalty` ‖W‖² / 2 on scaled features, and folds their scaling in."""
+    mean = features.double().mean(0)
     inputs = (features - mean) / deviation
     weight, bias = (inputs.new_zeros(shape).requires_grad_() for shape in ((classes, len(mean)), (classes,)))
     solver = torch.optim.LBFGS([weight, bias], max_iter=300, history_size=20, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         solver.zero_grad()
-        value = cross_entropy(inputs @ weight.T + bias, labels) + weight.square().sum() / (2 * len(labels))
+        value = cross_entropy(inputs @ weight.T + bias, labels) + penalty * weight.square().sum() / 2
         value.backward()
         return value
 

@@ -14,6 +14,7 @@ from lowland.common import hardware
 from lowland.common.assembly import assemble
 from lowland.common.console import note
 from lowland.common.errors import Stopped, TrainingError
+from lowland.common.head_start import fit_heads
 from lowland.common.interruption import deferred_signals
 from lowland.common.meter import Metrics
 from lowland.common.pictures import confusion_picture, view_grid
@@ -78,6 +79,8 @@ class Loop:
 
     def _train(self, tracker: Tracker | None, signals: list[int]) -> None:
         settings = self.settings
+        if self.trainer.fits_head and not self.done:
+            fit_heads(self.trainer, self.step, self.selection.views)
         stopwatch = Stopwatch(self.device, self.batches.images_per_step)
         batches = self.batches.load(range(self.done, settings.steps), self.device, int(settings.workers))
         with (
@@ -89,7 +92,7 @@ class Loop:
                 self.step(batch, self.done)
                 self.done += 1
                 bar.advance()
-                if settings.logs_after(self.done):
+                if settings.logs_after(self.done) or self.selection.moves_window_after(self.done):
                     with stopwatch.paused():
                         metrics = self._measure() | stopwatch.read()
                         bar.remark = f"loss {metrics['loss/total']:.3f}  {self.selection}"
@@ -114,6 +117,8 @@ class Loop:
         if self.settings.evaluates_after(self.done):
             metrics |= self.selection.evaluate(self.done)
             metrics |= self.curvature.measure(self.done) if self.curvature and self.team.leads else {}
+        elif self.selection.moves_window_after(self.done):
+            metrics |= self.selection.move_window(self.done)
         return metrics
 
     def _save(self, tracker: Tracker) -> None:
@@ -167,6 +172,7 @@ class Loop:
         )
         if self.done:
             note(f"Resuming at step {self.done:,}.")
+        self.trainer.warn_of_doubts()
 
     def _result(self) -> Result:
         packages = ("lowland", "torch", "timm", "albumentations", "numpy")

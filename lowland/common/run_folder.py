@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import safetensors.torch
@@ -52,6 +52,14 @@ class Result:
         return f"{self.method}: {', '.join(words) or 'not scored'} {picked}, in {duration(self.seconds)}"
 
 
+class Measured(TypedDict):
+    """What `measures.json` holds under each measure's name."""
+
+    value: float
+    images: int
+    """Of each domain."""
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -60,6 +68,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model.safetensors"
         self.result = path / "result.json"
+        self.measures = path / "measures.json"
         self.checkpoints = Checkpoints(path)
         self.plan = path / "plan.json"
         self.log = path / "train.log"
@@ -152,3 +161,9 @@ class RunFolder:
 
     def read_result(self) -> Result:
         return Result(**read_json(self.result))
+
+    def read_measures(self) -> dict[str, Measured]:
+        return read_json(self.measures) if self.measures.exists() else {}
+
+    def add_measures(self, measures: dict[str, Measured]) -> None:
+        write_json(self.measures, self.read_measures() | measures)

@@ -1,6 +1,5 @@
 """Evaluates a run as it goes, and keeps the model that its validation images select."""
 
-from copy import deepcopy
 from statistics import fmean
 from typing import Any
 
@@ -12,8 +11,9 @@ from lowland.common.console import warn
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.evaluation import PlainViews, confusions, shared_outputs
-from lowland.common.linear_probe import fit_head
+from lowland.common.linear_probe import probe
 from lowland.common.meter import Metrics
+from lowland.common.models.head import with_head
 from lowland.common.objective import SelfSupervised
 from lowland.common.scores import accuracy, mean_accuracy, of_role
 from lowland.common.step import Step
@@ -40,10 +40,13 @@ class Selection:
             return "swad" if self.window.steps else "last"
         return self.trainer.selection if len(self.trainer.split.val) else "last"
 
+    def moves_window_after(self, step: int) -> bool:
+        every = self.window and self.window.settings.every
+        return step % every == 0 if every else False
+
     def evaluate(self, step: int) -> Metrics:
         """Scores the model, and selects it unless an earlier one did as well on the validation images."""
-        raw = self._classifier(self.network.model)
-        metrics = self._move_window(self.window, raw, step) if self.window else {}
+        metrics, raw = self.move_window(step), self._classifier(self.network.model)
         by_kind = {"accuracy": raw}
         if self.average:
             by_kind = {"accuracy": self._classifier(self.average.model), "raw_accuracy": raw}
@@ -67,14 +70,16 @@ class Selection:
             (f"{role} {score:.1%}" for role in ("val", "test") if (score := self.accuracy(role)) is not None), ""
         )
 
-    def _move_window(self, window: Window, model: nn.Module, step: int) -> Metrics:
-        domains = self.trainer.groups(self.trainer.split.val).values()
+    def move_window(self, step: int) -> Metrics:
+        if not (window := self.window):
+            return {}
+        model, domains = self._classifier(self.network.model), self.trainer.groups(self.trainer.split.val).values()
         loss = fmean(cross_entropy(*self._outputs_and_labels(model, rows)).item() for rows in domains)
         window.observe(loss)
         if step == self.trainer.settings.steps and not window.steps:
             warn(
                 "swad's window never opened, so the last weights are used. The validation loss must stop falling for "
-                f"{window.settings.opens_after} evaluations: train for longer, or lower evaluate_every."
+                f"{window.settings.opens_after} looks: train for longer, or lower swad.every."
             )
         return {"swad/validation_loss": loss, "swad/steps_averaged": len(window.steps)}
 
@@ -82,12 +87,10 @@ class Selection:
         """A self-supervised model gets a head that is fitted to the labeled images."""
         if not isinstance(self.trainer.method.objective, SelfSupervised):
             return model
-        copy = deepcopy(model)
-        copy.set_submodule(self.network.head, nn.Identity())
-        features, labels = self._outputs_and_labels(copy, self.trainer.split.labeled)
+        encoder = with_head(model, self.network.head, nn.Identity())
+        features, labels = self._outputs_and_labels(encoder, self.trainer.split.labeled)
         device, classes = self.network.device, len(self.trainer.catalog.classes)
-        copy.set_submodule(self.network.head, fit_head(features.to(device), labels.to(device), classes).to(device))
-        return copy
+        return with_head(model, self.network.head, probe(features.to(device), labels.to(device), classes).to(device))
 
     def _outputs_and_labels(self, model: nn.Module, rows: Rows) -> tuple[Tensor, Tensor]:
         labels = torch.from_numpy(self.trainer.catalog.labels[rows])

@@ -52,6 +52,10 @@ class Step(Stateful):
         elif settings.ema:
             self.average = MovingAverage(network.model, settings.ema)
 
+    @property
+    def networks(self) -> list[Network]:
+        return [self.network, self.refiner.optimizer.network] if self.refiner else [self.network]
+
     def __call__(self, batch: Batch, step: int) -> None:
         if self.refiner:
             draft = self.refiner.draft(batch, seed_for(self.settings.seed, "refiner", step))
@@ -110,8 +114,7 @@ class Step(Stateful):
 
     def diverged(self) -> bool:
         """Whether any loss so far was not finite. This does read the device."""
-        networks = [self.network, self.refiner.optimizer.network] if self.refiner else [self.network]
-        return any(network.loss_scale.diverged for network in networks)
+        return any(network.loss_scale.diverged for network in self.networks)
 
     def holders(self) -> dict[str, Any]:
         refiner = self.refiner and self.refiner.optimizer

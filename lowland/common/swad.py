@@ -14,16 +14,18 @@ from lowland.common.settings import Part, Uniform
 class Swad(Part):
     """Averages the weights of every step while the validation loss stays low. It takes the place of `ema`."""
 
+    every: PositiveInt | None = None
+    """Steps between looks at the validation loss, which cost less than evaluations. Each evaluation is a look too."""
     opens_after: PositiveInt = 3
-    """The window opens at the first evaluation whose loss is the lowest of this many from it on."""
+    """The window opens at the first look whose loss is the lowest of this many from it on."""
     closes_after: PositiveInt = 6
-    """It closes before this many evaluations in a row whose loss is too high."""
+    """It closes before this many looks in a row whose loss is too high."""
     tolerance: Annotated[float, Field(ge=1), Uniform(1.1, 1.5)] = 1.3
     """A loss is too high above this many times the mean of those that opened the window."""
 
 
 class Stretch(TypedDict):
-    """Steps that end with an evaluation, and the sum of their weights."""
+    """Steps that end with a look, and the sum of their weights."""
 
     first: int
     last: int
@@ -41,7 +43,7 @@ class Window(Average):
         self.limit: float | None = None
         self.closed = False
         self.starts: list[Stretch] = []
-        """The evaluations at which the window may yet open, each as a stretch of one step."""
+        """The looks at which the window may yet open, each as a stretch of one step."""
         self.stretches: list[Stretch] = []
         """Once it is open, the steps that are surely in it, and then those whose loss was too high."""
         self.sums = [torch.zeros_like(tensor) for tensor in moving(source)]

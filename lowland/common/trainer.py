@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from lowland.common.data.augment import Views
 
 MOST_IN_A_STEP = 10_000
+FEW_TEST_IMAGES = 100
 
 
 class Trainer(ABC):
@@ -40,6 +41,11 @@ class Trainer(ABC):
     def dataset(self) -> str:
         """The name that reports use."""
         return self.catalog.name
+
+    @property
+    def fits_head(self) -> bool:
+        """A self-supervised model trains without its head."""
+        return self.settings.model.fit_head and not isinstance(self.method.objective, SelfSupervised)
 
     @abstractmethod
     def draw_split(self) -> Split:
@@ -103,6 +109,16 @@ class Trainer(ABC):
                 raise InputError(
                     f"{whole}, but {uneven[0]} do not divide among {processes} processes. Set data.labels."
                 )
+
+    def warn_of_doubts(self) -> None:
+        """Of what can run, but is seldom meant."""
+        settings, model = self.settings, self.settings.model
+        if settings.optimizer.warmup >= settings.steps:
+            warn(f"optimizer.warmup={settings.optimizer.warmup} outlasts the run, so the rate never reaches its peak.")
+        if model.freeze_layers and not (model.pretrained or model.start_from or model.is_user_code):
+            warn("The layers that model.freeze_layers freezes are untrained. Set it to 0, or use a pretrained model.")
+        if 0 < (count := len(self.split.test)) < FEW_TEST_IMAGES:
+            warn(f"With {count} test images, the accuracy may be off by {100 / count**0.5:.0f} points.")
 
     def describe_data(self) -> dict[str, Any]:
         catalog = self.catalog

@@ -1,5 +1,6 @@
 """Trains on some domains, selects on their validation parts, and tests on a domain that it has never seen."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,9 +42,13 @@ class DomainTrainer(Trainer):
     selection = "source"
     settings: DomainSettings
 
+    @cached_property
+    def domains(self) -> list[str]:
+        return domains_of(self.catalog)
+
     @property
     def dataset(self) -> str:
-        return recognize(domains_of(self.catalog)) or self.catalog.name
+        return recognize(self.domains) or self.catalog.name
 
     def draw_split(self) -> Split:
         catalog, data, seed = self.catalog, self.settings.data, self.settings.split_seed
@@ -77,13 +82,12 @@ class DomainTrainer(Trainer):
 
     def groups(self, rows: Rows) -> dict[str, Rows]:
         """Unlabeled images of no domain that has labels go together, under the empty name."""
-        known = domains_of(self.catalog)
         groups = self.catalog.by_domain(rows)
-        others = [groups.pop(name) for name in list(groups) if name not in known]
+        others = [groups.pop(name) for name in list(groups) if name not in self.domains]
         return groups | ({"": np.concatenate(others)} if others else {})
 
     def _check_domains(self) -> None:
-        domains, held_out = domains_of(self.catalog), self.settings.data.held_out
+        domains, held_out = self.domains, self.settings.data.held_out
         if unknown := [name for name in held_out if name not in domains]:
             raise InputError(f"data.test_domain: there is no domain '{unknown[0]}'. Choose from: {some(domains, 50)}.")
         sources = [name for name in domains if name not in held_out]
@@ -98,7 +102,7 @@ class DomainTrainer(Trainer):
     def _check_classes(self) -> None:
         catalog, rows = self.catalog, labeled_rows(self.catalog)
         require_every_class(catalog, rows)
-        if benchmark := recognize(domains_of(catalog)):
+        if benchmark := recognize(self.domains):
             warn_if_changed(benchmark, len(rows), len(catalog.classes))
         for domain, members in self.groups(rows).items():
             counts = np.bincount(catalog.labels[members], minlength=len(catalog.classes))
@@ -112,7 +116,7 @@ class DomainTrainer(Trainer):
         if held_out and "" in groups:
             raise InputError(
                 f"Unlabeled images such as {catalog.name_of(groups[''][0])} name no domain of "
-                f"{some(domains_of(catalog), 50)}, so they might be of the held-out one. "
+                f"{some(self.domains, 50)}, so they might be of the held-out one. "
                 "Put them in DOMAIN/ folders, or give them a `domain` column."
             )
         return [rows for name, rows in groups.items() if name not in held_out]

@@ -18,7 +18,8 @@ from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.scan import fault_of
 from lowland.common.errors import InputError
 from lowland.common.evaluation import chunk_size
-from lowland.common.models import ModelSettings, build_model, evaluating
+from lowland.common.models import ModelSettings, build_model
+from lowland.common.models.running import evaluating
 from lowland.common.randomness import seeded
 from lowland.common.run_folder import RunFolder
 from lowland.common.stored import read_json

@@ -8,23 +8,19 @@ from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.errors import InputError
 from lowland.common.progress import progress
-from lowland.common.run_folder import RunFolder
+from lowland.common.run_folder import Measured, RunFolder
 from lowland.inference.classifier import load
 from lowland.inference.own_data import trainer_of
 from lowland.measure.across import compare_seeds, rank_correlations
 from lowland.measure.formats import FORMATS
 from lowland.measure.pictures import draw_against_gap, draw_surfaces
-from lowland.measure.readings import Readings, Subject, read
+from lowland.measure.readings import TITLES, Readings, Request, Subject, read
 from lowland.recipes import load_recipe
 from lowland.recipes.keys import LOCATION_KEYS, split_overrides
 
 
-def measure(
-    words: list[str], images: int, probes: int, form: str, pictures: Path | None = None, trust_code: bool = False
-) -> str:
+def measure(words: list[str], request: Request, form: str, pictures: Path | None, trust_code: bool) -> str:
     """`words` are folders with runs in or below them, and KEY=VALUE for data that has moved."""
-    if min(images, probes) < 2:
-        raise InputError("--images and --probes must be at least 2.")
     overrides = [word for word in words if "=" in word and not Path(word).exists() and "/" not in word.split("=")[0]]
     if fixed := [key for key in split_overrides(overrides) if key not in LOCATION_KEYS]:
         raise InputError(f"{fixed[0]} cannot change for a trained model. measure takes: {', '.join(LOCATION_KEYS)}.")
@@ -37,6 +33,7 @@ def measure(
     trainers = []
     for folder in folders:
         load(folder.path, trust_code)
+        folder.read_measures()
         recipe = load_recipe(str(folder.config), *overrides)
         if (data := recipe.settings.data.what_is_read()) not in catalogs:
             catalogs[data] = read_catalog(recipe.settings.data)
@@ -46,22 +43,32 @@ def measure(
     with progress("measuring", len(folders), "runs") as bar:
         for folder, (recipe, trainer) in zip(folders, trainers, strict=True):
             subject = Subject(folder, recipe, trainer, load(folder.path, trust_code))
-            runs.append(read(subject, images, probes))
+            runs.append(read(subject, request))
+            _store(runs[-1], request)
             if pictures:
                 name = "surface.png" if len(folders) == 1 else f"surface-{len(runs)}.png"
                 try:
                     with measuring():
-                        draw_surfaces(subject, images, pictures / name, trust_code)
+                        draw_surfaces(subject, request.images, pictures / name, trust_code)
                 except Unmeasurable as error:
                     warn(f"The loss surface of {folder.path} is left out: {error}.")
             bar.advance()
-    compare_seeds(runs)
+    compare_seeds(runs, request.names)
     correlations = rank_correlations(runs)
     if pictures:
         if correlations:
             draw_against_gap(runs, correlations, pictures / "against-gap.png")
         note(f"The pictures are in {pictures}")
     return FORMATS[form](runs, correlations)
+
+
+def _store(run: Readings, request: Request) -> None:
+    """For `lowland report`. It comes before the measures across seeds, which depend on the other runs named."""
+    values = {name: value for name in TITLES if (value := run.overall(name)) is not None}
+    try:
+        RunFolder(run.path).add_measures({name: Measured(value=values[name], images=request.images) for name in values})
+    except OSError as error:
+        warn(f"Cannot write to {run.path} ({error.strerror}), so reports will not have these measures.")
 
 
 def _finished_runs(roots: list[Path]) -> list[RunFolder]:

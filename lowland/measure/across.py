@@ -1,7 +1,6 @@
 """What only several runs can tell."""
 
 from itertools import permutations
-from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from scipy.stats import kendalltau
 
 from lowland.common.curvature.landscape import Estimate
 from lowland.common.inconsistency import mean_kl
-from lowland.measure.readings import TITLES, Readings
+from lowland.measure.readings import ACROSS_SEEDS, TITLES, Readings
 
 FEWEST_RUNS = 3
 
@@ -20,7 +19,7 @@ class Correlation(NamedTuple):
     runs: int
 
 
-def compare_seeds(runs: list[Readings]) -> None:
+def compare_seeds(runs: list[Readings], names: list[str]) -> None:
     """Gives each run its mean KL to, and disagreement with, its other seeds, on the test images that both have."""
     found: dict[int, list[tuple[float, float]]] = {}
     for (index, run), (_, other) in permutations(enumerate(runs), 2):
@@ -30,8 +29,9 @@ def compare_seeds(runs: list[Readings]) -> None:
             differ = (ours.argmax(1) != theirs.argmax(1)).float().mean()
             found.setdefault(index, []).append((mean_kl(ours, theirs).item(), differ.item()))
     for index, pairs in found.items():
-        for name, values in zip(("seed_inconsistency", "seed_disagreement"), zip(*pairs, strict=True), strict=True):
-            runs[index].whole[name] = Estimate.mean_of(list(values)) if len(values) > 1 else Estimate(fmean(values))
+        for name, values in zip(ACROSS_SEEDS, zip(*pairs, strict=True), strict=True):
+            if name in names:
+                runs[index].whole[name] = Estimate.mean_of(list(values)) if len(values) > 1 else Estimate(values[0])
 
 
 def against_gap(runs: list[Readings], name: str) -> list[tuple[Readings, float, float]]:

@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from lowland.common.grids import as_lines
 from lowland.measure.across import Correlation
-from lowland.measure.readings import BOUND, OF_A_DOMAIN, TITLES, Reading, Readings
+from lowland.measure.readings import BOUND, TITLES, Reading, Readings
 
 NOTES = (
     "± is the standard error of the random draws. The gap is training accuracy less test accuracy. "
@@ -17,7 +18,7 @@ def as_text(runs: list[Readings], correlations: dict[str, Correlation]) -> str:
     blocks = [_run_as_text(run) for run in runs]
     if correlations:
         rows = [[TITLES[name], f"{tau:+.2f}", f"{p:.2g}", str(count)] for name, (tau, p, count) in correlations.items()]
-        blocks.append(_table([["Against the gap", "Kendall's τ", "p", "runs"], *rows]))
+        blocks.append(as_lines([["Against the gap", "Kendall's τ", "p", "runs"], *rows]))
     return "\n\n".join([*blocks, NOTES])
 
 
@@ -48,12 +49,12 @@ def as_json(runs: list[Readings], correlations: dict[str, Correlation]) -> str:
 
 
 def _run_as_text(run: Readings) -> str:
-    rows = [["", *(name if name in run.sources else f"{name} (held out)" for name in run.domains)]]
-    rows += [
-        [title, *(_cell(name, each[name]) for each in run.domains.values())] for name, title in OF_A_DOMAIN.items()
-    ]
+    heading = ["", *(name if name in run.sources else f"{name} (held out)" for name in run.domains)]
+    columns = list(run.domains.values())
+    rows = [[TITLES[name], *(_cell(name, column[name]) for column in columns)] for name in columns[0]]
     wholes = [[TITLES[name], _cell(name, reading)] for name, reading in run.whole.items()]
-    tables = [_table(rows), "", _table(wholes)] if any(rows[0]) else [_table(rows[1:] + wholes)]
+    grids = [[heading, *rows], wholes] if rows and any(heading) else [rows + wholes]
+    tables = "\n\n".join(as_lines(grid) for grid in grids if grid)
 
     skipped: dict[str, dict[str, None]] = {}
     for readings in [*run.domains.values(), run.whole]:
@@ -62,7 +63,7 @@ def _run_as_text(run: Readings) -> str:
                 skipped.setdefault(reading, {})[TITLES[name]] = None
     reasons = [f"Skipped {'; '.join(titles)}: {reason}." for reason, titles in skipped.items()]
     gap = "" if run.gap is None else f", with a gap of {100 * run.gap:.1f} points"
-    return "\n".join([f"{run.path}: {run.method}{gap}", *tables, *reasons])
+    return "\n".join([f"{run.path}: {run.method}{gap}", tables, *reasons])
 
 
 def _cell(name: str, reading: Reading) -> str:
@@ -75,11 +76,6 @@ def _cell(name: str, reading: Reading) -> str:
 def _number(value: float, digits: int) -> str:
     rounded = f"{value:.{digits}g}"
     return f"{float(rounded):,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e7 else rounded
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 FORMATS: dict[str, Callable[[list[Readings], dict[str, Correlation]], str]] = {"text": as_text, "json": as_json}

@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowland.common import hardware
 from lowland.common.curvature.formulas import end_bound
@@ -18,7 +20,7 @@ from lowland.common.curvature.landscape import Estimate, Landscape, sample
 from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.curvature.measures import Measures
 from lowland.common.data.images import Rows
-from lowland.common.errors import InputError
+from lowland.common.errors import InputError, suggest
 from lowland.common.evaluation import PlainViews, outputs
 from lowland.common.initial_model import initial_model
 from lowland.common.network import norm
@@ -44,16 +46,28 @@ OF_A_DOMAIN = {
     "noise_alignment": "noise-Fisher alignment",
     "pac_bayes_kl": "Fisher PAC-Bayes term",
 }
-BOUND = "information_bound"
-TITLES = OF_A_DOMAIN | {
-    BOUND: "information bound",
-    "seed_inconsistency": "seed inconsistency",
-    "seed_disagreement": "seed disagreement",
-}
+BOUND, SHARPNESS_GAP = "information_bound", "sharpness_gap"
+ACROSS_SEEDS = {"seed_inconsistency": "seed inconsistency", "seed_disagreement": "seed disagreement"}
+TITLES = OF_A_DOMAIN | {SHARPNESS_GAP: "sharpness gap", BOUND: "information bound"} | ACROSS_SEEDS
 SCORED_IMAGES = 1024
 
 Reading = Estimate | str
 """Or why there is none."""
+
+
+class Request(NamedTuple):
+    names: list[str]
+    images: int
+    probes: int
+
+    @classmethod
+    def of(cls, only: str | None, images: int, probes: int) -> Self:
+        if min(images, probes) < 2:
+            raise InputError("--images and --probes must be at least 2.")
+        names = list(TITLES) if only is None else only.split(",")
+        if unknown := [name for name in names if name not in TITLES]:
+            raise InputError(f"--only: there is no measure '{unknown[0]}'. {suggest(unknown[0], TITLES)}")
+        return cls(names + ["sam_sharpness"] * (SHARPNESS_GAP in names), images, probes)
 
 
 class Subject:
@@ -78,9 +92,9 @@ class Subject:
         catalog = self.trainer.catalog
         return Landscape.of(self.model, catalog, self.preprocessing, sample(rows, images, catalog))
 
-    def logits(self, rows: Rows, model: nn.Module | None = None) -> Tensor:
+    def logits(self, rows: Rows) -> Tensor:
         views = PlainViews(self.trainer.catalog.images, self.preprocessing)
-        return outputs(model or self.model, views, rows, self.device, workers=0)
+        return outputs(self.model, views, rows, self.device, workers=0)
 
 
 @dataclass
@@ -100,26 +114,33 @@ class Readings:
 
     def overall(self, name: str) -> float | None:
         """A measure of the whole run, or its mean over the source domains."""
-        found = (
-            [self.domains[domain][name] for domain in self.sources] if name in OF_A_DOMAIN else [self.whole.get(name)]
-        )
+        holders = [self.domains[domain] for domain in self.sources] if name in OF_A_DOMAIN else [self.whole]
+        found = [readings.get(name) for readings in holders]
         values = [each.value for each in found if isinstance(each, Estimate)]
         return fmean(values) if len(values) == len(found) else None
 
 
-def read(subject: Subject, images: int, probes: int) -> Readings:
+def read(subject: Subject, request: Request) -> Readings:
     catalog, split, result = subject.trainer.catalog, subject.trainer.split, subject.folder.read_result()
+    names, images, probes = request
+    of_a_domain = [name for name in OF_A_DOMAIN if name in names]
     domains: dict[str, dict[str, Reading]] = {}
-    with progress(subject.folder.path.name, len(subject.domains) * len(OF_A_DOMAIN), "measures") as bar:
+    with progress(subject.folder.path.name, len(subject.domains) * len(of_a_domain), "measures") as bar:
         for domain, rows in subject.domains.items():
             measures, domains[domain] = Measures(subject.landscape(rows, images), probes), {}
             works = {name: getattr(measures, name) for name in OF_A_DOMAIN}
             works["local_inconsistency"] = partial(_held_out_inconsistency, subject, domain, images, probes)
-            for name, work in works.items():
-                domains[domain][name] = _attempt(work)
+            for name in of_a_domain:
+                domains[domain][name] = _attempt(works[name])
                 bar.advance()
 
+    whole = {}
+    if SHARPNESS_GAP in names and len(subject.trained) > 1:
+        whole[SHARPNESS_GAP] = _sharpness_gap([domains[domain]["sam_sharpness"] for domain in subject.trained])
+    if BOUND in names:
+        whole[BOUND] = _attempt(partial(_end_bound, subject, result.step))
     tested = sample(split.test, SCORED_IMAGES, catalog)
+    compared = len(tested) and ACROSS_SEEDS.keys() & names
     protocol = subject.recipe.protocol() | dict.fromkeys(("seed", *WATCHING_KEYS)) | {"data": catalog.fingerprint}
     return Readings(
         subject.folder.path,
@@ -129,8 +150,8 @@ def read(subject: Subject, images: int, probes: int) -> Readings:
         list(subject.trained),
         json.dumps(protocol, sort_keys=True),
         subject.trainer.settings.seed,
-        dict(zip(tested.tolist(), subject.logits(tested).log_softmax(1), strict=True)) if len(tested) else {},
-        {BOUND: _attempt(partial(_end_bound, subject, result.step))},
+        dict(zip(tested.tolist(), subject.logits(tested).log_softmax(1), strict=True)) if compared else {},
+        whole,
     )
 
 
@@ -147,6 +168,14 @@ def _held_out_inconsistency(subject: Subject, domain: str, images: int, probes: 
     if domain not in subject.held_out:
         raise Unmeasurable("the run has no validation or test images")
     return Measures(subject.landscape(subject.held_out[domain], images), probes).local_inconsistency()
+
+
+def _sharpness_gap(readings: list[Reading]) -> Reading:
+    """The mean over pairs of source domains, which is what SFT's λ2 term acts on."""
+    values = [each.value for each in readings if isinstance(each, Estimate)]
+    if len(values) < len(readings):
+        return next(each for each in readings if isinstance(each, str))
+    return Estimate(fmean(abs(first - second) for first, second in combinations(values, 2)))
 
 
 def _training_accuracy(subject: Subject) -> float:

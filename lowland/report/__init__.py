@@ -4,21 +4,26 @@ import os
 from pathlib import Path
 
 from lowland.common.errors import InputError
-from lowland.registry import parts_of
 from lowland.report import domainbed
+from lowland.report.baseline import Baseline
 from lowland.report.formats import FORMATS
+from lowland.report.metrics import require_known
 from lowland.report.records import Record, read_runs
 from lowland.report.tables import tabulate
 
 
-def report(folders: list[Path], rule: str = "source", form: str = "text", baseline: str = "erm") -> str:
-    records = _read(folders)
+def report(
+    folders: list[Path], rule: str = "source", form: str = "text", baseline: str = "erm", metrics: str = "accuracy"
+) -> str:
+    records, names = _read(folders), list(dict.fromkeys(metrics.split(",")))
+    for name in names:
+        require_known(name, records)
     if rule == "cross-domain" and not any(len(record.held_out) == 2 for record in records):
         raise InputError(
             "--select cross-domain needs runs that hold out two domains, and there are none. "
             "Make them with: lowland sweep ... --cross-domain"
         )
-    return FORMATS[form](tabulate(records, rule, _as_in_protocols(baseline, records)))
+    return FORMATS[form](tabulate(records, rule, Baseline.named(baseline, records), names))
 
 
 def _read(folders: list[Path]) -> list[Record]:
@@ -35,11 +40,3 @@ def _read(folders: list[Path]) -> list[Record]:
     if not records:
         raise InputError(f"There are no runs in {', '.join(map(str, folders))}. Name the --out of a run or a sweep.")
     return records
-
-
-def _as_in_protocols(baseline: str, records: list[Record]) -> str:
-    methods = {record.protocol["method"]: record.method for record in records}
-    name = baseline.lower() if baseline.lower() in methods else "+".join(parts_of(baseline))
-    if name not in methods and name != "erm":
-        raise InputError(f"No run has the --baseline method {baseline}. Choose from: {', '.join(methods.values())}.")
-    return name

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lowland.common.meter import Metrics
-from lowland.common.run_folder import RunFolder
+from lowland.common.run_folder import Measured, RunFolder
 from lowland.common.stored import read_json
 from lowland.common.tracking import read_metrics
 from lowland.recipes import build_recipe, load_recipe
@@ -35,6 +35,8 @@ class Record:
     evaluations: dict[int, Evaluation]
     locations: dict[str, Any] = field(default_factory=dict)
     """Where its data was. The protocol has only the data's fingerprint."""
+    minutes: float | None = None
+    measures: dict[str, Measured] = field(default_factory=dict)
 
 
 def read_runs(paths: list[Path]) -> list[Record]:
@@ -56,7 +58,7 @@ def _settled(protocol: dict[str, Any], finished: list[dict[str, Any]]) -> dict[s
 
 
 def _read_run(folder: RunFolder) -> Record | None:
-    started, finished = folder.config.exists() and folder.split.exists(), folder.result.exists()
+    started = folder.config.exists() and folder.split.exists()
     if not started and not folder.plan.exists():
         return None
     about = read_json(folder.plan if folder.plan.exists() else folder.split)
@@ -75,8 +77,9 @@ def _read_run(folder: RunFolder) -> Record | None:
     feels_processes = settings.perturbation == "local" or not (
         settings.sync_batchnorm or settings.model.freeze_batchnorm
     )
-    protocol["processes"] = "auto" if not finished else folder.read_result().processes if feels_processes else "any"
-    lines = read_metrics(folder.metrics) if finished else []
+    result = folder.read_result() if folder.result.exists() else None
+    protocol["processes"] = "auto" if not result else result.processes if feels_processes else "any"
+    lines = read_metrics(folder.metrics) if result else []
     if recipe.method.averaging:  # its window has done the selecting
         lines = lines[-1:]
     return Record(
@@ -86,9 +89,11 @@ def _read_run(folder: RunFolder) -> Record | None:
         trial=trial,
         held_out=(held_out,) if isinstance(held_out, str) else tuple(sorted(set(held_out))),
         draw=(about.get("draw", 0), json.dumps(about.get("drawn", {}))),
-        finished=finished,
-        evaluations={line["step"]: scores for line in lines if (scores := _evaluation(line)).test},
+        finished=bool(result),
+        evaluations={line["step"]: scores for line in lines if any(scores := _evaluation(line))},
         locations={key: value for key, value in flatten(recipe.sections()).items() if key in LOCATION_KEYS},
+        minutes=result.seconds / 60 if result else None,
+        measures=folder.read_measures(),
     )
 
 

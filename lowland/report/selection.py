@@ -24,7 +24,7 @@ def _cross_domain(run: Record, trial: list[Record]) -> Iterator[tuple[float, Eva
 
 def _oracle(run: Record, trial: list[Record]) -> Iterator[tuple[float, Evaluation]]:
     if not run.held_out:  # the best test score of any step, as USB and TorchSSL report
-        yield from ((fmean(evaluation.test.values()), evaluation) for evaluation in run.evaluations.values())
+        yield from ((fmean(each.test.values()), each) for each in run.evaluations.values() if each.test)
     elif run.evaluations and (last := run.evaluations[max(run.evaluations)]).oracle:
         yield _mean(last.oracle.values()), last
 
@@ -43,8 +43,11 @@ DESCRIPTIONS = {
 }
 
 
-def select(rule: str, trial: list[Record], held_out: tuple[str, ...]) -> float | None:
-    """The test accuracy of the best candidate. Ties go to the first draw and the earliest step."""
+def select(rule: str, trial: list[Record], held_out: tuple[str, ...]) -> tuple[Record, Evaluation] | None:
+    """The best candidate. Ties go to the first draw and the earliest step."""
     finished = sorted((run for run in trial if run.finished), key=lambda run: run.draw)
-    candidates = [found for run in finished if run.held_out == held_out for found in RULES[rule](run, finished)]
-    return fmean(max(candidates, key=lambda found: found[0])[1].test.values()) if candidates else None
+    candidates = [(run, *found) for run in finished if run.held_out == held_out for found in RULES[rule](run, finished)]
+    if not candidates:
+        return None
+    run, _, evaluation = max(candidates, key=lambda candidate: candidate[1])
+    return run, evaluation

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any, TypeVar
 
+from lowland.report.baseline import Baseline
+from lowland.report.metrics import figure_of
 from lowland.report.records import Record
 from lowland.report.selection import select
 
@@ -42,12 +44,12 @@ class Row:
     settings: dict[str, Any]
     """What tells it from the table's other rows."""
     draws: int
-    cells: dict[str | None, Cell]
-    """By held-out domain, with the headline last."""
+    cells: dict[str, dict[str | None, Cell]]
+    """By metric, and then by held-out domain, with the headline last."""
     baseline: "Row | None" = None
 
-    def difference(self, column: str | None) -> Cell | None:
-        return self.cells[column].minus(self.baseline.cells[column]) if self.baseline else None
+    def difference(self, metric: str, column: str | None) -> Cell | None:
+        return self.cells[metric][column].minus(self.baseline.cells[metric][column]) if self.baseline else None
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,15 @@ class Table:
     rows: list[Row]
 
     @property
-    def columns(self) -> list[str | None]:
+    def metrics(self) -> list[str]:
         return list(self.rows[0].cells)
 
+    @property
+    def columns(self) -> list[str | None]:
+        return list(self.rows[0].cells[self.metrics[0]])
 
-def tabulate(records: list[Record], rule: str, baseline: str) -> list[Table]:
-    """`baseline` is a method as protocols spell it."""
+
+def tabulate(records: list[Record], rule: str, baseline: Baseline, metrics: list[str]) -> list[Table]:
     tables = []
     for (dataset, _), runs in sorted(_group(records, lambda run: (run.dataset, bool(run.held_out))).items()):
         domains = sorted({run.held_out[0] for run in runs if len(run.held_out) == 1})
@@ -73,13 +78,14 @@ def tabulate(records: list[Record], rule: str, baseline: str) -> list[Table]:
                 protocol=group[0].protocol,
                 settings=_settings(group[0], [other[0] for other in groups]),
                 draws=len({run.draw[0] for run in group}),
-                cells=_cells(group, domains, rule),
+                cells={metric: _cells(group, domains, rule, metric) for metric in metrics},
             )
             for group in groups
         ]
-        rows.sort(key=lambda row: _place(row, baseline))
+        rows.sort(key=lambda row: _place(row, baseline.method))
         for row in rows:
-            row.baseline = _baseline(row, rows, baseline)
+            partner = baseline.partner(row.protocol, [other.protocol for other in rows])
+            row.baseline = None if partner is None else rows[partner]
         tables.append(Table(dataset, rule, rows))
     return tables
 
@@ -91,17 +97,16 @@ def _group(records: Iterable[Record], key: Callable[[Record], K]) -> dict[K, lis
     return groups
 
 
-def _cells(runs: list[Record], domains: list[str], rule: str) -> dict[str | None, Cell]:
+def _cells(runs: list[Record], domains: list[str], rule: str, metric: str) -> dict[str | None, Cell]:
     trials = _group(runs, lambda run: run.trial)
     draws = {run.draw[0] for run in runs}
 
     def cell(held_out: tuple[str, ...]) -> Cell:
-        scores = {trial: score for trial in trials if (score := select(rule, trials[trial], held_out)) is not None}
+        selected = {trial: found for trial in trials if (found := select(rule, trials[trial], held_out))}
+        scores = {trial: score for trial in selected if (score := figure_of(metric, *selected[trial])) is not None}
         needed = [held_out]
         if rule == "cross-domain":
-            sources = {
-                name for run in runs if run.held_out == held_out for e in run.evaluations.values() for name in e.val
-            }
+            sources = _sources([run for run in runs if run.held_out == held_out])
             needed += [tuple(sorted((*held_out, name))) for name in sources]
         finished = {(run.trial, run.draw[0], run.held_out) for run in runs if run.finished}
         whole = all((trial, draw, held) in finished for trial in trials for draw in draws for held in needed)
@@ -114,11 +119,12 @@ def _cells(runs: list[Record], domains: list[str], rule: str) -> dict[str | None
         each = list(cells.values())
         shared = [trial for trial in trials if all(trial in one.scores for one in each)]
         means = {trial: fmean(one.scores[trial] for one in each) for trial in shared}
-        never_held_out = {name for run in runs for scores in run.evaluations.values() for name in scores.val} - {
-            *domains
-        }
-        cells[MEAN] = Cell(means, all(one.complete for one in each) and not never_held_out)
+        cells[MEAN] = Cell(means, all(one.complete for one in each) and _sources(runs) <= set(domains))
     return cells
+
+
+def _sources(runs: list[Record]) -> set[str]:
+    return {name for run in runs for evaluation in run.evaluations.values() for name in evaluation.val}
 
 
 def _settings(run: Record, others: list[Record]) -> dict[str, Any]:
@@ -146,14 +152,3 @@ def _place(row: Row, baseline: str) -> tuple[Any, ...]:
         (0, value, "") if isinstance(value, int | float) else (1, 0, str(value)) for value in row.settings.values()
     ]
     return row.protocol["suite"] != "Lowland", method != baseline, method.count("+"), method, settings
-
-
-def _baseline(row: Row, rows: list[Row], baseline: str) -> Row | None:
-    """The one row of the baseline method that agrees with `row` on every key that both have."""
-    matches = [
-        other
-        for other in rows
-        if other.protocol["method"] == baseline != row.protocol["method"]
-        and not _distinguishing(row.protocol, [other.protocol])
-    ]
-    return matches[0] if len(matches) == 1 else None

@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from lowland.common.errors import InputError
-from lowland.common.models import ModelSettings, build_model, evaluating
+from lowland.common.models import ModelSettings, build_model
+from lowland.common.models.running import evaluating
 from tests.helpers import make_step, snapshot, tiny
 
 
@@ -28,6 +29,12 @@ def test_frozen_batchnorm_keeps_its_statistics_and_trains_its_scale_also_after_a
     step(batch, 0)
     changed = {name for name, now in snapshot(step.network.model).items() if not torch.equal(now, before[name])}
     assert {name for name in changed if name.startswith("1.")} == {"1.weight", "1.bias"}
+
+
+@pytest.mark.parametrize(("share", "trained"), [(0.5, {"layer3", "layer4", "fc"}), (0.99, {"fc"})])
+def test_the_first_layers_are_frozen(share, trained):
+    model, _ = build_model(ModelSettings(name="resnet18", freeze_layers=share), 4, 3, 32)
+    assert all(weight.requires_grad == (name.split(".")[0] in trained) for name, weight in model.named_parameters())
 
 
 def test_prompt_tuning_trains_the_tokens_of_every_layer_and_the_head_only():

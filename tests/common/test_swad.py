@@ -10,7 +10,7 @@ import lowland
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.step import Step
 from lowland.common.swad import Swad, Window
-from tests.helpers import log_of, make_trainer, snapshot, tiny, weights_of
+from tests.helpers import log_of, make_trainer, same_bits, snapshot, tiny, weights_of
 
 EVERY = 4
 
@@ -64,6 +64,17 @@ def test_a_run_saves_and_reports_the_average_of_its_window(cli, tmp_path, monkey
     each = [Landscape.of(loaded._model, trainer.catalog, loaded._preprocessing, rows) for rows in domains]
     expected = fmean(cross_entropy(one.model(one.images), one.labels).item() for one in each)
     assert log_of(tmp_path)[-1]["swad/validation_loss"] == pytest.approx(expected)
+
+
+def test_looks_between_evaluations_give_the_window_that_as_many_evaluations_would(tmp_path):
+    arguments = tiny("ssl", "swad", "steps=7", "log_every=7", "swad.opens_after=2", "swad.tolerance=100")
+    lowland.train(*arguments, "evaluate_every=2", out=tmp_path / "evaluated")
+    lowland.train(*arguments, "evaluate_every=7", "swad.every=2", out=tmp_path / "looked")
+    evaluated, looked = log_of(tmp_path / "evaluated"), log_of(tmp_path / "looked")
+    assert [line["swad/validation_loss"] for line in looked] == [line["swad/validation_loss"] for line in evaluated]
+    assert ["accuracy/test" in line for line in looked] == [False, False, False, True]
+    assert looked[-1]["swad/steps_averaged"] > 1
+    assert same_bits(weights_of(tmp_path / "evaluated"), weights_of(tmp_path / "looked"))
 
 
 def test_a_window_that_never_opens_gives_the_last_weights_and_says_so(cli, tmp_path):

@@ -81,6 +81,28 @@ def test_a_domain_run_has_a_column_for_each_domain_and_a_row_of_refined_surfaces
     assert Image.open(tmp_path / "surface.png").height < 0.6 * with_refiner
 
 
+def test_a_report_shows_what_was_measured_and_never_pools_other_sample_sizes(cli, refusal, tmp_path):
+    source = write_images(tmp_path / "data", domain_folders("abcd"))
+    arguments = tiny("domaingen", "erm", f"data.source={source}", "data.test_domain=a", "data.labels=null")
+    cli("sweep", *arguments, "--seeds", 2, "--out", runs := tmp_path / "runs")
+    found = json.loads(cli("measure", runs, *QUICK, "--only", "sharpness_gap", "--format", "json").out)["runs"]
+    gaps = []
+    for run in found:
+        assert [list(domain["measures"]) for domain in run["domains"]] == [["sam_sharpness"]] * 4
+        _, *sources = (domain["measures"]["sam_sharpness"]["value"] for domain in run["domains"])
+        gaps.append(2 * (max(sources) - min(sources)) / 3)  # the mean over the three pairs
+        assert run["measures"] == {"sharpness_gap": {"value": pytest.approx(gaps[-1]), "stderr": None}}
+
+    cli("measure", found[0]["run"], *QUICK, "--only", "local_inconsistency")
+    report = "report", runs, "--metric", "sharpness_gap,local_inconsistency"
+    gap, inconsistency = json.loads(cli(*report, "--format", "json").out)
+    assert (gap["mean"], gap["stderr"]) == pytest.approx((np.mean(gaps), abs(gaps[0] - gaps[1]) / 2))
+    assert (inconsistency["runs"], inconsistency["complete"]) == (1, False)
+    assert f"{gap['mean']:#.3g} ± " in cli(*report).out
+    cli("measure", found[0]["run"], *QUICK, "--only", "sharpness_gap", "--images", 4)
+    assert "on 4 images in some runs, and on 8 in others" in refusal(*report)
+
+
 def test_a_measure_that_does_not_apply_is_skipped_with_the_reason_and_the_others_print(cli, tmp_path):
     lowland.train(*tiny("ssl", "erm", "model.name=tests.measure.test_measure:awkward_net"), out=tmp_path)
     printed = cli("measure", tmp_path, *QUICK).out
@@ -105,5 +127,6 @@ def test_bad_input_is_refused_before_any_work(seeds, refusal, tmp_path):
     assert "--trust-code" in refusal("measure", seeds)
     assert "steps cannot change" in refusal("measure", seeds, "steps=1")
     assert "with --pictures" in refusal("measure", seeds, "--pictures", seeds / "seed=0/result.json")
+    assert "Did you mean 'sharpness_gap'?" in refusal("measure", seeds, "--only", "sharpness-gap")
     assert "at least 2" in refusal("measure", seeds, "--probes", 1)
     assert "Name the original" in refusal("measure", seeds, "data.source=rotated-digits", *QUICK)

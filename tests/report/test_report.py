@@ -147,12 +147,51 @@ def test_without_validation_the_headline_is_the_last_step_and_only_the_oracle_pe
     assert cells()[0]["mean"] == scores[-1] < max(scores) == cells("--select", "oracle")[0]["mean"]
 
 
+def test_each_metric_is_that_of_the_selected_step_and_draw(cells, cli, tmp_path):
+    write_log(tmp_path, [0], [(0.5, 0.11, 0.9), (0.8, 0.12, 0.1)])
+    write_log(tmp_path, [0], [(0.6, 0.21, 0.1), (0.1, 0.23, 0.3)], draw=1)
+    for rule, expected in {"source": [0.8, 0.12], "oracle": [0.1, 0.23]}.items():
+        found = {cell["metric"]: cell["mean"] for cell in cells("--metric", "validation,accuracy", "--select", rule)}
+        assert [found["validation"], found["accuracy"]] == pytest.approx(expected)
+    assert "12.0" not in cli("report", tmp_path, "--metric", "validation").out
+    assert cli("report", tmp_path, "--metric", "validation,accuracy,minutes").out.splitlines()[4].split() == [
+        *("ERM", "80.0", "12.0", "n/a*", "1", "2")
+    ]
+
+
+def test_a_run_without_test_images_has_its_validation_accuracy_and_its_time(cells, tmp_path_factory, tmp_path):
+    data = write_images(tmp_path_factory.mktemp("pets"), ["cat", "dog"])
+    result = lowland.train(*tiny("ssl", "erm", f"data.source={data}", "data.labels=4", "data.val=0.3"), out=tmp_path)
+    found = cells("--metric", "accuracy,validation,minutes")
+    assert [cell["mean"] for cell in found] == [None, result.val_accuracy, result.seconds / 60]
+
+
+def test_a_baseline_with_its_own_settings_is_used_where_it_is_the_only_one_or_is_named(cells, cli, refusal, tmp_path):
+    def sweep(*overrides):
+        cli("sweep", "ssl/digits", *TINY, "evaluate_every=4", *overrides, "--out", tmp_path)
+
+    def differences(*options):
+        found = cells(*options)
+        return [cell["mean"] for cell in found], [cell["difference"] for cell in found]
+
+    sweep("method=erm", "optimizer.lr=0.5"), sweep("method=sam", "sam.rho=0,1", "data.labels=40")
+    (erm, sam, wide_sam), found = differences()
+    assert len({erm, sam, wide_sam}) == 3
+    assert found == [None, sam - erm, wide_sam - erm]
+    assert differences("--baseline", "sam")[1] == [None, None, None]
+    assert differences("--baseline", "sam sam.rho=0")[1] == [None, wide_sam - sam, erm - sam]
+    assert "No run is of the --baseline sam sam.rho=2" in refusal("report", tmp_path, "--baseline", "sam sam.rho=2")
+    sweep("method=vgd", "data.labels=20")
+    assert differences()[1][-1] is None  # other labels are another problem
+
+
 def test_what_cannot_be_reported_is_refused(refusal, tmp_path):
     assert "no runs" in refusal("report", tmp_path)
     assert "no folder" in refusal("report", tmp_path / "nowhere")
     log = write_log(tmp_path, [0], [(0.9, 0.8, 0)])
     assert "--cross-domain" in refusal("report", tmp_path, "--select", "cross-domain")
     assert "Choose from: ERM" in refusal("report", tmp_path, "--baseline", "sam")
+    assert "Choose from: accuracy, validation, minutes" in refusal("report", tmp_path, "--metric", "accuracy,speed")
     log.write_text('{"question": 1}\n')
     assert "not a DomainBed log" in refusal("report", tmp_path)
 

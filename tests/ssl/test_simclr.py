@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 
 import lowland
 from lowland.common.inconsistency import Probe
-from lowland.common.linear_probe import fit_head
+from lowland.common.linear_probe import probe
 from tests.helpers import PLAIN, domain_folders, fail_before, make_step, moved, tiny, weights_of, write_images
 
 
@@ -45,7 +45,7 @@ def test_the_probe_is_the_optimum_of_regularized_logistic_regression():
         return -log_softmax(inputs @ weights, 1)[range(30), labels].sum() + np.sum(weights[:3] ** 2) / 2
 
     expected = log_softmax(inputs @ minimize(loss, np.zeros(12)).x.reshape(4, 3), 1)
-    found = fit_head(torch.tensor(features), torch.tensor(labels), 3)(torch.tensor(features).float())
+    found = probe(torch.tensor(features), torch.tensor(labels), 3)(torch.tensor(features).float())
     np.testing.assert_allclose(found.log_softmax(1).detach(), expected, atol=2e-3)
 
 

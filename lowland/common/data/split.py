@@ -42,8 +42,7 @@ def require_every_class(catalog: Catalog, rows: Rows) -> None:
 
 def keep_labels(catalog: Catalog, rows: Rows, count: int, seed: int, where: str = "") -> Rows:
     """`count` of the labeled `rows`, as evenly over the classes as can be. A smaller count keeps a subset."""
-    labels = catalog.labels[rows]
-    present = np.unique(labels)
+    present = np.unique(catalog.labels[rows])
     if count > len(rows):
         raise InputError(
             f"data.labels is {count:,}, but there are only {len(rows):,} labeled training images{where}. "
@@ -51,13 +50,18 @@ def keep_labels(catalog: Catalog, rows: Rows, count: int, seed: int, where: str 
         )
     if count < len(present):
         raise InputError(f"data.labels is {count}, too few for one in each of {len(present)} classes{where}. Raise it.")
-    random = _legacy_generator(seed, "labels")
-    turn = random.permutation(len(catalog.classes))[labels]
-    kept = np.lexsort((turn, _places_within_class(labels, random)))[:count]  # the classes take turns
-    counts = np.bincount(labels[kept])[present]
+    kept = in_turns(catalog, rows, seed)[:count]
+    counts = np.bincount(catalog.labels[kept])[present]
     if counts.min() != counts.max():
         warn(f"{count:,} labels cannot be spread evenly{where}: classes have {counts.min()} to {counts.max()} each.")
-    return np.sort(rows[kept])
+    return np.sort(kept)
+
+
+def in_turns(catalog: Catalog, rows: Rows, seed: int) -> Rows:
+    """The labeled `rows` in a random order in which the classes take turns."""
+    labels, random = catalog.labels[rows], _legacy_generator(seed, "labels")
+    turn = random.permutation(len(catalog.classes))[labels]
+    return rows[np.lexsort((turn, _places_within_class(labels, random)))]
 
 
 def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, part: str) -> Rows:

@@ -3,8 +3,6 @@
 import importlib
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -15,6 +13,7 @@ from torch import nn
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.errors import InputError
 from lowland.common.models.cnn import small_cnn
+from lowland.common.models.running import dry_run, weighted_layers
 from lowland.common.models.wide_resnet import wide_resnet
 from lowland.common.settings import Decay, Settings
 
@@ -26,8 +25,12 @@ class ModelSettings(Settings):
     """Whether a timm model starts from its published weights, with a fresh head."""
     start_from: Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))] | None = None
     """The folder of a finished run of the same model, whose weights this one starts from, with a fresh head."""
+    fit_head: bool = False
+    """Whether the head is first fitted to the features of some labeled images, which gives a short run a head start."""
     dropout: Decay = 0.0
     """Dropout before the head."""
+    freeze_layers: Decay = 0.0
+    """The share of the layers, from the input on, that keep their weights. 0.5 is a ResNet-18's first two stages."""
     freeze_batchnorm: bool = False
     """Whether BatchNorm keeps the statistics that it starts with. Its scale and shift still train."""
     prompts: NonNegativeInt = 0
@@ -57,6 +60,10 @@ def build_model(settings: ModelSettings, classes: int, channels: int, size: int)
 
         channels = 3 if settings.pretrained else channels
         model = timm_model(settings.name, settings.pretrained, settings.dropout, classes, channels, size)
+    layers = weighted_layers(model)
+    for layer in layers[: int(settings.freeze_layers * len(layers))]:
+        for weight in layer.parameters(recurse=False):
+            weight.requires_grad_(False)
     if settings.prompts:
         from lowland.common.models.prompts import add_prompts
 
@@ -73,20 +80,6 @@ def build_model(settings: ModelSettings, classes: int, channels: int, size: int)
     published = getattr(model, "pretrained_cfg", {}) if channels == 3 else {}
     mean, std = (tuple(published.get(key, [0.5] * channels)) for key in ("mean", "std"))
     return model, Preprocessing(size, mean, std)
-
-
-@contextmanager
-def evaluating(models: list[nn.Module]) -> Iterator[None]:
-    """Puts each module back in its own mode afterwards, so that frozen BatchNorm stays frozen."""
-    modes = {module: module.training for model in models for module in model.modules()}
-    try:
-        for model in models:
-            model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _our_model(settings: ModelSettings, classes: int, channels: int) -> nn.Module | None:
@@ -121,8 +114,7 @@ def _user_model(settings: ModelSettings, classes: int, channels: int) -> nn.Modu
 
 def _check_logits(model: nn.Module, name: str, shape: tuple[int, ...], classes: int) -> None:
     try:
-        with torch.no_grad():
-            logits = model.eval()(torch.zeros(shape))
+        logits, _ = dry_run(model, shape[1:])
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
             f"Model '{name}' cannot take a batch of shape {list(shape)}. Check data.image_size. It said: {error}"

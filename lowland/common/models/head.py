@@ -1,25 +1,30 @@
 """A model's head: the linear layer whose output is the logits."""
 
+from copy import deepcopy
+
 import torch
 from torch import Tensor, nn
 
 from lowland.common.errors import InputError
-from lowland.common.models import evaluating
+from lowland.common.models.running import dry_run
 
 
-def find_head(model: nn.Module, image_shape: tuple[int, int, int], needed_by: str) -> str:
+def find_head(model: nn.Module, image_shape: tuple[int, int, int], needed_by: str, with_bias: bool = False) -> str:
     """Its name among the model's modules."""
-    names = {layer: name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    outputs: dict[str, Tensor] = {}
-    hooks = [layer.register_forward_hook(lambda layer, _, out: outputs.update({names[layer]: out})) for layer in names]
-    with evaluating([model]):
-        logits = model(torch.zeros(2, *image_shape, device=next(model.parameters()).device))
-    for hook in hooks:
-        hook.remove()
-    for name, output in outputs.items():
-        if output is logits:
+    logits, outputs = dry_run(model, image_shape)
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) and outputs.get(layer) is logits:
+            if with_bias and layer.bias is None:
+                raise InputError(f"{needed_by} fits a linear head with a bias. Give the model's head one, or drop it.")
             return name
-    raise InputError(f"{needed_by} needs a model whose last step is an nn.Linear. Choose another model.name.")
+    raise InputError(f"{needed_by} needs a model whose last step is an nn.Linear. Drop it, or change model.name.")
+
+
+def with_head(model: nn.Module, name: str, head: nn.Module) -> nn.Module:
+    """A copy of the model. With `nn.Identity`, it puts out its features."""
+    copy = deepcopy(model)
+    copy.set_submodule(name, head)
+    return copy
 
 
 def passing_features(head: nn.Module, tensors: dict[str, Tensor], name: str) -> dict[str, Tensor]:

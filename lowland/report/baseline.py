@@ -1,0 +1,57 @@
+"""The row that each row of a table is compared with."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from lowland.common.errors import InputError
+from lowland.recipes.keys import parse_value, split_overrides
+from lowland.registry import parts_of
+from lowland.report.records import Record
+
+Protocol = dict[str, Any]
+# A paired difference means nothing between rows that differ in one of these.
+SAME_PROBLEM = ("suite", "data", "data.labels", "data.split_seed", "data.val", "data.test")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    method: str
+    """As protocols spell it."""
+    settings: dict[str, Any]
+
+    @classmethod
+    def named(cls, text: str, records: list[Record]) -> Self:
+        """From METHOD [KEY=VALUE ...]."""
+        name, *overrides = text.split() or [text]
+        methods = {record.protocol["method"]: record.method for record in records}
+        method = name.lower() if name.lower() in methods else "+".join(parts_of(name))
+        baseline = cls(method, {key: parse_value(key, value) for key, value in split_overrides(overrides).items()})
+        if text != "erm" and not any(baseline.includes(record.protocol) for record in records):
+            choices = (
+                "Copy its settings from the table"
+                if method in methods
+                else f"Choose from: {', '.join(methods.values())}"
+            )
+            raise InputError(f"No run is of the --baseline {text}. {choices}.")
+        return baseline
+
+    def includes(self, protocol: Protocol) -> bool:
+        return all(key in protocol and protocol[key] == value for key, value in self.keys.items())
+
+    @property
+    def keys(self) -> Protocol:
+        return {"method": self.method} | self.settings
+
+    def partner(self, protocol: Protocol, others: list[Protocol]) -> int | None:
+        """Which of `others` is the baseline with the same settings, or else the only one on the same problem."""
+        if self.includes(protocol):
+            return None
+        for keys in (protocol.keys() - self.keys.keys(), protocol.keys() & SAME_PROBLEM):
+            alike = [
+                index
+                for index, other in enumerate(others)
+                if self.includes(other) and all(other.get(key, protocol[key]) == protocol[key] for key in keys)
+            ]
+            if len(alike) == 1:
+                return alike[0]
+        return None

@@ -1,0 +1,32 @@
+"""The figures that a report can show of a selected run."""
+
+from statistics import fmean
+
+from lowland.common.errors import InputError
+from lowland.report.records import Evaluation, Record
+
+ACCURACIES = {"accuracy": "test", "validation": "val"}
+"""With the images that each is taken on."""
+
+
+def figure_of(metric: str, run: Record, evaluation: Evaluation) -> float | None:
+    if metric in ACCURACIES:
+        scores = getattr(evaluation, ACCURACIES[metric])
+        return fmean(scores.values()) if scores else None
+    if metric == "minutes":
+        return run.minutes
+    return run.measures[metric]["value"] if metric in run.measures else None
+
+
+def require_known(metric: str, records: list[Record]) -> None:
+    """A measure must have been taken, and in every run alike."""
+    known = dict.fromkeys([*ACCURACIES, "minutes", *(name for run in records for name in run.measures)])
+    if metric not in known:
+        raise InputError(
+            f"No run has the --metric '{metric}'. Choose from: {', '.join(known)}. `lowland measure` adds more."
+        )
+    if len(sizes := sorted({run.measures[metric]["images"] for run in records if metric in run.measures})) > 1:
+        raise InputError(
+            f"{metric} was measured on {sizes[0]} images in some runs, and on {sizes[1]} in others. "
+            "Measure them all with the same --images."
+        )
