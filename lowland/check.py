@@ -19,7 +19,6 @@ from lowland.common.errors import InputError
 from lowland.common.pictures import save_view_sheet
 from lowland.common.progress import progress
 from lowland.recipes import Recipe
-from lowland.registry import TRAINERS
 
 LISTED_DUPLICATES = 20
 
@@ -34,7 +33,7 @@ def check(recipe: Recipe, picture: Path) -> None:
             "Labeled images in each domain", catalog, catalog.by_domain(with_labels(catalog, catalog.rows(*PARTS)))
         )
 
-    trainer = TRAINERS[settings.task](settings, recipe.method, catalog)
+    trainer = recipe.trainer(catalog)
     split = trainer.split
     roles = {"labeled": split.labeled, "unlabeled": np.setdiff1d(split.unlabeled, split.labeled)}
     _print_counts("Images in each role", catalog, roles | {"validation": split.val, "test": split.test})

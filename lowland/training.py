@@ -16,7 +16,6 @@ from lowland.common.team import Team, joined_team
 from lowland.recipes import Recipe, load_recipe
 from lowland.recipes.keys import SETTLED_KEYS, flatten, split_overrides
 from lowland.recipes.naming import folder_name, home_of
-from lowland.registry import TRAINERS
 
 if TYPE_CHECKING:
     from lowland.common.loop import Loop
@@ -105,9 +104,8 @@ def _open(folder: RunFolder, recipe: Recipe, catalog: Catalog | None, held: Exit
 
 
 def _prepare(recipe: Recipe, folder: RunFolder, found: Found, catalog: Catalog | None, team: Team) -> "Loop":
-    settings = recipe.settings
-    catalog = catalog or read_catalog(settings.data)
-    trainer = TRAINERS[settings.task](settings, recipe.method, catalog, folder.split_of(found.split, catalog))
+    catalog = catalog or read_catalog(recipe.settings.data)
+    trainer = recipe.trainer(catalog, folder.split_of(found.split, catalog))
 
     from lowland.common.loop import Loop  # its imports take seconds, so the quick checks come first
 

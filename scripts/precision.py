@@ -16,7 +16,6 @@ from torch import Tensor
 from lowland.common import hardware
 from lowland.common.assembly import assemble
 from lowland.common.data.batches import Batch
-from lowland.common.data.catalog import read_catalog
 from lowland.common.inconsistency import Probe
 from lowland.common.network import Manner, Network
 from lowland.common.passes import Pass
@@ -25,7 +24,6 @@ from lowland.common.regularizer import Iam
 from lowland.common.rules.sam import Sam
 from lowland.common.run_folder import RunFolder
 from lowland.recipes import load_recipe
-from lowland.registry import TRAINERS
 
 
 def measure(network: Network, in_fp32: bool, iam: Iam, batch: Batch, seed: int) -> dict[str, Tensor]:
@@ -58,7 +56,7 @@ def main() -> None:
     recipe, device = load_recipe(arguments.recipe, "method=iam", *arguments.overrides), hardware.best_device()
     settings, iam = recipe.settings, recipe.method.regularizer
     assert iam is not None
-    step, batches = assemble(TRAINERS[settings.task](settings, recipe.method, read_catalog(settings.data)), device)
+    step, batches = assemble(recipe.trainer(), device)
     model = step.network.model
     if arguments.weights:
         model.load_state_dict(RunFolder(arguments.weights).read_model()[0])

@@ -5,6 +5,7 @@ import socket
 from copy import deepcopy
 from functools import cache
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,12 +17,13 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lowland.common.assembly import assemble
 from lowland.common.context import Context, Counts, Memory
-from lowland.common.data.catalog import read_catalog
 from lowland.common.errors import InputError
 from lowland.common.step import Step
 from lowland.recipes import load_recipe
-from lowland.registry import KINDS, PARTS, TRAINERS, kind_of, parts_of
+from lowland.registry import KINDS, PARTS, kind_of, parts_of
 
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CPU = torch.device("cpu")
 PLAIN = "model.name=tests.helpers:plain_net"
 CHEAP = ("iam.carry=true", "iam.subsample=2", "sft.every=2", "sft.model=tests.helpers:plain_net")
@@ -107,9 +109,7 @@ def context_for(classes, step=0, memory=None, labeled=1, unlabeled=1):
 
 
 def make_trainer(*arguments, catalog=None, split=None):
-    recipe = load_recipe(*arguments)
-    catalog = catalog or read_catalog(recipe.settings.data)
-    return TRAINERS[recipe.settings.task](recipe.settings, recipe.method, catalog, split)
+    return load_recipe(*arguments).trainer(catalog, split)
 
 
 def make_step(*arguments, device=CPU, count=1):

@@ -5,7 +5,6 @@ from lowland.common.errors import InputError
 from lowland.common.run_folder import RunFolder
 from lowland.common.trainer import Trainer
 from lowland.recipes import Recipe
-from lowland.registry import TRAINERS
 
 
 def trainer_of(recipe: Recipe, folder: RunFolder, catalog: Catalog | None = None) -> Trainer:
@@ -18,4 +17,4 @@ def trainer_of(recipe: Recipe, folder: RunFolder, catalog: Catalog | None = None
             f"The data is not what {folder.path} was trained on, so its own images cannot be found. "
             "Name the original in data.source or, to evaluate, other images in data.test."
         ) from error
-    return TRAINERS[recipe.settings.task](recipe.settings, recipe.method, catalog, split)
+    return recipe.trainer(catalog, split)

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from lowland.common.data.catalog import Catalog, read_catalog
+from lowland.common.data.split import Split
 from lowland.common.errors import InputError, suggest
 from lowland.common.method import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Part
 from lowland.common.stored import FORMAT
+from lowland.common.trainer import Trainer
 from lowland.recipes import files
 from lowland.recipes.keys import COMPUTE_KEYS, LOCATION_KEYS, flatten, merge, parse_value, split_overrides
 from lowland.recipes.validation import leaves, validate
@@ -24,6 +27,11 @@ class Recipe:
     @property
     def method(self) -> Method:
         return combine(self.parts)
+
+    def trainer(self, catalog: Catalog | None = None, split: Split | None = None) -> Trainer:
+        """`catalog` is the recipe's data, where the caller has read it already. Without a `split`, it draws one."""
+        kind = TRAINERS[self.settings.task]
+        return kind(self.settings, self.method, catalog or read_catalog(self.settings.data), split)
 
     def sections(self) -> dict[str, Any]:
         parts = {name: part.model_dump() for name, part in self.parts.items()}

@@ -20,7 +20,7 @@ from lowland.domaingen.trainer import domains_of
 from lowland.recipes import Recipe, build_recipe, files, require_used
 from lowland.recipes.keys import merge, parse_value, split_overrides
 from lowland.recipes.naming import folder_name
-from lowland.registry import PARTS, TRAINERS
+from lowland.registry import PARTS
 from lowland.sweep.search import draw_settings
 from lowland.training import continuing
 
@@ -41,8 +41,7 @@ class Job:
         return self.cell.changed(self.drawn)
 
     def trainer(self) -> Trainer:
-        recipe = self.recipe
-        return TRAINERS[recipe.settings.task](recipe.settings, recipe.method, self.catalog)
+        return self.recipe.trainer(self.catalog)
 
 
 def plan(name: str, overrides: list[str], out: Path, seeds: int, draws: int, cross_domain: bool) -> list[Job]:

@@ -23,7 +23,7 @@ import torch
 from PIL import Image
 
 from lowland.common import hardware
-from lowland.common.data.resident import cut_out, operated, shifted
+from lowland.common.data.resident import draws_for, views_of
 from lowland.common.network import AUTOCAST
 from scripts.benchmark import baselines, contender
 
@@ -128,9 +128,7 @@ def race_views(device: torch.device, rounds: int) -> None:
     pixels = random.integers(0, 256, (len(rows), 32, 32, 3), dtype=np.uint8)
 
     def batched(store: torch.Tensor) -> None:
-        of_weak, of_strong, of_cutout, of_operations = np.split(random.random((len(rows), 13)), [3, 6, 9], axis=1)
-        shifted(store, rows, of_weak, flip=True)
-        cut_out(operated(shifted(store, rows, of_strong, flip=True), of_operations), of_cutout)
+        views_of(store, rows, draws_for(len(rows), 2, random), flip=True, strong=True)
 
     ways: dict[str, Callable[[], Any]] = {
         "PIL": lambda: [np.stack(v) for v in zip(*map(baselines.pil_views, pixels), strict=True)]

@@ -14,10 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from lowland.common import hardware
 from lowland.common.assembly import assemble
 from lowland.common.data.batches import Batch
-from lowland.common.data.catalog import read_catalog
 from lowland.common.data.resident import ResidentViewer
 from lowland.recipes import load_recipe
-from lowland.registry import TRAINERS
 
 SHORTEST_SAMPLE = 0.5  # seconds
 LOADED_BATCHES = 64
@@ -42,8 +40,7 @@ class Contender:
         """Our step for the recipe in `arguments`, or `baseline` on that recipe's model and batches."""
         recipe, self.device = load_recipe(*arguments), hardware.best_device()
         settings, sft = recipe.settings, recipe.method.refiner
-        trainer = TRAINERS[settings.task](settings, recipe.method, read_catalog(settings.data))
-        step, batches = assemble(trainer, self.device)
+        step, batches = assemble(recipe.trainer(), self.device)
         self.batches = batches.load(range(settings.steps), self.device, int(step.settings.workers))
         self.period = sft.every if sft else 1
         self.batch = next(self.batches)

@@ -8,11 +8,9 @@ from torch import nn
 
 from lowland.common.assembly import assemble
 from lowland.common.data.batches import Batches
-from lowland.common.data.catalog import read_catalog
 from lowland.common.step import Step
 from lowland.common.trainer import Trainer
 from lowland.recipes import load_recipe
-from lowland.registry import TRAINERS
 
 CPU = torch.device("cpu")
 FIGURES = Path(__file__).parents[2] / "docs/figures"
@@ -34,8 +32,7 @@ def relu_net(num_classes: int, in_chans: int) -> nn.Sequential:
 
 
 def start(*overrides: str) -> tuple[Trainer, Step, Batches]:
-    recipe = load_recipe(*PLAIN_SGD, *overrides)
-    trainer = TRAINERS["ssl"](recipe.settings, recipe.method, read_catalog(recipe.settings.data))
+    trainer = load_recipe(*PLAIN_SGD, *overrides).trainer()
     return trainer, *assemble(trainer, CPU)
 
 

@@ -75,14 +75,23 @@ class ResidentViewer(Viewer):
         share = self.team.share(stream.size)
         rows = np.concatenate([stream.at(step)[share] for step in steps])
         generators = (np.random.default_rng(seed_for(stream.seed, "views", step)) for step in steps)
-        draws = np.concatenate([each.random((stream.size, 9 + 2 * self.strong_ops))[share] for each in generators])
-        of_weak, of_strong, of_cutout, of_operations = np.split(draws, [3, 6, 9], axis=1)
+        draws = np.concatenate([draws_for(stream.size, self.strong_ops, each)[share] for each in generators])
         store.fetch(rows)
-        views = [shifted(store.pixels, rows, of_weak, self.flip)]
-        if strong:
-            start = shifted(store.pixels, rows, of_strong, self.flip)
-            views.append(cut_out(operated(start, of_operations), of_cutout))
-        return views
+        return views_of(store.pixels, rows, draws, self.flip, strong)
+
+
+def draws_for(images: int, strong_ops: int, generator: np.random.Generator) -> Draws:
+    """Three for each of two shifts and a cutout, and two for each operation."""
+    return generator.random((images, 9 + 2 * strong_ops))
+
+
+def views_of(store: Tensor, rows: Rows, draws: Draws, flip: bool, strong: bool) -> list[Tensor]:
+    """The weak views of `rows`, and then any strong ones."""
+    of_weak, of_strong, of_cutout, of_operations = np.split(draws, [3, 6, 9], axis=1)
+    views = [shifted(store, rows, of_weak, flip)]
+    if strong:
+        views.append(cut_out(operated(shifted(store, rows, of_strong, flip), of_operations), of_cutout))
+    return views
 
 
 def shifted(store: Tensor, rows: Rows, draws: Draws, flip: bool) -> Tensor:
