@@ -34,6 +34,7 @@ def check(recipe: Recipe, picture: Path) -> None:
         )
 
     trainer = recipe.trainer(catalog)
+    trainer.warn_of_doubts()
     split = trainer.split
     roles = {"labeled": split.labeled, "unlabeled": np.setdiff1d(split.unlabeled, split.labeled)}
     _print_counts("Images in each role", catalog, roles | {"validation": split.val, "test": split.test})

@@ -95,7 +95,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         "--metric",
         default="accuracy",
         metavar="A,B",
-        help="accuracy (the default), validation, minutes, or what `lowland measure` has stored",
+        help="accuracy (the default), val_accuracy, minutes, or what `lowland measure` has stored",
     )
 
     def run_command(run: Callable[[Namespace], None], summary: str) -> ArgumentParser:
@@ -205,14 +205,14 @@ def _predict(arguments: Namespace) -> None:
     from lowland.inference.classifier import load
     from lowland.inference.predict import predict
 
-    predict(load(arguments.folder, arguments.trust_code), arguments.paths, arguments.top)
+    predict(load(arguments.folder, trust_code=arguments.trust_code), arguments.paths, arguments.top)
 
 
 def _export(arguments: Namespace) -> None:
     from lowland.inference.classifier import load
     from lowland.inference.export import export
 
-    export(load(arguments.folder, arguments.trust_code), arguments.format, arguments.out)
+    export(load(arguments.folder, trust_code=arguments.trust_code), arguments.format, arguments.out)
     print(arguments.out)
 
 

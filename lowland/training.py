@@ -15,7 +15,7 @@ from lowland.common.run_folder import Result, RunFolder
 from lowland.common.team import Team, joined_team
 from lowland.recipes import Recipe, load_recipe
 from lowland.recipes.keys import SETTLED_KEYS, flatten, split_overrides
-from lowland.recipes.naming import folder_name, home_of
+from lowland.recipes.naming import home_of, run_path
 
 if TYPE_CHECKING:
     from lowland.common.loop import Loop
@@ -39,8 +39,8 @@ def train(
     arguments raises ValueError.
     """
     loaded = load_recipe(str(recipe), *overrides)
-    if out is None:  # the same command always leads to the same folder, which is how it resumes
-        out = home_of(str(recipe)) / (folder_name(split_overrides(overrides)) or "default")
+    if out is None:
+        out = home_of(str(recipe)) / run_path(loaded, split_overrides(overrides))
     return run(loaded, Path(out).expanduser(), nproc)
 
 

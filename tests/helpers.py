@@ -47,7 +47,7 @@ AT_ONCE = {
     "softmatch": ["softmatch.momentum=0.5"],
     "irm": ["irm.from_step=2", "irm.weight=3"],
     "vrex": ["vrex.from_step=2"],
-    "ivon": ["ivon.samples=1000", "ivon.beta2=0.999"],
+    "ivon": ["ivon.sample_size=1000", "ivon.beta2=0.999"],
     "swad": ["swad.opens_after=1", "data.val=0.05"],
 }
 

@@ -60,12 +60,14 @@ def test_bad_input_gets_one_message_and_leaves_no_folder(override, message, refu
     assert not (tmp_path / "run").exists()
 
 
-def test_what_is_seldom_meant_gets_a_warning(cli, tmp_path):
+def test_what_is_seldom_meant_gets_a_warning(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert "warning" not in cli("train", *tiny("ssl", "erm"), "--out", tmp_path / "sound").err
     data = f"data.source={write_images(tmp_path / 'pets', ['cat', 'dog'])}", "data.labels=4", "data.test=0.3"
-    doubtful = "optimizer.warmup=4", "model.name=cnn-2", "model.freeze_layers=0.5"
-    printed = cli("train", *tiny("ssl", "erm", *data, *doubtful), "--out", tmp_path / "doubtful").err
-    assert all(words in printed for words in ("outlasts the run", "are untrained", "4 test images, the accuracy may"))
+    doubtful = "optimizer.warmup=4", "model.name=cnn-2", "model.freeze_share=0.5"
+    for command in (["train"], ["check"], ["sweep", "--dry-run"]):
+        printed = cli(*command, *tiny("ssl", "erm", *data, *doubtful)).err
+        assert all(words in printed for words in ("outlasts the run", "are untrained", "4 test images, the accuracy"))
 
 
 def test_the_demo_puts_the_methods_side_by_side(cli, tmp_path, monkeypatch):

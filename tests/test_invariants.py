@@ -38,7 +38,7 @@ class Operations(TorchDispatchMode):
 
 SMALL = {"ssl": ["data.val=0.05"], "domaingen": ["data.test_domain=[30,45,60,75]", "data.unlabeled_ratio=1"]}
 RADII = ("rho", "gamma", "sigma")
-NO_OFFSET = {"sagm": ["sagm.alpha=0"], "ivon": ["ivon.samples=1e30"], "sde": ["batch_size=20"]}
+NO_OFFSET = {"sagm": ["sagm.alpha=0"], "ivon": ["ivon.sample_size=1e30"], "sde": ["batch_size=20"]}
 
 
 def cases():

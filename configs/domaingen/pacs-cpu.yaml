@@ -1,11 +1,14 @@
-# PACS at 96 pixels on a ResNet-18, sized for a CPU.
+# PACS at 96 pixels on a ResNet-18. A run takes 2 to 5 minutes on one core. See docs/results.md for how it was tuned.
 base: domaingen/pacs
-steps: 300
-batch_size: 16
-log_every: 25
-evaluate_every: 100
-checkpoint_every: 50
-data: {image_size: 96, unlabeled_ratio: 2}
-model: {name: resnet18.a1_in1k}
-optimizer: {lr: 3e-4}
-sft: {targets: projected, train_on: all}
+steps: 120
+batch_size: 8
+log_every: 20
+evaluate_every: 120 # scoring takes as long as 120 steps of erm
+checkpoint_every: 60
+data: {image_size: 96, unlabeled_ratio: 1}
+model: {name: resnet18.a1_in1k, fit_head: true, freeze_share: 0.5}
+optimizer: {lr: 1e-3, schedule: cosine, warmup: 10}
+fixmatch: {threshold: 0.7}
+iam: {rho: 0.01, carry: true, subsample: 4}
+sft: {targets: projected, train_on: all, alpha: 100.0}
+swad: {every: 40, opens_after: 1} # with optimizer.schedule=constant

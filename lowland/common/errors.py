@@ -32,6 +32,10 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(valid)}."
 
 
+def needs_extra(what: str, extra: str) -> str:
+    return f"{what} needs Lowland's `{extra}` extra. In its checkout, run: pip install '.[{extra}]'"
+
+
 def some(names: Iterable[object], most: int = 5) -> str:
     """The first few names, and how many more there are."""
     listed = [str(name) for name in names]

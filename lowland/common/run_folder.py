@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -57,7 +58,18 @@ class Measured(TypedDict):
 
     value: float
     images: int
-    """Of each domain."""
+    """The most that it took of each domain."""
+    probes: int
+
+
+def folders_below(root: Path) -> list[Path]:
+    """It and every folder in it, through links too, each once."""
+    found: dict[Path, Path] = {}
+    for folder, subfolders, _ in os.walk(root, followlinks=True):
+        subfolders.sort()
+        if found.setdefault(Path(folder).resolve(), Path(folder)) != Path(folder):
+            subfolders.clear()
+    return list(found.values())
 
 
 class RunFolder:

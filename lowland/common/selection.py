@@ -79,7 +79,7 @@ class Selection:
         if step == self.trainer.settings.steps and not window.steps:
             warn(
                 "swad's window never opened, so the last weights are used. The validation loss must stop falling for "
-                f"{window.settings.opens_after} looks: train for longer, or lower swad.every."
+                f"{window.settings.opens_after} looks: train for longer, or set a smaller swad.every."
             )
         return {"swad/validation_loss": loss, "swad/steps_averaged": len(window.steps)}
 

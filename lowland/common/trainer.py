@@ -11,7 +11,7 @@ from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.split import Split, without_held_out_copies
 from lowland.common.data.streams import Stream, Viewer, WholeSet, evened_out
-from lowland.common.errors import InputError
+from lowland.common.errors import InputError, needs_extra
 from lowland.common.method import Method
 from lowland.common.objective import SelfSupervised
 from lowland.common.randomness import seed_for
@@ -95,7 +95,7 @@ class Trainer(ABC):
     def require_workable(self, processes: int) -> None:
         """Refuses what this split, or this installation, cannot serve."""
         if self.settings.track_curvature and find_spec("curvlinops") is None:
-            raise InputError("track_curvature needs the `measure` extra: pip install 'lowland[measure]'.")
+            raise InputError(needs_extra("track_curvature", "measure"))
         if self.method.averaging and not len(self.split.val):
             raise InputError("swad finds its window by the validation loss. Set data.val.")
         if self.method.rule and self.method.rule.takes_all_labeled:
@@ -115,8 +115,8 @@ class Trainer(ABC):
         settings, model = self.settings, self.settings.model
         if settings.optimizer.warmup >= settings.steps:
             warn(f"optimizer.warmup={settings.optimizer.warmup} outlasts the run, so the rate never reaches its peak.")
-        if model.freeze_layers and not (model.pretrained or model.start_from or model.is_user_code):
-            warn("The layers that model.freeze_layers freezes are untrained. Set it to 0, or use a pretrained model.")
+        if model.freeze_share and not (model.pretrained or model.start_from or model.is_user_code):
+            warn("The layers that model.freeze_share freezes are untrained. Set it to 0, or use a pretrained model.")
         if 0 < (count := len(self.split.test)) < FEW_TEST_IMAGES:
             warn(f"With {count} test images, the accuracy may be off by {100 / count**0.5:.0f} points.")
 

@@ -74,7 +74,7 @@ class Classifier(nn.Module):
         return predictions
 
 
-def load(run: str | PathLike[str], trust_code: bool = False) -> Classifier:
+def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:
     """The selected model of the run in the folder `run`, on the CPU and in evaluation mode.
 
     A run whose model is a `module:function` is refused without `trust_code`, since loading it runs that code.

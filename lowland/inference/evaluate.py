@@ -31,7 +31,7 @@ def evaluate(run: Path, overrides: list[str], trust_code: bool) -> None:
     changes = split_overrides(overrides)
     if fixed := [key for key in changes if not any(f"{key}.".startswith(f"{allowed}.") for allowed in ALLOWED)]:
         raise InputError(f"{fixed[0]} cannot change for a trained model. evaluate takes: {', '.join(ALLOWED)}.")
-    model, folder, device = load(run, trust_code), RunFolder(run), hardware.best_device()
+    model, folder, device = load(run, trust_code=trust_code), RunFolder(run), hardware.best_device()
     other = changes.pop("data.test", None)
     recipe = load_recipe(
         str(folder.config), *(f"{key}={text}" for key, text in ({"workers": "auto"} | changes).items())

@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from lowland.common.errors import InputError
+from lowland.common.errors import InputError, needs_extra
 from lowland.inference.classifier import Classifier
 
 
@@ -27,7 +27,7 @@ def export(model: Classifier, form: str, out: Path) -> None:
 
 def _onnx(model: Classifier) -> bytes:
     if not find_spec("onnxscript"):
-        raise InputError("Export to ONNX needs Lowland's `onnx` extra. In its checkout, run: pip install '.[onnx]'")
+        raise InputError(needs_extra("Export to ONNX", "onnx"))
     size, channels = model._preprocessing.size, model._preprocessing.channels
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's notes on its own internals

@@ -8,7 +8,7 @@ from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.errors import InputError
 from lowland.common.progress import progress
-from lowland.common.run_folder import Measured, RunFolder
+from lowland.common.run_folder import Measured, RunFolder, folders_below
 from lowland.inference.classifier import load
 from lowland.inference.own_data import trainer_of
 from lowland.measure.across import compare_seeds, rank_correlations
@@ -32,7 +32,7 @@ def measure(words: list[str], request: Request, form: str, pictures: Path | None
     catalogs: dict[tuple[Any, ...], Catalog] = {}
     trainers = []
     for folder in folders:
-        load(folder.path, trust_code)
+        load(folder.path, trust_code=trust_code)
         folder.read_measures()
         recipe = load_recipe(str(folder.config), *overrides)
         if (data := recipe.settings.data.what_is_read()) not in catalogs:
@@ -42,7 +42,7 @@ def measure(words: list[str], request: Request, form: str, pictures: Path | None
     runs: list[Readings] = []
     with progress("measuring", len(folders), "runs") as bar:
         for folder, (recipe, trainer) in zip(folders, trainers, strict=True):
-            subject = Subject(folder, recipe, trainer, load(folder.path, trust_code))
+            subject = Subject(folder, recipe, trainer, load(folder.path, trust_code=trust_code))
             runs.append(read(subject, request))
             _store(runs[-1], request)
             if pictures:
@@ -64,9 +64,13 @@ def measure(words: list[str], request: Request, form: str, pictures: Path | None
 
 def _store(run: Readings, request: Request) -> None:
     """For `lowland report`. It comes before the measures across seeds, which depend on the other runs named."""
-    values = {name: value for name in TITLES if (value := run.overall(name)) is not None}
+    measured = {
+        name: Measured(value=value, images=request.images, probes=request.probes)
+        for name in TITLES
+        if (value := run.overall(name)) is not None
+    }
     try:
-        RunFolder(run.path).add_measures({name: Measured(value=values[name], images=request.images) for name in values})
+        RunFolder(run.path).add_measures(measured)
     except OSError as error:
         warn(f"Cannot write to {run.path} ({error.strerror}), so reports will not have these measures.")
 
@@ -74,8 +78,8 @@ def _store(run: Readings, request: Request) -> None:
 def _finished_runs(roots: list[Path]) -> list[RunFolder]:
     found: dict[Path, RunFolder] = {}
     for root in roots:
-        below = sorted(path.parent for path in root.rglob(RunFolder(root).result.name))
-        if not (runs := [folder for folder in map(RunFolder, below) if folder.config.exists()]):
+        below = map(RunFolder, folders_below(root))
+        if not (runs := [folder for folder in below if folder.config.exists() and folder.result.exists()]):
             RunFolder(root).require_model()
         found |= {folder.path.resolve(): folder for folder in runs or [RunFolder(root)]}
     if not found:

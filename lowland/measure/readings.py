@@ -186,7 +186,7 @@ def _training_accuracy(subject: Subject) -> float:
 
 def _end_bound(subject: Subject, step: int) -> Estimate:
     trainer, settings = subject.trainer, subject.trainer.settings
-    if isinstance(trainer.method.objective, SelfSupervised):
+    if trainer.fits_head or isinstance(trainer.method.objective, SelfSupervised):
         raise Unmeasurable("its head was fitted, not descended to")
     try:
         start, _ = initial_model(trainer, settings.model)

@@ -5,15 +5,36 @@ import re
 from collections.abc import Container
 from pathlib import Path
 
-from lowland.recipes import files
+from lowland.domaingen.settings import DomainSettings
+from lowland.recipes import Recipe, files
 from lowland.recipes.keys import COMPUTE_KEYS, LOCATION_KEYS
+from lowland.registry import PARTS
 
 
 def home_of(recipe: str) -> Path:
     return Path("runs") / (recipe.replace("/", "-") if recipe in files.bundled() else Path(recipe).stem)
 
 
-def folder_name(overrides: dict[str, str], in_full: Container[str] = ()) -> str:
+def run_path(recipe: Recipe, overrides: dict[str, str], varied: Container[str] = (), draw: int = 0) -> Path:
+    """A report's row, and the run within it. The same command leads to the same folder, which is how it resumes.
+
+    It leaves out what is only listed for other methods, so a sweep finds the runs of `train` or a narrower one.
+    """
+    settings, unused = recipe.settings, PARTS.keys() - recipe.parts.keys()
+    held_out = settings.data.held_out if isinstance(settings, DomainSettings) else []
+    row = {
+        key: text
+        for key, text in overrides.items()
+        if key.split(".")[0] not in unused and key not in ("seed", "data.test_domain")
+    }
+    run = {"seed": str(settings.seed), "test": "+".join(held_out), "draw": str(draw or "")}
+    return Path(
+        _folder_name(row | {"method": settings.method}, in_full=varied),
+        _folder_name({key: text for key, text in run.items() if text}),
+    )
+
+
+def _folder_name(overrides: dict[str, str], in_full: Container[str] = ()) -> str:
     """It leaves out what may change when a run resumes, except for the keys `in_full`."""
     words = [
         f"{key}={Path(text).name if key in LOCATION_KEYS and key not in in_full else text}"

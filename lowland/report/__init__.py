@@ -1,9 +1,9 @@
 """From folders of runs to the tables that papers print."""
 
-import os
 from pathlib import Path
 
 from lowland.common.errors import InputError
+from lowland.common.run_folder import folders_below
 from lowland.report import domainbed
 from lowland.report.baseline import Baseline
 from lowland.report.formats import FORMATS
@@ -27,16 +27,11 @@ def report(
 
 
 def _read(folders: list[Path]) -> list[Record]:
-    found: dict[Path, list[str]] = {}
-    for root in folders:
-        if not root.is_dir():
-            raise InputError(f"There is no folder {root}. Name a run's folder, or one that has runs below it.")
-        for folder, subfolders, files in os.walk(root, followlinks=True):
-            if (path := Path(folder).resolve()) in found:
-                subfolders.clear()
-            found[path] = files
-    records = read_runs(sorted(found))
-    records += domainbed.read_logs([path / domainbed.LOG for path in sorted(found) if domainbed.LOG in found[path]])
+    if missing := [root for root in folders if not root.is_dir()]:
+        raise InputError(f"There is no folder {missing[0]}. Name a run's folder, or one that has runs below it.")
+    found = sorted({folder.resolve() for root in folders for folder in folders_below(root)})
+    logs = [log for folder in found if (log := folder / domainbed.LOG).is_file()]
+    records = read_runs(found) + domainbed.read_logs(logs)
     if not records:
         raise InputError(f"There are no runs in {', '.join(map(str, folders))}. Name the --out of a run or a sweep.")
     return records

@@ -143,7 +143,7 @@ def _settings(settings: dict[str, Any]) -> str:
 
 def _caption(table: Table) -> str:
     metric, by_domain = table.metrics[0], table.columns != [None]
-    what = {"accuracy": "test accuracy in %", "validation": "validation accuracy in %"}.get(metric, metric)
+    what = {"accuracy": "test accuracy in %", "val_accuracy": "validation accuracy in %"}.get(metric, metric)
     where = " for each held-out domain" * by_domain
     return f"{table.dataset}: {what}{where}, with its standard error over seeds; {DESCRIPTIONS[table.selection]}."
 

@@ -5,7 +5,7 @@ from statistics import fmean
 from lowland.common.errors import InputError
 from lowland.report.records import Evaluation, Record
 
-ACCURACIES = {"accuracy": "test", "validation": "val"}
+ACCURACIES = {"accuracy": "test", "val_accuracy": "val"}
 """With the images that each is taken on."""
 
 
@@ -25,8 +25,10 @@ def require_known(metric: str, records: list[Record]) -> None:
         raise InputError(
             f"No run has the --metric '{metric}'. Choose from: {', '.join(known)}. `lowland measure` adds more."
         )
-    if len(sizes := sorted({run.measures[metric]["images"] for run in records if metric in run.measures})) > 1:
-        raise InputError(
-            f"{metric} was measured on {sizes[0]} images in some runs, and on {sizes[1]} in others. "
-            "Measure them all with the same --images."
-        )
+    taken = [run.measures[metric] for run in records if metric in run.measures]
+    for option in ("images", "probes"):
+        if len(counts := sorted({measured[option] for measured in taken})) > 1:
+            raise InputError(
+                f"{metric} was measured on {counts[0]} {option} in some runs, and on {counts[1]} in others. "
+                f"Measure them all with the same --{option}."
+            )

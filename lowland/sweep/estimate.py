@@ -17,7 +17,7 @@ EVALUATED_IMAGES = 256
 
 
 def estimate_seconds(jobs: list[Job]) -> float:
-    """It is rough: it leaves out compilation, and takes time to be proportional to the batch size."""
+    """It is rough: it leaves out compilation and `swad.every`, and takes time to be proportional to the batch size."""
     rates: dict[str, tuple[float, float]] = {}
     total = 0.0
     with progress("timing", len(jobs), "runs") as bar:
@@ -37,7 +37,7 @@ def _what_sets_the_cost(job: Job) -> str:
     keys = job.cell.protocol()
     same_cost = ("seed", "steps", "data.test_domain")
     shape = {key: value for key, value in keys.items() if key not in same_cost and not isinstance(value, float)}
-    return repr((shape, isinstance(keys.get("data.test_domain"), list)))
+    return repr((shape, keys["model.freeze_share"], isinstance(keys.get("data.test_domain"), list)))
 
 
 def _time(job: Job) -> tuple[float, float]:
@@ -47,7 +47,7 @@ def _time(job: Job) -> tuple[float, float]:
     step, batches = assemble(trainer, device)
     stopwatch, deadline = Stopwatch(device, batches.images_per_step), float("inf")
     for index, batch in enumerate(stopwatch.watch(batches.load(range(200), device, int(step.settings.workers)))):
-        step(batch, 0)
+        step(batch, index % step.settings.steps)
         if time.monotonic() > deadline and index >= 2:
             break
         deadline = min(deadline, time.monotonic() + TIMED_SECONDS)

@@ -18,13 +18,13 @@ from lowland.common.trainer import Trainer
 from lowland.domaingen.settings import DomainSettings
 from lowland.domaingen.trainer import domains_of
 from lowland.recipes import Recipe, build_recipe, files, require_used
-from lowland.recipes.keys import merge, parse_value, split_overrides
-from lowland.recipes.naming import folder_name
-from lowland.registry import PARTS
+from lowland.recipes.keys import COMPUTE_KEYS, WATCHING_KEYS, merge, parse_value, split_overrides
+from lowland.recipes.naming import run_path
 from lowland.sweep.search import draw_settings
 from lowland.training import continuing
 
 BUILT_FROM = {"source", "image_size", "augment"}
+IDLE_KEYS = {*COMPUTE_KEYS, *WATCHING_KEYS} - {"micro_batch"}  # which BatchNorm feels
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def plan(name: str, overrides: list[str], out: Path, seeds: int, draws: int, cro
     """Seed by seed, so that a sweep that is stopped early still has whole tables."""
     listed = {key: _alternatives(text) for key, text in split_overrides(overrides).items()}
     varied = [key for key, texts in listed.items() if len(texts) > 1]
-    if idle := [key for key in varied if key in ("compile", "workers", "checkpoint_every", "log_every")]:
+    if idle := [key for key in varied if key in IDLE_KEYS]:
         raise InputError(f"{idle[0]} changes no result, so there is nothing to compare. Give it one value.")
     if "seed" in varied and seeds > 1:
         raise InputError("Both seed=A,B and --seeds give several seeds. Use one of them.")
@@ -67,8 +67,7 @@ def plan(name: str, overrides: list[str], out: Path, seeds: int, draws: int, cro
         for held_out in _held_out_sets(recipe, catalogs[data_key], cross_domain):
             test_domain = {"data.test_domain": held_out[0] if len(held_out) == 1 else held_out} if held_out else {}
             cell = recipe.changed({"seed": seed} | test_domain)
-            run = {"seed": str(seed)} | ({"test": "+".join(held_out)} if held_out else {})
-            path = out / _cell_name(texts, recipe, varied) / folder_name(run | ({"draw": str(draw)} if draw else {}))
+            path = out / run_path(cell, texts, varied, draw)
             job = Job(RunFolder(path), cell, draw, draw_settings(cell, draw, pinned=listed), catalogs[data_key])
             jobs.setdefault(path, job)  # `method=erm,sam sam.rho=A,B` has only one erm
     return list(jobs.values())
@@ -87,6 +86,7 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
             continuing(job.recipe, job.folder)
             job.folder.split_of(job.folder.read_split(), job.catalog)
             trainer.require_workable(nproc)
+            trainer.warn_of_doubts()
             sft = trainer.method.refiner
             build = repr(
                 (settings.method, settings.model, settings.data.model_dump(include=BUILT_FROM), sft and sft.model)
@@ -126,12 +126,3 @@ def _held_out_sets(recipe: Recipe, catalog: Catalog, cross_domain: bool) -> Iter
     yield from [named] if named else ([domain] for domain in domains)
     if cross_domain:
         yield from (list(pair) for pair in combinations(domains, 2) if not named or np.isin(pair, named).any())
-
-
-def _cell_name(texts: dict[str, str], recipe: Recipe, varied: list[str]) -> str:
-    """It leaves out what is only listed for other methods, so that a wider sweep finds a narrower one's runs."""
-    unused = PARTS.keys() - recipe.parts.keys()
-    own = {
-        k: text for k, text in texts.items() if k.split(".")[0] not in unused and k not in ("seed", "data.test_domain")
-    }
-    return folder_name(own | {"method": recipe.settings.method}, in_full=varied)

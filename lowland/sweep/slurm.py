@@ -11,7 +11,7 @@ from typing import Any
 
 from lowland.common import hardware
 from lowland.common.console import note
-from lowland.common.errors import InputError, Stopped
+from lowland.common.errors import InputError, Stopped, needs_extra
 from lowland.common.progress import progress
 from lowland.recipes import Recipe
 from lowland.sweep.plan import Job
@@ -46,7 +46,7 @@ class Task:
 
 def require_slurm() -> None:
     if not find_spec("submitit"):
-        raise InputError("--slurm needs Lowland's `slurm` extra. In its checkout, run: pip install '.[slurm]'")
+        raise InputError(needs_extra("--slurm", "slurm"))
     if not shutil.which("sbatch"):
         raise InputError("--slurm needs sbatch, which this machine lacks. Run it on a login node, or use --jobs.")
 

@@ -40,7 +40,7 @@ METHODS: dict[str, dict[str, tuple[Callable[..., Any], list[str]]]] = {
     },
 }
 DOMAINS = ["model.pretrained=false", "data.test_domain=a", "sft.targets=projected", "sft.train_on=all"]
-SMALLER = ["model.name=resnet18.a1_in1k", "data.image_size=96", "batch_size=16"]
+SMALLER = ["model.name=resnet18.a1_in1k", "data.image_size=96", "batch_size=16", "steps=300"]  # too few to compile
 RECIPES = {
     "cuda": {"ssl": ["ssl/cifar10"], "domaingen": ["domaingen/pacs", *DOMAINS]},
     "cpu": {"ssl": ["ssl/cifar10", "batch_size=16"], "domaingen": ["domaingen/pacs", *DOMAINS, *SMALLER]},

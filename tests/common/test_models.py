@@ -33,7 +33,7 @@ def test_frozen_batchnorm_keeps_its_statistics_and_trains_its_scale_also_after_a
 
 @pytest.mark.parametrize(("share", "trained"), [(0.5, {"layer3", "layer4", "fc"}), (0.99, {"fc"})])
 def test_the_first_layers_are_frozen(share, trained):
-    model, _ = build_model(ModelSettings(name="resnet18", freeze_layers=share), 4, 3, 32)
+    model, _ = build_model(ModelSettings(name="resnet18", freeze_share=share), 4, 3, 32)
     assert all(weight.requires_grad == (name.split(".")[0] in trained) for name, weight in model.named_parameters())
 
 

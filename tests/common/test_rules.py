@@ -88,7 +88,7 @@ def test_vgds_expected_descent_on_a_quadratic_is_its_formula():
 
 
 def test_ivon_follows_its_equations(offsets):
-    overrides = "ivon.hessian=0.5", "ivon.beta2=0.99", "ivon.samples=null", "optimizer.weight_decay=0.1"
+    overrides = "ivon.hessian=0.5", "ivon.beta2=0.99", "ivon.sample_size=null", "optimizer.weight_decay=0.1"
     step, batches = make_step(*tiny("ssl", "ivon", PLAIN, *overrides, "optimizer.schedule=constant"), count=4)
     model = deepcopy(step.network.model)
     d = torch.cat([torch.full((w.numel(),), 0.1 * (w.ndim > 1)) for w in model.parameters()])

@@ -81,6 +81,15 @@ def test_a_domain_run_has_a_column_for_each_domain_and_a_row_of_refined_surfaces
     assert Image.open(tmp_path / "surface.png").height < 0.6 * with_refiner
 
 
+def test_a_linked_run_is_measured_and_a_fitted_head_has_no_bound(cli, tmp_path):
+    lowland.train(*tiny("ssl", "erm", "model.fit_head=true"), out=tmp_path / "elsewhere")
+    (runs := tmp_path / "runs").mkdir()
+    (runs / "link").symlink_to(tmp_path / "elsewhere")
+    (runs / "loop").symlink_to(runs)
+    (run,) = json.loads(cli("measure", runs, *QUICK, "--only", "information_bound", "--format", "json").out)["runs"]
+    assert "its head was fitted" in run["measures"]["information_bound"]["skipped"]
+
+
 def test_a_report_shows_what_was_measured_and_never_pools_other_sample_sizes(cli, refusal, tmp_path):
     source = write_images(tmp_path / "data", domain_folders("abcd"))
     arguments = tiny("domaingen", "erm", f"data.source={source}", "data.test_domain=a", "data.labels=null")
@@ -99,6 +108,8 @@ def test_a_report_shows_what_was_measured_and_never_pools_other_sample_sizes(cli
     assert (gap["mean"], gap["stderr"]) == pytest.approx((np.mean(gaps), abs(gaps[0] - gaps[1]) / 2))
     assert (inconsistency["runs"], inconsistency["complete"]) == (1, False)
     assert f"{gap['mean']:#.3g} ± " in cli(*report).out
+    cli("measure", found[1]["run"], *QUICK, "--probes", 3, "--only", "local_inconsistency")
+    assert "the same --probes" in refusal(*report)
     cli("measure", found[0]["run"], *QUICK, "--only", "sharpness_gap", "--images", 4)
     assert "on 4 images in some runs, and on 8 in others" in refusal(*report)
 

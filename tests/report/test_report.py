@@ -151,10 +151,10 @@ def test_each_metric_is_that_of_the_selected_step_and_draw(cells, cli, tmp_path)
     write_log(tmp_path, [0], [(0.5, 0.11, 0.9), (0.8, 0.12, 0.1)])
     write_log(tmp_path, [0], [(0.6, 0.21, 0.1), (0.1, 0.23, 0.3)], draw=1)
     for rule, expected in {"source": [0.8, 0.12], "oracle": [0.1, 0.23]}.items():
-        found = {cell["metric"]: cell["mean"] for cell in cells("--metric", "validation,accuracy", "--select", rule)}
-        assert [found["validation"], found["accuracy"]] == pytest.approx(expected)
-    assert "12.0" not in cli("report", tmp_path, "--metric", "validation").out
-    assert cli("report", tmp_path, "--metric", "validation,accuracy,minutes").out.splitlines()[4].split() == [
+        found = {cell["metric"]: cell["mean"] for cell in cells("--metric", "val_accuracy,accuracy", "--select", rule)}
+        assert [found["val_accuracy"], found["accuracy"]] == pytest.approx(expected)
+    assert "12.0" not in cli("report", tmp_path, "--metric", "val_accuracy").out
+    assert cli("report", tmp_path, "--metric", "val_accuracy,accuracy,minutes").out.splitlines()[4].split() == [
         *("ERM", "80.0", "12.0", "n/a*", "1", "2")
     ]
 
@@ -162,7 +162,7 @@ def test_each_metric_is_that_of_the_selected_step_and_draw(cells, cli, tmp_path)
 def test_a_run_without_test_images_has_its_validation_accuracy_and_its_time(cells, tmp_path_factory, tmp_path):
     data = write_images(tmp_path_factory.mktemp("pets"), ["cat", "dog"])
     result = lowland.train(*tiny("ssl", "erm", f"data.source={data}", "data.labels=4", "data.val=0.3"), out=tmp_path)
-    found = cells("--metric", "accuracy,validation,minutes")
+    found = cells("--metric", "accuracy,val_accuracy,minutes")
     assert [cell["mean"] for cell in found] == [None, result.val_accuracy, result.seconds / 60]
 
 
@@ -191,7 +191,7 @@ def test_what_cannot_be_reported_is_refused(refusal, tmp_path):
     log = write_log(tmp_path, [0], [(0.9, 0.8, 0)])
     assert "--cross-domain" in refusal("report", tmp_path, "--select", "cross-domain")
     assert "Choose from: ERM" in refusal("report", tmp_path, "--baseline", "sam")
-    assert "Choose from: accuracy, validation, minutes" in refusal("report", tmp_path, "--metric", "accuracy,speed")
+    assert "Choose from: accuracy, val_accuracy, minutes" in refusal("report", tmp_path, "--metric", "accuracy,speed")
     log.write_text('{"question": 1}\n')
     assert "not a DomainBed log" in refusal("report", tmp_path)
 

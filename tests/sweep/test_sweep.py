@@ -16,6 +16,21 @@ def sweep(tmp_path):
     return "sweep", "domaingen/digits", *TINY, f"data.source={data}", "--out", tmp_path / "runs"
 
 
+@pytest.mark.parametrize(("task", "more"), [("ssl", ()), ("domaingen", ("data.test_domain=75",))])
+def test_train_and_sweep_find_each_others_runs(task, more, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arguments = f"{task}/digits", *TINY, *more, "method=erm"
+    cli("train", *arguments)
+    assert "1 finished, 1 to go" in cli("sweep", *arguments, "--seeds", 2).err
+    assert "is finished" in cli("train", *arguments, "seed=1").err
+    assert len(list(Path("runs").rglob("result.json"))) == 2
+
+
+@pytest.mark.parametrize("listed", ["workers=0,1", "log_every=1,2", "track_curvature=false,true"])
+def test_a_list_that_would_make_one_row_is_refused(listed, refusal, sweep):
+    assert "changes no result" in refusal(*sweep, listed)
+
+
 def test_lists_seeds_domains_and_draws_multiply_but_a_part_counts_only_where_it_is_used():
     jobs = plan(
         "domaingen/digits", ["method=erm,sam", "sam.rho=0.01,0.1"], Path("out"), seeds=2, draws=3, cross_domain=False

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.limits import Unmeasurable, require_memory
+from lowland.common.errors import needs_extra
 
 TOLERANCE = 1e-2  # of the residual. An eigenvalue's own error is about the square of it.
 
@@ -20,7 +21,7 @@ class Curvature:
     def __init__(self, landscape: Landscape, kind: Literal["hessian", "fisher"], scale: Tensor | None = None) -> None:
         """With a `scale` D, it is D A D."""
         if find_spec("curvlinops") is None:
-            raise Unmeasurable("it needs the `measure` extra: pip install 'lowland[measure]'")
+            raise Unmeasurable(needs_extra("it", "measure"))
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from its own dependencies
             from curvlinops import GGNLinearOperator, HessianLinearOperator
 

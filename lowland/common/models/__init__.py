@@ -29,7 +29,7 @@ class ModelSettings(Settings):
     """Whether the head is first fitted to the features of some labeled images, which gives a short run a head start."""
     dropout: Decay = 0.0
     """Dropout before the head."""
-    freeze_layers: Decay = 0.0
+    freeze_share: Decay = 0.0
     """The share of the layers, from the input on, that keep their weights. 0.5 is a ResNet-18's first two stages."""
     freeze_batchnorm: bool = False
     """Whether BatchNorm keeps the statistics that it starts with. Its scale and shift still train."""
@@ -61,7 +61,7 @@ def build_model(settings: ModelSettings, classes: int, channels: int, size: int)
         channels = 3 if settings.pretrained else channels
         model = timm_model(settings.name, settings.pretrained, settings.dropout, classes, channels, size)
     layers = weighted_layers(model)
-    for layer in layers[: int(settings.freeze_layers * len(layers))]:
+    for layer in layers[: int(settings.freeze_share * len(layers))]:
         for weight in layer.parameters(recurse=False):
             weight.requires_grad_(False)
     if settings.prompts:

@@ -22,7 +22,7 @@ class Ivon(Rule):
 
     hessian: Annotated[PositiveFloat, Around(3)] = 1.0
     """What the estimate h starts at."""
-    samples: PositiveFloat | None = None
+    sample_size: PositiveFloat | None = None
     """The effective sample size λ. More means less noise. `null` is the number of labeled images."""
     beta2: Decay = 0.99999
     """The momentum of h. That of the gradient is `optimizer.momentum`."""
@@ -43,7 +43,7 @@ class Ivon(Rule):
         return Newton(network, settings, steps, self, memory)
 
     def noise_variance(self, counts: Counts, memory: Memory) -> Tensor:
-        return 1 / ((self.samples or counts.labeled) * memory["h + d"])
+        return 1 / ((self.sample_size or counts.labeled) * memory["h + d"])
 
 
 class Newton(Optimizer):
