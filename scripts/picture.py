@@ -2,6 +2,8 @@
 
     lowland report runs/domaingen-pacs-cpu --format json > pacs.json
     python scripts/picture.py 'An unseen domain of PACS=pacs.json' ...
+
+Each argument is a panel's title and its report.
 """
 
 import json

@@ -1,7 +1,7 @@
 """How well bf16 and fp16 agree with fp32 on IAM's direction, the gradient of S and SFT's sharpness.
 
     python scripts/precision.py ssl/cifar10 --weights runs/a    # a trained model
-    python scripts/precision.py domaingen/pacs-cpu              # a pretrained one with a fresh head
+    python scripts/precision.py domaingen/pacs                  # a pretrained one with a fresh head
 
 It prints the median and the worst of several batches, at the recipe's `iam` settings.
 """
