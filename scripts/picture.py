@@ -3,7 +3,7 @@
     lowland report runs/domaingen-pacs-cpu --format json > pacs.json
     python scripts/picture.py 'An unseen domain of PACS=pacs.json' ...
 
-Each argument is a panel's title and its report.
+Each argument is a panel's title and its report, which has accuracy alone and one row for each method.
 """
 
 import json
@@ -14,6 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 PICTURE = Path(__file__).parents[1] / "docs/figures/results.png"
+SPAN = 10
+"""Points of accuracy across a panel, unless it needs more, so that equal differences look equal."""
 
 
 def draw(axes: Axes, title: str, report: Path) -> None:
@@ -23,8 +25,10 @@ def draw(axes: Axes, title: str, report: Path) -> None:
         axes.errorbar(mean, place, xerr=100 * (cell["stderr"] or 0), fmt="o", color=color, capsize=3)
         axes.annotate(f"{mean:.1f}", (mean, place), (0, 6), textcoords="offset points", ha="center", size=9)
     axes.set_yticks(range(len(cells)), [cell["method"] for cell in cells], family="monospace")
-    axes.set(title=title, xlabel="test accuracy in %, with its standard error", ylim=(len(cells) - 0.5, -0.8))
-    axes.margins(x=0.1)
+    axes.set(title=title, xlabel="test accuracy in %", ylim=(len(cells) - 0.5, -0.8))
+    means = [100 * cell["mean"] for cell in cells]
+    margin = max(2, (SPAN - (max(means) - min(means))) / 2)
+    axes.set_xlim(min(means) - margin, max(means) + margin)
     axes.spines[["top", "right"]].set_visible(False)
 
 
