@@ -1,7 +1,7 @@
 """Draws the README's picture, with a panel for each report.
 
     lowland report runs/domaingen-pacs-cpu --format json > pacs.json
-    python scripts/picture.py 'An unseen domain of PACS=pacs.json' ...
+    python scripts/picture.py 'PACS, mean of 4 unseen domains=pacs.json' ...
 
 Each argument is a panel's title and its report, which has accuracy alone and one row for each method.
 """
@@ -20,13 +20,13 @@ SPAN = 10
 
 def draw(axes: Axes, title: str, report: Path) -> None:
     cells = [cell for cell in json.loads(report.read_text()) if cell["domain"] in (None, "mean")]
-    for place, cell in enumerate(cells):
-        mean, color = 100 * cell["mean"], "gray" if cell["method"] == "erm" else "tab:blue"
+    means = [100 * cell["mean"] for cell in cells]
+    for place, (cell, mean) in enumerate(zip(cells, means, strict=True)):
+        color = "gray" if cell["method"] == "erm" else "tab:blue"
         axes.errorbar(mean, place, xerr=100 * (cell["stderr"] or 0), fmt="o", color=color, capsize=3)
         axes.annotate(f"{mean:.1f}", (mean, place), (0, 6), textcoords="offset points", ha="center", size=9)
     axes.set_yticks(range(len(cells)), [cell["method"] for cell in cells], family="monospace")
     axes.set(title=title, xlabel="test accuracy in %", ylim=(len(cells) - 0.5, -0.8))
-    means = [100 * cell["mean"] for cell in cells]
     margin = max(2, (SPAN - (max(means) - min(means))) / 2)
     axes.set_xlim(min(means) - margin, max(means) + margin)
     axes.spines[["top", "right"]].set_visible(False)
