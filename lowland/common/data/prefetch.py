@@ -1,5 +1,6 @@
 """Loader workers."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -28,12 +29,15 @@ class _ReturningErrors:
 
 def prefetch(make: Callable[[K], T], keys: Sequence[K], device: torch.device, workers: int) -> Iterator[T]:
     """`make(key)` for each key, made ahead of time by `workers` processes, and pinned for a GPU."""
+    workers = min(workers, len(keys))
     # With a generator of its own, the loader does not draw from torch's global one.
     loader: DataLoader[Any] = DataLoader(
         _ReturningErrors(make),  # type: ignore[arg-type]
         batch_size=None,
         sampler=keys,
-        num_workers=min(workers, len(keys)),
+        num_workers=workers,
+        # A launched process would spawn them, and each would import torch and copy the data at every evaluation.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),
         worker_init_fn=ignore_signals,

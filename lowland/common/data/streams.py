@@ -62,7 +62,7 @@ class Viewer(ABC):
     def __init__(self, catalog: Catalog, preprocessing: Preprocessing, team: Team) -> None:
         self.catalog = catalog
         self.preprocessing = preprocessing
-        self.team = team
+        self.team = Team(team.rank, team.size)  # without its process groups, which cannot be sent to a worker
 
     @abstractmethod
     def views(self, streams: Streams, steps: range, device: torch.device, workers: int) -> Iterator[list[list[Tensor]]]:

@@ -1,0 +1,79 @@
+"""What each `auto` becomes only on a GPU or a large machine, forced on the CPU, alone and on two processes."""
+
+import pickle
+from functools import partial
+from typing import get_args
+
+import pytest
+import torch
+
+import lowland
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.run_settings import RunSettings
+from lowland.common.team import joined_team
+from lowland.launch import launch
+from tests.helpers import CPU, domain_folders, log_of, make_trainer, same_bits, tiny, weights_of, write_images
+
+LARGE = {"workers": 2, "precision": "bf16", "sync_batchnorm": True, "compile": True}
+# How far each may move a weight. Synchronized statistics are other statistics.
+TOLERANCE = {"workers": 0, "precision": 0.05, "sync_batchnorm": 0.05, "compile": 1e-4}
+SHORT = "steps=2", "optimizer.name=sgd", "optimizer.lr=0.01", "data.labels=8", "data.layout=domain/class"
+# Workers make the views of all but the first. They also load the test images of "large images".
+RUNS = {
+    "ssl": tiny("ssl", "fixmatch+iam", *SHORT),
+    "domaingen": tiny("domaingen", "sft", *SHORT, "data.test_domain=sketch"),
+    "simclr": tiny("ssl", "simclr", *SHORT),
+    "augment": tiny("ssl", "fixmatch", *SHORT, "data.augment=[HorizontalFlip]"),
+    "large images": tiny("ssl", "erm", *SHORT, "data.image_size=96", "data.test=0.9"),
+    "frozen": tiny("ssl", "erm", *SHORT, "model.freeze_batchnorm=true"),
+}
+CASES = [
+    *[("ssl", (key,)) for key in LARGE],
+    *[(run, ("workers",)) for run in ("domaingen", "simclr", "augment", "large images")],
+    ("frozen", tuple(LARGE)),
+    ("domaingen", tuple(LARGE)),
+]
+
+
+def train_all(root, backend):
+    compile, source = torch.compile, f"data.source={root / 'images'}"
+    with pytest.MonkeyPatch.context() as patch:
+        if backend:  # it traces as much, but generates no code
+            patch.setattr("torch.compile", lambda function, options, **rest: compile(function, backend=backend, **rest))
+        patch.setattr("lowland.common.compilation.warn", pytest.fail)
+        for run, keys in [*((run, ()) for run in RUNS), *CASES]:
+            forced = [f"{key}={LARGE[key]}" for key in keys]
+            lowland.train(*RUNS[run], source, *forced, out=root / "+".join((run, *keys)))
+    with joined_team() as team:  # where workers are spawned, as on macOS, they get the loader through a pickle
+        pickle.dumps(make_trainer(*RUNS["domaingen"], source).viewer(Preprocessing(8, (0.5,), (0.5,)), team))
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(1, "aot_eager"), (2, "aot_eager"), pytest.param((2, None), marks=pytest.mark.slow)],
+    ids=["alone", "two", "inductor"],
+)
+def runs(request, tmp_path_factory):
+    root, (processes, backend) = tmp_path_factory.mktemp("auto"), request.param
+    write_images(root / "images", domain_folders(), count=50)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr("lowland.common.hardware.best_device", lambda: CPU)
+        patch.setattr("lowland.launch.require_gpus", lambda _: None)
+        work = partial(train_all, root, backend)
+        launch(work, processes) if processes > 1 else work()
+    return root
+
+
+def test_every_key_that_takes_auto_is_forced():
+    fields = RunSettings.model_fields.items()
+    assert set(LARGE) == {key for key, field in fields if "auto" in str(get_args(field.annotation))}
+
+
+@pytest.mark.parametrize(("run", "keys"), CASES, ids=str)
+def test_a_large_machines_choice_gives_the_same_run(run, keys, runs):
+    forced, plain = runs / "+".join((run, *keys)), runs / run
+    assert log_of(forced)[-1].keys() == log_of(plain)[-1].keys()
+    torch.testing.assert_close(weights_of(forced), weights_of(plain), atol=max(TOLERANCE[key] for key in keys), rtol=0)
+    if "precision" in keys:
+        assert not same_bits(weights_of(forced), weights_of(plain))
