@@ -1,0 +1,52 @@
+"""What users stored with a release, and wrote against it, still works.
+
+The runs were stored on another CPU, whose rounding may differ. `scripts/released.py compare` checks the bits.
+"""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from scripts.released import WITH_STATE, outcome, predictions, train
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module", params=sorted(HERE.glob("*.tar.xz")), ids=lambda path: path.name.split(".")[0])
+def stored(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("released")
+    with tarfile.open(request.param) as archive:
+        archive.extractall(root, filter="data")
+    return dict(zip(WITH_STATE, sorted(root.iterdir()), strict=True))
+
+
+def assert_same(ours, theirs, counts):
+    ours, theirs = outcome(ours), outcome(theirs)
+    assert ours.keys() == theirs.keys()
+    for key in filter(counts, ours):
+        torch.testing.assert_close(ours[key], theirs[key], rtol=1e-3, atol=5e-4, msg=key)
+
+
+@pytest.mark.parametrize("run", WITH_STATE)
+def test_a_stored_run_predicts_resumes_and_repeats(run, stored, tmp_path, capsys):
+    folder = stored[run]
+    torch.testing.assert_close(
+        predictions(folder / "finished"), load_file(folder / "predictions.safetensors"), rtol=1e-4, atol=1e-5
+    )
+    shutil.copytree(folder / "stopped", tmp_path / "resumed")
+    train(run, tmp_path / "resumed")
+    assert "Resuming at step 13" in capsys.readouterr().err
+    assert_same(tmp_path / "resumed", folder / "finished", lambda key: "accuracy" not in key)
+    # So small a network magnifies rounding in its first steps, so a repeat is held to its first line.
+    train(run, tmp_path / "repeated")
+    assert_same(tmp_path / "repeated", folder / "finished", lambda key: key.startswith("4/loss/"))
+
+
+def test_stored_runs_make_a_report(stored, cli):
+    table = cli("report", *(folder / "finished" for folder in stored.values())).out
+    for method in ("fixmatch+iam", "softmatch+iam-s+swad", "simclr", "groupdro+vgd", "sft+swad", "irm", "coral"):
+        assert method in table
