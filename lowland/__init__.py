@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lowland.common.inconsistency import local_inconsistency
-    from lowland.common.projection import project_labels, projection_cross_entropy
+    from lowland.common.methods.inconsistency import local_inconsistency
+    from lowland.common.methods.projection import project_labels, projection_cross_entropy
     from lowland.inference.classifier import load
     from lowland.training import train
 
@@ -16,9 +16,9 @@ __all__ = ["load", "local_inconsistency", "project_labels", "projection_cross_en
 
 _HOMES = {
     "load": "lowland.inference.classifier",
-    "local_inconsistency": "lowland.common.inconsistency",
-    "project_labels": "lowland.common.projection",
-    "projection_cross_entropy": "lowland.common.projection",
+    "local_inconsistency": "lowland.common.methods.inconsistency",
+    "project_labels": "lowland.common.methods.projection",
+    "projection_cross_entropy": "lowland.common.methods.projection",
     "train": "lowland.training",
 }
 

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from rich.table import Column, Table
 
-from lowland.common import hardware
-from lowland.common.assembly import assemble
-from lowland.common.console import stdout
 from lowland.common.data.catalog import PARTS, Catalog, read_catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.split import Split, with_labels
-from lowland.common.errors import InputError
-from lowland.common.pictures import save_view_sheet
-from lowland.common.progress import progress
+from lowland.common.runs.pictures import save_view_sheet
+from lowland.common.training.build import assemble
+from lowland.common.utils import hardware
+from lowland.common.utils.console import stdout
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.progress import progress
 from lowland.recipes import Recipe
 
 LISTED_DUPLICATES = 20

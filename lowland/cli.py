@@ -7,7 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lowland.common.errors import InputError, Stopped, TrainingError
+from lowland.common.utils.errors import InputError, Stopped, TrainingError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # no name is worth a crash, whatever the terminal's encoding
         sys.stdout.reconfigure(errors="surrogateescape" if sys.stdout.encoding == "utf-8" else "backslashreplace")
     try:
-        from lowland.common.hardware import keep_freed_memory
+        from lowland.common.utils.hardware import keep_freed_memory
 
         keep_freed_memory()
         arguments.run(arguments)

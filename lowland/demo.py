@@ -5,7 +5,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from lowland.common.console import duration, note, stdout
+from lowland.common.utils.console import duration, note, stdout
 from lowland.training import train
 
 JOBS = {

@@ -17,10 +17,10 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from lowland.common import hardware
-from lowland.common.errors import InputError, LostProcess, Stopped, TrainingError
-from lowland.common.interruption import SIGNALS, deferred_signals
-from lowland.common.team import require_gpus
+from lowland.common.utils import hardware
+from lowland.common.utils.distributed import require_gpus
+from lowland.common.utils.errors import InputError, LostProcess, Stopped, TrainingError
+from lowland.common.utils.interruption import SIGNALS, deferred_signals
 
 GOES_ON = "The same command goes on from the last checkpoint."
 

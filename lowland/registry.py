@@ -1,22 +1,22 @@
 """Every trainer and method part by name, and how parts combine."""
 
-from lowland.common.errors import InputError, suggest
-from lowland.common.method import Method
+from lowland.common.methods.iam import Iam
+from lowland.common.methods.kinds import Rule
+from lowland.common.methods.method import Method
+from lowland.common.methods.rules.asam import Asam
+from lowland.common.methods.rules.fishersam import FisherSam
+from lowland.common.methods.rules.iam_s import IamS
+from lowland.common.methods.rules.ivon import Ivon
+from lowland.common.methods.rules.sagm import Sagm
+from lowland.common.methods.rules.sam import Sam
+from lowland.common.methods.rules.sde import Sde
+from lowland.common.methods.rules.vgd import Vgd
+from lowland.common.methods.sft import Sft
+from lowland.common.methods.swad import Swad
 from lowland.common.objective import Erm, Objective
-from lowland.common.refiner import Sft
-from lowland.common.regularizer import Iam
-from lowland.common.rules import Rule
-from lowland.common.rules.asam import Asam
-from lowland.common.rules.fishersam import FisherSam
-from lowland.common.rules.iam_s import IamS
-from lowland.common.rules.ivon import Ivon
-from lowland.common.rules.sagm import Sagm
-from lowland.common.rules.sam import Sam
-from lowland.common.rules.sde import Sde
-from lowland.common.rules.vgd import Vgd
 from lowland.common.settings import Part
-from lowland.common.swad import Swad
-from lowland.common.trainer import Trainer
+from lowland.common.training.trainer import Trainer
+from lowland.common.utils.errors import InputError, suggest
 from lowland.domaingen.objectives.coral import Coral
 from lowland.domaingen.objectives.groupdro import GroupDro
 from lowland.domaingen.objectives.irm import Irm

@@ -7,18 +7,18 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lowland.common import hardware
-from lowland.common.console import note, warn
 from lowland.common.data.catalog import Catalog, read_catalog
-from lowland.common.errors import InputError
-from lowland.common.run_folder import Result, RunFolder
-from lowland.common.team import Team, joined_team
+from lowland.common.runs.run_folder import Result, RunFolder
+from lowland.common.utils import hardware
+from lowland.common.utils.console import note, warn
+from lowland.common.utils.distributed import Team, joined_team
+from lowland.common.utils.errors import InputError
 from lowland.recipes import Recipe, load_recipe
 from lowland.recipes.keys import SETTLED_KEYS, flatten, split_overrides
 from lowland.recipes.naming import home_of, run_path
 
 if TYPE_CHECKING:
-    from lowland.common.loop import Loop
+    from lowland.common.training.loop import Loop
 
 
 class Found(NamedTuple):
@@ -107,6 +107,6 @@ def _prepare(recipe: Recipe, folder: RunFolder, found: Found, catalog: Catalog |
     catalog = catalog or read_catalog(recipe.settings.data)
     trainer = recipe.trainer(catalog, folder.split_of(found.split, catalog))
 
-    from lowland.common.loop import Loop  # its imports take seconds, so the quick checks come first
+    from lowland.common.training.loop import Loop  # its imports take seconds, so the quick checks come first
 
     return Loop(trainer, folder, hardware.best_device(), team, found.checkpoint)

@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowland.common import hardware
-from lowland.common.assembly import assemble
 from lowland.common.data.batches import Batch
-from lowland.common.inconsistency import Probe
-from lowland.common.network import Manner, Network
-from lowland.common.passes import Pass
-from lowland.common.refiner import sharpness
-from lowland.common.regularizer import Iam
-from lowland.common.rules.sam import Sam
-from lowland.common.run_folder import RunFolder
+from lowland.common.engine.network import Manner, Network
+from lowland.common.engine.passes import Pass
+from lowland.common.methods.iam import Iam
+from lowland.common.methods.inconsistency import Probe
+from lowland.common.methods.rules.sam import Sam
+from lowland.common.methods.sft import sharpness
+from lowland.common.runs.run_folder import RunFolder
+from lowland.common.training.build import assemble
+from lowland.common.utils import hardware
 from lowland.recipes import load_recipe
 
 

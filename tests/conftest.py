@@ -22,7 +22,7 @@ def on_the_cpu(request, monkeypatch):
     """Tests that compare bits run on the CPU everywhere. Those marked `cuda` need a GPU."""
     has_gpu = torch.cuda.is_available()  # asked first, because the answer is cached
     if request.node.get_closest_marker("cuda") is None:
-        monkeypatch.setattr("lowland.common.hardware.best_device", lambda: torch.device("cpu"))
+        monkeypatch.setattr("lowland.common.utils.hardware.best_device", lambda: torch.device("cpu"))
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     elif not has_gpu:
         pytest.skip("needs a GPU")

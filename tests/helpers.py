@@ -15,10 +15,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from lowland.common.assembly import assemble
 from lowland.common.context import Context, Counts, Memory
-from lowland.common.errors import InputError
-from lowland.common.step import Step
+from lowland.common.training.build import assemble
+from lowland.common.training.step import Step
+from lowland.common.utils.errors import InputError
 from lowland.recipes import load_recipe
 from lowland.registry import KINDS, PARTS, kind_of, parts_of
 

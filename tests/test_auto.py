@@ -10,7 +10,7 @@ import torch
 import lowland
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.run_settings import RunSettings
-from lowland.common.team import joined_team
+from lowland.common.utils.distributed import joined_team
 from lowland.launch import launch
 from tests.helpers import CPU, domain_folders, log_of, make_trainer, same_bits, tiny, weights_of, write_images
 
@@ -40,7 +40,7 @@ def train_all(root, backend):
     with pytest.MonkeyPatch.context() as patch:
         if backend:  # it traces as much, but generates no code
             patch.setattr("torch.compile", lambda function, options, **rest: compile(function, backend=backend, **rest))
-        patch.setattr("lowland.common.compilation.warn", pytest.fail)
+        patch.setattr("lowland.common.engine.compilation.warn", pytest.fail)
         for run, keys in [*((run, ()) for run in RUNS), *CASES]:
             forced = [f"{key}={LARGE[key]}" for key in keys]
             lowland.train(*RUNS[run], source, *forced, out=root / "+".join((run, *keys)))
@@ -58,7 +58,7 @@ def runs(request, tmp_path_factory):
     write_images(root / "images", domain_folders(), count=50)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        patch.setattr("lowland.common.hardware.best_device", lambda: CPU)
+        patch.setattr("lowland.common.utils.hardware.best_device", lambda: CPU)
         patch.setattr("lowland.launch.require_gpus", lambda _: None)
         work = partial(train_all, root, backend)
         launch(work, processes) if processes > 1 else work()

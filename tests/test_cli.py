@@ -7,7 +7,7 @@ import pytest
 
 import lowland
 from lowland.cli import main
-from lowland.common.progress import progress
+from lowland.common.utils.progress import progress
 from lowland.recipes import files
 from lowland.registry import PARTS
 from tests.helpers import TINY, tiny, write_images
@@ -78,7 +78,7 @@ def test_the_demo_puts_the_methods_side_by_side(cli, tmp_path, monkeypatch):
 
 
 def test_progress_is_plain_lines_where_there_is_no_terminal(capsys, monkeypatch):
-    monkeypatch.setattr("lowland.common.progress.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("lowland.common.utils.progress.SECONDS_BETWEEN_LINES", 0)
     with progress("counting", 3, "sheep") as bar:
         bar.advance(), bar.advance()
     last = capsys.readouterr().err.splitlines()[-1]

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import lowland
-from lowland.common.assembly import assemble
-from lowland.common.team import ALONE
+from lowland.common.training.build import assemble
+from lowland.common.utils.distributed import ALONE
 from lowland.registry import PARTS
-from tests.common.test_synced_batchnorm import check_batchnorm
+from tests.common.engine.test_synced_batchnorm import check_batchnorm
 from tests.helpers import (
     CHEAP,
     PLAIN,

@@ -70,7 +70,7 @@ def shrunk(words, data):
 def test_a_pages_commands_work(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("lowland.sweep.estimate.TIMED_SECONDS", 0)
-    monkeypatch.setattr("lowland.common.loop.Loop._show_confusion", lambda *_: None)  # most of so short a run
+    monkeypatch.setattr("lowland.common.training.loop.Loop._show_confusion", lambda *_: None)  # most of so short a run
     # Folders keep the names that the page gives them.
     monkeypatch.setattr("lowland.recipes.naming.COMPUTE_KEYS", {*COMPUTE_KEYS, *SMALL, *BY_RECIPE})
     data = tmp_path / "stand-ins"

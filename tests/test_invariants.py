@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from lowland.common.assembly import assemble
-from lowland.common.data.shelf import UNKNOWN
+from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.training.build import assemble
 from lowland.registry import PARTS, TRAINERS, parts_of
 from tests.helpers import CHEAP, CPU, every_method, make_trainer, same_bits, snapshot, tiny
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import lowland
-from lowland.common.step import Step
-from lowland.common.team import joined_team
+from lowland.common.training.step import Step
+from lowland.common.utils.distributed import joined_team
 from lowland.launch import launch
 from lowland.registry import PARTS
-from tests.common.test_synced_batchnorm import check_batchnorm
+from tests.common.engine.test_synced_batchnorm import check_batchnorm
 from tests.helpers import (
     CHEAP,
     CPU,

@@ -7,8 +7,8 @@ import torch
 import yaml
 
 import lowland
-from lowland.common.errors import InputError
-from lowland.common.step import Step
+from lowland.common.training.step import Step
+from lowland.common.utils.errors import InputError
 from lowland.registry import PARTS
 from tests.helpers import (
     CHEAP,

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from lowland.common.context import Context
 from lowland.common.data.batches import Batch
-from lowland.common.passes import Pass
+from lowland.common.engine.passes import Pass
 from lowland.common.settings import Part
 
 Terms = dict[str, Tensor]

@@ -6,11 +6,11 @@ from typing import Literal, Self
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 
-from lowland.common import hardware
 from lowland.common.data.settings import DataSettings
-from lowland.common.models import ModelSettings
-from lowland.common.optimizer import OptimizerSettings
+from lowland.common.engine.optimizer import OptimizerSettings
+from lowland.common.models.settings import ModelSettings
 from lowland.common.settings import Decay, Settings
+from lowland.common.utils import hardware
 
 
 class RunSettings(Settings):

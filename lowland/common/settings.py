@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 if TYPE_CHECKING:
-    from lowland.common.method import Method
+    from lowland.common.methods.method import Method
     from lowland.common.run_settings import RunSettings
 
 

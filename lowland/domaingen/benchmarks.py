@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lowland.common.console import warn
+from lowland.common.utils.console import warn
 
 
 class Benchmark(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from lowland.common.data.settings import DataSettings
-from lowland.common.models import ModelSettings
-from lowland.common.optimizer import OptimizerSettings
+from lowland.common.engine.optimizer import OptimizerSettings
+from lowland.common.models.settings import ModelSettings
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Decay, Fraction, Name, OneOf, Power
 

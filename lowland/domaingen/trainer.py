@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lowland.common.console import warn
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
-from lowland.common.data.shelf import UNKNOWN
+from lowland.common.data.sources.base import UNKNOWN
 from lowland.common.data.split import Split, hold_out, keep_labels, require_every_class, with_labels
-from lowland.common.errors import InputError, some
-from lowland.common.randomness import seed_for
-from lowland.common.trainer import Trainer
+from lowland.common.training.trainer import Trainer
+from lowland.common.utils.console import warn
+from lowland.common.utils.errors import InputError, some
+from lowland.common.utils.randomness import seed_for
 from lowland.domaingen.benchmarks import recognize, warn_if_changed
 from lowland.domaingen.settings import DomainSettings
 from lowland.domaingen.split import domain_seed, in_and_out, in_folder_order
 
 if TYPE_CHECKING:
-    from lowland.common.data.augment import Views
+    from lowland.common.data.views.augment import Views
 
 
 def labeled_rows(catalog: Catalog) -> Rows:
@@ -75,7 +75,7 @@ class DomainTrainer(Trainer):
         return Split(**{role: np.concatenate([np.empty(0, np.int64), *rows]) for role, rows in roles.items()})
 
     def usual_views(self, channels: int) -> "Views":
-        from lowland.common.data.augment import Views, crop_and_jitter  # albumentations takes seconds to import
+        from lowland.common.data.views.augment import Views, crop_and_jitter  # albumentations takes seconds to import
 
         data = self.settings.data
         return Views(crop_and_jitter(data.image_size, data.flip, channels), data.strong_ops, resize_first=False)

@@ -16,13 +16,14 @@ from lowland.common.data.decoding import decode, plain
 from lowland.common.data.images import Pixels
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.scan import fault_of
-from lowland.common.errors import InputError
-from lowland.common.evaluation import chunk_size
-from lowland.common.models import ModelSettings, build_model
+from lowland.common.evaluation.outputs import chunk_size
+from lowland.common.models.backbones import build_model
 from lowland.common.models.running import evaluating
-from lowland.common.randomness import seeded
-from lowland.common.run_folder import RunFolder
-from lowland.common.stored import read_json
+from lowland.common.models.settings import ModelSettings
+from lowland.common.runs.run_folder import RunFolder
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.randomness import seeded
+from lowland.common.utils.stored import read_json
 from lowland.recipes import load_recipe
 
 ImageLike = str | PathLike[str] | Image.Image | Pixels

@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 from rich.table import Column, Table
 
-from lowland.common import hardware
-from lowland.common.console import stdout, warn
 from lowland.common.data.catalog import Catalog, join, part_of
 from lowland.common.data.images import Rows
+from lowland.common.data.reading import read_source
 from lowland.common.data.settings import absolute
-from lowland.common.data.sources import read_source
 from lowland.common.data.split import with_labels
-from lowland.common.errors import InputError
-from lowland.common.evaluation import confusions
-from lowland.common.run_folder import RunFolder
-from lowland.common.scores import accuracy, balanced_accuracy, class_accuracy, mean_accuracy
+from lowland.common.evaluation.outputs import confusions
+from lowland.common.evaluation.scores import accuracy, balanced_accuracy, class_accuracy, mean_accuracy
+from lowland.common.runs.run_folder import RunFolder
+from lowland.common.utils import hardware
+from lowland.common.utils.console import stdout, warn
+from lowland.common.utils.errors import InputError
 from lowland.inference.classifier import load
 from lowland.inference.own_data import trainer_of
 from lowland.recipes import Recipe, load_recipe

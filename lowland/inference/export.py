@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from lowland.common.errors import InputError, needs_extra
+from lowland.common.utils.errors import InputError, needs_extra
 from lowland.inference.classifier import Classifier
 
 

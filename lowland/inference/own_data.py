@@ -1,9 +1,9 @@
 """The data that a finished run was trained on."""
 
 from lowland.common.data.catalog import Catalog, read_catalog
-from lowland.common.errors import InputError
-from lowland.common.run_folder import RunFolder
-from lowland.common.trainer import Trainer
+from lowland.common.runs.run_folder import RunFolder
+from lowland.common.training.trainer import Trainer
+from lowland.common.utils.errors import InputError
 from lowland.recipes import Recipe
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lowland.common import hardware
-from lowland.common.data.folders import walk
-from lowland.common.errors import InputError, some
-from lowland.common.escaping import for_csv
-from lowland.common.evaluation import chunk_size
-from lowland.common.progress import progress
+from lowland.common.data.sources.folders import walk
+from lowland.common.evaluation.outputs import chunk_size
+from lowland.common.utils import hardware
+from lowland.common.utils.errors import InputError, some
+from lowland.common.utils.progress import progress
+from lowland.formatting import for_csv
 from lowland.inference.classifier import Classifier
 
 

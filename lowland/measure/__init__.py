@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from lowland.common.console import note, warn
 from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.data.catalog import Catalog, read_catalog
-from lowland.common.errors import InputError
-from lowland.common.progress import progress
-from lowland.common.run_folder import Measured, RunFolder, folders_below
+from lowland.common.runs.run_folder import Measured, RunFolder, folders_below
+from lowland.common.utils.console import note, warn
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.progress import progress
 from lowland.inference.classifier import load
 from lowland.inference.own_data import trainer_of
 from lowland.measure.across import compare_seeds, rank_correlations

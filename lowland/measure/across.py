@@ -7,7 +7,7 @@ import torch
 from scipy.stats import kendalltau
 
 from lowland.common.curvature.landscape import Estimate
-from lowland.common.inconsistency import mean_kl
+from lowland.common.methods.inconsistency import mean_kl
 from lowland.measure.readings import ACROSS_SEEDS, TITLES, Readings
 
 FEWEST_RUNS = 3

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from lowland.common.grids import as_lines
+from lowland.formatting import as_lines
 from lowland.measure.across import Correlation
 from lowland.measure.readings import BOUND, TITLES, Reading, Readings
 

@@ -8,12 +8,12 @@ import torch
 from matplotlib.figure import Figure
 from torch import nn
 
-from lowland.common.console import warn
 from lowland.common.curvature.surfaces import Surfaces, losses_over, random_plane, surface_figure
-from lowland.common.errors import InputError
-from lowland.common.models import build_model
-from lowland.common.network import Network
-from lowland.common.progress import progress
+from lowland.common.engine.network import Network
+from lowland.common.models.backbones import build_model
+from lowland.common.utils.console import warn
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.progress import progress
 from lowland.measure.across import Correlation, against_gap
 from lowland.measure.readings import TITLES, Readings, Subject
 

@@ -14,20 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowland.common import hardware
 from lowland.common.curvature.formulas import end_bound
 from lowland.common.curvature.landscape import Estimate, Landscape, sample
 from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.curvature.measures import Measures
 from lowland.common.data.images import Rows
-from lowland.common.errors import InputError, suggest
-from lowland.common.evaluation import PlainViews, outputs
-from lowland.common.initial_model import initial_model
-from lowland.common.network import norm
+from lowland.common.engine.network import norm
+from lowland.common.evaluation.outputs import PlainViews, outputs
 from lowland.common.objective import SelfSupervised
-from lowland.common.progress import progress
-from lowland.common.run_folder import RunFolder
-from lowland.common.trainer import Trainer
+from lowland.common.runs.run_folder import RunFolder
+from lowland.common.training.initial_model import initial_model
+from lowland.common.training.trainer import Trainer
+from lowland.common.utils import hardware
+from lowland.common.utils.errors import InputError, suggest
+from lowland.common.utils.progress import progress
 from lowland.inference.classifier import Classifier
 from lowland.recipes import Recipe
 from lowland.recipes.keys import WATCHING_KEYS

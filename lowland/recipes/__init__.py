@@ -5,12 +5,12 @@ from typing import Any
 
 from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.data.split import Split
-from lowland.common.errors import InputError, suggest
-from lowland.common.method import Method
+from lowland.common.methods.method import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Part
-from lowland.common.stored import FORMAT
-from lowland.common.trainer import Trainer
+from lowland.common.training.trainer import Trainer
+from lowland.common.utils.errors import InputError, suggest
+from lowland.common.utils.stored import FORMAT
 from lowland.recipes import files
 from lowland.recipes.keys import COMPUTE_KEYS, LOCATION_KEYS, flatten, merge, parse_value, split_overrides
 from lowland.recipes.validation import leaves, validate

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from lowland.common.errors import InputError, suggest
-from lowland.common.stored import FORMAT, without_format
+from lowland.common.utils.errors import InputError, suggest
+from lowland.common.utils.stored import FORMAT, without_format
 from lowland.recipes.keys import merge
 from lowland.recipes.yaml_text import MAX_NESTING, parse
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lowland.common.errors import InputError
+from lowland.common.utils.errors import InputError
 from lowland.recipes.yaml_text import MAX_NESTING, parse
 
 # They say how to compute, not what, so they may change when a run resumes.

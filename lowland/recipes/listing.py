@@ -2,7 +2,7 @@
 
 from rich.table import Table
 
-from lowland.common.console import stdout
+from lowland.common.utils.console import stdout
 from lowland.recipes import build_recipe, files
 from lowland.recipes.keys import flatten, merge
 from lowland.registry import PARTS, kind_of

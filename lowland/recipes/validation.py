@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from lowland.common.errors import InputError, suggest
 from lowland.common.settings import Settings
+from lowland.common.utils.errors import InputError, suggest
 
 S = TypeVar("S", bound=Settings)
 

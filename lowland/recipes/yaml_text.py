@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from lowland.common.errors import InputError
+from lowland.common.utils.errors import InputError
 
 MAX_NESTING = 32
 SCALARS = {

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from lowland.common.errors import InputError
-from lowland.common.run_folder import folders_below
+from lowland.common.runs.run_folder import folders_below
+from lowland.common.utils.errors import InputError
 from lowland.report import domainbed
 from lowland.report.baseline import Baseline
 from lowland.report.formats import FORMATS

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from lowland.common.errors import InputError
+from lowland.common.utils.errors import InputError
 from lowland.recipes.keys import parse_value, split_overrides
 from lowland.registry import parts_of
 from lowland.report.records import Record

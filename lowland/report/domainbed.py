@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lowland.common.console import warn
-from lowland.common.errors import InputError
+from lowland.common.utils.console import warn
+from lowland.common.utils.errors import InputError
 from lowland.domaingen.benchmarks import BENCHMARKS
 from lowland.report.records import Evaluation, Record
 

@@ -9,8 +9,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from lowland.common.escaping import for_csv, for_latex, for_markdown
-from lowland.common.grids import Grid, aligned, as_lines
+from lowland.formatting import Grid, aligned, as_lines, for_csv, for_latex, for_markdown
 from lowland.report.metrics import ACCURACIES
 from lowland.report.selection import DESCRIPTIONS
 from lowland.report.tables import Cell, Table

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from lowland.common.errors import InputError
+from lowland.common.utils.errors import InputError
 from lowland.report.records import Evaluation, Record
 
 ACCURACIES = {"accuracy": "test", "val_accuracy": "val"}

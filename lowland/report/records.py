@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lowland.common.meter import Metrics
-from lowland.common.run_folder import Measured, RunFolder
-from lowland.common.stored import read_json
-from lowland.common.tracking import read_metrics
+from lowland.common.runs.run_folder import Measured, RunFolder
+from lowland.common.runs.tracking import read_metrics
+from lowland.common.utils.meter import Metrics
+from lowland.common.utils.stored import read_json
 from lowland.recipes import build_recipe, load_recipe
 from lowland.recipes.keys import LOCATION_KEYS, WATCHING_KEYS, flatten
 

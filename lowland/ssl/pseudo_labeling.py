@@ -6,8 +6,8 @@ from torch.nn.functional import cross_entropy
 
 from lowland.common.context import Context
 from lowland.common.data.batches import Batch
+from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, PseudoLabels, Terms
-from lowland.common.passes import Pass
 
 
 class PseudoLabeling(Objective):

@@ -9,12 +9,12 @@ from torch.nn.functional import cross_entropy, normalize
 
 from lowland.common.context import Context
 from lowland.common.data.batches import Batch
+from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, SelfSupervised, Terms
-from lowland.common.passes import Pass
 from lowland.common.settings import OneOf
 
 if TYPE_CHECKING:
-    from lowland.common.method import Method
+    from lowland.common.methods.method import Method
     from lowland.common.run_settings import RunSettings
 
 EMBEDDING = 128

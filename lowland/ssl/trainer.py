@@ -6,17 +6,17 @@ import numpy as np
 
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.data.resident import ResidentViewer, fits
 from lowland.common.data.split import Split, hold_out, keep_labels, require_every_class, with_labels
-from lowland.common.data.streams import Viewer
-from lowland.common.errors import InputError, some
+from lowland.common.data.views.loader import Viewer
+from lowland.common.data.views.resident import ResidentViewer, fits
 from lowland.common.objective import SelfSupervised
 from lowland.common.run_settings import RunSettings
-from lowland.common.team import Team
-from lowland.common.trainer import Trainer
+from lowland.common.training.trainer import Trainer
+from lowland.common.utils.distributed import Team
+from lowland.common.utils.errors import InputError, some
 
 if TYPE_CHECKING:
-    from lowland.common.data.augment import Views
+    from lowland.common.data.views.augment import Views
 
 
 class SslTrainer(Trainer):
@@ -43,7 +43,7 @@ class SslTrainer(Trainer):
         return Split(labeled, pool, held["val"], held["test"], oracle=train[:0])
 
     def usual_views(self, channels: int) -> "Views":
-        from lowland.common.data.augment import Shift, Views, mirror  # albumentations takes seconds to import
+        from lowland.common.data.views.augment import Shift, Views, mirror  # albumentations takes seconds to import
 
         data = self.settings.data
         return Views([*mirror(data.flip), Shift()], data.strong_ops, resize_first=True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lowland.common import hardware
-from lowland.common.console import duration, each_warning_once, note
-from lowland.common.errors import TrainingError
-from lowland.common.stored import write_json
-from lowland.common.team import require_gpus
+from lowland.common.utils import hardware
+from lowland.common.utils.console import duration, each_warning_once, note
+from lowland.common.utils.distributed import require_gpus
+from lowland.common.utils.errors import TrainingError
+from lowland.common.utils.stored import write_json
 from lowland.recipes.keys import split_overrides
 from lowland.sweep.estimate import estimate_seconds
 from lowland.sweep.plan import Job, check

@@ -4,12 +4,12 @@ import time
 
 import torch
 
-from lowland.common import hardware
-from lowland.common.assembly import assemble
-from lowland.common.evaluation import confusions
-from lowland.common.progress import progress
-from lowland.common.stopwatch import Stopwatch
-from lowland.common.tracking import read_metrics
+from lowland.common.evaluation.outputs import confusions
+from lowland.common.runs.tracking import read_metrics
+from lowland.common.training.build import assemble
+from lowland.common.training.stopwatch import Stopwatch
+from lowland.common.utils import hardware
+from lowland.common.utils.progress import progress
 from lowland.sweep.plan import Job
 
 TIMED_SECONDS = 2

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowland.common.assembly import assemble
 from lowland.common.data.catalog import Catalog, read_catalog
-from lowland.common.errors import InputError
-from lowland.common.run_folder import RunFolder
-from lowland.common.trainer import Trainer
+from lowland.common.runs.run_folder import RunFolder
+from lowland.common.training.build import assemble
+from lowland.common.training.trainer import Trainer
+from lowland.common.utils.errors import InputError
 from lowland.domaingen.settings import DomainSettings
 from lowland.domaingen.trainer import domains_of
 from lowland.recipes import Recipe, build_recipe, files, require_used

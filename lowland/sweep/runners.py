@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from lowland.common import hardware
-from lowland.common.console import note
-from lowland.common.errors import InputError, Stopped, TrainingError
-from lowland.common.interruption import deferred_signals
-from lowland.common.progress import progress
+from lowland.common.utils import hardware
+from lowland.common.utils.console import note
+from lowland.common.utils.errors import InputError, Stopped, TrainingError
+from lowland.common.utils.interruption import deferred_signals
+from lowland.common.utils.progress import progress
 from lowland.sweep.plan import Job
 from lowland.training import run
 

@@ -4,8 +4,8 @@ from collections.abc import Container
 from random import Random
 from typing import Any
 
-from lowland.common.randomness import seed_for
 from lowland.common.settings import Range
+from lowland.common.utils.randomness import seed_for
 from lowland.recipes import Recipe
 from lowland.recipes.keys import flatten
 from lowland.recipes.validation import leaves

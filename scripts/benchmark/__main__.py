@@ -22,9 +22,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lowland.common import hardware
-from lowland.common.data.resident import draws_for, views_of
-from lowland.common.network import AUTOCAST
+from lowland.common.data.views.resident import draws_for, views_of
+from lowland.common.engine.network import AUTOCAST
+from lowland.common.utils import hardware
 from scripts.benchmark import baselines, contender
 
 # For each method, its baseline and then the overrides of its cheaper forms.

@@ -13,10 +13,10 @@ from torch.func import functional_call
 from torch.nn.functional import cross_entropy, kl_div
 
 from lowland import project_labels
-from lowland.common.data.augment import OPERATIONS
 from lowland.common.data.batches import Batch
 from lowland.common.data.images import Pixels
-from lowland.common.data.operations import GRAY, MAGNITUDES
+from lowland.common.data.views.augment import OPERATIONS
+from lowland.common.data.views.operations import GRAY, MAGNITUDES
 
 Update = Callable[[Batch], None]
 

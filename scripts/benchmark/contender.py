@@ -11,10 +11,10 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from lowland.common import hardware
-from lowland.common.assembly import assemble
 from lowland.common.data.batches import Batch
-from lowland.common.data.resident import ResidentViewer
+from lowland.common.data.views.resident import ResidentViewer
+from lowland.common.training.build import assemble
+from lowland.common.utils import hardware
 from lowland.recipes import load_recipe
 
 SHORTEST_SAMPLE = 0.5  # seconds

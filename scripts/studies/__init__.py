@@ -6,10 +6,10 @@ import torch
 from matplotlib.figure import Figure
 from torch import nn
 
-from lowland.common.assembly import assemble
 from lowland.common.data.batches import Batches
-from lowland.common.step import Step
-from lowland.common.trainer import Trainer
+from lowland.common.training.build import assemble
+from lowland.common.training.step import Step
+from lowland.common.training.trainer import Trainer
 from lowland.recipes import load_recipe
 
 CPU = torch.device("cpu")

@@ -10,10 +10,10 @@ from lowland.common.context import Context, Counts, Memory
 from lowland.common.curvature.formulas import stability_threshold
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.operators import Curvature
-from lowland.common.inconsistency import Probe
-from lowland.common.optimizer import OptimizerSettings, TorchOptimizer
-from lowland.common.rules import Surface
-from lowland.common.rules.vgd import Vgd
+from lowland.common.engine.optimizer import OptimizerSettings, TorchOptimizer
+from lowland.common.methods.inconsistency import Probe
+from lowland.common.methods.kinds import Surface
+from lowland.common.methods.rules.vgd import Vgd
 from scripts.studies import CPU, SIDE, save, start
 
 RATE, STEPS, EVERY = 0.5, 3000, 50

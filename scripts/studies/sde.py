@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from lowland.common.curvature.formulas import end_bound
 from lowland.common.curvature.landscape import Landscape
-from lowland.common.curvature.watch import CurvatureWatch
+from lowland.common.training.monitors.curvature import CurvatureWatch
 from scripts.studies import CPU, save, start
 
 LABELED, BATCH_SIZE, RATE, STEPS, EVERY, SEEDS = 200, 10, 0.1, 1500, 150, 3

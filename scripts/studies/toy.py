@@ -11,11 +11,11 @@ from lowland.common.context import Counts
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.surfaces import Surfaces, losses_over, random_plane, surface_figure
 from lowland.common.data.batches import Batch
-from lowland.common.network import Network
-from lowland.common.optimizer import TorchOptimizer
-from lowland.common.pseudo_label_watch import PseudoLabelWatch
-from lowland.common.refiner import Refiner, sharpness
-from lowland.common.step import Step
+from lowland.common.engine.network import Network
+from lowland.common.engine.optimizer import TorchOptimizer
+from lowland.common.methods.sft import Refiner, sharpness
+from lowland.common.training.monitors.pseudo_labels import PseudoLabelWatch
+from lowland.common.training.step import Step
 from lowland.recipes import load_recipe
 from scripts.studies import save
 

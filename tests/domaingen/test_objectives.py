@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, one_hot
 
-from lowland.common.errors import InputError
-from lowland.common.network import Manner
+from lowland.common.engine.network import Manner
+from lowland.common.utils.errors import InputError
 from lowland.recipes import load_recipe
 from tests.helpers import PLAIN, flat_gradient, make_step, tiny
 

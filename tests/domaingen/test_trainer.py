@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import lowland
-from lowland.common.assembly import assemble
 from lowland.common.data.catalog import join
 from lowland.common.data.images import Arrays
-from lowland.common.data.shelf import Categories, Shelf
-from lowland.common.errors import InputError
+from lowland.common.data.sources.base import Categories, Shelf
+from lowland.common.training.build import assemble
+from lowland.common.utils.errors import InputError
 from lowland.domaingen.split import domain_seed
 from tests.helpers import CPU, TINY, domain_folders, log_of, make_trainer, same_bits, tiny, weights_of, write_images
 

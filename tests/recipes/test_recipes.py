@@ -2,7 +2,7 @@ import pytest
 import torch
 import yaml
 
-from lowland.common.errors import InputError
+from lowland.common.utils.errors import InputError
 from lowland.recipes import files, load_recipe
 from lowland.recipes.yaml_text import dump, parse
 from tests.helpers import domain_folders, make_step, snapshot, write_images

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import lowland
-from lowland.common.escaping import for_csv, for_latex, for_markdown
+from lowland.formatting import for_csv, for_latex, for_markdown
 from tests.helpers import TINY, domain_folders, log_of, tiny, write_images
 
 DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]

@@ -7,8 +7,8 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 import lowland
-from lowland.common.inconsistency import Probe
-from lowland.common.linear_probe import probe
+from lowland.common.evaluation.linear_probe import probe
+from lowland.common.methods.inconsistency import Probe
 from tests.helpers import PLAIN, domain_folders, fail_before, make_step, moved, tiny, weights_of, write_images
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lowland.common.errors import InputError
+from lowland.common.utils.errors import InputError
 from tests.helpers import make_trainer, write_images
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lowland.common.errors import Stopped
+from lowland.common.utils.errors import Stopped
 from lowland.sweep.runners import share_of_machine
 from lowland.sweep.slurm import Task, sbatch_options
 from tests.helpers import TINY

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.evaluation import PlainViews
-from lowland.common.network import Network, Spread
-from lowland.common.passes import Pass
+from lowland.common.engine.network import Network, Spread
+from lowland.common.engine.passes import Pass
+from lowland.common.evaluation.outputs import PlainViews
 
 VALUES_AT_ONCE = 2**19  # of the images
 

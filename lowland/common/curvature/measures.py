@@ -9,11 +9,11 @@ from lowland.common.curvature.formulas import pac_bayes_kl
 from lowland.common.curvature.landscape import Estimate, Landscape
 from lowland.common.curvature.noise import fisher_diagonals, gradient_variance, signs
 from lowland.common.curvature.operators import Curvature
-from lowland.common.inconsistency import Probe, WorstOffset
-from lowland.common.network import unit
-from lowland.common.randomness import seeded
-from lowland.common.rules.asam import Asam
-from lowland.common.rules.sam import Sam
+from lowland.common.engine.network import unit
+from lowland.common.methods.inconsistency import Probe, WorstOffset
+from lowland.common.methods.rules.asam import Asam
+from lowland.common.methods.rules.sam import Sam
+from lowland.common.utils.randomness import seeded
 
 DAMPING = 1e-6
 RANK = 10

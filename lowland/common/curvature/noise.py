@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowland.common.curvature.landscape import Estimate, Landscape
 from lowland.common.curvature.limits import require_memory
-from lowland.common.randomness import seeded
+from lowland.common.utils.randomness import seeded
 
 
 def gradient_variance(landscape: Landscape) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from lowland.common.curvature.landscape import Landscape
-from lowland.common.network import Network
+from lowland.common.engine.network import Network
 
 Surfaces = dict[str, dict[str, NDArray[np.float64]]]
 """By kind of label and by domain, the loss on a square grid."""

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from lowland.common.data.images import Rows
-from lowland.common.data.operations import to_device
-from lowland.common.data.streams import Stream, Viewer
+from lowland.common.data.samplers import Stream
+from lowland.common.data.views.loader import Viewer
+from lowland.common.data.views.operations import to_device
 
 
 class Batch(NamedTuple):

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from lowland.common.console import warn
 from lowland.common.data.images import Joined, Rows
+from lowland.common.data.reading import read_source
 from lowland.common.data.scan import scan
 from lowland.common.data.settings import DataSettings
-from lowland.common.data.shelf import UNKNOWN, Categories, Shelf, Source
-from lowland.common.data.sources import read_source
-from lowland.common.errors import InputError, some
+from lowland.common.data.sources.base import UNKNOWN, Categories, Shelf, Source
+from lowland.common.utils.console import warn
+from lowland.common.utils.errors import InputError, some
 
 PARTS = ("train", "val", "test", "unlabeled")
 

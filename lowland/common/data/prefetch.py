@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from lowland.common.errors import InputError
-from lowland.common.interruption import ignore_signals
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.interruption import ignore_signals
 
 K = TypeVar("K")
 T = TypeVar("T")

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowland.common import hardware
 from lowland.common.data.decoding import decode
 from lowland.common.data.images import Images, Rows
-from lowland.common.progress import progress
-from lowland.common.stored import FORMAT, replacing
+from lowland.common.utils import hardware
+from lowland.common.utils.progress import progress
+from lowland.common.utils.stored import FORMAT, replacing
 
 CHUNK = 64
 WORTH_CACHING = 1000

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
-from lowland.common.data.columns import Columns
-from lowland.common.data.digits import BUILT_IN
-from lowland.common.data.folders import Layout
+from lowland.common.data.sources.columns import Columns
+from lowland.common.data.sources.digits import BUILT_IN
+from lowland.common.data.sources.folders import Layout
 from lowland.common.settings import Fraction, Name, Settings
 
 ON_THE_HUB = {

@@ -7,12 +7,12 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from lowland.common.console import warn
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
-from lowland.common.data.shelf import UNKNOWN
-from lowland.common.errors import InputError, some
-from lowland.common.randomness import seed_for
+from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.utils.console import warn
+from lowland.common.utils.errors import InputError, some
+from lowland.common.utils.randomness import seed_for
 
 
 @dataclass(frozen=True)

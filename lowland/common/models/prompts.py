@@ -6,7 +6,7 @@ import torch
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from lowland.common.errors import InputError
+from lowland.common.utils.errors import InputError
 
 
 class Prompted(nn.Module):

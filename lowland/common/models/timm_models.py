@@ -6,8 +6,8 @@ from typing import Any
 import timm
 from torch import nn
 
-from lowland.common.errors import InputError, suggest
-from lowland.common.hub import from_hub
+from lowland.common.utils.errors import InputError, suggest
+from lowland.common.utils.hub import from_hub
 
 
 def timm_model(name: str, pretrained: bool, dropout: float, classes: int, channels: int, size: int) -> nn.Module:

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
-from lowland.common.errors import InputError
+from lowland.common.utils.errors import InputError
 
 LEAK = 0.1
 

@@ -10,12 +10,12 @@ from torch.nn.functional import cross_entropy
 
 from lowland.common.context import Context
 from lowland.common.data.batches import Batch
+from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, Terms
-from lowland.common.passes import Pass
 from lowland.common.settings import Power
 
 if TYPE_CHECKING:
-    from lowland.common.method import Method
+    from lowland.common.methods.method import Method
     from lowland.common.run_settings import RunSettings
 
 

@@ -6,8 +6,8 @@ from pydantic import NonNegativeFloat
 
 from lowland.common.context import Context
 from lowland.common.data.batches import Batch
+from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal
-from lowland.common.passes import Pass
 from lowland.common.settings import Power
 from lowland.domaingen.objectives import DomainObjective, domain_losses
 

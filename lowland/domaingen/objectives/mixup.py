@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy
 
 from lowland.common.context import Context
 from lowland.common.data.batches import Batch
+from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Terms
-from lowland.common.passes import Pass
 from lowland.common.settings import Power
 from lowland.domaingen.objectives import DomainObjective, by_domain
 

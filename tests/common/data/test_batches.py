@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from lowland.common.assembly import assemble
-from lowland.common.data.augment import GRAY, OPERATIONS, RandAugment, Shift, Views, mirror
-from lowland.common.data.streams import Stream
-from lowland.common.errors import InputError
+from lowland.common.data.samplers import Stream
+from lowland.common.data.views.augment import GRAY, OPERATIONS, RandAugment, Shift, Views, mirror
+from lowland.common.training.build import assemble
+from lowland.common.utils.errors import InputError
 from tests.helpers import CPU, make_step, make_trainer, tiny, write_images
 
 PIXELS = np.random.default_rng(0).integers(0, 100, (16, 16, 3), dtype=np.uint8)
@@ -54,7 +54,7 @@ def test_the_cutout_is_gray_and_at_most_half_the_side():
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_each_operation_keeps_the_shape_and_changes_the_image(name, channels, monkeypatch):
     def strong_views(operation):
-        monkeypatch.setattr("lowland.common.data.augment.OPERATIONS", {operation: OPERATIONS[operation]})
+        monkeypatch.setattr("lowland.common.data.views.augment.OPERATIONS", {operation: OPERATIONS[operation]})
         transform = RandAugment(1)
         return np.stack([transform.set_random_seed(s) or transform(image=pixels)["image"] for s in range(20)])
 

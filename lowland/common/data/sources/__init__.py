@@ -1,0 +1,1 @@
+"""A reader for each form that data comes in."""

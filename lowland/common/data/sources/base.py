@@ -1,0 +1,58 @@
+"""What every reader hands back."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from lowland.common.data.images import Images, Rows
+from lowland.common.utils.errors import InputError
+
+UNKNOWN = -1
+PARTS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test", "unlabeled": "unlabeled"}
+"""The parts of a source, by the names that people give them."""
+
+
+@dataclass(frozen=True)
+class Categories:
+    """A class or a domain for each image, as an index into `names`, or UNKNOWN."""
+
+    indices: Rows
+    names: list[str] = field(default_factory=list)
+
+    @classmethod
+    def unknown(cls, count: int) -> Self:
+        return cls(np.full(count, UNKNOWN))
+
+    @classmethod
+    def named(cls, values: Sequence[str], unused: Sequence[str] = ()) -> Self:
+        """From each image's name, or "". An accent is the same whichever way a file system spells it."""
+        spelled = {value: unicodedata.normalize("NFC", value) for value in {*values, *unused} if value}
+        names = sorted(set(spelled.values()))
+        if garbled := [name for name in names if any(unicodedata.category(letter) == "Cs" for letter in name)]:
+            raise InputError(f"The name {garbled[0]!a} is not in UTF-8, as can happen after unzipping. Rename it.")
+        numbers = {name: number for number, name in enumerate(names)}
+        return cls(np.array([numbers[spelled[value]] if value else UNKNOWN for value in values], np.int64), names)
+
+    def used(self) -> list[str]:
+        return [self.names[index] for index in np.unique(self.indices) if index != UNKNOWN]
+
+    def numbered_as(self, names: list[str]) -> Rows:
+        numbers = {name: number for number, name in enumerate(names)}
+        return np.array([*(numbers.get(name, UNKNOWN) for name in self.names), UNKNOWN])[self.indices]
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """One part of a source, such as its test images."""
+
+    images: Images
+    labels: Categories
+    domains: Categories | None = None
+    gray: bool = False
+
+
+Source = dict[str, Shelf]
+"""By part: train, val, test and unlabeled."""

@@ -1,0 +1,44 @@
+"""The built-in digits: 5,000 images of MNIST. See `digits.md` beside this file for their credit and license."""
+
+from importlib.resources import files
+
+import numpy as np
+from PIL import Image
+
+from lowland.common.data.images import Arrays, Pixels, Rows
+from lowland.common.data.sources.base import Categories, Shelf, Source
+
+CLASSES = [str(digit) for digit in range(10)]
+TRAINING_IMAGES = 4000
+ROTATIONS = (0, 15, 30, 45, 60, 75)
+
+
+def digits() -> Source:
+    pixels, labels = _stored()
+    parts = {"train": slice(TRAINING_IMAGES), "test": slice(TRAINING_IMAGES, None)}
+    return {
+        name: Shelf(Arrays(pixels[rows]), Categories(labels[rows], CLASSES), gray=True) for name, rows in parts.items()
+    }
+
+
+def rotated_digits() -> Source:
+    """Each image is in one domain only."""
+    pixels, labels = _stored()
+    domains = np.arange(len(labels)) // len(CLASSES) % len(ROTATIONS)
+    turned = [
+        np.asarray(Image.fromarray(image).rotate(ROTATIONS[domain], Image.Resampling.BILINEAR))
+        for image, domain in zip(pixels, domains, strict=True)
+    ]
+    names = [str(degrees) for degrees in ROTATIONS]
+    return {
+        "train": Shelf(Arrays(np.stack(turned)), Categories(labels, CLASSES), Categories(domains, names), gray=True)
+    }
+
+
+BUILT_IN = {"digits": digits, "rotated-digits": rotated_digits}
+
+
+def _stored() -> tuple[Pixels, Rows]:
+    """The rows run 0, 1, ... 9, 0, 1, ..., so every slice is balanced."""
+    with files(__package__).joinpath("digits.npz").open("rb") as file, np.load(file) as arrays:
+        return arrays["pixels"], arrays["labels"].astype(np.int64)

@@ -1,0 +1,1 @@
+"""Augmentation: the weak and strong views of an image."""

@@ -1,0 +1,181 @@
+"""Weak and strong views, made one image at a time by loader workers. No other module touches albumentations."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from random import Random
+from typing import Any, TypeAlias
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image, ImageEnhance, ImageOps
+from torch import Tensor
+
+from lowland.common.data.catalog import Catalog
+from lowland.common.data.images import Pixels
+from lowland.common.data.prefetch import prefetch
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.samplers import Stream
+from lowland.common.data.views.loader import Streams, Viewer, naming_faults
+from lowland.common.data.views.operations import GRAY, MAGNITUDES
+from lowland.common.utils.distributed import Team
+from lowland.common.utils.errors import InputError, suggest
+from lowland.common.utils.randomness import seed_for
+
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks the network for its latest version
+import albumentations as A
+
+Transform: TypeAlias = A.BasicTransform | A.BaseCompose
+
+
+def _affine(image: Image.Image, *matrix: float) -> Image.Image:
+    return image.transform(image.size, Image.Transform.AFFINE, matrix, fillcolor=_gray(image))
+
+
+def _gray(image: Image.Image) -> tuple[int, ...]:
+    return (GRAY,) * len(image.getbands())
+
+
+OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
+    "identity": lambda image, _: image,
+    "autocontrast": lambda image, _: ImageOps.autocontrast(image),
+    "equalize": lambda image, _: ImageOps.equalize(image),
+    "brightness": lambda image, factor: ImageEnhance.Brightness(image).enhance(factor),
+    "color": lambda image, factor: ImageEnhance.Color(image).enhance(factor),
+    "contrast": lambda image, factor: ImageEnhance.Contrast(image).enhance(factor),
+    "sharpness": lambda image, factor: ImageEnhance.Sharpness(image).enhance(factor),
+    "posterize": lambda image, bits: ImageOps.posterize(image, min(int(bits), 8)),
+    "solarize": lambda image, level: ImageOps.solarize(image, int(256 * level)),
+    "rotate": lambda image, degrees: image.rotate(degrees, fillcolor=_gray(image)),
+    "shear_x": lambda image, slope: _affine(image, 1, slope, 0, 0, 1, 0),
+    "shear_y": lambda image, slope: _affine(image, 1, 0, 0, slope, 1, 0),
+    "translate_x": lambda image, share: _affine(image, 1, 0, share * image.width, 0, 1, 0),
+    "translate_y": lambda image, share: _affine(image, 1, 0, 0, 0, 1, share * image.height),
+}
+
+
+class RandAugment(A.ImageOnlyTransform):
+    """Random operations at uniform magnitudes, then a gray cutout of up to half the side."""
+
+    def __init__(self, operations: int) -> None:
+        super().__init__(p=1)
+        self.operations = operations
+
+    def apply(self, pixels: Pixels, **_: Any) -> Pixels:
+        random = self.py_random
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        for name in random.choices(list(OPERATIONS), k=self.operations):
+            image = OPERATIONS[name](image, random.uniform(*MAGNITUDES[name]))
+        pixels = np.atleast_3d(np.array(image))
+        side = round(random.uniform(0, 0.5) * image.width)
+        top, left = random.randrange(image.height) - side // 2, random.randrange(image.width) - side // 2
+        pixels[max(top, 0) : top + side, max(left, 0) : left + side] = GRAY
+        return pixels
+
+
+class Shift(A.ImageOnlyTransform):
+    """A shift of up to an eighth of the side, with reflection. It costs a quarter of `Pad` and `RandomCrop`."""
+
+    def __init__(self) -> None:
+        super().__init__(p=1)
+
+    def apply(self, pixels: Pixels, **_: Any) -> Pixels:
+        side = len(pixels)
+        most = side // 8
+        padded = cv2.copyMakeBorder(pixels, most, most, most, most, cv2.BORDER_REFLECT_101)
+        top, left = self.py_random.randint(0, 2 * most), self.py_random.randint(0, 2 * most)
+        return np.atleast_3d(padded[top : top + side, left : left + side])
+
+
+def mirror(flip: bool) -> list[Transform]:
+    return [A.HorizontalFlip(p=0.5)] if flip else []
+
+
+def crop_and_jitter(size: int, flip: bool, channels: int) -> list[Transform]:
+    """DomainBed's augmentation. Shrinking averages over areas, as PIL's does; OpenCV's default would alias."""
+    crop = A.RandomResizedCrop((size, size), scale=(0.7, 1.0), area_for_downscale="image")
+    jitter = A.ColorJitter(brightness=0.3, contrast=0.3, saturation=0.3, hue=0.3, p=1)
+    return [crop, *mirror(flip), jitter, *([A.ToGray(p=0.1)] if channels == 3 else [])]
+
+
+def contrastive(size: int, flip: bool, channels: int) -> list[Transform]:
+    """SimCLR's augmentation at half strength, and without its blur."""
+    crop = A.RandomResizedCrop((size, size), scale=(0.2, 1.0), area_for_downscale="image")
+    jitter = A.ColorJitter(brightness=0.4, contrast=0.4, saturation=0.4, hue=0.1, p=0.8)
+    return [crop, *mirror(flip), jitter, *([A.ToGray(p=0.2)] if channels == 3 else [])]
+
+
+class Views:
+    """Draws an image's views from a seed. Left to itself, albumentations repeats its draws in every worker."""
+
+    def __init__(self, weak: Sequence[Transform], strong_ops: int | None, resize_first: bool) -> None:
+        """`resize_first` says whether `weak` expects the model's square, or makes it from the whole image.
+
+        With no `strong_ops`, not even 0, the strong view is just another weak one.
+        """
+        self.resize_first = resize_first
+        self._weak = A.Compose(list(weak))
+        self._strong = self._weak if strong_ops is None else A.Compose([*weak, RandAugment(strong_ops)])
+
+    def draw(self, pixels: Pixels, seed: int, strong: bool) -> list[Pixels]:
+        """The weak view and, if asked for, a strong view that starts from a weak view of its own."""
+        cv2.setNumThreads(0)  # here, because it must reach every worker
+        generators = np.random.default_rng(seed), Random(seed)
+        views = []
+        for pipeline in [self._weak, self._strong][: 1 + strong]:
+            pipeline.set_random_state(*generators)
+            views.append(pipeline(image=pixels)["image"])
+        return views
+
+
+class WorkerViewer(Viewer):
+    """Decodes each image whenever it is drawn, so memory holds none."""
+
+    def __init__(self, catalog: Catalog, preprocessing: Preprocessing, pipelines: Views, team: Team) -> None:
+        super().__init__(catalog, preprocessing, team)
+        self.pipelines = pipelines
+
+    def views(self, streams: Streams, steps: range, device: torch.device, workers: int) -> Iterator[list[list[Tensor]]]:
+        return prefetch(partial(self._of_step, streams), steps, device, workers)
+
+    def _of_step(self, streams: Streams, step: int) -> list[list[Tensor]]:
+        return [self._of_stream(stream, step, strong) for stream, strong in streams]
+
+    def _of_stream(self, stream: Stream, step: int, strong: bool) -> list[Tensor]:
+        rows, drawn = stream.at(step), []
+        for position in self.team.share(len(rows)):
+            with naming_faults(self.catalog, rows[position]):
+                image = self.catalog.images.open(rows[position], at_least=2 * self.preprocessing.size)
+                pixels = self.preprocessing.pixels(image, self.pipelines.resize_first)
+                drawn.append(self.pipelines.draw(pixels, seed_for(stream.seed, "views", step, position), strong))
+        return [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]
+
+
+def custom_views(pipeline: list[Any], size: int, strong_ops: int | None) -> Views:
+    """A user's pipeline gets the whole image, and what it makes is resized to the model's square."""
+    try:
+        with warnings.catch_warnings(action="error", category=UserWarning):  # how it reports an unknown argument
+            weak = [*map(_named_transform, pipeline), A.Resize(size, size, area_for_downscale="image")]
+    except (ValueError, TypeError, UserWarning) as error:
+        raise InputError(f"data.augment: {' '.join(str(error).split()):.300}") from error
+    return Views(weak, strong_ops, resize_first=False)
+
+
+def _named_transform(entry: Any) -> Transform:
+    """From `Name` or `{Name: {argument: value}}`. Those such as OneOf hold others under `transforms`."""
+    if not isinstance(entry, str) and not (isinstance(entry, dict) and len(entry) == 1):
+        raise ValueError(
+            f"each entry is a name, or one name with its arguments, as in {{Rotate: {{limit: 20}}}}, not {entry}."
+        )
+    name, arguments = (entry, {}) if isinstance(entry, str) else next(iter(entry.items()))
+    known = {key: kind for key, kind in vars(A).items() if isinstance(kind, type) and issubclass(kind, Transform)}
+    if name in ("Normalize", "ToFloat", "ToTensorV2"):
+        raise ValueError(f"remove {name}. Lowland converts and normalizes the images itself.")
+    if name not in known:
+        raise ValueError(f"albumentations has no '{name}'. {suggest(str(name), known)}")
+    arguments = dict(arguments or {})
+    if "transforms" in arguments:
+        arguments["transforms"] = [_named_transform(inner) for inner in arguments["transforms"]]
+    return known[name](**arguments)

@@ -1,0 +1,1 @@
+"""Runs and updates a model, at any precision and on any number of processes."""

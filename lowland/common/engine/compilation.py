@@ -1,0 +1,65 @@
+"""`torch.compile`: whether a run repays it, and what happens when it fails."""
+
+from collections.abc import Callable
+from types import FunctionType
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from lowland.common.models.running import dry_run
+from lowland.common.utils.console import warn
+
+# Compiling takes time for each layer, and then saves time for each value that a layer writes.
+VALUES_A_LAYER_TO_REPAY = {"cpu": 1e9, "cuda": 1e11}
+THRIFTY_BUDGET = 0.7  # enough to keep what convolutions put out, but not what normalization makes of it
+
+
+def repays(model: nn.Module, image_shape: tuple[int, int, int], images: int, device: torch.device) -> bool:
+    """Whether a run over this many images gains more than compiling costs. It never depends on a clock."""
+    outputs = dry_run(model, image_shape)[1].values()
+    values = sum(output.numel() / 2 for output in outputs if isinstance(output, Tensor))
+    return images * values > len(outputs) * VALUES_A_LAYER_TO_REPAY[device.type]
+
+
+class Compiled(nn.Module):
+    """A model, compiled for as long as that works."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.failed = False
+        self._graphs = {thrifty: _fresh_graphs() for thrifty in (False, True)}
+
+    def run(self, tensors: dict[str, Tensor], images: Tensor, thrifty: bool) -> Tensor:
+        """As `functional_call`. All weights go in as plain tensors, so one graph serves clean and perturbed passes."""
+        weights = {name: w.view_as(w) for name, w in self.model.named_parameters() if name not in tensors}
+        renamed = {f"model.{name}": tensor for name, tensor in (weights | tensors).items()}
+        return functional_call(self, renamed, (images, thrifty))
+
+    def forward(self, images: Tensor, thrifty: bool) -> Tensor:
+        if not self.failed:
+            try:
+                with (
+                    torch._dynamo.config.patch(recompile_limit=32),
+                    torch._functorch.config.patch(
+                        force_non_lazy_backward_lowering=True,  # so that it fails here, and not in the backward pass
+                        activation_memory_budget=THRIFTY_BUDGET if thrifty else 1.0,
+                    ),
+                ):
+                    return self._graphs[thrifty](self.model, images)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.failed = True
+                warn(f"Compiling failed, so the run goes on without it. ({str(error).strip().splitlines()[0]:.200})")
+        return self.model(images)
+
+
+def _logits(model: nn.Module, images: Tensor) -> Tensor:
+    return model(images)
+
+
+def _fresh_graphs() -> Callable[[nn.Module, Tensor], Tensor]:
+    # A copy of the function, because torch keeps graphs by their code, and only so many for each.
+    function = FunctionType(_logits.__code__.replace(), globals())
+    # With torch's own random kernels, a pass has the same dropout masks in every graph.
+    return torch.compile(function, dynamic=False, options={"fallback_random": True})

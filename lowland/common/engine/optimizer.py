@@ -1,0 +1,128 @@
+"""The one place where a network's weights change."""
+
+import math
+from abc import abstractmethod
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor
+
+from lowland.common.engine.network import Network, norm
+from lowland.common.settings import Around, Decay, Settings
+from lowland.common.utils.stateful import Stateful
+
+BETA2 = 0.999
+
+
+class OptimizerSettings(Settings):
+    decays_kernels_only: ClassVar[bool] = True
+
+    name: Literal["sgd", "adam", "adamw"] = "sgd"
+    """`sgd` (with Nesterov momentum), `adam` or `adamw`."""
+    lr: Annotated[PositiveFloat, Around(3)] = 0.03
+    """The peak learning rate."""
+    weight_decay: Annotated[NonNegativeFloat, Around(3)] = 5e-4
+    """On kernels only: biases and normalization layers are left alone."""
+    momentum: Decay = 0.9
+    """SGD's momentum, or Adam's β1."""
+    schedule: Literal["constant", "cosine", "fixmatch"] = "fixmatch"
+    """`constant`, `cosine` (down to 0) or `fixmatch` (cos(7πk / 16K) at step k of K)."""
+    warmup: NonNegativeInt = 0
+    """Steps over which the rate rises linearly to its schedule."""
+    clip: PositiveFloat | None = None
+    """The largest gradient norm."""
+
+    def decay_of(self, weight: Tensor) -> float:
+        return 0.0 if self.decays_kernels_only and weight.ndim <= 1 else self.weight_decay
+
+    def rate(self, step: int, steps: int) -> float:
+        """The learning rate of step `step`, counted from 0, out of `steps`."""
+        angle = math.pi * step / steps
+        factor = {"constant": 1.0, "cosine": (1 + math.cos(angle)) / 2, "fixmatch": math.cos(7 * angle / 16)}
+        return self.lr * factor[self.schedule] * min(1, (step + 1) / (self.warmup + 1))
+
+
+class Stability(NamedTuple):
+    """Descent is stable while the top eigenvalue of the Hessian, over any `preconditioner`, is below 2 / `rate`."""
+
+    rate: float
+    """The learning rate of the plain descent that has the same edge as this one with its momentum."""
+    preconditioner: Tensor | None = None
+
+
+class Optimizer(Stateful):
+    """Descends a gradient, and skips the update on the device when the loss or a gradient is not finite."""
+
+    def __init__(self, network: Network, settings: OptimizerSettings, steps: int) -> None:
+        self.network = network
+        self.settings = settings
+        self.rate = partial(settings.rate, steps=steps)
+
+    def descend(self, gradient: Tensor, loss: Tensor, step: int) -> Tensor:
+        """Takes one step, and returns the gradient's norm before clipping."""
+        length = norm(gradient)
+        if self.settings.clip:
+            gradient *= (self.settings.clip / length).clamp(max=1)
+        self._update(gradient, self.rate(step), self.network.loss_scale.end_step(loss.detach()))
+        self.network.pool_statistics()
+        return length
+
+    def holders(self) -> dict[str, Any]:
+        return {"weights": self.network.model, "loss_scale": self.network.loss_scale}
+
+    @abstractmethod
+    def restart(self) -> None:
+        """Forgets the gradients so far."""
+
+    @abstractmethod
+    def stability(self, step: int) -> Stability: ...
+
+    @abstractmethod
+    def _update(self, gradient: Tensor, rate: float, skip: Tensor) -> None: ...
+
+
+class TorchOptimizer(Optimizer):
+    def __init__(self, network: Network, settings: OptimizerSettings, steps: int) -> None:
+        super().__init__(network, settings, steps)
+        self.restart()
+
+    def holders(self) -> dict[str, Any]:
+        return super().holders() | {"optimizer": self._torch}
+
+    def restart(self) -> None:
+        self._torch = _fused_optimizer(list(self.network.weights.values()), self.settings)
+
+    def stability(self, step: int) -> Stability:
+        beta = self.settings.momentum
+        if self.settings.name == "sgd":
+            return Stability(self.rate(step) * (1 + 2 * beta) / (1 + beta))
+        states = [self._torch.state[weight] for weight in self.network.weights.values()]
+        squares = self.network.flatten(state["exp_avg_sq"] for state in states) / (1 - BETA2 ** states[0]["step"])
+        return Stability(self.rate(step) * (1 - beta) / (1 + beta), squares.sqrt() + self._torch.defaults["eps"])
+
+    def _update(self, gradient: Tensor, rate: float, skip: Tensor) -> None:
+        for weight, piece in zip(self.network.weights.values(), self.network.unflatten(gradient), strict=True):
+            weight.grad = piece
+        for group in self._torch.param_groups:
+            group["lr"] = rate
+        # Fused optimizers read this flag on the device, which is how GradScaler talks to them.
+        self._torch.found_inf = skip.float()  # type: ignore[attr-defined]
+        self._torch.step()
+        self._torch.zero_grad()
+
+
+def _fused_optimizer(weights: list[torch.nn.Parameter], settings: OptimizerSettings) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [weight for weight in weights if settings.decay_of(weight) == decay], "weight_decay": decay}
+        for decay in sorted({settings.decay_of(weight) for weight in weights})
+    ]
+    if settings.name != "sgd":
+        adam = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
+        return adam(groups, settings.lr, betas=(settings.momentum, BETA2), fused=True)
+    sgd = torch.optim.SGD(groups, settings.lr, momentum=settings.momentum, nesterov=settings.momentum > 0, fused=True)
+    for weight in weights:
+        # Fused SGD would leave these uninitialized if its first step were skipped.
+        sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    return sgd

@@ -1,0 +1,1 @@
+"""A model's outputs on stored images, and their scores."""

@@ -1,0 +1,96 @@
+"""Scores models on rows of the catalog."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowland.common.data.catalog import Catalog
+from lowland.common.data.images import Images, Rows
+from lowland.common.data.prefetch import prefetch
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.models.running import evaluating
+from lowland.common.utils.distributed import ALONE, Team
+from lowland.common.utils.progress import progress
+
+
+def chunk_size(preprocessing: Preprocessing) -> int:
+    """How many images to score at once."""
+    return int(np.clip(2**18 // preprocessing.size**2, 32, 256))
+
+
+@dataclass(frozen=True)
+class PlainViews:
+    """Images with no augmentation, a chunk of rows at a time."""
+
+    images: Images
+    preprocessing: Preprocessing
+
+    def pixels(self, rows: Rows) -> Tensor:
+        return torch.from_numpy(np.stack([self.preprocessing.pixels(self.images.open(row)) for row in rows]))
+
+    def load(self, rows: Rows, device: torch.device, workers: int) -> Iterator[Tensor]:
+        size = chunk_size(self.preprocessing)
+        chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
+        # A worker is worth starting only for several chunks.
+        for pixels in prefetch(self.pixels, chunks, device, min(workers, len(chunks) // 4)):
+            yield self.preprocessing.inputs(pixels, device)
+
+
+def outputs(
+    function: Callable[[Tensor], Tensor], views: PlainViews, rows: Rows, device: torch.device, workers: int
+) -> Tensor:
+    """`function` of the images in `rows`, which must not be empty.
+
+    It runs in fp32 whatever the training precision, so that the saved model scores what the log says.
+    """
+    chunks = []
+    with torch.no_grad(), progress("evaluating", len(rows), "images") as bar:
+        for images in views.load(rows, device, workers):
+            chunks.append(function(images))
+            bar.advance(len(images))
+    return torch.cat(chunks).cpu()
+
+
+def confusions(
+    models: list[nn.Module],
+    catalog: Catalog,
+    preprocessing: Preprocessing,
+    sets: dict[str, Rows],
+    workers: int,
+    team: Team = ALONE,
+) -> list[dict[str, Tensor]]:
+    """For each model and set, the counts of [true class, predicted class]."""
+    if not sets:
+        return [{} for _ in models]
+    device = next(models[0].parameters()).device
+    own = {name: rows[team.share(len(rows))] for name, rows in sets.items()}
+    rows = np.concatenate(list(own.values()))
+
+    def guesses(images: Tensor) -> Tensor:
+        return torch.stack([model(images).argmax(1) for model in models], dim=1)
+
+    count, cells = len(catalog.classes), torch.empty(len(models), 0, dtype=torch.long)
+    if len(rows):
+        with evaluating(models):
+            guessed = outputs(guesses, PlainViews(catalog.images, preprocessing), rows, device, workers)
+        cells = torch.from_numpy(catalog.labels[rows]) * count + guessed.T
+    return [
+        {
+            name: team.add_up(piece.bincount(minlength=count**2)).view(count, count)
+            for name, piece in zip(own, of_model.split(list(map(len, own.values()))), strict=True)
+        }
+        for of_model in cells
+    ]
+
+
+def shared_outputs(model: nn.Module, views: PlainViews, rows: Rows, workers: int, team: Team) -> Tensor:
+    """The model's outputs for all of `rows`, on the CPU. Each process works out its share."""
+    device, share = next(model.parameters()).device, team.share(len(rows))
+    with evaluating([model]):
+        own = outputs(model, views, rows[share] if share else rows[:1], device, workers)
+    whole = own.new_zeros(len(rows), own.shape[1])
+    whole[share.start : share.stop] = own[: len(share)]
+    return team.add_up(whole)

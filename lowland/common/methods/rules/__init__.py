@@ -1,0 +1,1 @@
+"""Update rules: each picks where the gradient of the loss is taken."""

@@ -1,0 +1,25 @@
+"""Fisher SAM (Kim et al., arXiv 2206.04920)."""
+
+from typing import Annotated
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from lowland.common.context import Context
+from lowland.common.engine.network import unit
+from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.settings import Around
+
+
+class FisherSam(Rule):
+    """Like sam, but moves less along the weights whose gradient is large."""
+
+    gamma: Annotated[NonNegativeFloat, Around(3)] = 0.1
+    """How far uphill."""
+    eta: Annotated[NonNegativeFloat, Around(10)] = 1.0
+    """The weight η of the Fisher estimate in h = 1 / (1 + η g²). At 0 this is sam."""
+
+    def gradient(self, surface: Surface, context: Context) -> Tensor:
+        slope = surface.slope()
+        root_of_h = (1 + self.eta * slope.square()).rsqrt()
+        return surface.gradient(self.gamma * root_of_h * unit(root_of_h * slope))

@@ -1,0 +1,81 @@
+"""The improved variational online Newton method (Shen et al., arXiv 2402.17641)."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from lowland.common.context import Context, Counts, Memory
+from lowland.common.engine.network import Network
+from lowland.common.engine.optimizer import Optimizer, OptimizerSettings, Stability
+from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.settings import Around, Decay
+
+if TYPE_CHECKING:
+    from lowland.common.methods.method import Method
+    from lowland.common.run_settings import RunSettings
+
+
+class Ivon(Rule):
+    """Trains a Gaussian over the weights, whose precision is a running estimate of the Hessian's diagonal."""
+
+    hessian: Annotated[PositiveFloat, Around(3)] = 1.0
+    """What the estimate h starts at."""
+    sample_size: PositiveFloat | None = None
+    """The effective sample size λ. More means less noise. `null` is the number of labeled images."""
+    beta2: Decay = 0.99999
+    """The momentum of h. That of the gradient is `optimizer.momentum`."""
+
+    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
+        if settings.perturbation == "local":
+            return "ivon learns from one draw for the whole batch. Set perturbation=shared."
+        return None
+
+    def gradient(self, surface: Surface, context: Context) -> Tensor:
+        deviation = self.noise_variance(context.counts, context.memory).sqrt()
+        noise = surface.forward.noise(context.seed)
+        gradient = surface.gradient(deviation * noise)
+        context.memory["estimate"] = gradient * noise / deviation
+        return gradient
+
+    def optimizer(self, network: Network, settings: OptimizerSettings, steps: int, memory: Memory) -> Optimizer:
+        return Newton(network, settings, steps, self, memory)
+
+    def noise_variance(self, counts: Counts, memory: Memory) -> Tensor:
+        return 1 / ((self.sample_size or counts.labeled) * memory["h + d"])
+
+
+class Newton(Optimizer):
+    def __init__(self, network: Network, settings: OptimizerSettings, steps: int, rule: Ivon, memory: Memory) -> None:
+        super().__init__(network, settings, steps)
+        self.rule = rule
+        self.memory = memory
+        self.decay = network.flatten(torch.full_like(w, settings.decay_of(w)) for w in network.weights.values())
+        memory["h + d"] = rule.hessian + self.decay
+        self.restart()
+
+    def restart(self) -> None:
+        self.memory.update(momentum=torch.zeros_like(self.decay), mass=self.decay.new_zeros(()))
+
+    def stability(self, step: int) -> Stability:
+        beta = self.settings.momentum
+        return Stability(self.rate(step) * (1 - beta) / (1 + beta), self._preconditioner())
+
+    @torch.no_grad()
+    def _update(self, gradient: Tensor, rate: float, skip: Tensor) -> None:
+        memory, network, beta1 = self.memory, self.network, self.settings.momentum
+        change = (1 - self.rule.beta2) * (memory.pop("estimate") + self.decay - memory["h + d"])
+        moved = {
+            "h + d": memory["h + d"] + change + change.square() / (2 * memory["h + d"]),
+            "momentum": beta1 * memory["momentum"] + (1 - beta1) * gradient,
+            "mass": beta1 * memory["mass"] + (1 - beta1),
+        }
+        memory.update({name: torch.where(skip, memory[name], value) for name, value in moved.items()})
+        weights: list[Tensor] = list(network.weights.values())
+        pull = memory["momentum"] / memory["mass"] + self.decay * network.flatten(weights)
+        torch._foreach_sub_(weights, network.unflatten(torch.where(skip, 0, rate * pull / self._preconditioner())))
+
+    def _preconditioner(self) -> Tensor:
+        """Relative to its start, so that the learning rate means the same for every `hessian`."""
+        return self.memory["h + d"] / (self.rule.hessian + self.decay)

@@ -1,0 +1,44 @@
+"""SGD's stochastic differential equation, in discrete steps (Wang and Mao, arXiv 2211.10691)."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lowland.common.context import Context
+from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.objective import Erm
+from lowland.common.utils.randomness import seeded
+
+if TYPE_CHECKING:
+    from lowland.common.methods.method import Method
+    from lowland.common.run_settings import RunSettings
+
+
+class Sde(Rule):
+    """Descends on all labeled images, with Gaussian noise that has the covariance of SGD at `batch_size`."""
+
+    takes_all_labeled = True
+
+    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
+        if type(method.objective) is not Erm:
+            return "sde needs a loss for each image, which only erm has. Drop the objective, or choose another rule."
+        return None
+
+    def gradient(self, surface: Surface, context: Context) -> Tensor:
+        network, logits = surface.network, surface.forward.logits
+        sizes = [len(view) * network.spread.team.size for view in surface.forward.views]
+        with seeded(context.seed, network.device):
+            noise = torch.randn(len(logits), dtype=logits.dtype, device=network.device)
+        shares = torch.cat([weights(each, surface.batch_size) for each in noise.split(sizes)]) / len(sizes)
+        # The loss is a mean over rows, so scaling a row's gradient weighs its image.
+        scaled = logits.detach() + (len(logits) * shares)[:, None] * (logits - logits.detach())
+        return network.gradient(surface.loss(scaled))
+
+
+def weights(noise: Tensor, batch_size: int) -> Tensor:
+    """For one domain's images. They have the mean and covariance of the weights that a random batch gives them."""
+    count = len(noise)
+    spread = math.sqrt((count - batch_size) / (batch_size * count * (count - 1))) if count > batch_size else 0
+    return 1 / count + spread * (noise - noise.mean())

@@ -1,0 +1,31 @@
+"""Variational gradient descent (arXiv 2506.12903)."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from lowland.common.context import Context, Counts, Memory
+from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.settings import Around
+from lowland.common.utils.randomness import seed_for
+
+
+class Vgd(Rule):
+    """Steps along the gradient at weights with random noise."""
+
+    sigma: Annotated[NonNegativeFloat, Around(3)] = 0.003
+    """The scale σ of each weight's noise."""
+    draws: PositiveInt = 1
+    """How many gradients are averaged, each with its own noise."""
+    degrees: Annotated[float, Field(gt=2)] | None = None
+    """The degrees of freedom of Student-t noise. `null` is Gaussian."""
+
+    def gradient(self, surface: Surface, context: Context) -> Tensor:
+        noises = (surface.forward.noise(seed_for(context.seed, draw), self.degrees) for draw in range(self.draws))
+        gradients = (surface.gradient(self.sigma * noise) for noise in noises)
+        return sum(gradients, next(gradients)) / self.draws
+
+    def noise_variance(self, counts: Counts, memory: Memory) -> float:
+        tails = self.degrees / (self.degrees - 2) if self.degrees else 1
+        return tails * self.sigma**2 / self.draws

@@ -1,0 +1,50 @@
+"""Keeps a run's last two checkpoints, so that one is whole whatever happens to the other."""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowland.common.utils.console import warn
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.stored import FORMAT, replacing, without_format
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.last = folder / "checkpoint.pt"
+        self.previous = folder / "checkpoint.previous.pt"
+
+    def write(self, state: dict[str, Any]) -> None:
+        content = io.BytesIO()  # torch would report a full disk as a fault of its own
+        torch.save({"format": FORMAT} | state, content)
+        with replacing(self.last) as file:
+            file.write(content.getbuffer())
+            if self.last.exists():
+                self.last.replace(self.previous)
+
+    def read(self) -> dict[str, Any] | None:
+        """The newest state that is whole, or None for a run that has saved nothing yet."""
+        present = [path for path in (self.last, self.previous) if path.exists()]
+        for path in present:
+            if (state := _load(path)) is not None:
+                if path != present[0]:
+                    warn(f"{self.last} is damaged. Going on from the checkpoint before it.")
+                    self.last.replace(self.last.with_suffix(".damaged"))  # or the next save would keep it as the spare
+                return without_format(state, path)
+        if present:
+            raise InputError(
+                f"No checkpoint is whole: {' and '.join(map(str, present))}. Restore one from a copy, "
+                "or delete what is damaged to start the run again."
+            )
+        return None
+
+
+def _load(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not check them
+            return None if archive.testzip() else torch.load(path, "cpu", weights_only=True)
+    except Exception:  # damage can surface as almost any error
+        return None

@@ -1,0 +1,181 @@
+"""The files of a run."""
+
+import errno
+import fcntl
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+import safetensors.torch
+from torch import Tensor
+
+from lowland.common.data.catalog import Catalog
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.split import Split
+from lowland.common.runs.checkpoints import Checkpoints
+from lowland.common.utils.console import duration, warn
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.stored import FORMAT, PARTIAL, read_json, replacing, without_format, write_json
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `result.json` holds."""
+
+    method: str
+    accuracy: float | None
+    """Of the selected model on the test images, as a fraction. None where there are no test images."""
+    balanced_accuracy: float | None
+    """The mean of `class_accuracy`."""
+    class_accuracy: dict[str, float]
+    val_accuracy: float | None
+    selection: str
+    """The rule that selected the model."""
+    step: int
+    """The step that it selected."""
+    seconds: float
+    seconds_per_step: float
+    """The median, without warm-up and evaluation."""
+    versions: dict[str, str]
+    hardware: str
+    processes: int
+
+    def __str__(self) -> str:
+        scores = {"test": self.accuracy, "balanced": self.balanced_accuracy, "validation": self.val_accuracy}
+        words = [f"{role} accuracy {score:.2%}" for role, score in scores.items() if score is not None]
+        picked = f"at step {self.step:,} (selection: {self.selection})"
+        return f"{self.method}: {', '.join(words) or 'not scored'} {picked}, in {duration(self.seconds)}"
+
+
+class Measured(TypedDict):
+    """What `measures.json` holds under each measure's name."""
+
+    value: float
+    images: int
+    """The most that it took of each domain."""
+    probes: int
+
+
+def folders_below(root: Path) -> list[Path]:
+    """It and every folder in it, through links too, each once."""
+    found: dict[Path, Path] = {}
+    for folder, subfolders, _ in os.walk(root, followlinks=True):
+        subfolders.sort()
+        if found.setdefault(Path(folder).resolve(), Path(folder)) != Path(folder):
+            subfolders.clear()
+    return list(found.values())
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.split = path / "split.json"
+        self.metrics = path / "metrics.jsonl"
+        self.model = path / "model.safetensors"
+        self.result = path / "result.json"
+        self.measures = path / "measures.json"
+        self.checkpoints = Checkpoints(path)
+        self.plan = path / "plan.json"
+        self.log = path / "train.log"
+
+    def require_free(self) -> None:
+        """Refuses a folder that is not a run and holds somebody's files."""
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file. Choose a folder with --out.")
+        if self.config.exists() or self.plan.exists() or not self.path.exists():
+            return
+        if any(path.suffix != PARTIAL and not path.name.startswith(".") for path in self.path.iterdir()):
+            raise InputError(f"{self.path} is not empty, and holds no run. Choose another folder with --out.")
+
+    def create(self, flag: str = "--out") -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another with {flag}.") from error
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other writers out. A run that never starts leaves no folder."""
+        new = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        self.create()
+        # The system frees a POSIX lock when its process dies, and loader workers do not inherit it.
+        with (lock := self.path / ".lock").open("w") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise InputError(
+                        f"Another process is training in {self.path}. Wait for it, or choose another --out."
+                    ) from None
+                warn(f"{self.path} cannot be locked ({error.strerror}), so do not start this run twice at once.")
+            try:
+                yield
+            finally:
+                if not self.config.exists():
+                    with suppress(OSError):
+                        lock.unlink()
+                        for path in new:
+                            path.rmdir()
+
+    def write_config(self, text: str) -> None:
+        with replacing(self.config) as file:
+            file.write(text.encode())
+
+    def write_split(self, split: Split, description: dict[str, Any]) -> None:
+        write_json(self.split, description | {role: rows.tolist() for role, rows in vars(split).items()})
+
+    def read_split(self) -> dict[str, Any] | None:
+        return read_json(self.split) if self.split.exists() else None
+
+    def split_of(self, stored: dict[str, Any] | None, catalog: Catalog) -> Split | None:
+        """The split that `read_split` found, which must be of this very data."""
+        if stored is None:
+            return None
+        if stored["fingerprint"] != catalog.fingerprint:
+            raise InputError(
+                f"The data is not what the run in {self.path} started on: its fingerprint was {stored['fingerprint']} "
+                f"and is {catalog.fingerprint}. Name the original data, or start a new run with --out."
+            )
+        return Split(**{role: np.array(stored[role], np.int64) for role in Split.roles()})
+
+    def finish(self, weights: dict[str, Tensor], preprocessing: Preprocessing, result: Result) -> None:
+        # One key, because several come out in any order. Hugging Face tools claim the key `format` for themselves.
+        metadata = {"lowland": json.dumps({"format": FORMAT} | asdict(preprocessing))}
+        with replacing(self.model) as file:
+            file.write(safetensors.torch.save(weights, metadata))
+        self.checkpoints.previous.unlink(missing_ok=True)
+        write_json(self.result, asdict(result))
+
+    def require_model(self) -> None:
+        if not self.config.is_file():
+            raise InputError(f"{self.path} holds no run. Name the folder that has the run's config.yaml.")
+        if not self.model.is_file():
+            raise InputError(
+                f"{self.path} has no {self.model.name} yet. Finish it: lowland train {self.config} --out {self.path}"
+            )
+
+    def read_model(self) -> tuple[dict[str, Tensor], Preprocessing]:
+        try:
+            with safetensors.safe_open(self.model, "pt") as file:
+                stored = without_format(json.loads((file.metadata() or {}).get("lowland", "{}")), self.model)
+            weights = safetensors.torch.load_file(self.model)
+        except safetensors.SafetensorError as error:
+            raise InputError(f"{self.model} is damaged ({error}). Restore it from a copy.") from error
+        return weights, Preprocessing(stored["size"], tuple(stored["mean"]), tuple(stored["std"]))
+
+    def read_result(self) -> Result:
+        return Result(**read_json(self.result))
+
+    def read_measures(self) -> dict[str, Measured]:
+        return read_json(self.measures) if self.measures.exists() else {}
+
+    def add_measures(self, measures: dict[str, Measured]) -> None:
+        write_json(self.measures, self.read_measures() | measures)

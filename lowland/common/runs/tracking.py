@@ -1,0 +1,81 @@
+"""Writes the same numbers to `metrics.jsonl` and to TensorBoard."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
+
+from lowland.common.data.images import Pixels
+from lowland.common.runs.run_folder import RunFolder
+from lowland.common.utils.meter import Metrics
+from lowland.common.utils.stored import FORMAT
+
+
+class Tracker:
+    """It writes at once. SummaryWriter does so from a thread, which meets a full disk with a traceback of its own."""
+
+    def __init__(self, folder: RunFolder, sizes: dict[str, int]) -> None:
+        """Cuts the logs back to `sizes`, those of the last checkpoint, so that no step is logged twice."""
+        self.folder = folder
+        for path in self._logs():
+            if path.name not in sizes:
+                path.unlink()
+            elif path.stat().st_size > sizes[path.name]:
+                os.truncate(path, sizes[path.name])
+        # A new file each time, because an open TensorBoard does not read one again that was cut back.
+        self._events = folder.path / f"events.out.tfevents.{time.time():.6f}"
+        self._write([Event(wall_time=time.time(), file_version="brain.Event:2")])
+
+    def numbers(self, step: int, metrics: Metrics) -> None:
+        with self.folder.metrics.open("a") as file:
+            file.write(json.dumps({"format": FORMAT, "step": step} | metrics) + "\n")
+        self._show(step, [_summary(name, value) for name, value in metrics.items()])
+
+    def recipe(self, keys: dict[str, Any]) -> None:
+        """Fills the HParams tab."""
+        values = {key: value if isinstance(value, int | float) else str(value) for key, value in keys.items()}
+        self._show(0, [hparams_pb(values, trial_id=str(self.folder.path))])
+
+    def picture(self, name: str, pixels: Pixels, step: int) -> None:
+        self._show(step, [summary.image(name, pixels, dataformats="HWC")])
+
+    def sizes(self) -> dict[str, int]:
+        """How long the logs are, once they are safely on the disk."""
+        for path in self._logs():
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        return {path.name: path.stat().st_size for path in self._logs()}
+
+    def _logs(self) -> list[Path]:
+        return [*self.folder.path.glob(self.folder.metrics.name), *self.folder.path.glob("events.out.tfevents.*")]
+
+    def _show(self, step: int, summaries: list[Any]) -> None:
+        self._write([Event(wall_time=time.time(), step=step, summary=one) for one in summaries])
+
+    def _write(self, events: list[Event]) -> None:
+        with self._events.open("ab") as file:
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
+
+
+def _summary(name: str, value: float | list[float]) -> Any:
+    """A list is each class's share."""
+    if not isinstance(value, list):
+        return summary.scalar(name, value)
+    classes = np.arange(len(value))
+    return summary.histogram_raw(
+        name, -0.5, len(value) - 0.5, 1, value @ classes, value @ classes**2, classes + 0.5, value
+    )
+
+
+def read_metrics(path: Path) -> list[Metrics]:
+    """The whole lines of a log, which may still be growing."""
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]

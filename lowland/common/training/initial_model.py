@@ -1,0 +1,57 @@
+"""A model as it is before the first step."""
+
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.models.backbones import build_model
+from lowland.common.models.heads import find_head
+from lowland.common.models.settings import ModelSettings
+from lowland.common.runs.run_folder import RunFolder
+from lowland.common.training.trainer import Trainer
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.randomness import seed_for, seeded
+
+
+def initial_model(
+    trainer: Trainer, wanted: ModelSettings, purpose: str = "model", channels: int | None = None
+) -> tuple[nn.Module, Preprocessing]:
+    settings, catalog = trainer.settings, trainer.catalog
+    with seeded(seed_for(settings.seed, purpose)):
+        model, wants = build_model(wanted, len(catalog.classes), channels or catalog.channels, settings.data.image_size)
+    if wanted.start_from:
+        run = RunFolder(Path(wanted.start_from))
+        try:
+            run.require_model()
+            _require_unseen(run, trainer)
+            _take_encoder(model, find_head(model, wants.shape, "it"), run)
+        except InputError as error:
+            raise InputError(f"model.start_from: {error}") from error
+    return model, wants
+
+
+def _require_unseen(run: RunFolder, trainer: Trainer) -> None:
+    stored, split = run.read_split(), trainer.split
+    if stored and stored["fingerprint"] == trainer.catalog.fingerprint:
+        held_out = np.concatenate([split.val, split.test, split.oracle])
+        if count := np.isin(held_out, stored["unlabeled"]).sum():
+            raise InputError(
+                f"{run.path} trained on {count:,} of this run's validation and test images. "
+                "Give both the same data.split_seed, data.val, data.test and held-out domain."
+            )
+
+
+def _take_encoder(model: nn.Module, head: str, run: RunFolder) -> None:
+    stored, own = (
+        {name: tensor for name, tensor in state.items() if not name.startswith(f"{head}.")}
+        for state in (run.read_model()[0], model.state_dict())
+    )
+    for name in own | stored:
+        if name not in own or name not in stored or own[name].shape != stored[name].shape:
+            raise InputError(
+                f"the model of {run.path} differs from this one at '{name}'. "
+                "Give both the same model.name, and images with as many channels."
+            )
+    model.load_state_dict(stored, strict=False)

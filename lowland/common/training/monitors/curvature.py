@@ -1,0 +1,69 @@
+"""Tracks the curvature of a run as it trains, without changing it."""
+
+import math
+from copy import deepcopy
+
+import torch
+from torch import nn
+
+from lowland.common.curvature.formulas import information_bound, stability_threshold, step_information
+from lowland.common.curvature.landscape import Landscape, sample
+from lowland.common.curvature.limits import Unmeasurable, measuring
+from lowland.common.curvature.noise import gradient_variance
+from lowland.common.curvature.operators import Curvature
+from lowland.common.data.images import Rows
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.training.step import Step
+from lowland.common.training.trainer import Trainer
+from lowland.common.utils.console import warn
+from lowland.common.utils.meter import Metrics
+
+IMAGES = 128
+
+
+class CurvatureWatch:
+    def __init__(self, trainer: Trainer, step: Step, preprocessing: Preprocessing) -> None:
+        self.trainer = trainer
+        self.step = step
+        self.preprocessing = preprocessing
+        self._warned: set[str] = set()
+        self.information = 0.0
+        """The sum in the trajectory bound. Each measurement stands for the steps since the one before."""
+
+    def measure(self, done: int) -> Metrics:
+        metrics: Metrics = {}
+        trained = self._landscape(deepcopy(self.step.network.model).eval(), self.trainer.split.labeled)
+        for part in (self._edge, self._bound):
+            try:
+                with measuring():
+                    metrics |= part(trained, done)
+            except Unmeasurable as error:
+                if str(error) not in self._warned:
+                    self._warned.add(str(error))
+                    warn(f"track_curvature left a measure out: {error}.")
+        return metrics
+
+    def _edge(self, trained: Landscape, done: int) -> Metrics:
+        rate, preconditioner = self.step.optimizer.stability(done - 1)
+        scale = torch.ones_like(trained.gradient) if preconditioner is None else preconditioner.rsqrt()
+        (top,), (direction,) = Curvature(trained, "hessian", scale).top()
+        rule = self.trainer.method.rule
+        of_weights = rule.noise_variance(self.step.counts, self.step.memories["rule"]) if rule else 0
+        variance = float(((direction / scale).square() * of_weights).sum())  # along it, in the scaled coordinates
+        threshold = stability_threshold(rate, float(direction @ (scale * trained.gradient)), variance)
+        return {"curvature/top_eigenvalue": top.item(), "curvature/threshold": threshold}
+
+    def _bound(self, trained: Landscape, done: int) -> Metrics:
+        settings, split = self.step.settings, self.trainer.split
+        if not len(held_out := split.val if len(split.val) else split.test):
+            raise Unmeasurable("the trajectory bound needs held-out images")
+        variances = [gradient_variance(each) for each in (self._landscape(trained.model, held_out), trained)]
+        batch_size = settings.batch_size * len(self.trainer.groups(split.labeled))
+        if math.isinf(each_step := step_information(variances[0], variances[1], len(split.labeled), batch_size)):
+            raise Unmeasurable("the trajectory bound needs batches smaller than the labeled set")
+        self.information += each_step * ((done - 1) % settings.evaluate_every + 1)
+        return {"curvature/trajectory_bound": information_bound(self.information, len(split.labeled))}
+
+    def _landscape(self, model: nn.Module, rows: Rows) -> Landscape:
+        catalog = self.trainer.catalog
+        return Landscape.of(model, catalog, self.preprocessing, sample(rows, IMAGES, catalog))

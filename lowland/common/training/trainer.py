@@ -1,0 +1,147 @@
+"""What a task decides for itself: its split, its batches and how its model is selected."""
+
+from abc import ABC, abstractmethod
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from lowland.common.data.batches import Batches
+from lowland.common.data.catalog import Catalog
+from lowland.common.data.images import Rows
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.samplers import Stream, WholeSet, evened_out
+from lowland.common.data.split import Split, without_held_out_copies
+from lowland.common.data.views.loader import Viewer
+from lowland.common.methods.method import Method
+from lowland.common.objective import SelfSupervised
+from lowland.common.run_settings import RunSettings
+from lowland.common.utils.console import warn
+from lowland.common.utils.distributed import ALONE, Team
+from lowland.common.utils.errors import InputError, needs_extra
+from lowland.common.utils.randomness import seed_for
+
+if TYPE_CHECKING:
+    from lowland.common.data.views.augment import Views
+
+MOST_IN_A_STEP = 10_000
+FEW_TEST_IMAGES = 100
+
+
+class Trainer(ABC):
+    Settings: ClassVar[type[RunSettings]]
+    selection: ClassVar[str]
+    """The name of its rule that picks the step with the best validation accuracy."""
+
+    def __init__(self, settings: RunSettings, method: Method, catalog: Catalog, split: Split | None = None) -> None:
+        """A resumed run passes the `split` that it stored."""
+        self.settings = settings
+        self.method = method
+        self.catalog = catalog
+        self.split = split or without_held_out_copies(catalog, self.draw_split())
+
+    @property
+    def dataset(self) -> str:
+        """The name that reports use."""
+        return self.catalog.name
+
+    @property
+    def fits_head(self) -> bool:
+        """A self-supervised model trains without its head."""
+        return self.settings.model.fit_head and not isinstance(self.method.objective, SelfSupervised)
+
+    @abstractmethod
+    def draw_split(self) -> Split:
+        """Raises InputError where the data does not allow what the settings ask."""
+
+    @abstractmethod
+    def usual_views(self, channels: int) -> "Views":
+        """The augmentation of the task's protocol."""
+
+    @abstractmethod
+    def groups(self, rows: Rows) -> dict[str, Rows]:
+        """The rows in the groups that are batched and scored apart, by name."""
+
+    def pipelines(self, channels: int) -> "Views":
+        from lowland.common.data.views.augment import Views, contrastive, custom_views  # it takes seconds to import
+
+        data, two_alike = self.settings.data, isinstance(self.method.objective, SelfSupervised)
+        if data.augment is not None:
+            return custom_views(data.augment, data.image_size, None if two_alike else data.strong_ops)
+        if two_alike:
+            return Views(contrastive(data.image_size, data.flip, channels), strong_ops=None, resize_first=False)
+        return self.usual_views(channels)
+
+    def viewer(self, preprocessing: Preprocessing, team: Team) -> Viewer:
+        from lowland.common.data.views.augment import WorkerViewer
+
+        return WorkerViewer(self.catalog, preprocessing, self.pipelines(preprocessing.channels), team)
+
+    def batches(self, preprocessing: Preprocessing, team: Team = ALONE) -> Batches:
+        settings, split = self.settings, self.split
+        self.require_workable(team.size)
+        strong = self.method.objective.needs_strong_views
+        has_unlabeled = len(split.unlabeled) > len(split.labeled)
+        if strong and not has_unlabeled and not isinstance(self.method.objective, SelfSupervised):
+            warn("Every training image has its label. Hide some with data.labels, or add data.unlabeled.")
+        labeled = self._streams("labeled", split.labeled, settings.batch_size)
+        if self.method.rule and self.method.rule.takes_all_labeled:
+            labeled = [WholeSet(stream.rows, stream.seed) for stream in labeled]
+        unlabeled = []
+        if strong or (has_unlabeled and self.method.uses_unlabeled):
+            unlabeled = self._streams("unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio)
+        batches = Batches(self.viewer(preprocessing, team), labeled, unlabeled, strong)
+        if settings.data.augment is not None:
+            batches[0]  # a pipeline that cannot work says so before anything is written
+        return batches
+
+    def require_workable(self, processes: int) -> None:
+        """Refuses what this split, or this installation, cannot serve."""
+        if self.settings.track_curvature and find_spec("curvlinops") is None:
+            raise InputError(needs_extra("track_curvature", "measure"))
+        if self.method.averaging and not len(self.split.val):
+            raise InputError("swad finds its window by the validation loss. Set data.val.")
+        if self.method.rule and self.method.rule.takes_all_labeled:
+            sizes = [len(stream.rows) for stream in self._streams("labeled", self.split.labeled, 1)]
+            whole = f"method={self.settings.method} takes all labeled images in every step"
+            if sum(sizes) > MOST_IN_A_STEP:
+                raise InputError(
+                    f"{whole}, and there are {sum(sizes):,}. Keep at most {MOST_IN_A_STEP:,} with data.labels."
+                )
+            if uneven := [size for size in sizes if size % processes]:
+                raise InputError(
+                    f"{whole}, but {uneven[0]} do not divide among {processes} processes. Set data.labels."
+                )
+
+    def warn_of_doubts(self) -> None:
+        """Of what can run, but is seldom meant."""
+        settings, model = self.settings, self.settings.model
+        if settings.optimizer.warmup >= settings.steps:
+            warn(f"optimizer.warmup={settings.optimizer.warmup} outlasts the run, so the rate never reaches its peak.")
+        if model.freeze_share and not (model.pretrained or model.start_from or model.is_user_code):
+            warn("The layers that model.freeze_share freezes are untrained. Set it to 0, or use a pretrained model.")
+        if 0 < (count := len(self.split.test)) < FEW_TEST_IMAGES:
+            warn(f"With {count} test images, the accuracy may be off by {100 / count**0.5:.0f} points.")
+
+    def describe_data(self) -> dict[str, Any]:
+        catalog = self.catalog
+        return {
+            "dataset": self.dataset,
+            "fingerprint": catalog.fingerprint,
+            "classes": catalog.classes,
+            "domains": catalog.domain_names,
+            "skipped": catalog.unreadable(),
+        }
+
+    def scored_sets(self) -> dict[str, Rows]:
+        """The rows to evaluate on, named as in the log: by role, with a group's name after a slash."""
+        return {
+            f"{role}/{name}" if name else role: rows
+            for role in ("val", "test", "oracle")
+            for name, rows in self.groups(getattr(self.split, role)).items()
+            if len(rows)
+        }
+
+    def _streams(self, role: str, rows: Rows, size: int) -> list[Stream]:
+        groups = self.groups(rows).items()
+        if role == "labeled" and self.settings.data.balanced:
+            groups = {name: evened_out(members, self.catalog.labels) for name, members in groups}.items()
+        return [Stream(members, size, seed_for(self.settings.seed, role, name)) for name, members in groups]

@@ -1,0 +1,142 @@
+"""The processes that train one run together.
+
+Each runs the model on its share of the images. The logits are then gathered, so every process computes the same loss
+of the whole batch, and no objective or rule needs to know that there are others.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lowland.common.utils.console import stderr
+from lowland.common.utils.errors import InputError, LostProcess
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    hosts: Any = None
+    """A group for small values on the CPU, so that sharing them never waits for the device."""
+    patient: Any = None
+    """A group for waiting while one process downloads."""
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def launched(self) -> bool:
+        return self.hosts is not None
+
+    def share(self, count: int) -> range:
+        """This process's positions among `count`."""
+        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """Replaces `tensor` with its sum over the processes."""
+        if self.launched:
+            with _watching_peers():
+                dist.all_reduce(tensor, group=self.hosts if tensor.is_cpu else None)
+        return tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every process's tensor, stacked. A gradient flows to this process's own, so gradients must be added up."""
+        everyones = [torch.empty_like(tensor) for _ in range(self.size)]
+        if self.launched:
+            with _watching_peers():
+                dist.all_gather(everyones, tensor.detach().contiguous())
+        everyones[self.rank] = tensor
+        return torch.stack(everyones)
+
+    def anyone(self, flag: bool) -> bool:
+        return bool(self.add_up(torch.tensor(int(flag)))) if self.launched else flag
+
+    def exchange(self, work: Callable[[], T], takes_part: bool = True) -> list[T]:
+        """The results of the processes that take part, which should be small. Bad input in one is raised in all."""
+        outcomes: list[Any] = [_attempt(work, takes_part)] * self.size
+        if self.launched:
+            with _watching_peers():
+                dist.all_gather_object(outcomes, outcomes[0], self.patient)
+        return _results(outcomes)
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Only the leader touches the run's folder, so nodes need no common disk."""
+        outcomes = [_attempt(work, self.leads)]
+        if self.launched:
+            with _watching_peers():
+                dist.broadcast_object_list(outcomes, 0, self.patient)
+        return _results(outcomes)[0]
+
+    def node_leaders_first(self, work: Callable[[], T]) -> T:
+        """What one process of a node has downloaded, the others find in its cache."""
+        results: list[T] = []
+        for turn in (self.local_rank == 0, self.local_rank > 0):
+            self.exchange(lambda: results.append(work()), turn)
+        return results[0]
+
+
+ALONE = Team()
+
+
+@contextmanager
+def joined_team() -> Iterator[Team]:
+    """The team that torch's launcher started this process in, if it did."""
+    if "LOCAL_RANK" not in os.environ:
+        yield ALONE
+        return
+    local_rank, on_gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.is_available()
+    require_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
+    if on_gpus:
+        torch.cuda.set_device(local_rank)
+    if not dist.is_initialized():  # a script may call `train` several times
+        dist.init_process_group("nccl" if on_gpus else "gloo", device_id=local_rank if on_gpus else None)
+    groups = dist.new_group(backend="gloo"), dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    team = Team(dist.get_rank(), dist.get_world_size(), local_rank, *groups)
+    was_quiet, stderr.quiet = stderr.quiet, not team.leads
+    try:
+        yield team
+    finally:
+        stderr.quiet = was_quiet
+
+
+def require_gpus(processes: int) -> None:
+    if 0 < (gpus := torch.cuda.device_count()) < processes:
+        raise InputError(f"{processes} processes need a GPU each, but this machine shows {gpus}. Start at most {gpus}.")
+
+
+def _attempt(work: Callable[[], T], takes_part: bool) -> list[T] | InputError:
+    try:
+        return [work()] if takes_part else []
+    except InputError as error:
+        return error
+
+
+def _results(outcomes: list[list[T] | InputError]) -> list[T]:
+    results = []
+    for outcome in outcomes:
+        if isinstance(outcome, InputError):
+            raise outcome
+        results += outcome
+    return results
+
+
+@contextmanager
+def _watching_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LostProcess(
+            "Another process of this run has died or stopped answering. The same command goes on from the last "
+            f"checkpoint. ({str(error).splitlines()[0]:.200})"
+        ) from error

@@ -1,0 +1,49 @@
+import shutil
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import lowland
+from lowland.common.engine import compilation
+from lowland.common.training.build import assemble
+from tests.helpers import CPU, make_step, make_trainer, same_bits, snapshot, tiny, weights_of
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_two_graphs_serve_all_five_passes_and_give_the_plain_gradient_masks_and_statistics():
+    def outcome(compiled):
+        step, (batch,) = make_step(*tiny("ssl", "fixmatch+sam+iam", f"compile={compiled}"))
+        return step.gradient(batch, 0)[0], snapshot(step.network.model)
+
+    torch.testing.assert_close(outcome(True), outcome(False), atol=1e-5, rtol=1e-4)
+    assert counters["stats"]["unique_graphs"] == counters["aot_autograd"]["ok"] == 2
+
+
+def test_a_run_goes_on_with_one_warning_when_compiling_fails(cli, tmp_path, monkeypatch):
+    def broken(*arguments, **options):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", broken)
+    printed = cli("train", *tiny("ssl", "fixmatch+iam", "compile=true"), "--out", tmp_path / "tried")
+    assert printed.err.count("Compiling failed") == 1
+    lowland.train(*tiny("ssl", "fixmatch+iam"), out=tmp_path / "plain")
+    assert same_bits(weights_of(tmp_path / "tried"), weights_of(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(10, False), (2**20, True)])
+def test_auto_compiles_only_a_long_run(steps, expected):
+    step, _ = assemble(make_trainer("ssl/cifar10", "data.source=digits", f"steps={steps}"), CPU)
+    assert step.settings.compile is expected
+
+
+def test_a_run_repays_by_the_mean_size_of_its_layers_outputs(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 1), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(16, 4))
+    monkeypatch.setattr(compilation, "VALUES_A_LAYER_TO_REPAY", {"cpu": 1000})
+    assert [compilation.repays(model, (1, 2, 2), images, CPU) for images in (100, 101)] == [False, True]

@@ -1,0 +1,94 @@
+import math
+from copy import deepcopy
+
+import pytest
+import torch
+
+from lowland.common.engine.loss_scale import GROWTH_INTERVAL, LossScale
+from lowland.common.engine.network import Network
+from lowland.common.engine.optimizer import OptimizerSettings, TorchOptimizer
+from lowland.domaingen.settings import DomainOptimizer
+from tests.helpers import plain_net, same_bits, snapshot
+
+REFERENCES = {
+    "sgd": lambda groups: torch.optim.SGD(groups, 0.03, momentum=0.9, nesterov=True),
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+}
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize(("kind", "bias_decay"), [(OptimizerSettings, 0.0), (DomainOptimizer, 0.1)])
+def test_it_follows_torchs_plain_optimizers(name, kind, bias_decay):
+    torch.manual_seed(0)
+    model, images = plain_net(3, 3).double().to(memory_format=torch.channels_last), torch.randn(5, 3, 8, 8).double()
+    copy = deepcopy(model)
+    ours = TorchOptimizer(
+        Network(model), kind(name=name, lr=0.03, weight_decay=0.1, schedule="fixmatch", clip=0.5), steps=4
+    )
+    theirs = REFERENCES[name](
+        [{"params": w, "weight_decay": 0.1 if w.ndim > 1 else bias_decay} for w in copy.parameters()]
+    )
+    for step in range(4):
+        loss = model(images).square().sum()
+        length = ours.descend(ours.network.gradient(loss), loss, step)
+        copy.zero_grad()
+        copy(images).square().sum().backward()
+        assert length.item() == pytest.approx(torch.nn.utils.clip_grad_norm_(copy.parameters(), 0.5).item(), rel=1e-4)
+        for group in theirs.param_groups:
+            group["lr"] = 0.03 * math.cos(7 * math.pi * step / (16 * 4))
+        theirs.step()
+    torch.testing.assert_close(model.state_dict(), copy.state_dict(), atol=1e-6, rtol=1e-5)
+
+
+def test_schedules():
+    cosine = OptimizerSettings(lr=2.0, schedule="cosine")
+    assert [cosine.rate(step, 100) for step in (0, 50, 100)] == pytest.approx([2, 1, 0])
+    warm = OptimizerSettings(lr=2.0, schedule="constant", warmup=3)
+    assert [warm.rate(step, 100) for step in range(5)] == [0.5, 1, 1.5, 2, 2]
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize(
+    "spoil", [lambda loss: loss + math.inf, lambda loss: (loss * 0).sqrt()], ids=["loss", "gradient"]
+)
+def test_a_step_that_is_not_finite_is_skipped_and_flagged(name, spoil):
+    network = Network(plain_net(3, 1))
+    before = snapshot(network.model)
+    loss = spoil(network.model(torch.ones(1, 1, 8, 8)).sum())
+    TorchOptimizer(network, OptimizerSettings(name=name), steps=1).descend(network.gradient(loss), loss, 0)
+    assert same_bits(before, snapshot(network.model))
+    assert network.loss_scale.diverged
+
+
+@pytest.mark.parametrize(("dynamic", "expected"), [(True, 2.0**17), (False, 1.0)])
+def test_only_fp16s_scale_grows_after_calm_steps(dynamic, expected):
+    scale = LossScale(dynamic)
+    for _ in range(GROWTH_INTERVAL):
+        assert not scale.end_step(torch.tensor(1.0))
+    assert scale.scale == expected
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.5, 0.9])
+def test_sgd_on_a_parabola_turns_unstable_at_its_stated_edge(momentum):
+    def ends_at(share_of_edge):
+        network = Network(torch.nn.Linear(1, 1, bias=False).double())
+        settings = OptimizerSettings(lr=0.1, momentum=momentum, weight_decay=0.0, schedule="constant")
+        optimizer, weight = TorchOptimizer(network, settings, 1), torch.nn.init.ones_(network.model.weight)
+        curvature = share_of_edge * 2 / optimizer.stability(0).rate
+        for _ in range(300):
+            optimizer.descend(curvature * weight.detach().flatten(), torch.zeros(()), 0)
+        return abs(weight.item())
+
+    assert ends_at(0.98) < 0.1 < 10 < ends_at(1.02)
+
+
+def test_adams_preconditioner_is_what_it_divides_by():
+    network = Network(plain_net(3, 1).double())
+    optimizer = TorchOptimizer(network, DomainOptimizer(lr=0.1, momentum=0.0), 1)
+    for gradient in torch.randn(3, network.size).double():
+        before = network.flatten(network.weights.values())
+        optimizer.descend(gradient, torch.zeros(()), 0)
+    rate, preconditioner = optimizer.stability(0)
+    moved = before - network.flatten(network.weights.values())
+    torch.testing.assert_close(moved, rate * gradient / preconditioner, atol=0, rtol=1e-4)

@@ -1,0 +1,84 @@
+"""The cheaper forms of IAM, against the same penalty written out plainly."""
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy, kl_div
+from torch.nn.utils import parameters_to_vector
+
+import lowland
+from lowland.common.engine.passes import Pass
+from lowland.common.methods.iam import Iam
+from lowland.common.methods.inconsistency import Probe
+from tests.helpers import PLAIN, flat_gradient, make_step, moved, tiny
+
+
+def both_sides(model, images, offset):
+    """The KL's gradients through its clean and its perturbed side."""
+    other = moved(model, offset)
+    kl = kl_div(other(images).log_softmax(1), model(images).log_softmax(1), log_target=True, reduction="batchmean")
+    return parameters_to_vector(torch.autograd.grad(kl, [*model.parameters(), *other.parameters()])).view(2, -1)
+
+
+def test_a_carried_offset_is_used_with_either_sign_and_then_moves_a_tenth_of_the_way(monkeypatch):
+    step, batches = make_step(*tiny("ssl", "iam", PLAIN, "iam.carry=true", "iam.beta=30"), count=9)
+    model, memory, offsets, at = step.network.model, step.memories["regularizer"], [], Pass.at
+    step.gradient(batches[0], 0)
+    monkeypatch.setattr(Pass, "at", lambda self, offset: offsets.append(offset) or at(self, offset))
+    signs = set()
+    for index, batch in enumerate(batches[1:], 1):
+        before = memory["direction"]
+        offsets.clear()
+        found = step.gradient(batch, index)[0]
+        (offset,) = (offset for offset in offsets if offset is not None)
+        signs.add(sign := round(float(offset @ before) / 0.1))
+        torch.testing.assert_close(offset, sign * 0.1 * before)
+
+        sides = both_sides(model, torch.cat(batch.labeled + batch.weak), offset)
+        plain = flat_gradient(cross_entropy(model(batch.labeled[0]), batch.labels), model)
+        torch.testing.assert_close(found, plain + 30 * sides.sum(0), atol=1e-5, rtol=1e-4)
+        mixed = 0.9 * before + 0.1 * sign * sides[1] / sides[1].norm()
+        torch.testing.assert_close(memory["direction"], mixed / mixed.norm())
+    assert signs == {-1, 1}
+
+
+def test_on_fixed_weights_a_carried_offset_finds_the_worst_one():
+    step, (batch,) = make_step(*tiny("ssl", "iam", PLAIN, "iam.carry=true", "iam.rho=0.03"))
+    for index in range(200):
+        step.meter.read()
+        step.gradient(batch, index)
+    torch.manual_seed(0)
+    worst = lowland.local_inconsistency(step.network.model, torch.cat(batch.labeled + batch.weak), 0.03, steps=50)
+    assert step.meter.read()["inconsistency/S"] == pytest.approx(worst.item(), rel=0.05)
+
+
+def test_a_subsample_is_the_penalty_of_every_nth_image(monkeypatch):
+    step, (batch,) = make_step(*tiny("ssl", "iam", PLAIN, "iam.subsample=2", "iam.beta=30"))
+    model, deltas, worst_offset = step.network.model, [], Probe.worst_offset
+    monkeypatch.setattr(Probe, "worst_offset", lambda *given: deltas.append(worst_offset(*given)) or deltas[-1])
+    found = step.gradient(batch, 0)[0]
+    penalty = both_sides(model, torch.cat(batch.labeled + batch.weak)[::2], deltas[0]).sum(0)
+    plain = flat_gradient(cross_entropy(model(batch.labeled[0]), batch.labels), model)
+    torch.testing.assert_close(found, plain + 30 * penalty, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("weights", "pretrained", "expected"),
+    [(1_467_610, False, False), (1_467_610, True, True), (23_401_012, False, True)],
+)
+def test_only_a_small_fresh_model_takes_the_penalty_in_half_precision(weights, pretrained, expected):
+    assert Iam().needs_fp32(weights, pretrained) == expected
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["iam.subsample=3"], "Set iam.subsample=2."),
+        (["iam.subsample=2", "micro_batch=1"], "Set iam.subsample=1."),
+        (["iam.carry=true", "perturbation=local"], "one δ for the whole batch"),
+        (["iam.carry=true", "method=iam+iam-s"], "share one δ"),
+    ],
+)
+def test_a_cheap_form_that_cannot_work_is_refused(overrides, message, refusal, tmp_path):
+    for command in ("train", "sweep"):
+        assert message in refusal(command, *tiny("ssl", "iam", *overrides), "--out", tmp_path / "run")
+        assert not (tmp_path / "run").exists()

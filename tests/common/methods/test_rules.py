@@ -1,0 +1,142 @@
+"""Each update rule against its formula, on a copy of the model."""
+
+from copy import deepcopy
+
+import pytest
+import scipy.stats
+import torch
+from torch.nn.functional import cross_entropy
+from torch.nn.utils import parameters_to_vector
+
+from lowland.common.engine.network import Network
+from lowland.common.engine.passes import Pass
+from lowland.common.methods.inconsistency import Probe
+from lowland.common.methods.kinds import Surface
+from lowland.common.methods.rules.sde import Sde
+from lowland.common.methods.rules.vgd import Vgd
+from tests.helpers import PLAIN, context_for, flat_gradient, make_step, moved, tiny
+
+
+def gradient_at(model, batch, offset=0):
+    there = moved(model, offset)
+    return flat_gradient(cross_entropy(there(batch.labeled[0]), batch.labels), there)
+
+
+def asam(weights, g):
+    t = weights.abs() + 0.01
+    return 0.5 * t**2 * g / (t * g).norm()
+
+
+def fishersam(weights, g):
+    h = 1 / (1 + 300 * g**2)
+    return 0.1 * h * g / (g @ (h * g)).sqrt()
+
+
+def sagm(weights, g):
+    return 0.05 * g / g.norm() - 0.2 * g
+
+
+@pytest.mark.parametrize(
+    ("offset", "overrides"), [(asam, []), (fishersam, ["fishersam.eta=300"]), (sagm, ["sagm.alpha=0.2"])]
+)
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_the_relatives_of_sam_on_a_whole_batch_and_on_each_micro_batch(offset, overrides, pieces):
+    local = ["perturbation=local", "micro_batch=2"] * (pieces > 1)
+    step, (batch,) = make_step(*tiny("ssl", offset.__name__, PLAIN, *overrides, *local))
+    model, expected = step.network.model, 0
+    for images, labels in zip(batch.labeled[0].chunk(pieces), batch.labels.chunk(pieces), strict=True):
+        piece = batch._replace(labeled=[images], labels=labels)
+        g = gradient_at(model, piece)
+        there = gradient_at(model, piece, offset(parameters_to_vector(model.parameters()).detach(), g))
+        expected += ((g + there) / 2 if offset is sagm else there) / pieces
+    torch.testing.assert_close(step.gradient(batch, 0)[0], expected, atol=1e-6, rtol=1e-4)
+
+
+@pytest.fixture
+def offsets(monkeypatch):
+    seen, at = [], Pass.at
+    monkeypatch.setattr(Pass, "at", lambda self, offset: seen.append(offset) or at(self, offset))
+    return seen
+
+
+@pytest.mark.parametrize(("degrees", "law"), [("null", scipy.stats.norm()), ("3", scipy.stats.t(3))])
+def test_vgd_averages_gradients_at_noise_of_the_stated_law(degrees, law, offsets):
+    step, (batch,) = make_step(*tiny("ssl", "vgd", PLAIN, "vgd.sigma=0.1", "vgd.draws=8", f"vgd.degrees={degrees}"))
+    found = step.gradient(batch, 0)[0]
+    torch.testing.assert_close(found, sum(gradient_at(step.network.model, batch, each) for each in offsets) / 8)
+    assert scipy.stats.kstest(torch.cat(offsets) / 0.1, law.cdf).pvalue > 0.01
+    assert step.method.rule.noise_variance(step.counts, {}) == pytest.approx(0.01 * law.var() / 8)
+
+
+def surface_of(model, inputs, loss, batch_size=1):
+    forward = Pass(Network(model), inputs, 0)
+    return Surface(forward, lambda outputs: {"loss": loss(outputs)}, Probe(forward, 0), batch_size)
+
+
+def test_vgds_expected_descent_on_a_quadratic_is_its_formula():
+    torch.manual_seed(0)
+    model, root = torch.nn.Linear(4, 1, bias=False).double(), torch.randn(4, 4).double()
+    q, weights, rate, sigma, draws = root.T @ root, model.weight.detach()[0], 0.15, 0.7, 2
+    surface = surface_of(model, [root], lambda outputs: outputs.square().sum() / 2)
+    rule = Vgd(sigma=sigma, draws=draws)
+    after = weights - rate * torch.stack([rule.gradient(surface, context_for(1, step)) for step in range(1500)])
+    changes = (((after @ q) * after).sum(1) - weights @ q @ weights) / 2
+    g = q @ weights
+    of_noise = rate**2 * sigma**2 * torch.trace(q @ q @ q) / (2 * draws)
+    stderr = changes.std() / len(changes) ** 0.5
+    assert abs(changes.mean() - (-rate * g @ g + rate**2 / 2 * g @ q @ g + of_noise)) < 3 * stderr < of_noise / 5
+
+
+def test_ivon_follows_its_equations(offsets):
+    overrides = "ivon.hessian=0.5", "ivon.beta2=0.99", "ivon.sample_size=null", "optimizer.weight_decay=0.1"
+    step, batches = make_step(*tiny("ssl", "ivon", PLAIN, *overrides, "optimizer.schedule=constant"), count=4)
+    model = deepcopy(step.network.model)
+    d = torch.cat([torch.full((w.numel(),), 0.1 * (w.ndim > 1)) for w in model.parameters()])
+    h, momentum, standardized = torch.full_like(d, 0.5), 0, []
+    for index, batch in enumerate(batches):
+        step(batch, index)
+        variance = 1 / (20 * (h + d))
+        standardized.append(offsets[-1] / variance.sqrt())
+        g = gradient_at(model, batch, offsets[-1])
+        estimate = g * offsets[-1] / variance
+        momentum = 0.9 * momentum + 0.1 * g
+        h = 0.99 * h + 0.01 * estimate + 0.01**2 * (h - estimate) ** 2 / (2 * (h + d))
+        pull = momentum / (1 - 0.9 ** (index + 1)) + d * parameters_to_vector(model.parameters()).detach()
+        model = moved(model, -0.05 * (0.5 + d) * pull / (h + d))
+    torch.testing.assert_close(step.network.model.state_dict(), model.state_dict())
+    torch.testing.assert_close(step.memories["rule"]["h + d"], h + d)
+    assert scipy.stats.kstest(torch.cat(standardized), "norm").pvalue > 0.01
+
+
+def test_ivon_skips_a_step_that_is_not_finite():
+    step, (batch,) = make_step(*tiny("ssl", "ivon", PLAIN))
+    before = deepcopy((step.network.model.state_dict(), dict(step.memories["rule"])))
+    step(batch._replace(labeled=[batch.labeled[0] * torch.nan]), 0)
+    torch.testing.assert_close((step.network.model.state_dict(), dict(step.memories["rule"])), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("sizes", [[7], [7, 4]])
+def test_sde_has_the_mean_and_covariance_of_sgd(sizes):
+    """Against every batch of two images from each domain."""
+    torch.manual_seed(0)
+    model, inputs, labels = torch.nn.Linear(2, 2), torch.randn(sum(sizes), 2), torch.randint(2, (sum(sizes),))
+    each = torch.stack([flat_gradient(cross_entropy(model(x), y), model) for x, y in zip(inputs, labels, strict=True)])
+    batches = [own[torch.combinations(torch.arange(len(own)))].mean(1) / len(sizes) for own in each.split(sizes)]
+    mean, covariance = sum(b.mean(0) for b in batches), sum(b.T.cov(correction=0) for b in batches)
+
+    def gradient(step):
+        surface = surface_of(model, inputs.split(sizes), lambda logits: cross_entropy(logits, labels), batch_size=2)
+        return Sde().gradient(surface, context_for(2, step))
+
+    found = torch.stack([gradient(step) for step in range(3000)])
+    assert ((found.mean(0) - mean).abs() < 4 * (covariance.diag() / 3000).sqrt()).all()
+    assert (found.T.cov() - covariance).norm() < 0.07 * covariance.norm()
+
+
+def test_sde_takes_every_labeled_image_or_says_why_it_cannot(refusal, tmp_path, monkeypatch):
+    _, (batch,) = make_step(*tiny("domaingen", "sde"))
+    assert [len(view) for view in batch.labeled] == [20] * 5
+    arguments = *tiny("ssl", "sde", "data.labels=21"), "--out", tmp_path / "run"
+    assert "21 do not divide among 2 processes" in refusal("sweep", *arguments, "--nproc", 2)
+    monkeypatch.setattr("lowland.common.training.trainer.MOST_IN_A_STEP", 20)
+    assert "Keep at most 20" in refusal("train", *arguments)

@@ -1,0 +1,131 @@
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+import lowland
+from lowland.common.engine.network import Network
+from lowland.common.engine.optimizer import OptimizerSettings, TorchOptimizer
+from lowland.common.methods import sft as refiner_module
+from lowland.common.methods.sft import Refiner, Sft
+from lowland.common.objective import PseudoLabels
+from lowland.common.utils.meter import Meter
+from tests.helpers import CPU, flat_gradient, make_step, moved, plain_net, same_bits, snapshot, tiny
+
+RHO = 0.2
+
+
+def setting(task, method, **settings):
+    """A model, a refiner and a batch, all in float64."""
+    _, (batch,) = make_step(*tiny(task, method))
+    batch = batch._replace(labeled=[v.double() for v in batch.labeled], weak=[v.double() for v in batch.weak])
+    torch.manual_seed(0)
+    model, network = (Network(plain_net(10, 1).double()) for _ in range(2))
+    domains = [f"domain{index}" for index in range(len(batch.labeled))]
+    return model, Refiner(Sft(**settings), RHO, TorchOptimizer(network, OptimizerSettings(), 1), domains), batch
+
+
+def uphill(model, images, soft):
+    gradient = flat_gradient(cross_entropy(model(images), soft.detach()), model)
+    return moved(model, RHO * gradient / gradient.norm())
+
+
+def sharpness(model, higher, images, soft):
+    return cross_entropy(higher(images), soft) - cross_entropy(model(images), soft)
+
+
+@pytest.mark.parametrize(("lambda1", "lambda2"), [(1.0, 0.0), (0.0, 1.0), (0.3, 0.7)])
+def test_each_lambda_term_changes_the_gradient_as_finite_differences_say(lambda1, lambda2):
+    def gradient(**lambdas):
+        model, refiner, batch = setting("domaingen", "sft", **lambdas)
+        draft = refiner.draft(batch, seed=3)
+        network = refiner.optimizer.network
+        return network.gradient(refiner.loss(draft, None, model, Meter(CPU), 0)), model.model, network.model, draft
+
+    without, *_ = gradient(lambda1=0.0, lambda2=0.0)
+    found, model, network, draft = gradient(lambda1=lambda1, lambda2=lambda2)
+    pair = [draft.batch.labeled[domain] for domain in draft.pair]
+    higher = [uphill(model, images, network(images).softmax(1)) for images in pair]
+
+    def terms(at):
+        first, second = (sharpness(model, up, x, at(x).softmax(1)) for up, x in zip(higher, pair, strict=True))
+        return (lambda1 * first + lambda2 * abs(first - second)).item()
+
+    for direction in torch.randn(5, len(found)).double():
+        slope = (terms(moved(network, 1e-6 * direction)) - terms(moved(network, -1e-6 * direction))) / 2e-6
+        assert abs(slope) > 1e-5
+        assert ((found - without) @ direction).item() == pytest.approx(slope, rel=1e-4)
+    pce = lowland.projection_cross_entropy(network(torch.cat(draft.batch.labeled)), draft.batch.labels)
+    torch.testing.assert_close(without, flat_gradient(pce, network))
+
+
+@pytest.mark.parametrize("accepted", [0, 3])
+def test_without_domains_the_accepted_images_are_the_second_one(accepted):
+    model, refiner, batch = setting("ssl", "fixmatch+sft", lambda1=0.3, lambda2=0.7)
+    guesses, meter = torch.arange(8), Meter(CPU)
+    found = refiner.loss(refiner.draft(batch, 0), PseudoLabels(guesses, (guesses < accepted).double()), model, meter, 0)
+
+    network, groups = refiner.optimizer.network.model, [batch.labeled[0], batch.weak[0][:accepted]]
+    softs = [network(images).softmax(1) for images in groups[: 1 + bool(accepted)]]
+    measured = [sharpness(model.model, uphill(model.model, x, y), x, y) for x, y in zip(groups, softs, strict=False)]
+    expected = lowland.projection_cross_entropy(
+        network(torch.cat(groups)), torch.cat([batch.labels, guesses[:accepted]])
+    )
+    torch.testing.assert_close(found, expected + 0.3 * measured[0] + 0.7 * abs(measured[0] - measured[-1]))
+    assert ("refiner/sharpness_gap" in meter.read()) == bool(accepted)
+
+
+def test_the_model_gets_the_targets_and_domains_that_the_settings_name():
+    _, refiner, batch = setting("domaingen", "sft")
+    draft = refiner.draft(batch, 0)
+    torch.testing.assert_close(
+        refiner.relabel(draft).labels, lowland.project_labels(draft.logits.softmax(1), batch.labels)
+    )
+
+    _, refiner, batch = setting("domaingen", "sft", targets="refiner", train_on="one")
+    draft = refiner.draft(batch, 0)
+    (images,), soft = refiner.relabel(draft)[:2]
+    assert images is batch.labeled[draft.pair[0]]
+    torch.testing.assert_close(soft, refiner.optimizer.network.model(images).softmax(1))
+    assert not soft.requires_grad
+
+
+def test_every_ordered_pair_of_different_domains_is_drawn():
+    _, refiner, batch = setting("domaingen", "sft")
+    pairs = {tuple(refiner.draft(batch, seed).pair) for seed in range(200)}
+    assert pairs == {(a, b) for a in range(5) for b in range(5) if a != b}
+
+
+def test_the_refiner_trains_from_its_own_start_and_measures_at_the_new_weights(monkeypatch):
+    step, (batch,) = make_step(*tiny("domaingen", "sft", "sam.rho=0.02"))
+    refiner, measured_at = step.refiner.optimizer.network.model, []
+    before, measure = snapshot(refiner), refiner_module.sharpness
+    assert step.refiner.rho == 0.02
+    assert not same_bits(before, snapshot(step.network.model))
+
+    def watched(forward, mass, rho):
+        measured_at.append(snapshot(forward.network.model))
+        return measure(forward, mass, rho)
+
+    monkeypatch.setattr(refiner_module, "sharpness", watched)
+    step(batch, 0)
+    assert not same_bits(before, snapshot(refiner))
+    assert [same_bits(weights, snapshot(step.network.model)) for weights in measured_at] == [True, True]
+
+
+def test_sharpness_that_is_measured_now_and_then_weighs_the_same_on_average():
+    def losses(**settings):
+        model, refiner, batch = setting("domaingen", "sft", **settings)
+        return torch.stack([refiner.loss(refiner.draft(batch, 0), None, model, Meter(CPU), step) for step in range(3)])
+
+    lazy = losses(every=3)
+    torch.testing.assert_close(lazy.mean(), losses().mean())
+    torch.testing.assert_close(lazy[1:], losses(lambda1=0.0, lambda2=0.0)[1:])
+
+
+def test_a_small_refiner_of_ours_trains_its_own_statistics_beside_a_frozen_model():
+    overrides = "model.name=wrn-10-1", "model.freeze_batchnorm=true", "sft.model=cnn-2"
+    step, (batch,) = make_step(*tiny("domaingen", "sft", *overrides))
+    refiner = step.refiner.optimizer.network
+    step(batch, 0)
+    assert refiner.size < step.network.size / 20
+    assert refiner.model[2].running_mean.any()

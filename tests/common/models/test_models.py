@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch import nn
+
+from lowland.common.models.backbones import build_model
+from lowland.common.models.running import evaluating
+from lowland.common.models.settings import ModelSettings
+from lowland.common.utils.errors import InputError
+from tests.helpers import make_step, snapshot, tiny
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "millions"), [("wrn-28-2", 10, 1.47), ("wrn-16-8", 10, 10.96), ("wrn-37-2", 10, 5.93)]
+)
+def test_wide_resnets_have_their_published_sizes(name, classes, millions):
+    model, _ = build_model(ModelSettings(name=name), classes, 3, 32)
+    assert sum(weight.numel() for weight in model.parameters()) / 1e6 == pytest.approx(millions, abs=0.01)
+
+
+def test_a_timm_model_brings_its_own_normalization():
+    _, preprocessing = build_model(ModelSettings(name="resnet18.a1_in1k"), 4, 3, 32)
+    assert preprocessing.mean == (0.485, 0.456, 0.406)
+
+
+def test_frozen_batchnorm_keeps_its_statistics_and_trains_its_scale_also_after_an_evaluation():
+    step, (batch,) = make_step(*tiny("ssl", "fixmatch+iam", "model.freeze_batchnorm=true"))
+    with evaluating([step.network.model]):
+        assert not step.network.model.training
+    before = snapshot(step.network.model)
+    step(batch, 0)
+    changed = {name for name, now in snapshot(step.network.model).items() if not torch.equal(now, before[name])}
+    assert {name for name in changed if name.startswith("1.")} == {"1.weight", "1.bias"}
+
+
+@pytest.mark.parametrize(("share", "trained"), [(0.5, {"layer3", "layer4", "fc"}), (0.99, {"fc"})])
+def test_the_first_layers_are_frozen(share, trained):
+    model, _ = build_model(ModelSettings(name="resnet18", freeze_share=share), 4, 3, 32)
+    assert all(weight.requires_grad == (name.split(".")[0] in trained) for name, weight in model.named_parameters())
+
+
+def test_prompt_tuning_trains_the_tokens_of_every_layer_and_the_head_only():
+    step, (batch,) = make_step(*tiny("ssl", "sft+iam", "model.name=test_vit", "model.prompts=3", "data.image_size=32"))
+    model, before = step.network.model, snapshot(step.network.model)
+    step(batch, 0)
+    changed = {name for name, now in snapshot(model).items() if not torch.equal(now, before[name])}
+    assert changed == {"head.weight", "head.bias", *(f"blocks.{layer}.prompts" for layer in range(len(model.blocks)))}
+
+
+def wrong_width(num_classes, in_chans):
+    return nn.Sequential(nn.Flatten(), nn.Linear(in_chans * 64, num_classes + 1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "size", "message"),
+    [
+        ({"name": "resnet1"}, 32, "Did you mean 'resnet18'"),
+        ({"name": "resnet18.a9_in1k"}, 32, "timm has no 'resnet18.a9_in1k'. Did you mean"),
+        ({"name": "wrn-27-2"}, 32, r"6n \+ 4"),
+        ({"name": "cnn-8", "pretrained": True}, 32, "no pretrained weights"),
+        ({"name": "cnn-8", "prompts": 2}, 32, "needs one of timm's vit"),
+        ({"name": "resnet18.a1_in1k", "pretrained": True}, 32, "Cannot reach the hub.*model.pretrained=false"),
+        ({"name": "nowhere:net"}, 32, "No module named 'nowhere'"),
+        ({"name": f"{__name__}:wrong_width"}, 8, r"must return logits of shape \[2, 5\], but returned \[2, 6\]"),
+        ({"name": f"{__name__}:wrong_width"}, 9, "Check data.image_size"),
+    ],
+)
+def test_a_model_that_cannot_be_built_says_why(settings, size, message):
+    with pytest.raises(InputError, match=message):
+        build_model(ModelSettings(**settings), 5, 3, size)

@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from lowland.common.objective import PseudoLabels
+from lowland.common.training.monitors.pseudo_labels import PseudoLabelWatch
+from lowland.common.utils.meter import Meter
+from tests.helpers import CPU
+
+
+def watched(guesses, weights, progress=0.1):
+    watch, meter = PseudoLabelWatch(torch.tensor([0, 1, 2, -1]), ["ant", "bee", "cat"], 1 / 3), Meter(CPU)
+    watch.observe(PseudoLabels(torch.tensor(guesses), torch.tensor(weights).float()), torch.arange(4), meter)
+    metrics = meter.read()
+    watch.check(metrics, progress)
+    watch.check(metrics, progress)
+    return metrics
+
+
+def test_accuracy_counts_the_accepted_images_whose_label_is_known(capsys):
+    metrics = watched([0, 2, 2, 1], [1, 1, 0, 1])
+    assert metrics["pseudo_labels/accepted"] == 0.75
+    assert metrics["pseudo_labels/accuracy"] == 0.5
+    assert metrics["pseudo_labels/classes"] == pytest.approx([1 / 3] * 3)
+    assert capsys.readouterr().err == ""
+
+
+def test_a_collapse_is_warned_of_once(capsys):
+    watched([1, 1, 1, 1], [1, 1, 1, 0])
+    assert capsys.readouterr().err.count("collapsed: 100% of those accepted are 'bee'") == 1
+
+
+@pytest.mark.parametrize(("progress", "warned"), [(0.1, False), (0.6, True)])
+def test_accepting_nothing_is_a_fault_only_late_in_a_run(progress, warned, capsys):
+    assert "pseudo_labels/accuracy" not in watched([0, 1, 2, 0], [0, 0, 0, 0], progress)
+    assert ("No pseudo-label" in capsys.readouterr().err) == warned
