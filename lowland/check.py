@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from rich.table import Column, Table
 
-from lowland.common.data.catalog import PARTS, Catalog, read_catalog
+from lowland.common.data.catalog import SPLITS, Catalog, read_catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.split import Split, with_labels
 from lowland.common.runs.pictures import save_view_sheet
-from lowland.common.training.build import assemble
+from lowland.common.training.build import build_step
 from lowland.common.utils import hardware
 from lowland.common.utils.console import stdout
 from lowland.common.utils.errors import InputError
@@ -30,7 +30,7 @@ def check(recipe: Recipe, picture: Path) -> None:
     _print_list("Unreadable images", catalog.unreadable())
     if catalog.domain_names:
         _print_counts(
-            "Labeled images in each domain", catalog, catalog.by_domain(with_labels(catalog, catalog.rows(*PARTS)))
+            "Labeled images in each domain", catalog, catalog.by_domain(with_labels(catalog, catalog.rows(*SPLITS)))
         )
 
     trainer = recipe.trainer(catalog)
@@ -41,7 +41,7 @@ def check(recipe: Recipe, picture: Path) -> None:
     duplicates = _duplicates(catalog, split)
     _print_list("Held-out images that are also trained on", duplicates, LISTED_DUPLICATES)
 
-    batch = assemble(trainer, torch.device("cpu"))[1][0]
+    batch = build_step(trainer, torch.device("cpu"))[1][0]
     picture.parent.mkdir(parents=True, exist_ok=True)
     save_view_sheet(batch, catalog.classes, list(trainer.groups(split.labeled)), picture)
     stdout.print(f"Augmented samples: {picture}")

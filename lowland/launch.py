@@ -26,7 +26,7 @@ GOES_ON = "The same command goes on from the last checkpoint."
 
 
 def launch(work: Callable[[], object], processes: int) -> None:
-    """Calls `work`, which must pickle, in each of a team of new processes on this machine."""
+    """Calls `work`, which must pickle, in each of a group of new processes on this machine."""
     require_gpus(processes)
     for name in list(logging.root.manager.loggerDict):  # they would repeat our one message at length
         if name.startswith(("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing")):

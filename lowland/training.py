@@ -11,7 +11,7 @@ from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.runs.run_folder import Result, RunFolder
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note, warn
-from lowland.common.utils.distributed import Team, joined_team
+from lowland.common.utils.distributed import DistributedContext, init_distributed
 from lowland.common.utils.errors import InputError
 from lowland.recipes import Recipe, load_recipe
 from lowland.recipes.keys import SETTLED_KEYS, flatten, split_overrides
@@ -54,16 +54,16 @@ def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = No
         launch(partial(run, recipe, path), nproc)
         return folder.read_result()
 
-    with joined_team() as team, ExitStack() as held:
-        found = team.from_leader(lambda: _open(folder, recipe, catalog, held))
+    with init_distributed() as distributed, ExitStack() as held:
+        found = distributed.run_on_main(lambda: _open(folder, recipe, catalog, held))
         if isinstance(found, Result):
             note(f"The run in {folder.path} is finished.")
             return found
-        recipe.require_divisible(team.size)
+        recipe.require_divisible(distributed.world_size)
         settings = recipe.settings.model_copy(update=found.settled)
         recipe = replace(recipe, settings=settings.resolved(hardware.best_device()))
-        loop = team.node_leaders_first(lambda: _prepare(recipe, folder, found, catalog, team))
-        if len(set(team.exchange(lambda: loop.trainer.catalog.fingerprint))) > 1:
+        loop = distributed.local_main_first(lambda: _prepare(recipe, folder, found, catalog, distributed))
+        if len(set(distributed.run_on_all(lambda: loop.trainer.catalog.fingerprint))) > 1:
             raise InputError(
                 f"The data in {recipe.settings.data.source} differs between nodes. Give all the same copy."
             )
@@ -103,10 +103,12 @@ def _open(folder: RunFolder, recipe: Recipe, catalog: Catalog | None, held: Exit
     return folder.read_result()
 
 
-def _prepare(recipe: Recipe, folder: RunFolder, found: Found, catalog: Catalog | None, team: Team) -> "Loop":
+def _prepare(
+    recipe: Recipe, folder: RunFolder, found: Found, catalog: Catalog | None, distributed: DistributedContext
+) -> "Loop":
     catalog = catalog or read_catalog(recipe.settings.data)
     trainer = recipe.trainer(catalog, folder.split_of(found.split, catalog))
 
     from lowland.common.training.loop import Loop  # its imports take seconds, so the quick checks come first
 
-    return Loop(trainer, folder, hardware.best_device(), team, found.checkpoint)
+    return Loop(trainer, folder, hardware.best_device(), distributed, found.checkpoint)

@@ -14,28 +14,30 @@ import torch
 from torch import Tensor
 
 from lowland.common.data.batches import Batch
-from lowland.common.engine.network import Manner, Network
+from lowland.common.engine.network import ForwardOptions, Network
 from lowland.common.engine.passes import Pass
 from lowland.common.methods.iam import Iam
-from lowland.common.methods.inconsistency import Probe
+from lowland.common.methods.inconsistency import PerturbationSearch
 from lowland.common.methods.rules.sam import Sam
 from lowland.common.methods.sft import sharpness
 from lowland.common.runs.run_folder import RunFolder
-from lowland.common.training.build import assemble
+from lowland.common.training.build import build_step
 from lowland.common.utils import hardware
 from lowland.recipes import load_recipe
 
 
 def measure(network: Network, in_fp32: bool, iam: Iam, batch: Batch, seed: int) -> dict[str, Tensor]:
     while True:  # until fp16's loss scale has settled
-        probe = Probe(Pass(network, batch.labeled + batch.weak, seed, False, Manner(in_fp32)), seed)
-        inconsistency = probe.inconsistency(iam)
+        search = PerturbationSearch(
+            Pass(network, batch.labeled + batch.weak, seed, False, ForwardOptions(in_fp32)), seed
+        )
+        inconsistency = search.inconsistency(iam)
         labeled = Pass(network, batch.labeled[:1], seed, update_statistics=False)
         one_hot = torch.zeros_like(labeled.constant).scatter(1, batch.labels[: len(labeled.constant), None], 1)
         mass = ((1 + 9 * one_hot) / (1 + 9 * one_hot).sum()).requires_grad_()  # soft labels at α = 10
         rise = sharpness(labeled, mass, Sam().rho)
         found = {
-            "cosine of δ": probe.worst_offset(iam),
+            "cosine of δ": search.perturbation(iam),
             "cosine of ∇S": network.gradient(inconsistency),
             "ratio of S": inconsistency.detach(),
             "ratio of sharpness": rise.detach(),
@@ -56,7 +58,7 @@ def main() -> None:
     recipe, device = load_recipe(arguments.recipe, "method=iam", *arguments.overrides), hardware.best_device()
     settings, iam = recipe.settings, recipe.method.regularizer
     assert iam is not None
-    step, batches = assemble(recipe.trainer(), device)
+    step, batches = build_step(recipe.trainer(), device)
     model = step.network.model
     if arguments.weights:
         model.load_state_dict(RunFolder(arguments.weights).read_model()[0])

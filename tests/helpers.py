@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lowland.common.context import Context, Counts, Memory
-from lowland.common.training.build import assemble
+from lowland.common.training.build import build_step
 from lowland.common.training.step import Step
 from lowland.common.utils.errors import InputError
 from lowland.recipes import load_recipe
@@ -114,7 +114,7 @@ def make_trainer(*arguments, catalog=None, split=None):
 
 def make_step(*arguments, device=CPU, count=1):
     """A step and its first batches."""
-    step, batches = assemble(make_trainer(*arguments), device)
+    step, batches = build_step(make_trainer(*arguments), device)
     return step, list(batches.load(range(count), device, workers=0))
 
 
@@ -155,9 +155,9 @@ def flat_gradient(loss, model):
     return torch.cat([piece.flatten() for piece in torch.autograd.grad(loss, list(model.parameters()))])
 
 
-def moved(model, offset):
+def moved(model, perturbation):
     copy = deepcopy(model)
-    vector_to_parameters(parameters_to_vector(model.parameters()).detach() + offset, copy.parameters())
+    vector_to_parameters(parameters_to_vector(model.parameters()).detach() + perturbation, copy.parameters())
     return copy
 
 

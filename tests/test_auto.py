@@ -10,7 +10,7 @@ import torch
 import lowland
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.run_settings import RunSettings
-from lowland.common.utils.distributed import joined_team
+from lowland.common.utils.distributed import init_distributed
 from lowland.launch import launch
 from tests.helpers import CPU, domain_folders, log_of, make_trainer, same_bits, tiny, weights_of, write_images
 
@@ -44,8 +44,12 @@ def train_all(root, backend):
         for run, keys in [*((run, ()) for run in RUNS), *CASES]:
             forced = [f"{key}={LARGE[key]}" for key in keys]
             lowland.train(*RUNS[run], source, *forced, out=root / "+".join((run, *keys)))
-    with joined_team() as team:  # where workers are spawned, as on macOS, they get the loader through a pickle
-        pickle.dumps(make_trainer(*RUNS["domaingen"], source).viewer(Preprocessing(8, (0.5,), (0.5,)), team))
+    with (
+        init_distributed() as distributed
+    ):  # where workers are spawned, as on macOS, they get the loader through a pickle
+        pickle.dumps(
+            make_trainer(*RUNS["domaingen"], source).view_loader(Preprocessing(8, (0.5,), (0.5,)), distributed)
+        )
 
 
 @pytest.fixture(

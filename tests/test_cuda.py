@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lowland
-from lowland.common.training.build import assemble
-from lowland.common.utils.distributed import ALONE
+from lowland.common.training.build import build_step
+from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.registry import PARTS
 from tests.common.engine.test_synced_batchnorm import check_batchnorm
 from tests.helpers import (
@@ -33,7 +33,7 @@ CASES += [("ssl", "vgd", ["vgd.degrees=5"])]
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize(("task", "method", "overrides"), CASES)
 def test_a_step_and_its_batch_never_wait_for_the_device(task, method, overrides, precision):
-    step, batches = assemble(make_trainer(*tiny(task, method, *overrides, f"precision={precision}")), GPU)
+    step, batches = build_step(make_trainer(*tiny(task, method, *overrides, f"precision={precision}")), GPU)
     loaded = batches.load(range(20), GPU, workers=0)
     step(next(loaded), 0)
     torch.cuda.set_sync_debug_mode("error")
@@ -130,7 +130,7 @@ def test_nccl_gives_the_result_of_one_process(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_synchronized_batchnorm_is_cudnns(dtype):
-    check_batchnorm(ALONE, GPU, dtype)
+    check_batchnorm(SINGLE_PROCESS, GPU, dtype)
 
 
 def test_micro_batches_need_less_memory_and_running_out_suggests_them(cli, tmp_path):

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lowland.common.data.sources.base import UNKNOWN
-from lowland.common.training.build import assemble
+from lowland.common.training.build import build_step
 from lowland.registry import PARTS, TRAINERS, parts_of
 from tests.helpers import CHEAP, CPU, every_method, make_trainer, same_bits, snapshot, tiny
 
@@ -71,7 +71,7 @@ def data_of(task):
 def start(task, method, *overrides, blind=False):
     honest, blinded, split = data_of(task)
     arguments = tiny(task, method, *SMALL[task], *overrides)
-    return assemble(make_trainer(*arguments, catalog=blinded if blind else honest, split=split), CPU)
+    return build_step(make_trainer(*arguments, catalog=blinded if blind else honest, split=split), CPU)
 
 
 def first_batch(batches):
@@ -111,7 +111,7 @@ def test_with_every_label_known_the_penalty_shares_a_pass_with_the_loss(part):
 
 @contextmanager
 def the_weights_change_only_in_the_update(step, patch):
-    weights, descend, gradients = list(step.network.weights.values()), step.optimizer.descend, []
+    weights, update, gradients = list(step.network.weights.values()), step.optimizer.step, []
     before = [(weight.clone(), weight._version) for weight in weights]
 
     def checked(gradient, *rest):
@@ -120,9 +120,9 @@ def the_weights_change_only_in_the_update(step, patch):
                 assert torch.equal(weight, value)
                 assert (weight._version, weight.grad) == (version, None)
         gradients.append(gradient)
-        return descend(gradient, *rest)
+        return update(gradient, *rest)
 
-    patch.setattr(step.optimizer, "descend", checked)
+    patch.setattr(step.optimizer, "step", checked)
     yield
     assert [gradient.any() for gradient in gradients] == [True]
 
@@ -131,12 +131,12 @@ def the_weights_change_only_in_the_update(step, patch):
 def only_unperturbed_passes_move_the_statistics_and_each_once(step, patch):
     run, moved_by, statistics = step.network.run, [], step.network.model[1].running_mean
 
-    def watched(images, offset, *rest):
+    def watched(images, perturbation, *rest):
         before = statistics.clone()
-        logits = run(images, offset, *rest)
+        logits = run(images, perturbation, *rest)
         with _disable_current_modes():
             if not torch.equal(before, statistics):
-                assert offset is None
+                assert perturbation is None
                 moved_by.append(images.sum().item())
         return logits
 

@@ -1,4 +1,4 @@
-"""Real processes, over gloo on this machine. Each team does many runs, because starting one takes seconds."""
+"""Real processes, over gloo on this machine. Each group does many runs, because starting one takes seconds."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import torch
 
 import lowland
 from lowland.common.training.step import Step
-from lowland.common.utils.distributed import joined_team
+from lowland.common.utils.distributed import init_distributed
 from lowland.launch import launch
 from lowland.registry import PARTS
 from tests.common.engine.test_synced_batchnorm import check_batchnorm
@@ -60,39 +60,39 @@ def smooth_net(num_classes, in_chans):
     return torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(36, num_classes))
 
 
-def team_work(root, names):
+def train_all(root, names):
     for name in names:
         lowland.train(*SAME_AS_ALONE[name], out=root / name)
     for part in PARTS:
         lowland.train(*on_few_images(part, root), out=root / "parts" / part)
     lowland.train(*LOCAL, out=root / "local")
-    with joined_team() as team:
-        check_batchnorm(team, CPU, torch.float32)
+    with init_distributed() as distributed:
+        check_batchnorm(distributed, CPU, torch.float32)
     call = Step.__call__
 
     def recorded(step, batch, index):
         call(step, batch, index)
         networks = torch.nn.ModuleList([step.network.model, step.refiner.optimizer.network.model])
-        torch.save(snapshot(networks), root / f"rank{team.rank}.pt")
+        torch.save(snapshot(networks), root / f"rank{distributed.rank}.pt")
 
     Step.__call__ = recorded
     lowland.train(*WITH_BATCHNORM, out=root / "batchnorm")
 
 
 @pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)])
-def team(request, tmp_path_factory):
-    root = tmp_path_factory.mktemp("team")
+def trained(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("processes")
     write_images(root / "images", domain_folders(), count=10)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setattr("lowland.launch.require_gpus", lambda _: None)
-        launch(partial(team_work, root, list(SAME_AS_ALONE)), request.param)
+        launch(partial(train_all, root, list(SAME_AS_ALONE)), request.param)
     return root, request.param
 
 
 @pytest.mark.parametrize("name", SAME_AS_ALONE)
-def test_the_result_does_not_depend_on_the_number_of_processes(name, team, tmp_path):
-    root, size = team
+def test_the_result_does_not_depend_on_the_number_of_processes(name, trained, tmp_path):
+    root, size = trained
     lowland.train(*SAME_AS_ALONE[name], out=tmp_path)
     found, expected = weights_of(root / name), weights_of(tmp_path)
     print(f"{size} processes, {name}: {max((found[key] - expected[key]).abs().max() for key in found):.1e}")
@@ -105,23 +105,23 @@ def test_the_result_does_not_depend_on_the_number_of_processes(name, team, tmp_p
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_nor_does_that_of_any_part(part, team, tmp_path):
-    lowland.train(*on_few_images(part, team[0]), out=tmp_path)
-    runs = team[0] / "parts" / part, tmp_path
+def test_nor_does_that_of_any_part(part, trained, tmp_path):
+    lowland.train(*on_few_images(part, trained[0]), out=tmp_path)
+    runs = trained[0] / "parts" / part, tmp_path
     last = [torch.load(run / "checkpoint.pt")["step"]["model"]["weights"] for run in runs]
     torch.testing.assert_close(*last, atol=1e-5, rtol=0)
     # A linear probe magnifies the rounding of its features.
     torch.testing.assert_close(*map(weights_of, runs), atol=1e-2 if part == "simclr" else 1e-5, rtol=0)
 
 
-def test_a_local_perturbation_for_each_process_is_one_for_each_micro_batch(team, tmp_path):
-    root, size = team
+def test_a_local_perturbation_for_each_process_is_one_for_each_micro_batch(trained, tmp_path):
+    root, size = trained
     lowland.train(*LOCAL, f"micro_batch={4 // size}", out=tmp_path)
     torch.testing.assert_close(weights_of(root / "local"), weights_of(tmp_path), atol=1e-5, rtol=0)
 
 
-def test_with_batchnorm_and_dropout_every_process_holds_the_same_model_and_refiner(team):
-    root, size = team
+def test_with_batchnorm_and_dropout_every_process_holds_the_same_model_and_refiner(trained):
+    root, size = trained
     first, *others = (torch.load(root / f"rank{rank}.pt") for rank in range(size))
     assert all(same_bits(first, other) for other in others)
     assert first["0.1.running_mean"].any()
@@ -133,7 +133,7 @@ def test_a_batch_that_does_not_divide_is_refused_with_the_nearest_sizes(refusal,
 
 
 @pytest.mark.slow
-def test_bad_input_in_a_team_is_one_message(refusal, tmp_path):
+def test_bad_input_in_several_processes_is_one_message(refusal, tmp_path):
     assert "only 4,000" in refusal("train", "ssl/digits", "data.labels=5000", "--nproc", 2, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

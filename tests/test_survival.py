@@ -193,11 +193,11 @@ def test_a_stopped_team_saves_and_one_process_goes_on_from_there(stop, tmp_path)
     arguments = tiny(
         "ssl", "fixmatch+iam", PLAIN, "steps=60", "optimizer.lr=0.01", "evaluate_every=60", "checkpoint_every=60"
     )
-    team = start_team(*arguments, "--out", tmp_path / "broken")
+    distributed = start_team(*arguments, "--out", tmp_path / "broken")
     wait_until(lambda: logged_steps(tmp_path / "broken") > 2)
-    stop(team.pid)
-    printed = team.communicate(timeout=60)[1]
-    assert team.returncode == 1
+    stop(distributed.pid)
+    printed = distributed.communicate(timeout=60)[1]
+    assert distributed.returncode == 1
     assert printed.splitlines()[3:] == [
         f"Stopped at step {saved_step(tmp_path / 'broken')}, and saved. The same command goes on from there."
     ]
@@ -208,11 +208,11 @@ def test_a_stopped_team_saves_and_one_process_goes_on_from_there(stop, tmp_path)
 
 @pytest.mark.slow
 def test_a_dead_process_ends_the_team_with_a_message(tmp_path):
-    team = start_team(*tiny("ssl", "erm", *LONG), "--out", tmp_path)
+    distributed = start_team(*tiny("ssl", "erm", *LONG), "--out", tmp_path)
     wait_until(lambda: logged_steps(tmp_path) > 2)
-    os.kill(max(children_of(team.pid)), signal.SIGKILL)
-    printed = team.communicate(timeout=90)[1]
-    assert team.returncode == 1
+    os.kill(max(children_of(distributed.pid)), signal.SIGKILL)
+    printed = distributed.communicate(timeout=90)[1]
+    assert distributed.returncode == 1
     assert printed.splitlines()[3:] == [
         "error: Process 1 was killed by SIGKILL. The same command goes on from the last checkpoint."
     ]

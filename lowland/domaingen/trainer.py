@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def labeled_rows(catalog: Catalog) -> Rows:
-    """A source's own train and test parts mean nothing here: its domains are split afresh."""
+    """A source's own train and test splits mean nothing here: its domains are split afresh."""
     return with_labels(catalog, catalog.rows("train", "val", "test"))
 
 

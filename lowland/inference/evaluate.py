@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from rich.table import Column, Table
 
-from lowland.common.data.catalog import Catalog, join, part_of
+from lowland.common.data.catalog import Catalog, join, split_of
 from lowland.common.data.images import Rows
 from lowland.common.data.reading import read_source
 from lowland.common.data.settings import absolute
@@ -64,7 +64,7 @@ def _own_images(recipe: Recipe, folder: RunFolder) -> tuple[Catalog, dict[str, R
 
 def _other_images(recipe: Recipe, location: str, classes: list[str]) -> tuple[Catalog, dict[str, Rows]]:
     data = recipe.settings.data
-    catalog = join("", {"test": part_of(read_source(absolute(location), data), "test")}, classes, data.skip_unreadable)
+    catalog = join("", {"test": split_of(read_source(absolute(location), data), "test")}, classes, data.skip_unreadable)
     return catalog, catalog.by_domain(with_labels(catalog, catalog.rows("test")))
 
 

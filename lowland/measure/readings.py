@@ -20,7 +20,7 @@ from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.curvature.measures import Measures
 from lowland.common.data.images import Rows
 from lowland.common.engine.network import norm
-from lowland.common.evaluation.outputs import PlainViews, outputs
+from lowland.common.evaluation.outputs import EvalLoader, outputs
 from lowland.common.objective import SelfSupervised
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.training.initial_model import initial_model
@@ -30,7 +30,7 @@ from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.progress import progress
 from lowland.inference.classifier import Classifier
 from lowland.recipes import Recipe
-from lowland.recipes.keys import WATCHING_KEYS
+from lowland.recipes.keys import LOGGING_KEYS
 
 # By their names in JSON, with their names in tables and pictures.
 OF_A_DOMAIN = {
@@ -93,7 +93,7 @@ class Subject:
         return Landscape.of(self.model, catalog, self.preprocessing, sample(rows, images, catalog))
 
     def logits(self, rows: Rows) -> Tensor:
-        views = PlainViews(self.trainer.catalog.images, self.preprocessing)
+        views = EvalLoader(self.trainer.catalog.images, self.preprocessing)
         return outputs(self.model, views, rows, self.device, workers=0)
 
 
@@ -141,7 +141,7 @@ def read(subject: Subject, request: Request) -> Readings:
         whole[BOUND] = _attempt(partial(_end_bound, subject, result.step))
     tested = sample(split.test, SCORED_IMAGES, catalog)
     compared = len(tested) and ACROSS_SEEDS.keys() & names
-    protocol = subject.recipe.protocol() | dict.fromkeys(("seed", *WATCHING_KEYS)) | {"data": catalog.fingerprint}
+    protocol = subject.recipe.protocol() | dict.fromkeys(("seed", *LOGGING_KEYS)) | {"data": catalog.fingerprint}
     return Readings(
         subject.folder.path,
         result.method,
@@ -194,5 +194,5 @@ def _end_bound(subject: Subject, step: int) -> Estimate:
         raise Unmeasurable(f"the first weights cannot be made again. {str(error).rstrip('.')}") from error
     pairs = zip(subject.model.parameters(), start.parameters(), strict=True)
     moved = torch.cat([(now.detach().cpu() - then.detach()).flatten() for now, then in pairs if now.requires_grad])
-    batch_size, rate = settings.batch_size * len(subject.trained), settings.optimizer.rate(step - 1, settings.steps)
+    batch_size, rate = settings.batch_size * len(subject.trained), settings.optimizer.lr_at(step - 1, settings.steps)
     return Estimate(end_bound(norm(moved).item(), len(moved), len(trainer.split.labeled), batch_size, rate))

@@ -9,7 +9,7 @@ from lowland.recipes.yaml_text import MAX_NESTING, parse
 # They say how to compute, not what, so they may change when a run resumes.
 COMPUTE_KEYS = ("micro_batch", "compile", "workers", "checkpoint_every")
 # They change what is logged, and no result.
-WATCHING_KEYS = ("log_every", "track_curvature")
+LOGGING_KEYS = ("log_every", "track_curvature")
 # Their `auto` is settled when a run begins, and holds on whatever hardware it goes on.
 SETTLED_KEYS = ("precision", "sync_batchnorm")
 # They may change too, when they name the same data in another place.

@@ -10,7 +10,7 @@ from lowland.common.runs.tracking import read_metrics
 from lowland.common.utils.meter import Metrics
 from lowland.common.utils.stored import read_json
 from lowland.recipes import build_recipe, load_recipe
-from lowland.recipes.keys import LOCATION_KEYS, WATCHING_KEYS, flatten
+from lowland.recipes.keys import LOCATION_KEYS, LOGGING_KEYS, flatten
 
 
 class Evaluation(NamedTuple):
@@ -70,7 +70,7 @@ def _read_run(folder: RunFolder) -> Record | None:
     settings = recipe.settings
     protocol: dict[str, Any] = recipe.protocol() | {"data": about["fingerprint"], "suite": "Lowland"}
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
-    for key in WATCHING_KEYS:
+    for key in LOGGING_KEYS:
         del protocol[key]
     # These two may change within a run, but BatchNorm and local perturbations feel them.
     protocol["micro_batch"] = settings.micro_batch

@@ -7,12 +7,12 @@ import numpy as np
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.split import Split, hold_out, keep_labels, require_every_class, with_labels
-from lowland.common.data.views.loader import Viewer
-from lowland.common.data.views.resident import ResidentViewer, fits
+from lowland.common.data.views.loader import ViewLoader
+from lowland.common.data.views.resident import ResidentViewLoader, fits
 from lowland.common.objective import SelfSupervised
 from lowland.common.run_settings import RunSettings
 from lowland.common.training.trainer import Trainer
-from lowland.common.utils.distributed import Team
+from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError, some
 
 if TYPE_CHECKING:
@@ -30,11 +30,11 @@ class SslTrainer(Trainer):
         given = self._given_labels(train)
 
         held = {}
-        for part, wanted in (("test", data.test), ("val", data.val)):
-            held[part] = with_labels(catalog, catalog.rows(part))
-            if isinstance(wanted, float) and not len(held[part]):
-                held[part] = hold_out(catalog, np.setdiff1d(with_labels(catalog, train), given), wanted, seed, part)
-                train = np.setdiff1d(train, held[part])
+        for split, wanted in (("test", data.test), ("val", data.val)):
+            held[split] = with_labels(catalog, catalog.rows(split))
+            if isinstance(wanted, float) and not len(held[split]):
+                held[split] = hold_out(catalog, np.setdiff1d(with_labels(catalog, train), given), wanted, seed, split)
+                train = np.setdiff1d(train, held[split])
 
         labeled = given if len(given) else with_labels(catalog, train)
         if isinstance(data.labels, int):
@@ -48,12 +48,12 @@ class SslTrainer(Trainer):
         data = self.settings.data
         return Views([*mirror(data.flip), Shift()], data.strong_ops, resize_first=True)
 
-    def viewer(self, preprocessing: Preprocessing, team: Team) -> Viewer:
+    def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext) -> ViewLoader:
         data = self.settings.data
         usual = data.augment is None and not isinstance(self.method.objective, SelfSupervised)
         if usual and fits(len(self.catalog.labels), preprocessing):
-            return ResidentViewer(self.catalog, preprocessing, data.flip, data.strong_ops, team)
-        return super().viewer(preprocessing, team)
+            return ResidentViewLoader(self.catalog, preprocessing, data.flip, data.strong_ops, distributed)
+        return super().view_loader(preprocessing, distributed)
 
     def groups(self, rows: Rows) -> dict[str, Rows]:
         return {"": rows}

@@ -6,7 +6,7 @@ import torch
 
 from lowland.common.evaluation.outputs import confusions
 from lowland.common.runs.tracking import read_metrics
-from lowland.common.training.build import assemble
+from lowland.common.training.build import build_step
 from lowland.common.training.stopwatch import Stopwatch
 from lowland.common.utils import hardware
 from lowland.common.utils.progress import progress
@@ -44,7 +44,7 @@ def _time(job: Job) -> tuple[float, float]:
     """Seconds a step for each image of `batch_size`, and seconds an evaluation."""
     device, trainer = hardware.best_device(), job.trainer()
     trainer.settings = trainer.settings.model_copy(update={"compile": False})
-    step, batches = assemble(trainer, device)
+    step, batches = build_step(trainer, device)
     stopwatch, deadline = Stopwatch(device, batches.images_per_step), float("inf")
     for index, batch in enumerate(stopwatch.watch(batches.load(range(200), device, int(step.settings.workers)))):
         step(batch, index % step.settings.steps)

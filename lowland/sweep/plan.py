@@ -12,19 +12,19 @@ import torch
 
 from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.runs.run_folder import RunFolder
-from lowland.common.training.build import assemble
+from lowland.common.training.build import build_step
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils.errors import InputError
 from lowland.domaingen.settings import DomainSettings
 from lowland.domaingen.trainer import domains_of
 from lowland.recipes import Recipe, build_recipe, files, require_used
-from lowland.recipes.keys import COMPUTE_KEYS, WATCHING_KEYS, merge, parse_value, split_overrides
+from lowland.recipes.keys import COMPUTE_KEYS, LOGGING_KEYS, merge, parse_value, split_overrides
 from lowland.recipes.naming import run_path
 from lowland.sweep.search import draw_settings
 from lowland.training import continuing
 
 BUILT_FROM = {"source", "image_size", "augment"}
-IDLE_KEYS = {*COMPUTE_KEYS, *WATCHING_KEYS} - {"micro_batch"}  # which BatchNorm feels
+IDLE_KEYS = {*COMPUTE_KEYS, *LOGGING_KEYS} - {"micro_batch"}  # which BatchNorm feels
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
             )
             if build not in built or settings.model.start_from:  # whose images must be held against each split
                 built.add(build)
-                assemble(trainer, torch.device("cpu"))
+                build_step(trainer, torch.device("cpu"))
             descriptions.append(trainer.describe_data())
         except InputError as error:
             faults[str(error)] = None

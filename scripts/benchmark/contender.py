@@ -12,8 +12,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from lowland.common.data.batches import Batch
-from lowland.common.data.views.resident import ResidentViewer
-from lowland.common.training.build import assemble
+from lowland.common.data.views.resident import ResidentViewLoader
+from lowland.common.training.build import build_step
 from lowland.common.utils import hardware
 from lowland.recipes import load_recipe
 
@@ -40,11 +40,11 @@ class Contender:
         """Our step for the recipe in `arguments`, or `baseline` on that recipe's model and batches."""
         recipe, self.device = load_recipe(*arguments), hardware.best_device()
         settings, sft = recipe.settings, recipe.method.refiner
-        step, batches = assemble(recipe.trainer(), self.device)
+        step, batches = build_step(recipe.trainer(), self.device)
         self.batches = batches.load(range(settings.steps), self.device, int(step.settings.workers))
         self.period = sft.every if sft else 1
         self.batch = next(self.batches)
-        self.in_workers = bool(step.settings.workers) and not isinstance(batches.viewer, ResidentViewer)
+        self.in_workers = bool(step.settings.workers) and not isinstance(batches.view_loader, ResidentViewLoader)
         torch.backends.cudnn.benchmark = True
         if baseline:
             self.update = baseline(step.network.model.to(memory_format=torch.contiguous_format))

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from lowland.common.data.batches import Batches
-from lowland.common.training.build import assemble
+from lowland.common.training.build import build_step
 from lowland.common.training.step import Step
 from lowland.common.training.trainer import Trainer
 from lowland.recipes import load_recipe
@@ -33,7 +33,7 @@ def relu_net(num_classes: int, in_chans: int) -> nn.Sequential:
 
 def start(*overrides: str) -> tuple[Trainer, Step, Batches]:
     trainer = load_recipe(*PLAIN_SGD, *overrides).trainer()
-    return trainer, *assemble(trainer, CPU)
+    return trainer, *build_step(trainer, CPU)
 
 
 def save(figure: Figure, name: str) -> None:

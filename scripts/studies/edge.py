@@ -11,8 +11,8 @@ from lowland.common.curvature.formulas import stability_threshold
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.operators import Curvature
 from lowland.common.engine.optimizer import OptimizerSettings, TorchOptimizer
-from lowland.common.methods.inconsistency import Probe
-from lowland.common.methods.kinds import Surface
+from lowland.common.methods.inconsistency import PerturbationSearch
+from lowland.common.methods.kinds import LossClosure
 from lowland.common.methods.rules.vgd import Vgd
 from scripts.studies import CPU, SIDE, save, start
 
@@ -28,7 +28,9 @@ def descend(rule: Vgd, images: torch.Tensor, targets: torch.Tensor) -> np.ndarra
     )
     loss, counts, rows = nn.MSELoss(), Counts(10, len(images), 0, 0), []
     forward = Landscape(model, images, targets, loss).forward
-    surface = Surface(forward, lambda outputs: {"loss": loss(outputs, targets)}, Probe(forward, 0), len(images))
+    closure = LossClosure(
+        forward, lambda outputs: {"loss": loss(outputs, targets)}, PerturbationSearch(forward, 0), len(images)
+    )
     settings = OptimizerSettings(lr=RATE, momentum=0.0, weight_decay=0.0, schedule="constant")
     optimizer = TorchOptimizer(forward.network, settings, STEPS)
     for step in range(STEPS):
@@ -37,7 +39,9 @@ def descend(rule: Vgd, images: torch.Tensor, targets: torch.Tensor) -> np.ndarra
             (top,), (direction,) = Curvature(landscape, "hessian").top()
             slope = float(direction @ landscape.gradient)
             rows.append((step, top.item(), stability_threshold(RATE, slope, rule.noise_variance(counts, Memory(CPU)))))
-        optimizer.descend(rule.gradient(surface, Context(step, step, Memory(CPU), counts)), surface.seen["loss"], step)
+        optimizer.step(
+            rule.gradient(closure, Context(step, step, Memory(CPU), counts)), closure.last_terms["loss"], step
+        )
     return np.array(rows)
 
 

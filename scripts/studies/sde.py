@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from lowland.common.curvature.formulas import end_bound
 from lowland.common.curvature.landscape import Landscape
-from lowland.common.training.monitors.curvature import CurvatureWatch
+from lowland.common.training.monitors.curvature import CurvatureMonitor
 from scripts.studies import CPU, save, start
 
 LABELED, BATCH_SIZE, RATE, STEPS, EVERY, SEEDS = 200, 10, 0.1, 1500, 150, 3
@@ -17,7 +17,7 @@ RUNS = {"SGD": ("erm", BATCH_SIZE), "sde": ("sde", BATCH_SIZE), "full batches": 
 def curves(method: str, batch_size: int, seed: int) -> dict[str, list[float]]:
     overrides = f"data.labels={LABELED}", f"optimizer.lr={RATE}", f"steps={STEPS}", f"evaluate_every={EVERY}"
     trainer, step, batches = start(*overrides, f"method={method}", f"batch_size={batch_size}", f"seed={seed}")
-    model, split, watch = step.network.model, trainer.split, CurvatureWatch(trainer, step, batches.preprocessing)
+    model, split, watch = step.network.model, trainer.split, CurvatureMonitor(trainer, step, batches.preprocessing)
     trained, test = (
         Landscape.of(model, trainer.catalog, batches.preprocessing, rows) for rows in (split.labeled, split.test)
     )

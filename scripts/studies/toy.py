@@ -14,7 +14,7 @@ from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network
 from lowland.common.engine.optimizer import TorchOptimizer
 from lowland.common.methods.sft import Refiner, sharpness
-from lowland.common.training.monitors.pseudo_labels import PseudoLabelWatch
+from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
 from lowland.common.training.step import Step
 from lowland.recipes import load_recipe
 from scripts.studies import save
@@ -41,7 +41,7 @@ def train(points: list[Tensor], overrides: list[str]) -> Step:
     if method.refiner:
         optimizer = TorchOptimizer(Network(nn.Linear(2, 3)), settings.optimizer, STEPS)
         refiner = Refiner(method.refiner, RHO, optimizer, DOMAINS[:3])
-    step = Step(settings, method, Counts(3, 900, 0, 0), network, refiner, PseudoLabelWatch(LABELS, [], 0))
+    step = Step(settings, method, Counts(3, 900, 0, 0), network, refiner, PseudoLabelMonitor(LABELS, [], 0))
     for index in range(STEPS):
         step(Batch(points[:3], LABELS.repeat(3), [], [], LABELS[:0]), index)
     return step

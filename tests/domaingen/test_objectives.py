@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, one_hot
 
-from lowland.common.engine.network import Manner
+from lowland.common.engine.network import ForwardOptions
 from lowland.common.utils.errors import InputError
 from lowland.recipes import load_recipe
 from tests.helpers import PLAIN, flat_gradient, make_step, tiny
@@ -27,7 +27,7 @@ def follow(method, expected, *overrides, smoothing=0.0):
         gradient, found, _ = step.gradient(batch, index)
         torch.testing.assert_close(found, loss)
         torch.testing.assert_close(gradient, flat_gradient(loss, model), atol=1e-5, rtol=1e-4)
-        step.optimizer.descend(gradient, found, index)
+        step.optimizer.step(gradient, found, index)
 
 
 def losses(model, domains):
@@ -143,4 +143,4 @@ def test_the_features_of_a_timm_model_are_what_its_head_takes_in(name):
     step, (batch,) = make_step(*tiny("domaingen", "coral", f"model.name={name}", "data.image_size=32"))
     model, images = step.network.model.eval(), batch.labeled[0]
     expected = torch.cat([model(images), model.forward_head(model.forward_features(images), pre_logits=True)], 1)
-    torch.testing.assert_close(step.network.run(images, None, False, Manner(features=True)), expected)
+    torch.testing.assert_close(step.network.run(images, None, False, ForwardOptions(features=True)), expected)

@@ -7,8 +7,8 @@ import pytest
 import lowland
 from lowland.common.data.catalog import join
 from lowland.common.data.images import Arrays
-from lowland.common.data.sources.base import Categories, Shelf
-from lowland.common.training.build import assemble
+from lowland.common.data.sources.base import Categories, SourceSplit
+from lowland.common.training.build import build_step
 from lowland.common.utils.errors import InputError
 from lowland.domaingen.split import domain_seed
 from tests.helpers import CPU, TINY, domain_folders, log_of, make_trainer, same_bits, tiny, weights_of, write_images
@@ -32,12 +32,12 @@ def like_pacs(order):
         def name(self, row):
             return f"pic_{order[row]:05}.jpg"
 
-    shelf = Shelf(
+    source_split = SourceSplit(
         Named(np.zeros((len(order), 8, 8), np.uint8)),
         Categories(labels, list("abcdefg")),
         Categories(domains, list(PACS)),
     )
-    return join("copy", {"train": [shelf]}, list("abcdefg"), skip_unreadable=False), np.cumsum([0, *sizes])
+    return join("copy", {"train": [source_split]}, list("abcdefg"), skip_unreadable=False), np.cumsum([0, *sizes])
 
 
 def on_folders(root, *overrides):
@@ -70,7 +70,7 @@ def test_each_source_domain_has_its_own_labels_pool_and_share_of_the_batch():
     labeled = trainer.groups(trainer.split.labeled)
     assert list(labeled) == list(trainer.groups(trainer.split.unlabeled)) == ["0", "15", "30", "45", "60"]
     assert all(np.bincount(trainer.catalog.labels[rows]).tolist() == [2] * 10 for rows in labeled.values())
-    batch = assemble(trainer, CPU)[1][0]
+    batch = build_step(trainer, CPU)[1][0]
     assert [len(views) for views in batch.labeled + batch.weak + batch.strong] == [4] * 5 + [8] * 10
     assert trainer.catalog.domains[batch.unlabeled_rows].tolist() == np.repeat(range(5), 8).tolist()
 

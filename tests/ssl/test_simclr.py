@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 
 import lowland
 from lowland.common.evaluation.linear_probe import probe
-from lowland.common.methods.inconsistency import Probe
+from lowland.common.methods.inconsistency import PerturbationSearch
 from tests.helpers import PLAIN, domain_folders, fail_before, make_step, moved, tiny, weights_of, write_images
 
 
@@ -24,8 +24,10 @@ def among_the_others(embeddings):
 
 def test_the_loss_and_the_inconsistency_are_those_of_the_contrastive_logits(monkeypatch):
     step, (batch,) = make_step(*tiny("ssl", "simclr+iam", PLAIN, "iam.rho=1"))
-    deltas, worst_offset = [], Probe.worst_offset
-    monkeypatch.setattr(Probe, "worst_offset", lambda *given: deltas.append(worst_offset(*given)) or deltas[-1])
+    deltas, perturbation = [], PerturbationSearch.perturbation
+    monkeypatch.setattr(
+        PerturbationSearch, "perturbation", lambda *given: deltas.append(perturbation(*given)) or deltas[-1]
+    )
     step.gradient(batch, 0)
     logged, model, images = step.meter.read(), step.network.model, torch.cat(batch.weak + batch.strong)
     assert model(images).shape == (16, 128)

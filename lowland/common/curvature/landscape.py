@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.engine.network import Network, Spread
+from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.engine.passes import Pass
-from lowland.common.evaluation.outputs import PlainViews
+from lowland.common.evaluation.outputs import EvalLoader
 
 VALUES_AT_ONCE = 2**19  # of the images
 
@@ -49,17 +49,17 @@ class Landscape:
     @classmethod
     def of(cls, model: nn.Module, catalog: Catalog, preprocessing: Preprocessing, rows: Rows) -> Self:
         device = next(model.parameters()).device
-        images = torch.cat(list(PlainViews(catalog.images, preprocessing).load(rows, device, workers=0)))
+        images = torch.cat(list(EvalLoader(catalog.images, preprocessing).load(rows, device, workers=0)))
         return cls(model, images, torch.from_numpy(catalog.labels[rows]).to(device))
 
     @cached_property
     def network(self) -> Network:
         pieces = min(len(self.images), math.ceil(self.images.numel() / VALUES_AT_ONCE))
-        return Network(self.model, spread=Spread(micro_batches=pieces))
+        return Network(self.model, parallel=ParallelConfig(micro_batches=pieces))
 
     @property
     def chunks(self) -> list[tuple[Tensor, Tensor]]:
-        count = self.network.spread.micro_batches
+        count = self.network.parallel.micro_batches
         return list(zip(self.images.tensor_split(count), self.labels.tensor_split(count), strict=True))
 
     @cached_property
@@ -68,16 +68,18 @@ class Landscape:
 
     @cached_property
     def gradient(self) -> Tensor:
-        return self.forward.slope(lambda logits: self.loss(logits, self.labels))
+        return self.forward.ascent_grad(lambda logits: self.loss(logits, self.labels))
 
     @property
     def weights(self) -> Tensor:
         return self.network.flatten(self.network.weights.values())
 
     @torch.no_grad()
-    def rise(self, offset: Tensor) -> float:
-        """How much higher the loss is at the weights plus `offset`."""
-        return float(self.loss(self.forward.at(offset), self.labels) - self.loss(self.forward.constant, self.labels))
+    def rise(self, perturbation: Tensor) -> float:
+        """How much higher the loss is at the weights plus `perturbation`."""
+        return float(
+            self.loss(self.forward.at(perturbation), self.labels) - self.loss(self.forward.constant, self.labels)
+        )
 
     def image_gradients(self, pulls: Callable[[Tensor, Tensor], Tensor]) -> Iterator[Tensor]:
         """Each image's Jacobian times each row of `pulls` of its probabilities and label, one after the other."""

@@ -16,7 +16,7 @@ class Unmeasurable(Exception):
 def measuring() -> Iterator[None]:
     """A model can lack a second derivative, or be too large, in ways that show only when it is tried."""
     try:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 would round small offsets away
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 would round small perturbations away
             yield
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise Unmeasurable("it does not fit in memory") from error

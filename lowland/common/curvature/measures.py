@@ -10,14 +10,14 @@ from lowland.common.curvature.landscape import Estimate, Landscape
 from lowland.common.curvature.noise import fisher_diagonals, gradient_variance, signs
 from lowland.common.curvature.operators import Curvature
 from lowland.common.engine.network import unit
-from lowland.common.methods.inconsistency import Probe, WorstOffset
+from lowland.common.methods.inconsistency import PerturbationSearch, PerturbationSettings
 from lowland.common.methods.rules.asam import Asam
 from lowland.common.methods.rules.sam import Sam
 from lowland.common.utils.randomness import seeded
 
 DAMPING = 1e-6
 RANK = 10
-SEARCH = WorstOffset(steps=3)
+SEARCH = PerturbationSettings(steps=3)
 
 
 class Measures:
@@ -30,7 +30,9 @@ class Measures:
 
     def local_inconsistency(self) -> Estimate:
         with torch.no_grad():
-            found = [Probe(self.landscape.forward, seed).inconsistency(SEARCH) for seed in range(self.few_draws)]
+            found = [
+                PerturbationSearch(self.landscape.forward, seed).inconsistency(SEARCH) for seed in range(self.few_draws)
+            ]
         return Estimate.mean_of([each.item() for each in found])
 
     def hessian_top(self) -> Estimate:
@@ -49,7 +51,7 @@ class Measures:
         return Estimate(self.landscape.rise(Sam().rho * unit(self.landscape.gradient)))
 
     def adaptive_sharpness(self) -> Estimate:
-        return Estimate(self.landscape.rise(Asam().offset(self.landscape.network, self.landscape.gradient)))
+        return Estimate(self.landscape.rise(Asam().perturbation(self.landscape.network, self.landscape.gradient)))
 
     def riemannian_sharpness(self) -> Estimate:
         """Σ H_ii / F_ii. With the scale on both sides of H, each probe's result is as invariant as their mean."""

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lowland.common.data.images import Rows
-from lowland.common.data.samplers import Stream
-from lowland.common.data.views.loader import Viewer
+from lowland.common.data.samplers import InfiniteSampler
+from lowland.common.data.views.loader import ViewLoader
 from lowland.common.data.views.operations import to_device
 
 
@@ -32,16 +32,22 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    def __init__(self, viewer: Viewer, labeled: Sequence[Stream], unlabeled: Sequence[Stream], strong: bool) -> None:
-        self.viewer = viewer
-        self.preprocessing = viewer.preprocessing
+    def __init__(
+        self,
+        view_loader: ViewLoader,
+        labeled: Sequence[InfiniteSampler],
+        unlabeled: Sequence[InfiniteSampler],
+        strong: bool,
+    ) -> None:
+        self.view_loader = view_loader
+        self.preprocessing = view_loader.preprocessing
         self.labeled = labeled
         self.unlabeled = unlabeled
         self.strong = strong
 
     @property
     def images_per_step(self) -> int:
-        return sum(stream.size for stream in (*self.labeled, *self.unlabeled))
+        return sum(sampler.size for sampler in (*self.labeled, *self.unlabeled))
 
     def __getitem__(self, step: int) -> Batch:
         """The step's batch as bytes on the CPU, shaped [N, H, W, C]."""
@@ -57,17 +63,19 @@ class Batches:
             yield batch._replace(labeled=labeled, weak=weak, strong=strong)
 
     def _bytes(self, steps: range, device: torch.device, workers: int) -> Generator[Batch]:
-        streams = [(stream, False) for stream in self.labeled] + [(stream, self.strong) for stream in self.unlabeled]
-        for step, views in zip(steps, self.viewer.views(streams, steps, device, workers), strict=True):
+        samplers = [(sampler, False) for sampler in self.labeled] + [
+            (sampler, self.strong) for sampler in self.unlabeled
+        ]
+        for step, views in zip(steps, self.view_loader.views(samplers, steps, device, workers), strict=True):
             labeled, unlabeled = views[: len(self.labeled)], views[len(self.labeled) :]
             yield Batch(
                 labeled=[weak for (weak,) in labeled],
-                labels=to_device(self.viewer.catalog.labels[_rows(self.labeled, step)], device),
+                labels=to_device(self.view_loader.catalog.labels[_rows(self.labeled, step)], device),
                 weak=[each[0] for each in unlabeled],
                 strong=[each[1] for each in unlabeled if self.strong],
                 unlabeled_rows=to_device(_rows(self.unlabeled, step), device),
             )
 
 
-def _rows(streams: Sequence[Stream], step: int) -> Rows:
-    return np.array([row for stream in streams for row in stream.at(step)], dtype=np.int64)
+def _rows(samplers: Sequence[InfiniteSampler], step: int) -> Rows:
+    return np.array([row for sampler in samplers for row in sampler.at(step)], dtype=np.int64)

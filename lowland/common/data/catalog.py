@@ -11,11 +11,11 @@ from lowland.common.data.images import Joined, Rows
 from lowland.common.data.reading import read_source
 from lowland.common.data.scan import scan
 from lowland.common.data.settings import DataSettings
-from lowland.common.data.sources.base import UNKNOWN, Categories, Shelf, Source
+from lowland.common.data.sources.base import UNKNOWN, Categories, Source, SourceSplit
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 
-PARTS = ("train", "val", "test", "unlabeled")
+SPLITS = ("train", "val", "test", "unlabeled")
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Catalog:
     name: str
     images: Joined
     hashes: Rows
-    parts: Rows
-    """Each row's index into PARTS, or UNKNOWN for an unreadable image, which keeps its number but has no role."""
+    splits: Rows
+    """Each row's index into SPLITS, or UNKNOWN for an unreadable image, which keeps its number but has no role."""
     labels: Rows
     classes: list[str]
     domains: Rows
@@ -34,8 +34,8 @@ class Catalog:
     channels: int
     faults: dict[int, str]
 
-    def rows(self, *parts: str) -> Rows:
-        return np.flatnonzero(np.isin(self.parts, [PARTS.index(part) for part in parts]))
+    def rows(self, *splits: str) -> Rows:
+        return np.flatnonzero(np.isin(self.splits, [SPLITS.index(split) for split in splits]))
 
     def by_domain(self, rows: Rows) -> dict[str, Rows]:
         """Rows with no domain go under the empty name."""
@@ -52,7 +52,7 @@ class Catalog:
     def fingerprint(self) -> str:
         """A hash of every image, label and domain, but of no path."""
         digest = hashlib.sha256(json.dumps([self.classes, self.domain_names]).encode())
-        for column in (self.hashes, self.parts, self.labels, self.domains):
+        for column in (self.hashes, self.splits, self.labels, self.domains):
             digest.update(column.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 
@@ -61,12 +61,12 @@ def read_catalog(data: DataSettings) -> Catalog:
     source = read_source(data.source, data)
     if "train" not in source:
         raise InputError(f"{data.source} has no training images, only: {', '.join(source)}.")
-    shelves = {part: [source[part]] if part in source else [] for part in PARTS}
-    for part, location in (("val", data.val), ("test", data.test)):
+    by_split = {split: [source[split]] if split in source else [] for split in SPLITS}
+    for split, location in (("val", data.val), ("test", data.test)):
         if isinstance(location, str):
-            shelves[part] = part_of(read_source(location, data), part)
+            by_split[split] = split_of(read_source(location, data), split)
     if data.unlabeled:
-        shelves["unlabeled"] += _unlabeled_shelves(read_source(data.unlabeled, data, labeled=False))
+        by_split["unlabeled"] += _unlabeled_splits(read_source(data.unlabeled, data, labeled=False))
 
     classes = source["train"].labels.names
     if len(classes) < 2:
@@ -74,41 +74,41 @@ def read_catalog(data: DataSettings) -> Catalog:
             f"A classifier needs at least 2 classes, but {data.source} has {some(classes) or 'no labels'}. "
             "Check the path, or name the labels' column in data.columns.label."
         )
-    return join(Path(data.source.removeprefix("hf:")).name, shelves, classes, data.skip_unreadable)
+    return join(Path(data.source.removeprefix("hf:")).name, by_split, classes, data.skip_unreadable)
 
 
-def part_of(source: Source, part: str) -> list[Shelf]:
-    """A source that is named for one purpose gives its part of that name, or else its only one."""
-    if part not in source and len(source) > 1:
-        raise InputError(f"data.{part} has no {part} part, but {' and '.join(source)}. Name just the images to use.")
-    return [source.get(part) or next(iter(source.values()))]
+def split_of(source: Source, split: str) -> list[SourceSplit]:
+    """A source that is named for one purpose gives its split of that name, or else its only one."""
+    if split not in source and len(source) > 1:
+        raise InputError(f"data.{split} has no {split} split, but {' and '.join(source)}. Name just the images to use.")
+    return [source.get(split) or next(iter(source.values()))]
 
 
-def join(name: str, shelves: dict[str, list[Shelf]], classes: list[str], skip_unreadable: bool) -> Catalog:
-    listed = [(part, shelf) for part in PARTS for shelf in shelves.get(part, [])]
-    for part, shelf in listed:
-        if unknown := [name for name in shelf.labels.used() if name not in classes]:
+def join(name: str, by_split: dict[str, list[SourceSplit]], classes: list[str], skip_unreadable: bool) -> Catalog:
+    listed = [(split, content) for split in SPLITS for content in by_split.get(split, [])]
+    for split, content in listed:
+        if unknown := [name for name in content.labels.used() if name not in classes]:
             raise InputError(
-                f"The {part} images have classes that the training images lack: {some(unknown)}. "
+                f"The {split} images have classes that the training images lack: {some(unknown)}. "
                 f"Classes match by name, and those of training are {some(classes, 10)}."
             )
-    images = Joined([shelf.images for _, shelf in listed])
+    images = Joined([content.images for _, content in listed])
     scans = [scan(piece) for piece in images.pieces]
     faults = {start + row: why for start, s in zip(images.starts, scans, strict=False) for row, why in s.faults.items()}
-    parts = np.concatenate([np.full(len(shelf.images), PARTS.index(part)) for part, shelf in listed])
-    parts[list(faults)] = UNKNOWN
-    domains = [shelf.domains or Categories.unknown(len(shelf.images)) for _, shelf in listed]
+    splits = np.concatenate([np.full(len(content.images), SPLITS.index(split)) for split, content in listed])
+    splits[list(faults)] = UNKNOWN
+    domains = [content.domains or Categories.unknown(len(content.images)) for _, content in listed]
     domain_names = sorted({name for column in domains for name in column.used()})
     catalog = Catalog(
         name=name,
         images=images,
         hashes=np.concatenate([found.hashes for found in scans]),
-        parts=parts,
-        labels=np.concatenate([shelf.labels.numbered_as(classes) for _, shelf in listed]),
+        splits=splits,
+        labels=np.concatenate([content.labels.numbered_as(classes) for _, content in listed]),
         classes=classes,
         domains=np.concatenate([column.numbered_as(domain_names) for column in domains]),
         domain_names=domain_names,
-        channels=1 if all(shelf.gray for _, shelf in listed) else 3,
+        channels=1 if all(content.gray for _, content in listed) else 3,
         faults=faults,
     )
     if faults and not skip_unreadable:
@@ -121,9 +121,9 @@ def join(name: str, shelves: dict[str, list[Shelf]], classes: list[str], skip_un
     return catalog
 
 
-def _unlabeled_shelves(source: Source) -> list[Shelf]:
+def _unlabeled_splits(source: Source) -> list[SourceSplit]:
     """Never another source's test or validation images, and never its labels."""
-    kept = [source[part] for part in ("train", "unlabeled") if part in source]
+    kept = [source[split] for split in ("train", "unlabeled") if split in source]
     if not kept:
         raise InputError(f"data.unlabeled has only {' and '.join(source)} images, and those are never trained on.")
-    return [replace(shelf, labels=Categories.unknown(len(shelf.images))) for shelf in kept]
+    return [replace(content, labels=Categories.unknown(len(content.images))) for content in kept]

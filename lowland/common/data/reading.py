@@ -20,7 +20,9 @@ def read_source(location: str, data: DataSettings, labeled: bool = True) -> Sour
         from lowland.common.data.sources.huggingface import from_id  # `datasets` takes seconds to import
 
         source = from_id(ON_THE_HUB.get(location) or location.removeprefix("hf:"), data.columns)
-        return {part: replace(shelf, gray=location == "fashion-mnist") for part, shelf in source.items()}
+        return {
+            split: replace(source_split, gray=location == "fashion-mnist") for split, source_split in source.items()
+        }
 
     path = Path(location)
     if path.is_file():

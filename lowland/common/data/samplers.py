@@ -6,7 +6,7 @@ from lowland.common.data.images import Rows
 from lowland.common.utils.randomness import seed_for
 
 
-class Stream:
+class InfiniteSampler:
     """An endless run through `rows`, shuffled afresh on each lap, `size` at a time."""
 
     def __init__(self, rows: Rows, size: int, seed: int) -> None:
@@ -25,7 +25,7 @@ class Stream:
         return self._order
 
 
-class WholeSet(Stream):
+class FullBatchSampler(InfiniteSampler):
     """All of `rows` at every step, in their order."""
 
     def __init__(self, rows: Rows, seed: int) -> None:
@@ -35,7 +35,7 @@ class WholeSet(Stream):
         return self.rows
 
 
-def evened_out(rows: Rows, labels: Rows) -> Rows:
+def oversample(rows: Rows, labels: Rows) -> Rows:
     """`rows`, with those of each class repeated until it is as common as the commonest."""
     classes, counts = np.unique(labels[rows], return_counts=True)
     return np.concatenate([np.resize(rows[labels[rows] == label], counts.max()) for label in classes])

@@ -59,7 +59,7 @@ class DataSettings(Settings):
     unlabeled_ratio: PositiveInt = 7
     """Unlabeled images a step, for each labeled one."""
     val: Holdout = None
-    """A source, or a fraction cut from the training images where the source has no validation part. It selects the
+    """A source, or a fraction cut from the training images where the source has no validation split. It selects the
     model, and is not counted in `labels`."""
     test: Holdout = None
     """Likewise, for the test images."""

@@ -64,14 +64,14 @@ def in_turns(catalog: Catalog, rows: Rows, seed: int) -> Rows:
     return rows[np.lexsort((turn, _places_within_class(labels, random)))]
 
 
-def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, part: str) -> Rows:
+def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, split: str) -> Rows:
     """`fraction` of each class of the labeled `rows`, rounded up, but never a class's last image."""
     labels = catalog.labels[rows]
     sizes = np.bincount(labels)[labels]
-    places = _places_within_class(labels, _legacy_generator(seed, part))
+    places = _places_within_class(labels, _legacy_generator(seed, split))
     held = rows[places < np.minimum(np.ceil(np.round(fraction * sizes, 6)), sizes - 1)]
     if not len(held):
-        raise InputError(f"data.{part}={fraction} cannot be cut from classes of one image each. Set it to null.")
+        raise InputError(f"data.{split}={fraction} cannot be cut from classes of one image each. Set it to null.")
     return held
 
 

@@ -23,7 +23,7 @@ class Average(ABC):
         self.model.load_state_dict(state)
 
 
-class MovingAverage(Average):
+class ModelEma(Average):
     def __init__(self, source: nn.Module, decay: float) -> None:
         super().__init__(source)
         self.decay = decay

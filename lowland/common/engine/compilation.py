@@ -12,10 +12,10 @@ from lowland.common.utils.console import warn
 
 # Compiling takes time for each layer, and then saves time for each value that a layer writes.
 VALUES_A_LAYER_TO_REPAY = {"cpu": 1e9, "cuda": 1e11}
-THRIFTY_BUDGET = 0.7  # enough to keep what convolutions put out, but not what normalization makes of it
+ACTIVATION_BUDGET = 0.7  # enough to keep what convolutions put out, but not what normalization makes of it
 
 
-def repays(model: nn.Module, image_shape: tuple[int, int, int], images: int, device: torch.device) -> bool:
+def worth_compiling(model: nn.Module, image_shape: tuple[int, int, int], images: int, device: torch.device) -> bool:
     """Whether a run over this many images gains more than compiling costs. It never depends on a clock."""
     outputs = dry_run(model, image_shape)[1].values()
     values = sum(output.numel() / 2 for output in outputs if isinstance(output, Tensor))
@@ -29,25 +29,25 @@ class Compiled(nn.Module):
         super().__init__()
         self.model = model
         self.failed = False
-        self._graphs = {thrifty: _fresh_graphs() for thrifty in (False, True)}
+        self._graphs = {recompute_activations: _fresh_graphs() for recompute_activations in (False, True)}
 
-    def run(self, tensors: dict[str, Tensor], images: Tensor, thrifty: bool) -> Tensor:
+    def run(self, tensors: dict[str, Tensor], images: Tensor, recompute_activations: bool) -> Tensor:
         """As `functional_call`. All weights go in as plain tensors, so one graph serves clean and perturbed passes."""
         weights = {name: w.view_as(w) for name, w in self.model.named_parameters() if name not in tensors}
         renamed = {f"model.{name}": tensor for name, tensor in (weights | tensors).items()}
-        return functional_call(self, renamed, (images, thrifty))
+        return functional_call(self, renamed, (images, recompute_activations))
 
-    def forward(self, images: Tensor, thrifty: bool) -> Tensor:
+    def forward(self, images: Tensor, recompute_activations: bool) -> Tensor:
         if not self.failed:
             try:
                 with (
                     torch._dynamo.config.patch(recompile_limit=32),
                     torch._functorch.config.patch(
                         force_non_lazy_backward_lowering=True,  # so that it fails here, and not in the backward pass
-                        activation_memory_budget=THRIFTY_BUDGET if thrifty else 1.0,
+                        activation_memory_budget=ACTIVATION_BUDGET if recompute_activations else 1.0,
                     ),
                 ):
-                    return self._graphs[thrifty](self.model, images)
+                    return self._graphs[recompute_activations](self.model, images)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.failed = True
                 warn(f"Compiling failed, so the run goes on without it. ({str(error).strip().splitlines()[0]:.200})")

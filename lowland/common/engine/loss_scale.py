@@ -1,4 +1,4 @@
-"""Loss scaling for fp16, and the watch for values that are not finite at every precision."""
+"""Loss scaling for fp16, and the check for values that are not finite at every precision."""
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ class LossScale(nn.Module):
         self.register_buffer("diverged", torch.tensor(False), persistent=False)
 
     def unscale(self, gradient: Tensor) -> Tensor:
-        """The true gradient. After an fp16 overflow it is zero, so that no offset built from it spoils a later pass."""
+        """The true gradient. After an fp16 overflow it is zero, so that it spoils no perturbed pass."""
         finite = gradient.sum().isfinite()
         self.overflowed |= ~finite
         return torch.where(finite, gradient / self.scale, 0) if self.ceiling > 1 else gradient

@@ -1,6 +1,6 @@
-"""Runs a model at its weights, or at an offset from them, without ever writing to them.
+"""Runs a model at its weights, or at a perturbation from them, without ever writing to them.
 
-Gradients and offsets are flat vectors over all trainable weights, so that a rule reads like its formula.
+Gradients and perturbations are flat vectors over all trainable weights, so that a rule reads like its formula.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from lowland.common.engine.compilation import Compiled
 from lowland.common.engine.loss_scale import LossScale
 from lowland.common.engine.synced_batchnorm import SyncedBatchNorm
 from lowland.common.models.heads import passing_features
-from lowland.common.utils.distributed import ALONE, Team
+from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.hardware import Precision
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,10 +38,10 @@ def unit(vector: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Spread:
+class ParallelConfig:
     """How a batch is cut up, and what its pieces share."""
 
-    team: Team = ALONE
+    distributed: DistributedContext = SINGLE_PROCESS
     micro_batches: int = 1
     """In each process."""
     local: bool = False
@@ -50,21 +50,21 @@ class Spread:
 
     @property
     def pieces(self) -> int:
-        return self.team.size * self.micro_batches
+        return self.distributed.world_size * self.micro_batches
 
 
-class Manner(NamedTuple):
+class ForwardOptions(NamedTuple):
     """How a pass runs."""
 
     in_fp32: bool = False
     """Whatever the network's precision."""
     features: bool = False
     """Whether each row of logits goes on with the features that the head took in."""
-    thrifty: bool = False
+    recompute_activations: bool = False
     """Whether a compiled, unperturbed run keeps half the activations, for a slower backward pass."""
 
 
-PLAINLY = Manner()
+DEFAULT_OPTIONS = ForwardOptions()
 
 
 class Network:
@@ -75,13 +75,13 @@ class Network:
         model: nn.Module,
         precision: Precision = "fp32",
         compiled: bool = False,
-        spread: Spread | None = None,
+        parallel: ParallelConfig | None = None,
         head: str = "",
     ) -> None:
         """`head` names the model's last layer, where its features are needed or another has taken its place."""
         self.head = head
         self.model = model
-        self.spread = spread or Spread()
+        self.parallel = parallel or ParallelConfig()
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if not self.weights:
             raise ValueError("The model has no trainable weights.")
@@ -96,23 +96,27 @@ class Network:
         self.loss_scale = LossScale(dynamic=precision == "fp16").to(self.device)
         self._compiled = Compiled(model) if compiled else None
 
-    def run(self, images: Tensor, offset: Tensor | None, update_statistics: bool, manner: Manner) -> Tensor:
-        """Logits at the weights plus `offset`, in at least fp32."""
+    def run(
+        self, images: Tensor, perturbation: Tensor | None, update_statistics: bool, options: ForwardOptions
+    ) -> Tensor:
+        """Logits at the weights plus `perturbation`, in at least fp32."""
         tensors = {} if update_statistics else {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        if offset is not None:
+        if perturbation is not None:
             weights: list[Tensor] = list(self.weights.values())
-            moved = torch._foreach_add(weights, self.unflatten(offset.to(weights[0].dtype)))
+            moved = torch._foreach_add(weights, self.unflatten(perturbation.to(weights[0].dtype)))
             tensors.update(zip(self.weights, moved, strict=True))
-        if manner.features:
+        if options.features:
             tensors |= passing_features(self.model.get_submodule(self.head), tensors, self.head)
-        half = None if manner.in_fp32 else AUTOCAST.get(self.precision)
+        half = None if options.in_fp32 else AUTOCAST.get(self.precision)
         with (
             # A block for each pass, because autocast caches the weights that it has cast.
             torch.autocast(self.device.type, half) if half else nullcontext(),
-            SyncedBatchNorm(self.spread.team) if self.spread.sync_batchnorm else nullcontext(),
+            SyncedBatchNorm(self.parallel.distributed) if self.parallel.sync_batchnorm else nullcontext(),
         ):
             if self._compiled:
-                return at_least_fp32(self._compiled.run(tensors, images, manner.thrifty and offset is None))
+                return at_least_fp32(
+                    self._compiled.run(tensors, images, options.recompute_activations and perturbation is None)
+                )
             return at_least_fp32(functional_call(self.model, tensors, images))
 
     def gradient(self, loss: Tensor, pooled: bool = True) -> Tensor:
@@ -120,17 +124,20 @@ class Network:
         pieces = torch.autograd.grad(loss * self.loss_scale.scale, list(self.weights.values()), materialize_grads=True)
         flat = self.flatten(pieces)
         if pooled:
-            self.spread.team.add_up(flat)
+            self.parallel.distributed.all_reduce(flat)
         gradient = self.loss_scale.unscale(flat)
-        if pooled and self.spread.local:  # all must skip the step if one's perturbation overflowed
-            self.loss_scale.overflowed = self.spread.team.add_up(self.loss_scale.overflowed.int()) > 0
+        if pooled and self.parallel.local:  # all must skip the step if one's perturbation overflowed
+            self.loss_scale.overflowed = self.parallel.distributed.all_reduce(self.loss_scale.overflowed.int()) > 0
         return gradient
 
     def pool_statistics(self) -> None:
         """Averages BatchNorm's running statistics, where each process has updated them from its own images."""
-        team, buffers = self.spread.team, [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
-        if team.size > 1 and buffers and not self.spread.sync_batchnorm:
-            everyones = team.gather(torch.cat([buffer.flatten() for buffer in buffers]))
+        distributed, buffers = (
+            self.parallel.distributed,
+            [buffer for buffer in self.model.buffers() if buffer.is_floating_point()],
+        )
+        if distributed.world_size > 1 and buffers and not self.parallel.sync_batchnorm:
+            everyones = distributed.all_gather(torch.cat([buffer.flatten() for buffer in buffers]))
             mean = everyones[0] + (everyones - everyones[0]).mean(0)  # exact for frozen statistics and constants
             pieces = mean.split([buffer.numel() for buffer in buffers])
             torch._foreach_copy_(buffers, [p.view_as(b) for p, b in zip(pieces, buffers, strict=True)])

@@ -37,7 +37,7 @@ class OptimizerSettings(Settings):
     def decay_of(self, weight: Tensor) -> float:
         return 0.0 if self.decays_kernels_only and weight.ndim <= 1 else self.weight_decay
 
-    def rate(self, step: int, steps: int) -> float:
+    def lr_at(self, step: int, steps: int) -> float:
         """The learning rate of step `step`, counted from 0, out of `steps`."""
         angle = math.pi * step / steps
         factor = {"constant": 1.0, "cosine": (1 + math.cos(angle)) / 2, "fixmatch": math.cos(7 * angle / 16)}
@@ -47,7 +47,7 @@ class OptimizerSettings(Settings):
 class Stability(NamedTuple):
     """Descent is stable while the top eigenvalue of the Hessian, over any `preconditioner`, is below 2 / `rate`."""
 
-    rate: float
+    lr: float
     """The learning rate of the plain descent that has the same edge as this one with its momentum."""
     preconditioner: Tensor | None = None
 
@@ -58,14 +58,14 @@ class Optimizer(Stateful):
     def __init__(self, network: Network, settings: OptimizerSettings, steps: int) -> None:
         self.network = network
         self.settings = settings
-        self.rate = partial(settings.rate, steps=steps)
+        self.lr_at = partial(settings.lr_at, steps=steps)
 
-    def descend(self, gradient: Tensor, loss: Tensor, step: int) -> Tensor:
+    def step(self, gradient: Tensor, loss: Tensor, step: int) -> Tensor:
         """Takes one step, and returns the gradient's norm before clipping."""
         length = norm(gradient)
         if self.settings.clip:
             gradient *= (self.settings.clip / length).clamp(max=1)
-        self._update(gradient, self.rate(step), self.network.loss_scale.end_step(loss.detach()))
+        self._update(gradient, self.lr_at(step), self.network.loss_scale.end_step(loss.detach()))
         self.network.pool_statistics()
         return length
 
@@ -80,7 +80,7 @@ class Optimizer(Stateful):
     def stability(self, step: int) -> Stability: ...
 
     @abstractmethod
-    def _update(self, gradient: Tensor, rate: float, skip: Tensor) -> None: ...
+    def _update(self, gradient: Tensor, lr: float, skip: Tensor) -> None: ...
 
 
 class TorchOptimizer(Optimizer):
@@ -97,16 +97,16 @@ class TorchOptimizer(Optimizer):
     def stability(self, step: int) -> Stability:
         beta = self.settings.momentum
         if self.settings.name == "sgd":
-            return Stability(self.rate(step) * (1 + 2 * beta) / (1 + beta))
+            return Stability(self.lr_at(step) * (1 + 2 * beta) / (1 + beta))
         states = [self._torch.state[weight] for weight in self.network.weights.values()]
         squares = self.network.flatten(state["exp_avg_sq"] for state in states) / (1 - BETA2 ** states[0]["step"])
-        return Stability(self.rate(step) * (1 - beta) / (1 + beta), squares.sqrt() + self._torch.defaults["eps"])
+        return Stability(self.lr_at(step) * (1 - beta) / (1 + beta), squares.sqrt() + self._torch.defaults["eps"])
 
-    def _update(self, gradient: Tensor, rate: float, skip: Tensor) -> None:
+    def _update(self, gradient: Tensor, lr: float, skip: Tensor) -> None:
         for weight, piece in zip(self.network.weights.values(), self.network.unflatten(gradient), strict=True):
             weight.grad = piece
         for group in self._torch.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
         # Fused optimizers read this flag on the device, which is how GradScaler talks to them.
         self._torch.found_inf = skip.float()  # type: ignore[attr-defined]
         self._torch.step()

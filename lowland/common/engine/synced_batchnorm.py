@@ -11,20 +11,20 @@ from torch import Tensor
 from torch.nn.functional import batch_norm
 from torch.overrides import TorchFunctionMode
 
-from lowland.common.utils.distributed import Team
+from lowland.common.utils.distributed import DistributedContext
 
 
 class SyncedBatchNorm(TorchFunctionMode):
     """Within this context, each call of `batch_norm` in training mode is synchronized."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, distributed: DistributedContext) -> None:
         super().__init__()
-        self.team = team
+        self.distributed = distributed
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is batch_norm and kwargs["training"]:
             return _Normalize.apply(
-                *args, kwargs["weight"], kwargs["bias"], kwargs["momentum"], kwargs["eps"], self.team
+                *args, kwargs["weight"], kwargs["bias"], kwargs["momentum"], kwargs["eps"], self.distributed
             )
         return func(*args, **(kwargs or {}))
 
@@ -40,18 +40,18 @@ class _Normalize(torch.autograd.Function):
         bias: Tensor | None,
         momentum: float,
         eps: float,
-        team: Team,
+        distributed: DistributedContext,
     ) -> Tensor:
         exact = features.to(torch.promote_types(features.dtype, torch.float32))
         own = torch.stack(torch.var_mean(exact, [0, *range(2, features.ndim)], correction=0))
-        variances, means = team.gather(own).unbind(1)  # every process has equally many images
+        variances, means = distributed.all_gather(own).unbind(1)  # every process has equally many images
         mean, var = means.mean(0), variances.mean(0) + means.var(0, correction=0)
-        count = team.size * features.numel() // len(mean)
+        count = distributed.world_size * features.numel() // len(mean)
         if running_mean is not None and running_var is not None:
             running_mean.lerp_(mean, momentum)
             running_var.lerp_(var * count / (count - 1), momentum)
         ctx.save_for_backward(features, torch.ones_like(mean) if weight is None else weight, mean, var)
-        ctx.eps, ctx.count, ctx.team = eps, count, team
+        ctx.eps, ctx.count, ctx.distributed = eps, count, distributed
         return batch_norm(features, mean, var, weight, bias, eps=eps)
 
     @staticmethod
@@ -62,7 +62,7 @@ class _Normalize(torch.autograd.Function):
         direct, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
             upstream, features, weight, mean, var, mean, scale, False, ctx.eps, [True, True, True]
         )
-        pooled = ctx.team.add_up(torch.stack([of_weight, of_bias])) * (weight * scale / ctx.count)
+        pooled = ctx.distributed.all_reduce(torch.stack([of_weight, of_bias])) * (weight * scale / ctx.count)
         by_channel = [-1] + [1] * (features.ndim - 2)
         slope = (pooled[0] * scale).view(by_channel)
         of_features = direct - pooled[1].view(by_channel) - (features - mean.view(by_channel)) * slope

@@ -12,7 +12,7 @@ from lowland.common.data.images import Images, Rows
 from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.models.running import evaluating
-from lowland.common.utils.distributed import ALONE, Team
+from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.progress import progress
 
 
@@ -22,7 +22,7 @@ def chunk_size(preprocessing: Preprocessing) -> int:
 
 
 @dataclass(frozen=True)
-class PlainViews:
+class EvalLoader:
     """Images with no augmentation, a chunk of rows at a time."""
 
     images: Images
@@ -40,7 +40,7 @@ class PlainViews:
 
 
 def outputs(
-    function: Callable[[Tensor], Tensor], views: PlainViews, rows: Rows, device: torch.device, workers: int
+    function: Callable[[Tensor], Tensor], views: EvalLoader, rows: Rows, device: torch.device, workers: int
 ) -> Tensor:
     """`function` of the images in `rows`, which must not be empty.
 
@@ -60,13 +60,13 @@ def confusions(
     preprocessing: Preprocessing,
     sets: dict[str, Rows],
     workers: int,
-    team: Team = ALONE,
+    distributed: DistributedContext = SINGLE_PROCESS,
 ) -> list[dict[str, Tensor]]:
     """For each model and set, the counts of [true class, predicted class]."""
     if not sets:
         return [{} for _ in models]
     device = next(models[0].parameters()).device
-    own = {name: rows[team.share(len(rows))] for name, rows in sets.items()}
+    own = {name: rows[distributed.shard(len(rows))] for name, rows in sets.items()}
     rows = np.concatenate(list(own.values()))
 
     def guesses(images: Tensor) -> Tensor:
@@ -75,22 +75,24 @@ def confusions(
     count, cells = len(catalog.classes), torch.empty(len(models), 0, dtype=torch.long)
     if len(rows):
         with evaluating(models):
-            guessed = outputs(guesses, PlainViews(catalog.images, preprocessing), rows, device, workers)
+            guessed = outputs(guesses, EvalLoader(catalog.images, preprocessing), rows, device, workers)
         cells = torch.from_numpy(catalog.labels[rows]) * count + guessed.T
     return [
         {
-            name: team.add_up(piece.bincount(minlength=count**2)).view(count, count)
+            name: distributed.all_reduce(piece.bincount(minlength=count**2)).view(count, count)
             for name, piece in zip(own, of_model.split(list(map(len, own.values()))), strict=True)
         }
         for of_model in cells
     ]
 
 
-def shared_outputs(model: nn.Module, views: PlainViews, rows: Rows, workers: int, team: Team) -> Tensor:
+def shared_outputs(
+    model: nn.Module, views: EvalLoader, rows: Rows, workers: int, distributed: DistributedContext
+) -> Tensor:
     """The model's outputs for all of `rows`, on the CPU. Each process works out its share."""
-    device, share = next(model.parameters()).device, team.share(len(rows))
+    device, share = next(model.parameters()).device, distributed.shard(len(rows))
     with evaluating([model]):
         own = outputs(model, views, rows[share] if share else rows[:1], device, workers)
     whole = own.new_zeros(len(rows), own.shape[1])
     whole[share.start : share.stop] = own[: len(share)]
-    return team.add_up(whole)
+    return distributed.all_reduce(whole)

@@ -17,7 +17,7 @@ from lowland.common.utils.randomness import seed_for
 FINEST_HALF_PRECISION_OFFSET = 8e-5  # for each weight; see docs/results.md
 
 
-class WorstOffset(Part):
+class PerturbationSettings(Part):
     """How δ is found."""
 
     uses_unlabeled = True
@@ -46,7 +46,7 @@ def mean_kl(logits: Tensor, other: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_q)).sum(1).mean()
 
 
-class Probe:
+class PerturbationSearch:
     """Finds δ for one pass, once, whichever parts ask for it."""
 
     def __init__(self, clean: Pass, seed: int, predictions: Callable[[Tensor], Tensor] = lambda logits: logits) -> None:
@@ -58,20 +58,22 @@ class Probe:
     def divergence(self, clean: Tensor, perturbed: Tensor) -> Tensor:
         return mean_kl(self.predictions(clean), self.predictions(perturbed))
 
-    def worst_offset(self, settings: WorstOffset) -> Tensor:
+    def perturbation(self, settings: PerturbationSettings) -> Tensor:
         """δ by power iteration: near zero, the KL's gradient is the Fisher matrix times δ."""
         if settings.search not in self._found:
             clean = self.clean
-            offset = clean.noise(self.seed) * (settings.noise / math.sqrt(clean.network.size))
+            perturbation = clean.noise(self.seed) * (settings.noise / math.sqrt(clean.network.size))
             for _ in range(settings.steps):
-                offset = settings.rho * unit(clean.slope(partial(self.divergence, clean.constant), offset))
-            self._found[settings.search] = offset
+                perturbation = settings.rho * unit(
+                    clean.ascent_grad(partial(self.divergence, clean.constant), perturbation)
+                )
+            self._found[settings.search] = perturbation
         return self._found[settings.search]
 
-    def inconsistency(self, settings: WorstOffset) -> Tensor:
+    def inconsistency(self, settings: PerturbationSettings) -> Tensor:
         """S. δ is a constant, and the gradient flows through both sides of the KL."""
         logits = self.clean.logits if torch.is_grad_enabled() else self.clean.constant
-        return self.divergence(logits, self.clean.at(self.worst_offset(settings)))
+        return self.divergence(logits, self.clean.at(self.perturbation(settings)))
 
 
 def local_inconsistency(model: nn.Module, images: Tensor, rho: float = 0.1, steps: int = 1) -> Tensor:
@@ -81,10 +83,10 @@ def local_inconsistency(model: nn.Module, images: Tensor, rho: float = 0.1, step
     buffers and `.grad` fields stay as they are. `rho` is the radius, and `steps` the number of power iterations.
     The start of the search is drawn from torch's global generator, as a dropout mask is.
     """
-    settings = WorstOffset(rho=float(rho), steps=steps)
+    settings = PerturbationSettings(rho=float(rho), steps=steps)
     seed = int(torch.randint(2**62, (), device="cpu"))
     wants_graph = torch.is_grad_enabled()
     # The search needs gradients even when the caller only wants the number.
     with torch.inference_mode(False), torch.set_grad_enabled(wants_graph):
         clean = Pass(Network(model), [images], seed_for(seed, "masks"), update_statistics=False)
-        return Probe(clean, seed).inconsistency(settings)
+        return PerturbationSearch(clean, seed).inconsistency(settings)

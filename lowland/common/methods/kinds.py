@@ -10,35 +10,39 @@ from lowland.common.context import Context, Counts, Memory
 from lowland.common.engine.network import Network
 from lowland.common.engine.optimizer import Optimizer, OptimizerSettings, TorchOptimizer
 from lowland.common.engine.passes import Pass
-from lowland.common.methods.inconsistency import Probe
+from lowland.common.methods.inconsistency import PerturbationSearch
 from lowland.common.objective import Terms
 from lowland.common.settings import Part
 
 
-class Surface:
+class LossClosure:
     """One batch's loss around the current weights."""
 
-    def __init__(self, forward: Pass, terms: Callable[[Tensor], Terms], probe: Probe, batch_size: int) -> None:
+    def __init__(
+        self, forward: Pass, terms: Callable[[Tensor], Terms], search: PerturbationSearch, batch_size: int
+    ) -> None:
         self.forward = forward
         self.network = forward.network
-        self.probe = probe
+        self.search = search
         self.batch_size = batch_size
         self._terms = terms
-        self.seen: Terms = {}
+        self.last_terms: Terms = {}
         """The loss terms where the last gradient was taken."""
 
     def loss(self, logits: Tensor) -> Tensor:
         terms = self._terms(logits)
-        self.seen = {name: term.detach() for name, term in terms.items()}
+        self.last_terms = {name: term.detach() for name, term in terms.items()}
         return total(terms)
 
-    def gradient(self, offset: Tensor | None = None) -> Tensor:
-        """At the weights plus `offset`."""
-        return self.network.gradient(self.loss(self.forward.logits if offset is None else self.forward.at(offset)))
+    def gradient(self, perturbation: Tensor | None = None) -> Tensor:
+        """At the weights plus `perturbation`."""
+        return self.network.gradient(
+            self.loss(self.forward.logits if perturbation is None else self.forward.at(perturbation))
+        )
 
-    def slope(self) -> Tensor:
-        """The gradient at the weights, shaped as an offset."""
-        return self.forward.slope(self.loss)
+    def ascent_grad(self) -> Tensor:
+        """The gradient at the weights, shaped as a perturbation."""
+        return self.forward.ascent_grad(self.loss)
 
 
 def total(terms: Terms) -> Tensor:
@@ -49,7 +53,7 @@ class Rule(Part):
     takes_all_labeled: ClassVar[bool] = False
     """Whether each of its batches holds every labeled image."""
 
-    def gradient(self, surface: Surface, context: Context) -> Tensor:
+    def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         """What the step follows in place of `surface.gradient()`."""
         raise NotImplementedError
 
@@ -57,5 +61,5 @@ class Rule(Part):
         return TorchOptimizer(network, settings, steps)
 
     def noise_variance(self, counts: Counts, memory: Memory) -> Tensor | float:
-        """Of each weight's random offset, over the number of draws. It lowers the edge of stability."""
+        """Of each weight's random perturbation, over the number of draws. It lowers the edge of stability."""
         return 0.0

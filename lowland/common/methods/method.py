@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lowland.common.methods.iam import Iam
-from lowland.common.methods.inconsistency import WorstOffset
+from lowland.common.methods.inconsistency import PerturbationSettings
 from lowland.common.methods.kinds import Rule
 from lowland.common.methods.sft import Sft
 from lowland.common.methods.swad import Swad
@@ -23,6 +23,6 @@ class Method:
         return any(part.uses_unlabeled for part in vars(self).values() if part)
 
     @property
-    def search(self) -> WorstOffset | None:
+    def search(self) -> PerturbationSettings | None:
         """How it looks for IAM's δ, if it does."""
-        return next((part for part in vars(self).values() if isinstance(part, WorstOffset)), None)
+        return next((part for part in vars(self).values() if isinstance(part, PerturbationSettings)), None)

@@ -65,13 +65,13 @@ class Sft(Part):
 
 def sharpness(forward: Pass, mass: Tensor, rho: float) -> Tensor:
     """L(θ + ε) - L(θ) under soft labels that sum to 1 over the batch. Only they carry a gradient."""
-    offset = rho * unit(forward.slope(lambda logits: -(mass.detach() * logits.log_softmax(1)).sum()))
+    perturbation = rho * unit(forward.ascent_grad(lambda logits: -(mass.detach() * logits.log_softmax(1)).sum()))
     with torch.no_grad():
-        rise = forward.constant.log_softmax(1) - forward.at(offset).log_softmax(1)
+        rise = forward.constant.log_softmax(1) - forward.at(perturbation).log_softmax(1)
     return (mass * rise).sum()
 
 
-class Draft(NamedTuple):
+class RefinerOutput(NamedTuple):
     """What the refiner made of a batch before the model's step, kept for its own step after it."""
 
     batch: Batch
@@ -89,14 +89,14 @@ class Refiner:
         self.optimizer = optimizer
         self.domains = domains
 
-    def draft(self, batch: Batch, seed: int) -> Draft:
+    def draft(self, batch: Batch, seed: int) -> RefinerOutput:
         if len(self.domains) > 1:
             views, pair = batch.labeled, Random(seed).sample(range(len(self.domains)), 2)
         else:
             views, pair = batch.labeled + (batch.weak if batch.strong else []), [0, 1]
-        return Draft(batch, Pass(self.optimizer.network, views, seed).logits, pair, seed)
+        return RefinerOutput(batch, Pass(self.optimizer.network, views, seed).logits, pair, seed)
 
-    def relabel(self, draft: Draft) -> Batch:
+    def relabel(self, draft: RefinerOutput) -> Batch:
         """The batch that the model trains on."""
         batch = draft.batch
         soft = self.settings.soften(draft.logits[: len(batch.labels)].detach(), batch.labels)
@@ -105,11 +105,15 @@ class Refiner:
         domain = draft.pair[0]
         return batch._replace(labeled=[batch.labeled[domain]], labels=soft.split(self._sizes(batch))[domain])
 
-    def learn(self, draft: Draft, pseudo_labels: PseudoLabels | None, model: Network, meter: Meter, step: int) -> None:
+    def learn(
+        self, draft: RefinerOutput, pseudo_labels: PseudoLabels | None, model: Network, meter: Meter, step: int
+    ) -> None:
         loss = self.loss(draft, pseudo_labels, model, meter, step)
-        self.optimizer.descend(self.optimizer.network.gradient(loss), loss, step)
+        self.optimizer.step(self.optimizer.network.gradient(loss), loss, step)
 
-    def loss(self, draft: Draft, pseudo_labels: PseudoLabels | None, model: Network, meter: Meter, step: int) -> Tensor:
+    def loss(
+        self, draft: RefinerOutput, pseudo_labels: PseudoLabels | None, model: Network, meter: Meter, step: int
+    ) -> Tensor:
         """PCE + λ1 S_d + λ2 |S_d - S_d'|, at the model's weights as they are now."""
         batch, logits = draft.batch, draft.logits
         names, views, labels = self.domains, batch.labeled, batch.labels
@@ -152,4 +156,4 @@ class Refiner:
 
     def _sizes(self, batch: Batch) -> list[int]:
         """Each domain's labeled images, over all processes."""
-        return [len(view) * self.optimizer.network.spread.team.size for view in batch.labeled]
+        return [len(view) * self.optimizer.network.parallel.distributed.world_size for view in batch.labeled]

@@ -15,17 +15,17 @@ class Swad(Part):
     """Averages the weights of every step while the validation loss stays low. It takes the place of `ema`."""
 
     every: PositiveInt | None = None
-    """Steps between looks at the validation loss, which cost less than evaluations. Each evaluation is a look too."""
+    """Steps between validations, which take only the loss. Each evaluation is a validation too."""
     opens_after: PositiveInt = 3
-    """The window opens at the first look whose loss is the lowest of this many from it on."""
+    """The window opens at the first validation whose loss is the lowest of this many from it on."""
     closes_after: PositiveInt = 6
-    """It closes before this many looks in a row whose loss is too high."""
+    """It closes before this many validations in a row whose loss is too high."""
     tolerance: Annotated[float, Field(ge=1), Uniform(1.1, 1.5)] = 1.3
     """A loss is too high above this many times the mean of those that opened the window."""
 
 
-class Stretch(TypedDict):
-    """Steps that end with a look, and the sum of their weights."""
+class Segment(TypedDict):
+    """Steps that end with a validation, and the sum of their weights."""
 
     first: int
     last: int
@@ -33,7 +33,7 @@ class Stretch(TypedDict):
     total: Tensor
 
 
-class Window(Average):
+class SwadAverage(Average):
     """After each `observe`, `model` is the window's mean so far, or the latest weights until it has opened."""
 
     def __init__(self, source: nn.Module, settings: Swad) -> None:
@@ -42,15 +42,15 @@ class Window(Average):
         self.done = self.observed = 0
         self.limit: float | None = None
         self.closed = False
-        self.starts: list[Stretch] = []
-        """The looks at which the window may yet open, each as a stretch of one step."""
-        self.stretches: list[Stretch] = []
+        self.starts: list[Segment] = []
+        """The validations at which the window may yet open, each as a segment of one step."""
+        self.segments: list[Segment] = []
         """Once it is open, the steps that are surely in it, and then those whose loss was too high."""
         self.sums = [torch.zeros_like(tensor) for tensor in moving(source)]
 
     @property
     def steps(self) -> range:
-        return range(0) if self.limit is None else range(self.stretches[0]["first"], self.stretches[-1]["last"] + 1)
+        return range(0) if self.limit is None else range(self.segments[0]["first"], self.segments[-1]["last"] + 1)
 
     @torch.no_grad()
     def update(self, step: int) -> None:
@@ -62,47 +62,48 @@ class Window(Average):
         """Takes the validation loss of the latest weights."""
         if self.closed:
             return
-        self.stretches.append(Stretch(first=self.observed + 1, last=self.done, loss=loss, total=_flat(self.sums)))
+        self.segments.append(Segment(first=self.observed + 1, last=self.done, loss=loss, total=_flat(self.sums)))
         self.observed, mean = self.done, _flat(moving(self.source))
         torch._foreach_zero_(self.sums)
         if self.limit is None:
-            self._open(Stretch(first=self.done, last=self.done, loss=loss, total=mean))
+            self._open(Segment(first=self.done, last=self.done, loss=loss, total=mean))
         if self.limit is not None:
             self._settle(self.limit)
-            mean = _joined(self.stretches)["total"] / len(self.steps)
+            mean = _joined(self.segments)["total"] / len(self.steps)
         tensors = moving(self.model)
         for tensor, piece in zip(tensors, mean.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(piece.view(tensor.shape))
 
     def state_dict(self) -> dict[str, Any]:
-        own = {key: value for key, value in vars(self).items() if key not in ("source", "model", "settings")}
-        return own | {"model": super().state_dict()}
+        own = {key: getattr(self, key) for key in ("done", "observed", "limit", "closed", "starts", "sums")}
+        return own | {"stretches": self.segments, "model": super().state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state["model"])
         torch._foreach_copy_(self.sums, state["sums"])
-        vars(self).update({key: value for key, value in state.items() if key not in ("model", "sums")})
+        vars(self).update({key: state[key] for key in ("done", "observed", "limit", "closed", "starts")})
+        self.segments = state["stretches"]
 
-    def _open(self, latest: Stretch) -> None:
+    def _open(self, latest: Segment) -> None:
         count = self.settings.opens_after
-        self.starts, self.stretches = [*self.starts, latest][-count:], self.stretches[-count:]
+        self.starts, self.segments = [*self.starts, latest][-count:], self.segments[-count:]
         losses = [start["loss"] for start in self.starts]
         if len(losses) == count and losses[0] == min(losses):
             self.limit = self.settings.tolerance * fmean(losses)
-            self.stretches[0], self.starts = self.starts[0], []
+            self.segments[0], self.starts = self.starts[0], []
 
     def _settle(self, limit: float) -> None:
-        sure = 1 + max((index for index, each in enumerate(self.stretches) if each["loss"] <= limit), default=0)
-        doubtful = self.stretches[sure:]
+        sure = 1 + max((index for index, each in enumerate(self.segments) if each["loss"] <= limit), default=0)
+        doubtful = self.segments[sure:]
         self.closed = len(doubtful) >= self.settings.closes_after
-        self.stretches = [_joined(self.stretches[:sure]), *([] if self.closed else doubtful)]
+        self.segments = [_joined(self.segments[:sure]), *([] if self.closed else doubtful)]
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors]).cpu()
 
 
-def _joined(stretches: list[Stretch]) -> Stretch:
-    first, *rest = stretches
+def _joined(segments: list[Segment]) -> Segment:
+    first, *rest = segments
     total = sum((each["total"] for each in rest), first["total"])
-    return Stretch(first=first["first"], last=stretches[-1]["last"], loss=stretches[-1]["loss"], total=total)
+    return Segment(first=first["first"], last=segments[-1]["last"], loss=segments[-1]["loss"], total=total)

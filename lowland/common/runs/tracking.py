@@ -18,7 +18,7 @@ from lowland.common.utils.meter import Metrics
 from lowland.common.utils.stored import FORMAT
 
 
-class Tracker:
+class MetricsLogger:
     """It writes at once. SummaryWriter does so from a thread, which meets a full disk with a traceback of its own."""
 
     def __init__(self, folder: RunFolder, sizes: dict[str, int]) -> None:

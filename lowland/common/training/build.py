@@ -8,24 +8,24 @@ from torch import nn
 
 from lowland.common.context import Counts
 from lowland.common.data.batches import Batches
-from lowland.common.engine.compilation import repays
-from lowland.common.engine.network import Network, Spread
+from lowland.common.engine.compilation import worth_compiling
+from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.engine.optimizer import TorchOptimizer
 from lowland.common.methods.rules.sam import Sam
 from lowland.common.methods.sft import Refiner
 from lowland.common.models.heads import find_head
 from lowland.common.objective import SelfSupervised
 from lowland.common.training.initial_model import initial_model
-from lowland.common.training.monitors.pseudo_labels import PseudoLabelWatch
+from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
 from lowland.common.training.step import Step
 from lowland.common.training.trainer import Trainer
-from lowland.common.utils.distributed import ALONE, Team
+from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.hardware import Precision
 from lowland.common.utils.randomness import seed_for, seeded
 
 
-def assemble(
-    trainer: Trainer, device: torch.device, team: Team = ALONE, resuming: bool = False
+def build_step(
+    trainer: Trainer, device: torch.device, distributed: DistributedContext = SINGLE_PROCESS, resuming: bool = False
 ) -> tuple[Step, Batches]:
     settings, method, catalog, split = trainer.settings.resolved(device), trainer.method, trainer.catalog, trainer.split
     # A checkpoint has all the weights, so the run that this one started from may be gone.
@@ -41,21 +41,21 @@ def assemble(
             model.set_submodule(head, objective.projector(model.get_parameter(f"{head}.weight").shape[1]))
     model.to(device)
 
-    batches = trainer.batches(preprocessing, team)
-    spread = Spread(
-        team,
-        micro_batches=settings.micro_batches(team.size, min(stream.size for stream in batches.labeled)),
+    batches = trainer.batches(preprocessing, distributed)
+    parallel = ParallelConfig(
+        distributed,
+        micro_batches=settings.micro_batches(distributed.world_size, min(sampler.size for sampler in batches.labeled)),
         local=settings.perturbation == "local",
-        sync_batchnorm=bool(settings.sync_batchnorm) and team.size > 1,
+        sync_batchnorm=bool(settings.sync_batchnorm) and distributed.world_size > 1,
     )
     if settings.compile == "auto":
-        images = settings.steps * batches.images_per_step // team.size
-        breaks_graph = spread.sync_batchnorm and not settings.model.freeze_batchnorm
-        worth_it = not breaks_graph and repays(model, preprocessing.shape, images, device)
+        images = settings.steps * batches.images_per_step // distributed.world_size
+        breaks_graph = parallel.sync_batchnorm and not settings.model.freeze_batchnorm
+        worth_it = not breaks_graph and worth_compiling(model, preprocessing.shape, images, device)
         settings = settings.model_copy(update={"compile": worth_it})
 
     def network(model: nn.Module, head: str) -> Network:
-        return Network(model, cast(Precision, settings.precision), bool(settings.compile), spread, head)
+        return Network(model, cast(Precision, settings.precision), bool(settings.compile), parallel, head)
 
     refiner = None
     if sft := method.refiner:
@@ -68,6 +68,6 @@ def assemble(
 
     by_class = np.bincount(catalog.labels[split.labeled])
     hidden_labels = torch.from_numpy(catalog.labels).to(device)
-    watch = PseudoLabelWatch(hidden_labels, catalog.classes, by_class.max() / by_class.sum())
+    monitor = PseudoLabelMonitor(hidden_labels, catalog.classes, by_class.max() / by_class.sum())
     counts = Counts(len(catalog.classes), len(split.labeled), len(split.unlabeled), len(catalog.labels))
-    return Step(settings, method, counts, network(model, head), refiner, watch), batches
+    return Step(settings, method, counts, network(model, head), refiner, monitor), batches

@@ -13,15 +13,15 @@ import torch
 from lowland.common.evaluation.scores import balanced_accuracy, class_accuracy, of_role
 from lowland.common.runs.pictures import confusion_picture, view_grid
 from lowland.common.runs.run_folder import Result, RunFolder
-from lowland.common.runs.tracking import Tracker, read_metrics
-from lowland.common.training.build import assemble
+from lowland.common.runs.tracking import MetricsLogger, read_metrics
+from lowland.common.training.build import build_step
 from lowland.common.training.fit_head import fit_heads
 from lowland.common.training.selection import Selection
 from lowland.common.training.stopwatch import Stopwatch
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note
-from lowland.common.utils.distributed import Team
+from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import Stopped, TrainingError
 from lowland.common.utils.interruption import deferred_signals
 from lowland.common.utils.meter import Metrics
@@ -30,21 +30,26 @@ from lowland.common.utils.progress import progress
 
 class Loop:
     def __init__(
-        self, trainer: Trainer, folder: RunFolder, device: torch.device, team: Team, checkpoint: dict[str, Any] | None
+        self,
+        trainer: Trainer,
+        folder: RunFolder,
+        device: torch.device,
+        distributed: DistributedContext,
+        checkpoint: dict[str, Any] | None,
     ) -> None:
         """Builds everything, but writes nothing."""
         self.trainer = trainer
         self.folder = folder
         self.device = device
-        self.team = team
-        self.step, self.batches = assemble(trainer, device, team, resuming=bool(checkpoint))
+        self.distributed = distributed
+        self.step, self.batches = build_step(trainer, device, distributed, resuming=bool(checkpoint))
         self.settings = self.step.settings
-        self.selection = Selection(trainer, self.step, self.batches.preprocessing, team)
+        self.selection = Selection(trainer, self.step, self.batches.preprocessing, distributed)
         self.curvature = None
         if self.settings.track_curvature:
-            from lowland.common.training.monitors.curvature import CurvatureWatch  # SciPy takes a second to import
+            from lowland.common.training.monitors.curvature import CurvatureMonitor  # SciPy takes a second to import
 
-            self.curvature = CurvatureWatch(trainer, self.step, self.batches.preprocessing)
+            self.curvature = CurvatureMonitor(trainer, self.step, self.batches.preprocessing)
         self.done = 0
         self._log_sizes: dict[str, int] = {}
         self._started = time.monotonic()
@@ -57,27 +62,27 @@ class Loop:
             self._started -= checkpoint["seconds"]
 
     def run(self, config: str, recipe_keys: dict[str, Any]) -> Result:
-        """Every process trains, and only the leader writes."""
+        """Every process trains, and only the main process writes."""
         self._announce()
-        with self._explaining_faults(), deferred_signals(impatient=self.team.size == 1) as signals:
-            if not self.team.leads:
+        with self._explaining_faults(), deferred_signals(impatient=self.distributed.world_size == 1) as signals:
+            if not self.distributed.is_main:
                 self._train(None, signals)
             else:
                 self.folder.write_config(config)
                 self.folder.write_split(self.trainer.split, self.trainer.describe_data())
-                tracker = Tracker(self.folder, self._log_sizes)
+                logger = MetricsLogger(self.folder, self._log_sizes)
                 if not self.done:
-                    tracker.recipe(recipe_keys)
-                    self._show_views(tracker)
-                self._train(tracker, signals)
-                self._show_confusion(tracker)
+                    logger.recipe(recipe_keys)
+                    self._show_views(logger)
+                self._train(logger, signals)
+                self._show_confusion(logger)
                 self.folder.finish(self.selection.best["weights"], self.batches.preprocessing, self._result())
-        result = self.team.from_leader(self.folder.read_result)
-        if self.team.anyone(bool(signals)):  # a sweep must not go on to its next run
+        result = self.distributed.run_on_main(self.folder.read_result)
+        if self.distributed.any_process(bool(signals)):  # a sweep must not go on to its next run
             raise Stopped("Stopped, but only after the run had finished.", *signals[:1])
         return result
 
-    def _train(self, tracker: Tracker | None, signals: list[int]) -> None:
+    def _train(self, logger: MetricsLogger | None, signals: list[int]) -> None:
         settings = self.settings
         if self.trainer.fits_head and not self.done:
             fit_heads(self.trainer, self.step, self.selection.views)
@@ -92,43 +97,45 @@ class Loop:
                 self.step(batch, self.done)
                 self.done += 1
                 bar.advance()
-                if settings.logs_after(self.done) or self.selection.moves_window_after(self.done):
+                if settings.logs_after(self.done) or self.selection.validates_after(self.done):
                     with stopwatch.paused():
                         metrics = self._measure() | stopwatch.read()
                         bar.remark = f"loss {metrics['loss/total']:.3f}  {self.selection}"
-                        if tracker:
-                            tracker.numbers(self.done, metrics)
-                stopping = self.done < settings.steps and self.team.anyone(bool(signals))
+                        if logger:
+                            logger.numbers(self.done, metrics)
+                stopping = self.done < settings.steps and self.distributed.any_process(bool(signals))
                 if stopping or self.done % settings.checkpoint_every == 0 or self.done == settings.steps:
                     with stopwatch.paused():
                         self._stop_if_diverged()
-                        if tracker:
-                            self._save(tracker)
+                        if logger:
+                            self._save(logger)
                 if stopping:
-                    self.team.anyone(True)  # a launcher ends all processes once one exits, so wait for the save
+                    self.distributed.any_process(
+                        True
+                    )  # a launcher ends all processes once one exits, so wait for the save
                     message = f"Stopped at step {self.done:,}, and saved. The same command goes on from there."
                     raise Stopped(message, *signals[:1])
 
     def _measure(self) -> Metrics:
         self._stop_if_diverged()
         metrics = self.step.meter.read()
-        metrics["optimizer/learning_rate"] = self.settings.optimizer.rate(self.done - 1, self.settings.steps)
-        self.step.watch.check(metrics, self.done / self.settings.steps)
+        metrics["optimizer/learning_rate"] = self.settings.optimizer.lr_at(self.done - 1, self.settings.steps)
+        self.step.monitor.check(metrics, self.done / self.settings.steps)
         if self.settings.evaluates_after(self.done):
             metrics |= self.selection.evaluate(self.done)
-            metrics |= self.curvature.measure(self.done) if self.curvature and self.team.leads else {}
-        elif self.selection.moves_window_after(self.done):
-            metrics |= self.selection.move_window(self.done)
+            metrics |= self.curvature.measure(self.done) if self.curvature and self.distributed.is_main else {}
+        elif self.selection.validates_after(self.done):
+            metrics |= self.selection.validate_average(self.done)
         return metrics
 
-    def _save(self, tracker: Tracker) -> None:
+    def _save(self, logger: MetricsLogger) -> None:
         self.folder.checkpoints.write(
             {
                 "done": self.done,
                 "step": self.step.state_dict(),
                 "selected": self.selection.best,
                 "information": self.curvature and self.curvature.information,
-                "log_sizes": tracker.sizes(),
+                "log_sizes": logger.sizes(),
                 "seconds": time.monotonic() - self._started,
             }
         )
@@ -148,7 +155,9 @@ class Loop:
         try:
             yield
         except torch.OutOfMemoryError as error:
-            smaller = max(1, (self.settings.micro_batch or self.settings.batch_size // self.team.size) // 2)
+            smaller = max(
+                1, (self.settings.micro_batch or self.settings.batch_size // self.distributed.world_size) // 2
+            )
             raise TrainingError(f"The GPU ran out of memory. With micro_batch={smaller}, {resume}.") from error
         except OSError as error:
             raise TrainingError(
@@ -163,7 +172,9 @@ class Loop:
 
     def _announce(self) -> None:
         settings, split = self.settings, self.trainer.split
-        where = (f"{self.team.size} × " if self.team.size > 1 else "") + hardware.describe(self.device)
+        where = (f"{self.distributed.world_size} × " if self.distributed.world_size > 1 else "") + hardware.describe(
+            self.device
+        )
         note(
             f"Training {settings.method} into {self.folder.path}\n"
             f"  {len(split.labeled):,} labeled of {len(split.unlabeled):,} training images, {len(split.val):,} for "
@@ -189,17 +200,17 @@ class Loop:
             seconds_per_step=median(line["time/seconds_per_step"] for line in read_metrics(self.folder.metrics)),
             versions={"python": platform.python_version()} | {name: version(name) for name in packages},
             hardware=hardware.describe(self.device),
-            processes=self.team.size,
+            processes=self.distributed.world_size,
         )
 
-    def _show_views(self, tracker: Tracker) -> None:
+    def _show_views(self, logger: MetricsLogger) -> None:
         batch = self.batches[0]
         for name, views in (("labeled", batch.labeled), ("weak", batch.weak), ("strong", batch.strong)):
             if views:
-                tracker.picture(f"views/{name}", view_grid(views), 0)
+                logger.picture(f"views/{name}", view_grid(views), 0)
 
-    def _show_confusion(self, tracker: Tracker) -> None:
+    def _show_confusion(self, logger: MetricsLogger) -> None:
         for name, confusion in self.selection.best["confusions"].items():
             if name.split("/")[0] == "test":
                 picture = confusion_picture(confusion, self.trainer.catalog.classes)
-                tracker.picture(f"confusion/{name}", picture, self.selection.best["step"])
+                logger.picture(f"confusion/{name}", picture, self.selection.best["step"])

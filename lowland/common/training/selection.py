@@ -10,27 +10,29 @@ from torch.nn.functional import cross_entropy
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.evaluation.linear_probe import probe
-from lowland.common.evaluation.outputs import PlainViews, confusions, shared_outputs
+from lowland.common.evaluation.outputs import EvalLoader, confusions, shared_outputs
 from lowland.common.evaluation.scores import accuracy, mean_accuracy, of_role
-from lowland.common.methods.swad import Window
+from lowland.common.methods.swad import SwadAverage
 from lowland.common.models.heads import with_head
 from lowland.common.objective import SelfSupervised
 from lowland.common.training.step import Step
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils.console import warn
-from lowland.common.utils.distributed import Team
+from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.meter import Metrics
 
 
 class Selection:
-    def __init__(self, trainer: Trainer, step: Step, preprocessing: Preprocessing, team: Team) -> None:
+    def __init__(
+        self, trainer: Trainer, step: Step, preprocessing: Preprocessing, distributed: DistributedContext
+    ) -> None:
         self.trainer = trainer
         self.network = step.network
-        self.views = PlainViews(trainer.catalog.images, preprocessing)
-        self.team = team
+        self.views = EvalLoader(trainer.catalog.images, preprocessing)
+        self.distributed = distributed
         self.workers = int(step.settings.workers)
         self.average = step.average
-        self.window = step.average if isinstance(step.average, Window) else None
+        self.window = step.average if isinstance(step.average, SwadAverage) else None
         self.best: dict[str, Any] = {}
         """The selected `step`, its `weights` and its `confusions`, once there has been an evaluation."""
 
@@ -40,18 +42,20 @@ class Selection:
             return "swad" if self.window.steps else "last"
         return self.trainer.selection if len(self.trainer.split.val) else "last"
 
-    def moves_window_after(self, step: int) -> bool:
+    def validates_after(self, step: int) -> bool:
         every = self.window and self.window.settings.every
         return step % every == 0 if every else False
 
     def evaluate(self, step: int) -> Metrics:
         """Scores the model, and selects it unless an earlier one did as well on the validation images."""
-        metrics, raw = self.move_window(step), self._classifier(self.network.model)
+        metrics, raw = self.validate_average(step), self._classifier(self.network.model)
         by_kind = {"accuracy": raw}
         if self.average:
             by_kind = {"accuracy": self._classifier(self.average.model), "raw_accuracy": raw}
         models, sets = list(by_kind.values()), self.trainer.scored_sets()
-        scores = confusions(models, self.trainer.catalog, self.views.preprocessing, sets, self.workers, self.team)
+        scores = confusions(
+            models, self.trainer.catalog, self.views.preprocessing, sets, self.workers, self.distributed
+        )
         score, to_beat = mean_accuracy(of_role(scores[0], "val")), self.accuracy("val")
         if self.window or score is None or to_beat is None or score > to_beat:
             weights = {name: tensor.cpu().contiguous().clone() for name, tensor in models[0].state_dict().items()}
@@ -70,7 +74,7 @@ class Selection:
             (f"{role} {score:.1%}" for role in ("val", "test") if (score := self.accuracy(role)) is not None), ""
         )
 
-    def move_window(self, step: int) -> Metrics:
+    def validate_average(self, step: int) -> Metrics:
         if not (window := self.window):
             return {}
         model, domains = self._classifier(self.network.model), self.trainer.groups(self.trainer.split.val).values()
@@ -79,7 +83,7 @@ class Selection:
         if step == self.trainer.settings.steps and not window.steps:
             warn(
                 "swad's window never opened, so the last weights are used. The validation loss must stop falling for "
-                f"{window.settings.opens_after} looks: train for longer, or set a smaller swad.every."
+                f"{window.settings.opens_after} validations: train for longer, or set a smaller swad.every."
             )
         return {"swad/validation_loss": loss, "swad/steps_averaged": len(window.steps)}
 
@@ -94,4 +98,4 @@ class Selection:
 
     def _outputs_and_labels(self, model: nn.Module, rows: Rows) -> tuple[Tensor, Tensor]:
         labels = torch.from_numpy(self.trainer.catalog.labels[rows])
-        return shared_outputs(model, self.views, rows, self.workers, self.team), labels
+        return shared_outputs(model, self.views, rows, self.workers, self.distributed), labels

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from lowland.common.context import Context, Counts, Memory
 from lowland.common.data.batches import Batch
-from lowland.common.engine.average import Average, MovingAverage
-from lowland.common.engine.network import Manner, Network
+from lowland.common.engine.average import Average, ModelEma
+from lowland.common.engine.network import ForwardOptions, Network
 from lowland.common.engine.passes import Pass
-from lowland.common.methods.inconsistency import Probe, WorstOffset
-from lowland.common.methods.kinds import Rule, Surface, total
+from lowland.common.methods.inconsistency import PerturbationSearch, PerturbationSettings
+from lowland.common.methods.kinds import LossClosure, Rule, total
 from lowland.common.methods.method import Method
 from lowland.common.methods.sft import Refiner
-from lowland.common.methods.swad import Window
+from lowland.common.methods.swad import SwadAverage
 from lowland.common.objective import Goal
 from lowland.common.run_settings import RunSettings
-from lowland.common.training.monitors.pseudo_labels import PseudoLabelWatch
+from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
 from lowland.common.utils.meter import Meter
 from lowland.common.utils.randomness import seed_for
 from lowland.common.utils.stateful import Stateful
@@ -34,23 +34,23 @@ class Step(Stateful):
         counts: Counts,
         network: Network,
         refiner: Refiner | None,
-        watch: PseudoLabelWatch,
+        monitor: PseudoLabelMonitor,
     ) -> None:
         self.settings = settings
         self.method = method
         self.counts = counts
         self.network = network
         self.refiner = refiner
-        self.watch = watch
+        self.monitor = monitor
         self.meter = Meter(network.device)
         self.memories = {kind: Memory(network.device) for kind in ("objective", "rule", "regularizer")}
         rule = method.rule or Rule()
         self.optimizer = rule.optimizer(network, settings.optimizer, settings.steps, self.memories["rule"])
         self.average: Average | None = None
         if method.averaging:
-            self.average = Window(network.model, method.averaging)
+            self.average = SwadAverage(network.model, method.averaging)
         elif settings.ema:
-            self.average = MovingAverage(network.model, settings.ema)
+            self.average = ModelEma(network.model, settings.ema)
 
     @property
     def networks(self) -> list[Network]:
@@ -63,41 +63,41 @@ class Step(Stateful):
         gradient, loss, goal = self.gradient(batch, step)
         if goal.restarts_optimizer:
             self.optimizer.restart()
-        self.meter.add("optimizer/gradient_norm", self.optimizer.descend(gradient, loss, step))
+        self.meter.add("optimizer/gradient_norm", self.optimizer.step(gradient, loss, step))
         if self.refiner:
             self.refiner.learn(draft, goal.pseudo_labels, self.network, self.meter, step)
         if self.average:
             self.average.update(step)
         if goal.pseudo_labels:
-            self.watch.observe(goal.pseudo_labels, batch.unlabeled_rows, self.meter)
+            self.monitor.observe(goal.pseudo_labels, batch.unlabeled_rows, self.meter)
 
     def gradient(self, batch: Batch, step: int) -> tuple[Tensor, Tensor, Goal]:
         """∇L(θ + ε) + β ∇S(θ), and that loss. Memory never holds the activations of more than two passes."""
         objective, rule, regularizer = self.method.objective, self.method.rule, self.method.regularizer
         network, seed = self.network, seed_for(self.settings.seed, "step", step)
         context = {kind: Context(step, seed_for(seed, kind), kept, self.counts) for kind, kept in self.memories.items()}
-        clean, probe = self._clean_pass(objective.clean_views(batch), seed)
+        clean, search = self._clean_pass(objective.clean_views(batch), seed)
 
         # The penalty comes first, so that the pseudo-labels can reuse its clean pass.
         terms = {}
         if regularizer:
-            inconsistency, perturbed_side = regularizer.penalty(probe, self.memories["regularizer"])
+            inconsistency, perturbed_side = regularizer.penalty(search, self.memories["regularizer"])
             terms["iam"] = regularizer.beta * inconsistency
             self.meter.add("inconsistency/S", inconsistency)
-        elif isinstance(rule, WorstOffset) and self.settings.logs_after(step + 1):
+        elif isinstance(rule, PerturbationSettings) and self.settings.logs_after(step + 1):
             with torch.no_grad():
-                self.meter.add("inconsistency/S", probe.inconsistency(rule))
+                self.meter.add("inconsistency/S", search.inconsistency(rule))
 
         goal = objective.goal(self._smoothed(batch), clean, context["objective"])
         forward = self._loss_pass(goal, clean, seed)
-        surface = Surface(forward, goal.terms, probe, self.settings.batch_size)
-        if regularizer and not rule and forward is probe.clean:  # one backward pass serves both
-            gradient = network.gradient(surface.loss(forward.logits) + terms["iam"])
+        closure = LossClosure(forward, goal.terms, search, self.settings.batch_size)
+        if regularizer and not rule and forward is search.clean:  # one backward pass serves both
+            gradient = network.gradient(closure.loss(forward.logits) + terms["iam"])
         else:
             clean_side = network.gradient(terms["iam"]) if regularizer else None
             if rule or forward is not clean:
                 clean.forget_graph()
-            gradient = rule.gradient(surface, context["rule"]) if rule else surface.gradient()
+            gradient = rule.gradient(closure, context["rule"]) if rule else closure.gradient()
             if clean_side is not None:
                 gradient += clean_side
         if regularizer:
@@ -106,7 +106,7 @@ class Step(Stateful):
             with torch.no_grad():  # a rule that only ever perturbs would leave BatchNorm's statistics behind
                 forward.at(None)
 
-        terms |= surface.seen
+        terms |= closure.last_terms
         loss = total(terms).detach()
         for name, term in (terms | {"total": loss}).items():
             self.meter.add(f"loss/{name}", term)
@@ -121,19 +121,21 @@ class Step(Stateful):
         own = {"model": self.optimizer, "average": self.average, "refiner": refiner, "meter": self.meter}
         return own | self.memories
 
-    def _clean_pass(self, views: list[Tensor], seed: int) -> tuple[Pass, Probe]:
+    def _clean_pass(self, views: list[Tensor], seed: int) -> tuple[Pass, PerturbationSearch]:
         """With a probe of it, or of a sample of its images."""
         network, search = self.network, self.method.search
         in_fp32 = search is not None and search.needs_fp32(network.size, self.settings.model.pretrained)
         if search is None or search.subsample == 1:
             held_beside_another = self.method.regularizer is not None
-            manner = Manner(in_fp32, thrifty=held_beside_another)
-            clean = probed = Pass(network, views, seed_for(seed, "clean"), manner=manner)
+            options = ForwardOptions(in_fp32, recompute_activations=held_beside_another)
+            clean = probed = Pass(network, views, seed_for(seed, "clean"), options=options)
         else:
             clean = Pass(network, views, seed_for(seed, "clean"))
             sample = [view[:: search.subsample] for view in views]
-            probed = Pass(network, sample, seed_for(seed, "sample"), update_statistics=False, manner=Manner(in_fp32))
-        return clean, Probe(probed, seed_for(seed, "probe"), self.method.objective.predictions)
+            probed = Pass(
+                network, sample, seed_for(seed, "sample"), update_statistics=False, options=ForwardOptions(in_fp32)
+            )
+        return clean, PerturbationSearch(probed, seed_for(seed, "probe"), self.method.objective.predictions)
 
     def _loss_pass(self, goal: Goal, clean: Pass, seed: int) -> Pass:
         features = self.method.objective.needs_features
@@ -142,7 +144,11 @@ class Step(Stateful):
             return clean
         due = not (same_images and clean.has_run_unperturbed)
         return Pass(
-            self.network, goal.views, seed_for(seed, "loss"), update_statistics=due, manner=Manner(features=features)
+            self.network,
+            goal.views,
+            seed_for(seed, "loss"),
+            update_statistics=due,
+            options=ForwardOptions(features=features),
         )
 
     def _smoothed(self, batch: Batch) -> Batch:

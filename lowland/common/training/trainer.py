@@ -8,14 +8,14 @@ from lowland.common.data.batches import Batches
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.data.samplers import Stream, WholeSet, evened_out
+from lowland.common.data.samplers import FullBatchSampler, InfiniteSampler, oversample
 from lowland.common.data.split import Split, without_held_out_copies
-from lowland.common.data.views.loader import Viewer
+from lowland.common.data.views.loader import ViewLoader
 from lowland.common.methods.method import Method
 from lowland.common.objective import SelfSupervised
 from lowland.common.run_settings import RunSettings
 from lowland.common.utils.console import warn
-from lowland.common.utils.distributed import ALONE, Team
+from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.errors import InputError, needs_extra
 from lowland.common.utils.randomness import seed_for
 
@@ -70,25 +70,27 @@ class Trainer(ABC):
             return Views(contrastive(data.image_size, data.flip, channels), strong_ops=None, resize_first=False)
         return self.usual_views(channels)
 
-    def viewer(self, preprocessing: Preprocessing, team: Team) -> Viewer:
-        from lowland.common.data.views.augment import WorkerViewer
+    def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext) -> ViewLoader:
+        from lowland.common.data.views.augment import WorkerViewLoader
 
-        return WorkerViewer(self.catalog, preprocessing, self.pipelines(preprocessing.channels), team)
+        return WorkerViewLoader(self.catalog, preprocessing, self.pipelines(preprocessing.channels), distributed)
 
-    def batches(self, preprocessing: Preprocessing, team: Team = ALONE) -> Batches:
+    def batches(self, preprocessing: Preprocessing, distributed: DistributedContext = SINGLE_PROCESS) -> Batches:
         settings, split = self.settings, self.split
-        self.require_workable(team.size)
+        self.require_workable(distributed.world_size)
         strong = self.method.objective.needs_strong_views
         has_unlabeled = len(split.unlabeled) > len(split.labeled)
         if strong and not has_unlabeled and not isinstance(self.method.objective, SelfSupervised):
             warn("Every training image has its label. Hide some with data.labels, or add data.unlabeled.")
-        labeled = self._streams("labeled", split.labeled, settings.batch_size)
+        labeled = self._samplers("labeled", split.labeled, settings.batch_size)
         if self.method.rule and self.method.rule.takes_all_labeled:
-            labeled = [WholeSet(stream.rows, stream.seed) for stream in labeled]
+            labeled = [FullBatchSampler(sampler.rows, sampler.seed) for sampler in labeled]
         unlabeled = []
         if strong or (has_unlabeled and self.method.uses_unlabeled):
-            unlabeled = self._streams("unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio)
-        batches = Batches(self.viewer(preprocessing, team), labeled, unlabeled, strong)
+            unlabeled = self._samplers(
+                "unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio
+            )
+        batches = Batches(self.view_loader(preprocessing, distributed), labeled, unlabeled, strong)
         if settings.data.augment is not None:
             batches[0]  # a pipeline that cannot work says so before anything is written
         return batches
@@ -100,7 +102,7 @@ class Trainer(ABC):
         if self.method.averaging and not len(self.split.val):
             raise InputError("swad finds its window by the validation loss. Set data.val.")
         if self.method.rule and self.method.rule.takes_all_labeled:
-            sizes = [len(stream.rows) for stream in self._streams("labeled", self.split.labeled, 1)]
+            sizes = [len(sampler.rows) for sampler in self._samplers("labeled", self.split.labeled, 1)]
             whole = f"method={self.settings.method} takes all labeled images in every step"
             if sum(sizes) > MOST_IN_A_STEP:
                 raise InputError(
@@ -140,8 +142,8 @@ class Trainer(ABC):
             if len(rows)
         }
 
-    def _streams(self, role: str, rows: Rows, size: int) -> list[Stream]:
+    def _samplers(self, role: str, rows: Rows, size: int) -> list[InfiniteSampler]:
         groups = self.groups(rows).items()
         if role == "labeled" and self.settings.data.balanced:
-            groups = {name: evened_out(members, self.catalog.labels) for name, members in groups}.items()
-        return [Stream(members, size, seed_for(self.settings.seed, role, name)) for name, members in groups]
+            groups = {name: oversample(members, self.catalog.labels) for name, members in groups}.items()
+        return [InfiniteSampler(members, size, seed_for(self.settings.seed, role, name)) for name, members in groups]

@@ -22,78 +22,78 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Team:
+class DistributedContext:
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     local_rank: int = 0
-    hosts: Any = None
+    cpu_group: Any = None
     """A group for small values on the CPU, so that sharing them never waits for the device."""
-    patient: Any = None
+    download_group: Any = None
     """A group for waiting while one process downloads."""
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     @property
     def launched(self) -> bool:
-        return self.hosts is not None
+        return self.cpu_group is not None
 
-    def share(self, count: int) -> range:
+    def shard(self, count: int) -> range:
         """This process's positions among `count`."""
-        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+        return range(count * self.rank // self.world_size, count * (self.rank + 1) // self.world_size)
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replaces `tensor` with its sum over the processes."""
         if self.launched:
             with _watching_peers():
-                dist.all_reduce(tensor, group=self.hosts if tensor.is_cpu else None)
+                dist.all_reduce(tensor, group=self.cpu_group if tensor.is_cpu else None)
         return tensor
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """Every process's tensor, stacked. A gradient flows to this process's own, so gradients must be added up."""
-        everyones = [torch.empty_like(tensor) for _ in range(self.size)]
+        everyones = [torch.empty_like(tensor) for _ in range(self.world_size)]
         if self.launched:
             with _watching_peers():
                 dist.all_gather(everyones, tensor.detach().contiguous())
         everyones[self.rank] = tensor
         return torch.stack(everyones)
 
-    def anyone(self, flag: bool) -> bool:
-        return bool(self.add_up(torch.tensor(int(flag)))) if self.launched else flag
+    def any_process(self, flag: bool) -> bool:
+        return bool(self.all_reduce(torch.tensor(int(flag)))) if self.launched else flag
 
-    def exchange(self, work: Callable[[], T], takes_part: bool = True) -> list[T]:
+    def run_on_all(self, work: Callable[[], T], takes_part: bool = True) -> list[T]:
         """The results of the processes that take part, which should be small. Bad input in one is raised in all."""
-        outcomes: list[Any] = [_attempt(work, takes_part)] * self.size
+        outcomes: list[Any] = [_attempt(work, takes_part)] * self.world_size
         if self.launched:
             with _watching_peers():
-                dist.all_gather_object(outcomes, outcomes[0], self.patient)
+                dist.all_gather_object(outcomes, outcomes[0], self.download_group)
         return _results(outcomes)
 
-    def from_leader(self, work: Callable[[], T]) -> T:
-        """Only the leader touches the run's folder, so nodes need no common disk."""
-        outcomes = [_attempt(work, self.leads)]
+    def run_on_main(self, work: Callable[[], T]) -> T:
+        """Only the main process touches the run's folder, so nodes need no common disk."""
+        outcomes = [_attempt(work, self.is_main)]
         if self.launched:
             with _watching_peers():
-                dist.broadcast_object_list(outcomes, 0, self.patient)
+                dist.broadcast_object_list(outcomes, 0, self.download_group)
         return _results(outcomes)[0]
 
-    def node_leaders_first(self, work: Callable[[], T]) -> T:
+    def local_main_first(self, work: Callable[[], T]) -> T:
         """What one process of a node has downloaded, the others find in its cache."""
         results: list[T] = []
         for turn in (self.local_rank == 0, self.local_rank > 0):
-            self.exchange(lambda: results.append(work()), turn)
+            self.run_on_all(lambda: results.append(work()), turn)
         return results[0]
 
 
-ALONE = Team()
+SINGLE_PROCESS = DistributedContext()
 
 
 @contextmanager
-def joined_team() -> Iterator[Team]:
-    """The team that torch's launcher started this process in, if it did."""
+def init_distributed() -> Iterator[DistributedContext]:
+    """The process group that torch's launcher started this process in, if it did."""
     if "LOCAL_RANK" not in os.environ:
-        yield ALONE
+        yield SINGLE_PROCESS
         return
     local_rank, on_gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.is_available()
     require_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
@@ -102,10 +102,10 @@ def joined_team() -> Iterator[Team]:
     if not dist.is_initialized():  # a script may call `train` several times
         dist.init_process_group("nccl" if on_gpus else "gloo", device_id=local_rank if on_gpus else None)
     groups = dist.new_group(backend="gloo"), dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    team = Team(dist.get_rank(), dist.get_world_size(), local_rank, *groups)
-    was_quiet, stderr.quiet = stderr.quiet, not team.leads
+    distributed = DistributedContext(dist.get_rank(), dist.get_world_size(), local_rank, *groups)
+    was_quiet, stderr.quiet = stderr.quiet, not distributed.is_main
     try:
-        yield team
+        yield distributed
     finally:
         stderr.quiet = was_quiet
 

@@ -66,7 +66,7 @@ class FeatureMatching(DomainObjective):
         return Goal(batch.labeled, terms)
 
 
-class LatePenalty(DomainObjective):
+class AnnealedPenalty(DomainObjective):
     """Adds a penalty whose weight jumps from 1, once the model has begun to fit."""
 
     weight: NonNegativeFloat

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from lowland.common.data.batches import Batch
 from lowland.common.settings import Power
-from lowland.domaingen.objectives import LatePenalty, by_domain
+from lowland.domaingen.objectives import AnnealedPenalty, by_domain
 
 
-class Irm(LatePenalty):
+class Irm(AnnealedPenalty):
     """Asks that no domain would gain from scaling the logits."""
 
     fewest_images = 2

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from lowland.common.data.batches import Batch
 from lowland.common.settings import Power
-from lowland.domaingen.objectives import LatePenalty, domain_losses
+from lowland.domaingen.objectives import AnnealedPenalty, domain_losses
 
 
-class Vrex(LatePenalty):
+class Vrex(AnnealedPenalty):
     """Penalizes the variance of the domains' losses."""
 
     weight: Annotated[NonNegativeFloat, Power(10, -1, 5)] = 10.0

@@ -22,9 +22,9 @@ from lowland.common.curvature.measures import RANK, Measures
 from lowland.common.curvature.noise import gradient_variance
 from lowland.common.curvature.operators import Curvature
 from lowland.common.curvature.surfaces import losses_over, random_plane
-from lowland.common.methods.inconsistency import WorstOffset
-from lowland.common.training.build import assemble
-from lowland.common.training.monitors.curvature import CurvatureWatch
+from lowland.common.methods.inconsistency import PerturbationSettings
+from lowland.common.training.build import build_step
+from lowland.common.training.monitors.curvature import CurvatureMonitor
 from tests.helpers import CPU, fail_before, log_of, make_trainer, same_bits, tiny, weights_of
 
 
@@ -116,7 +116,7 @@ def test_with_random_signs_they_are_within_their_error_bars(landscape, dense):
 
 
 def test_the_inconsistency_is_near_the_top_fisher_eigenvalues(landscape, dense, monkeypatch):
-    search = WorstOffset(steps=40, rho=0.001)
+    search = PerturbationSettings(steps=40, rho=0.001)
     monkeypatch.setattr("lowland.common.curvature.measures.SEARCH", search)
     expected = 0.001**2 / 2 * torch.linalg.eigvalsh(dense.fisher)[-1].item()
     assert Measures(landscape, probes=2).local_inconsistency().value == pytest.approx(expected, rel=1e-2)
@@ -180,11 +180,11 @@ def linear_net(num_classes, in_chans):
 @pytest.mark.parametrize(("rule", "adam"), [("erm", True), ("vgd", False), ("vgd", True), ("ivon", False)])
 def test_tracking_logs_the_dense_eigenvalue_threshold_and_bound(rule, adam):
     optimizer = "optimizer.name=adam" if adam else "optimizer.momentum=0", "optimizer.schedule=constant"
-    trainer = make_trainer(*tiny("ssl", rule, "model.name=tests.common.test_curvature:linear_net", *optimizer))
-    step, batches = assemble(trainer, CPU)
+    trainer = make_trainer(*tiny("ssl", rule, "model.name=tests.common.curvature.test_curvature:linear_net", *optimizer))
+    step, batches = build_step(trainer, CPU)
     for index, batch in enumerate(batches.load(range(2), CPU, 0)):
         step(batch, index)
-    watch = CurvatureWatch(trainer, step, batches.preprocessing)
+    watch = CurvatureMonitor(trainer, step, batches.preprocessing)
     found = watch.measure(2)
     trained, held_out = (
         densely(watch._landscape(step.network.model, rows)) for rows in (trainer.split.labeled, trainer.split.test)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from lowland.common.data.samplers import Stream
+from lowland.common.data.samplers import InfiniteSampler
 from lowland.common.data.views.augment import GRAY, OPERATIONS, RandAugment, Shift, Views, mirror
-from lowland.common.training.build import assemble
+from lowland.common.training.build import build_step
 from lowland.common.utils.errors import InputError
 from tests.helpers import CPU, make_step, make_trainer, tiny, write_images
 
@@ -13,15 +13,15 @@ PIXELS = np.random.default_rng(0).integers(0, 100, (16, 16, 3), dtype=np.uint8)
 
 @pytest.mark.parametrize("size", [3, 7, 20])
 def test_a_stream_draws_every_row_once_a_lap_in_a_new_order(size):
-    stream = Stream(np.arange(10, 17), size, seed=0)
-    laps = np.concatenate([stream.at(step) for step in range(21)]).reshape(-1, 7)
+    sampler = InfiniteSampler(np.arange(10, 17), size, seed=0)
+    laps = np.concatenate([sampler.at(step) for step in range(21)]).reshape(-1, 7)
     assert (np.sort(laps) == np.arange(10, 17)).all()
     assert len({tuple(lap) for lap in laps}) > len(laps) * 0.8
 
 
 @pytest.mark.parametrize("task", ["ssl", "domaingen"])
 def test_workers_change_no_batch_and_repeat_no_draw(task):
-    _, batches = assemble(make_trainer(*tiny(task, "fixmatch", "data.image_size=16")), CPU)
+    _, batches = build_step(make_trainer(*tiny(task, "fixmatch", "data.image_size=16")), CPU)
     alone, helped = (
         torch.cat([torch.cat(batch.labeled + batch.strong) for batch in batches.load(range(4), CPU, workers)])
         for workers in (0, 2)
@@ -105,4 +105,4 @@ def test_an_image_that_fails_later_is_named_without_a_traceback(overrides, tmp_p
     )
     (tmp_path / "dog/003.png").unlink()
     with pytest.raises(InputError, match=r"^Cannot make a view of \S+dog/003.png: .*suits it.$"):
-        list(assemble(trainer, CPU)[1].load(range(3), CPU, workers=1))
+        list(build_step(trainer, CPU)[1].load(range(3), CPU, workers=1))

@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 
 import lowland
 from lowland.common.engine import compilation
-from lowland.common.training.build import assemble
+from lowland.common.training.build import build_step
 from tests.helpers import CPU, make_step, make_trainer, same_bits, snapshot, tiny, weights_of
 
 
@@ -39,11 +39,11 @@ def test_a_run_goes_on_with_one_warning_when_compiling_fails(cli, tmp_path, monk
 
 @pytest.mark.parametrize(("steps", "expected"), [(10, False), (2**20, True)])
 def test_auto_compiles_only_a_long_run(steps, expected):
-    step, _ = assemble(make_trainer("ssl/cifar10", "data.source=digits", f"steps={steps}"), CPU)
+    step, _ = build_step(make_trainer("ssl/cifar10", "data.source=digits", f"steps={steps}"), CPU)
     assert step.settings.compile is expected
 
 
 def test_a_run_repays_by_the_mean_size_of_its_layers_outputs(monkeypatch):
     model = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 1), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(16, 4))
     monkeypatch.setattr(compilation, "VALUES_A_LAYER_TO_REPAY", {"cpu": 1000})
-    assert [compilation.repays(model, (1, 2, 2), images, CPU) for images in (100, 101)] == [False, True]
+    assert [compilation.worth_compiling(model, (1, 2, 2), images, CPU) for images in (100, 101)] == [False, True]

@@ -31,7 +31,7 @@ def test_it_follows_torchs_plain_optimizers(name, kind, bias_decay):
     )
     for step in range(4):
         loss = model(images).square().sum()
-        length = ours.descend(ours.network.gradient(loss), loss, step)
+        length = ours.step(ours.network.gradient(loss), loss, step)
         copy.zero_grad()
         copy(images).square().sum().backward()
         assert length.item() == pytest.approx(torch.nn.utils.clip_grad_norm_(copy.parameters(), 0.5).item(), rel=1e-4)
@@ -43,9 +43,9 @@ def test_it_follows_torchs_plain_optimizers(name, kind, bias_decay):
 
 def test_schedules():
     cosine = OptimizerSettings(lr=2.0, schedule="cosine")
-    assert [cosine.rate(step, 100) for step in (0, 50, 100)] == pytest.approx([2, 1, 0])
+    assert [cosine.lr_at(step, 100) for step in (0, 50, 100)] == pytest.approx([2, 1, 0])
     warm = OptimizerSettings(lr=2.0, schedule="constant", warmup=3)
-    assert [warm.rate(step, 100) for step in range(5)] == [0.5, 1, 1.5, 2, 2]
+    assert [warm.lr_at(step, 100) for step in range(5)] == [0.5, 1, 1.5, 2, 2]
 
 
 @pytest.mark.parametrize("name", REFERENCES)
@@ -56,7 +56,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_flagged(name, spoil):
     network = Network(plain_net(3, 1))
     before = snapshot(network.model)
     loss = spoil(network.model(torch.ones(1, 1, 8, 8)).sum())
-    TorchOptimizer(network, OptimizerSettings(name=name), steps=1).descend(network.gradient(loss), loss, 0)
+    TorchOptimizer(network, OptimizerSettings(name=name), steps=1).step(network.gradient(loss), loss, 0)
     assert same_bits(before, snapshot(network.model))
     assert network.loss_scale.diverged
 
@@ -75,9 +75,9 @@ def test_sgd_on_a_parabola_turns_unstable_at_its_stated_edge(momentum):
         network = Network(torch.nn.Linear(1, 1, bias=False).double())
         settings = OptimizerSettings(lr=0.1, momentum=momentum, weight_decay=0.0, schedule="constant")
         optimizer, weight = TorchOptimizer(network, settings, 1), torch.nn.init.ones_(network.model.weight)
-        curvature = share_of_edge * 2 / optimizer.stability(0).rate
+        curvature = share_of_edge * 2 / optimizer.stability(0).lr
         for _ in range(300):
-            optimizer.descend(curvature * weight.detach().flatten(), torch.zeros(()), 0)
+            optimizer.step(curvature * weight.detach().flatten(), torch.zeros(()), 0)
         return abs(weight.item())
 
     assert ends_at(0.98) < 0.1 < 10 < ends_at(1.02)
@@ -88,7 +88,7 @@ def test_adams_preconditioner_is_what_it_divides_by():
     optimizer = TorchOptimizer(network, DomainOptimizer(lr=0.1, momentum=0.0), 1)
     for gradient in torch.randn(3, network.size).double():
         before = network.flatten(network.weights.values())
-        optimizer.descend(gradient, torch.zeros(()), 0)
-    rate, preconditioner = optimizer.stability(0)
+        optimizer.step(gradient, torch.zeros(()), 0)
+    lr, preconditioner = optimizer.stability(0)
     moved = before - network.flatten(network.weights.values())
-    torch.testing.assert_close(moved, rate * gradient / preconditioner, atol=0, rtol=1e-4)
+    torch.testing.assert_close(moved, lr * gradient / preconditioner, atol=0, rtol=1e-4)

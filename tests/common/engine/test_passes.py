@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from lowland.common.engine.network import Network, Spread
+from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.engine.passes import Pass
 from tests.helpers import PLAIN, flat_gradient, make_step, moved, noisy_net, tiny
 
@@ -23,8 +23,8 @@ def test_a_local_perturbation_is_sam_on_each_micro_batch():
     found, model, batch = gradient_of(*tiny("ssl", "sam", PLAIN, "sam.rho=0.5", "micro_batch=2", "perturbation=local"))
     expected = 0
     for images, labels in zip(batch.labeled[0].chunk(2), batch.labels.chunk(2), strict=True):
-        slope = flat_gradient(cross_entropy(model(images), labels), model)
-        uphill = moved(model, 0.5 * slope / slope.norm())
+        ascent_grad = flat_gradient(cross_entropy(model(images), labels), model)
+        uphill = moved(model, 0.5 * ascent_grad / ascent_grad.norm())
         expected += flat_gradient(cross_entropy(uphill(images), labels), uphill) / 2
     torch.testing.assert_close(found, expected)
 
@@ -32,7 +32,7 @@ def test_a_local_perturbation_is_sam_on_each_micro_batch():
 @pytest.mark.parametrize("local", [False, True])
 def test_a_micro_batch_runs_again_with_its_own_masks_and_moves_the_statistics_once(local):
     model, images = noisy_net(3, 1), torch.randn(1, 1, 8, 8).repeat(6, 1, 1, 1)
-    network = Network(model, spread=Spread(micro_batches=3, local=local))
+    network = Network(model, parallel=ParallelConfig(micro_batches=3, local=local))
     forward = Pass(network, [images], seed=0)
     logits = forward.logits
     assert torch.equal(logits, forward.at(0 * forward.noise(0)))
@@ -48,9 +48,11 @@ def test_micro_batches_keep_no_activations():
     def saved_values(micro_batches):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
-            Pass(Network(noisy_net(3, 1), spread=Spread(micro_batches=micro_batches)), [torch.randn(8, 1, 8, 8)], 0).at(
-                None
-            )
+            Pass(
+                Network(noisy_net(3, 1), parallel=ParallelConfig(micro_batches=micro_batches)),
+                [torch.randn(8, 1, 8, 8)],
+                0,
+            ).at(None)
         return sum(sizes)
 
     assert saved_values(4) < saved_values(1) / 20

@@ -8,13 +8,13 @@ from torch.nn.utils import parameters_to_vector
 import lowland
 from lowland.common.engine.passes import Pass
 from lowland.common.methods.iam import Iam
-from lowland.common.methods.inconsistency import Probe
+from lowland.common.methods.inconsistency import PerturbationSearch
 from tests.helpers import PLAIN, flat_gradient, make_step, moved, tiny
 
 
-def both_sides(model, images, offset):
+def both_sides(model, images, perturbation):
     """The KL's gradients through its clean and its perturbed side."""
-    other = moved(model, offset)
+    other = moved(model, perturbation)
     kl = kl_div(other(images).log_softmax(1), model(images).log_softmax(1), log_target=True, reduction="batchmean")
     return parameters_to_vector(torch.autograd.grad(kl, [*model.parameters(), *other.parameters()])).view(2, -1)
 
@@ -23,17 +23,17 @@ def test_a_carried_offset_is_used_with_either_sign_and_then_moves_a_tenth_of_the
     step, batches = make_step(*tiny("ssl", "iam", PLAIN, "iam.carry=true", "iam.beta=30"), count=9)
     model, memory, offsets, at = step.network.model, step.memories["regularizer"], [], Pass.at
     step.gradient(batches[0], 0)
-    monkeypatch.setattr(Pass, "at", lambda self, offset: offsets.append(offset) or at(self, offset))
+    monkeypatch.setattr(Pass, "at", lambda self, perturbation: offsets.append(perturbation) or at(self, perturbation))
     signs = set()
     for index, batch in enumerate(batches[1:], 1):
         before = memory["direction"]
         offsets.clear()
         found = step.gradient(batch, index)[0]
-        (offset,) = (offset for offset in offsets if offset is not None)
-        signs.add(sign := round(float(offset @ before) / 0.1))
-        torch.testing.assert_close(offset, sign * 0.1 * before)
+        (perturbation,) = (perturbation for perturbation in offsets if perturbation is not None)
+        signs.add(sign := round(float(perturbation @ before) / 0.1))
+        torch.testing.assert_close(perturbation, sign * 0.1 * before)
 
-        sides = both_sides(model, torch.cat(batch.labeled + batch.weak), offset)
+        sides = both_sides(model, torch.cat(batch.labeled + batch.weak), perturbation)
         plain = flat_gradient(cross_entropy(model(batch.labeled[0]), batch.labels), model)
         torch.testing.assert_close(found, plain + 30 * sides.sum(0), atol=1e-5, rtol=1e-4)
         mixed = 0.9 * before + 0.1 * sign * sides[1] / sides[1].norm()
@@ -53,8 +53,10 @@ def test_on_fixed_weights_a_carried_offset_finds_the_worst_one():
 
 def test_a_subsample_is_the_penalty_of_every_nth_image(monkeypatch):
     step, (batch,) = make_step(*tiny("ssl", "iam", PLAIN, "iam.subsample=2", "iam.beta=30"))
-    model, deltas, worst_offset = step.network.model, [], Probe.worst_offset
-    monkeypatch.setattr(Probe, "worst_offset", lambda *given: deltas.append(worst_offset(*given)) or deltas[-1])
+    model, deltas, perturbation = step.network.model, [], PerturbationSearch.perturbation
+    monkeypatch.setattr(
+        PerturbationSearch, "perturbation", lambda *given: deltas.append(perturbation(*given)) or deltas[-1]
+    )
     found = step.gradient(batch, 0)[0]
     penalty = both_sides(model, torch.cat(batch.labeled + batch.weak)[::2], deltas[0]).sum(0)
     plain = flat_gradient(cross_entropy(model(batch.labeled[0]), batch.labels), model)

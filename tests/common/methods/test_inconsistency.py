@@ -7,7 +7,7 @@ import lowland
 from lowland.common.engine.network import Network, norm, unit
 from lowland.common.engine.passes import Pass
 from lowland.common.methods.iam import Iam
-from lowland.common.methods.inconsistency import Probe
+from lowland.common.methods.inconsistency import PerturbationSearch
 from tests.helpers import flat_gradient, noisy_net, same_bits, snapshot
 
 
@@ -43,8 +43,8 @@ def test_s_and_its_gradient_converge_to_those_of_the_fisher_eigenvalue(seed):
 
 def test_the_gradient_flows_through_both_sides_at_a_constant_offset():
     model, images = small_problem(0)
-    probe, settings = Probe(Pass(Network(model), [images], seed=0), seed=1), Iam(rho=0.3)
-    gradient, delta = flat_gradient(probe.inconsistency(settings), model), probe.worst_offset(settings)
+    search, settings = PerturbationSearch(Pass(Network(model), [images], seed=0), seed=1), Iam(rho=0.3)
+    gradient, delta = flat_gradient(search.inconsistency(settings), model), search.perturbation(settings)
     assert delta.norm().item() == pytest.approx(0.3)
 
     def kl(theta):

@@ -10,15 +10,15 @@ from torch.nn.utils import parameters_to_vector
 
 from lowland.common.engine.network import Network
 from lowland.common.engine.passes import Pass
-from lowland.common.methods.inconsistency import Probe
-from lowland.common.methods.kinds import Surface
+from lowland.common.methods.inconsistency import PerturbationSearch
+from lowland.common.methods.kinds import LossClosure
 from lowland.common.methods.rules.sde import Sde
 from lowland.common.methods.rules.vgd import Vgd
 from tests.helpers import PLAIN, context_for, flat_gradient, make_step, moved, tiny
 
 
-def gradient_at(model, batch, offset=0):
-    there = moved(model, offset)
+def gradient_at(model, batch, perturbation=0):
+    there = moved(model, perturbation)
     return flat_gradient(cross_entropy(there(batch.labeled[0]), batch.labels), there)
 
 
@@ -37,25 +37,25 @@ def sagm(weights, g):
 
 
 @pytest.mark.parametrize(
-    ("offset", "overrides"), [(asam, []), (fishersam, ["fishersam.eta=300"]), (sagm, ["sagm.alpha=0.2"])]
+    ("perturbation", "overrides"), [(asam, []), (fishersam, ["fishersam.eta=300"]), (sagm, ["sagm.alpha=0.2"])]
 )
 @pytest.mark.parametrize("pieces", [1, 2])
-def test_the_relatives_of_sam_on_a_whole_batch_and_on_each_micro_batch(offset, overrides, pieces):
+def test_the_relatives_of_sam_on_a_whole_batch_and_on_each_micro_batch(perturbation, overrides, pieces):
     local = ["perturbation=local", "micro_batch=2"] * (pieces > 1)
-    step, (batch,) = make_step(*tiny("ssl", offset.__name__, PLAIN, *overrides, *local))
+    step, (batch,) = make_step(*tiny("ssl", perturbation.__name__, PLAIN, *overrides, *local))
     model, expected = step.network.model, 0
     for images, labels in zip(batch.labeled[0].chunk(pieces), batch.labels.chunk(pieces), strict=True):
         piece = batch._replace(labeled=[images], labels=labels)
         g = gradient_at(model, piece)
-        there = gradient_at(model, piece, offset(parameters_to_vector(model.parameters()).detach(), g))
-        expected += ((g + there) / 2 if offset is sagm else there) / pieces
+        there = gradient_at(model, piece, perturbation(parameters_to_vector(model.parameters()).detach(), g))
+        expected += ((g + there) / 2 if perturbation is sagm else there) / pieces
     torch.testing.assert_close(step.gradient(batch, 0)[0], expected, atol=1e-6, rtol=1e-4)
 
 
 @pytest.fixture
 def offsets(monkeypatch):
     seen, at = [], Pass.at
-    monkeypatch.setattr(Pass, "at", lambda self, offset: seen.append(offset) or at(self, offset))
+    monkeypatch.setattr(Pass, "at", lambda self, perturbation: seen.append(perturbation) or at(self, perturbation))
     return seen
 
 
@@ -70,16 +70,16 @@ def test_vgd_averages_gradients_at_noise_of_the_stated_law(degrees, law, offsets
 
 def surface_of(model, inputs, loss, batch_size=1):
     forward = Pass(Network(model), inputs, 0)
-    return Surface(forward, lambda outputs: {"loss": loss(outputs)}, Probe(forward, 0), batch_size)
+    return LossClosure(forward, lambda outputs: {"loss": loss(outputs)}, PerturbationSearch(forward, 0), batch_size)
 
 
 def test_vgds_expected_descent_on_a_quadratic_is_its_formula():
     torch.manual_seed(0)
     model, root = torch.nn.Linear(4, 1, bias=False).double(), torch.randn(4, 4).double()
     q, weights, rate, sigma, draws = root.T @ root, model.weight.detach()[0], 0.15, 0.7, 2
-    surface = surface_of(model, [root], lambda outputs: outputs.square().sum() / 2)
+    closure = surface_of(model, [root], lambda outputs: outputs.square().sum() / 2)
     rule = Vgd(sigma=sigma, draws=draws)
-    after = weights - rate * torch.stack([rule.gradient(surface, context_for(1, step)) for step in range(1500)])
+    after = weights - rate * torch.stack([rule.gradient(closure, context_for(1, step)) for step in range(1500)])
     changes = (((after @ q) * after).sum(1) - weights @ q @ weights) / 2
     g = q @ weights
     of_noise = rate**2 * sigma**2 * torch.trace(q @ q @ q) / (2 * draws)
@@ -125,8 +125,8 @@ def test_sde_has_the_mean_and_covariance_of_sgd(sizes):
     mean, covariance = sum(b.mean(0) for b in batches), sum(b.T.cov(correction=0) for b in batches)
 
     def gradient(step):
-        surface = surface_of(model, inputs.split(sizes), lambda logits: cross_entropy(logits, labels), batch_size=2)
-        return Sde().gradient(surface, context_for(2, step))
+        closure = surface_of(model, inputs.split(sizes), lambda logits: cross_entropy(logits, labels), batch_size=2)
+        return Sde().gradient(closure, context_for(2, step))
 
     found = torch.stack([gradient(step) for step in range(3000)])
     assert ((found.mean(0) - mean).abs() < 4 * (covariance.diag() / 3000).sqrt()).all()

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 import lowland
 from lowland.common.curvature.landscape import Landscape
-from lowland.common.methods.swad import Swad, Window
+from lowland.common.methods.swad import Swad, SwadAverage
 from lowland.common.training.step import Step
 from tests.helpers import log_of, make_trainer, same_bits, snapshot, tiny, weights_of
 
@@ -30,14 +30,14 @@ def test_the_window_follows_its_rule_through_any_losses_and_any_resume():
     for _ in range(150):
         losses = np.exp(np.cumsum(random.normal(np.linspace(-0.5, 0.4, 16), 0.3)))[: random.integers(1, 17)].tolist()
         model, weights = torch.nn.Linear(1, 1, bias=False).double(), random.normal(size=EVERY * len(losses))
-        window = Window(model, Swad())
+        window = SwadAverage(model, Swad())
         for step, weight in enumerate(weights):
             torch.nn.init.constant_(model.weight, weight)
             window.update(step)
             if (step + 1) % EVERY == 0:
                 window.observe(losses[step // EVERY])
             if random.random() < 0.1:
-                state, window = window.state_dict(), Window(model, Swad())
+                state, window = window.state_dict(), SwadAverage(model, Swad())
                 window.load_state_dict(state)
         first, last = window_by_the_rule(losses)
         assert window.model.weight.item() == pytest.approx(weights[first - 1 : last].mean())
@@ -66,7 +66,7 @@ def test_a_run_saves_and_reports_the_average_of_its_window(cli, tmp_path, monkey
     assert log_of(tmp_path)[-1]["swad/validation_loss"] == pytest.approx(expected)
 
 
-def test_looks_between_evaluations_give_the_window_that_as_many_evaluations_would(tmp_path):
+def test_validations_between_evaluations_give_the_window_that_as_many_evaluations_would(tmp_path):
     arguments = tiny("ssl", "swad", "steps=7", "log_every=7", "swad.opens_after=2", "swad.tolerance=100")
     lowland.train(*arguments, "evaluate_every=2", out=tmp_path / "evaluated")
     lowland.train(*arguments, "evaluate_every=7", "swad.every=2", out=tmp_path / "looked")

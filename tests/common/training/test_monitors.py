@@ -2,17 +2,17 @@ import pytest
 import torch
 
 from lowland.common.objective import PseudoLabels
-from lowland.common.training.monitors.pseudo_labels import PseudoLabelWatch
+from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
 from lowland.common.utils.meter import Meter
 from tests.helpers import CPU
 
 
 def watched(guesses, weights, progress=0.1):
-    watch, meter = PseudoLabelWatch(torch.tensor([0, 1, 2, -1]), ["ant", "bee", "cat"], 1 / 3), Meter(CPU)
-    watch.observe(PseudoLabels(torch.tensor(guesses), torch.tensor(weights).float()), torch.arange(4), meter)
+    monitor, meter = PseudoLabelMonitor(torch.tensor([0, 1, 2, -1]), ["ant", "bee", "cat"], 1 / 3), Meter(CPU)
+    monitor.observe(PseudoLabels(torch.tensor(guesses), torch.tensor(weights).float()), torch.arange(4), meter)
     metrics = meter.read()
-    watch.check(metrics, progress)
-    watch.check(metrics, progress)
+    monitor.check(metrics, progress)
+    monitor.check(metrics, progress)
     return metrics
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import cross_entropy, kl_div
 from torch.nn.utils import parameters_to_vector
 
-from lowland.common.methods.inconsistency import Probe
+from lowland.common.methods.inconsistency import PerturbationSearch
 from tests.helpers import PLAIN, flat_gradient, make_step, moved, same_bits, snapshot, tiny
 
 
@@ -15,8 +15,10 @@ def test_the_gradient_is_that_of_the_loss_at_the_offset_plus_that_of_the_penalty
     penalized = rest.endswith("+iam")
     overrides = ["iam.beta=30"] * penalized + ["fixmatch.threshold=0.125"] * (objective == "fixmatch")
     step, (batch,) = make_step(*tiny("ssl", objective + rest, PLAIN, *overrides))
-    model, deltas, worst_offset = step.network.model, [], Probe.worst_offset
-    monkeypatch.setattr(Probe, "worst_offset", lambda *given: deltas.append(worst_offset(*given)) or deltas[-1])
+    model, deltas, perturbation = step.network.model, [], PerturbationSearch.perturbation
+    monkeypatch.setattr(
+        PerturbationSearch, "perturbation", lambda *given: deltas.append(perturbation(*given)) or deltas[-1]
+    )
     found = step.gradient(batch, 0)[0]
     assert all(delta is deltas[0] for delta in deltas)
     assert bool(batch.weak) == ("iam" in rest or objective == "fixmatch")

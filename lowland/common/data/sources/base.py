@@ -11,8 +11,15 @@ from lowland.common.data.images import Images, Rows
 from lowland.common.utils.errors import InputError
 
 UNKNOWN = -1
-PARTS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test", "unlabeled": "unlabeled"}
-"""The parts of a source, by the names that people give them."""
+SPLIT_ALIASES = {
+    "train": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "unlabeled": "unlabeled",
+}
+"""The splits of a source, by the names that people give them."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +52,8 @@ class Categories:
 
 
 @dataclass(frozen=True)
-class Shelf:
-    """One part of a source, such as its test images."""
+class SourceSplit:
+    """One split of a source, such as its test images."""
 
     images: Images
     labels: Categories
@@ -54,5 +61,5 @@ class Shelf:
     gray: bool = False
 
 
-Source = dict[str, Shelf]
-"""By part: train, val, test and unlabeled."""
+Source = dict[str, SourceSplit]
+"""By split: train, val, test and unlabeled."""

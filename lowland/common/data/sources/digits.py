@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from lowland.common.data.images import Arrays, Pixels, Rows
-from lowland.common.data.sources.base import Categories, Shelf, Source
+from lowland.common.data.sources.base import Categories, Source, SourceSplit
 
 CLASSES = [str(digit) for digit in range(10)]
 TRAINING_IMAGES = 4000
@@ -15,9 +15,10 @@ ROTATIONS = (0, 15, 30, 45, 60, 75)
 
 def digits() -> Source:
     pixels, labels = _stored()
-    parts = {"train": slice(TRAINING_IMAGES), "test": slice(TRAINING_IMAGES, None)}
+    splits = {"train": slice(TRAINING_IMAGES), "test": slice(TRAINING_IMAGES, None)}
     return {
-        name: Shelf(Arrays(pixels[rows]), Categories(labels[rows], CLASSES), gray=True) for name, rows in parts.items()
+        name: SourceSplit(Arrays(pixels[rows]), Categories(labels[rows], CLASSES), gray=True)
+        for name, rows in splits.items()
     }
 
 
@@ -31,7 +32,9 @@ def rotated_digits() -> Source:
     ]
     names = [str(degrees) for degrees in ROTATIONS]
     return {
-        "train": Shelf(Arrays(np.stack(turned)), Categories(labels, CLASSES), Categories(domains, names), gray=True)
+        "train": SourceSplit(
+            Arrays(np.stack(turned)), Categories(labels, CLASSES), Categories(domains, names), gray=True
+        )
     }
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from lowland.common.data.decoding import SUFFIXES
 from lowland.common.data.images import Files
-from lowland.common.data.sources.base import PARTS, Categories, Shelf, Source
+from lowland.common.data.sources.base import SPLIT_ALIASES, Categories, Source, SourceSplit
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 
@@ -32,22 +32,25 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, lis
 def from_folders(root: Path, layout: Layout, certain: bool, labeled: bool) -> Source:
     """`certain` says that the user named the layout. Unless `labeled`, images may lie at any depth."""
     subfolders, _ = _listing(root)
-    parts = {name: PARTS[name.lower()] for name in subfolders if name.lower() in PARTS}
-    train = next((name for name, part in parts.items() if part == "train"), None)
+    splits = {name: SPLIT_ALIASES[name.lower()] for name in subfolders if name.lower() in SPLIT_ALIASES}
+    train = next((name for name, split in splits.items() if split == "train"), None)
     others = [
-        name for name in subfolders if parts and name not in parts and any(files for _, files in walk(root / name))
+        name for name in subfolders if splits and name not in splits and any(files for _, files in walk(root / name))
     ]
     # Beside boat, bus and car, `train` is a class, and then it holds images of its own.
-    is_a_class = train and others and len(parts) == 1 and next(walk(root / train))[1]
-    if not parts or is_a_class or (certain and (others or not train)):
-        return {"train": _shelf(root, layout, certain, labeled)}
-    if others or not train or len(set(parts.values())) < len(parts):
+    is_a_class = train and others and len(splits) == 1 and next(walk(root / train))[1]
+    if not splits or is_a_class or (certain and (others or not train)):
+        return {"train": _source_split(root, layout, certain, labeled)}
+    if others or not train or len(set(splits.values())) < len(splits):
         raise InputError(
-            f"It is unclear what the folders in {root} are: {some(subfolders, 8)}. As parts, they must be train and at "
+            f"It is unclear what the folders in {root} are: {some(subfolders, 8)}. Splits must be train and at "
             "most one each of val, test and unlabeled, so move the others away or name the training folder itself. "
-            f"If none of them is a part, set data.layout={layout}."
+            f"If none of them is a split, set data.layout={layout}."
         )
-    return {part: _shelf(root / name, layout, certain, labeled and part != "unlabeled") for name, part in parts.items()}
+    return {
+        split: _source_split(root / name, layout, certain, labeled and split != "unlabeled")
+        for name, split in splits.items()
+    }
 
 
 def _listing(folder: Path) -> tuple[list[str], list[str]]:
@@ -60,7 +63,7 @@ def _listing(folder: Path) -> tuple[list[str], list[str]]:
     return [name for name, is_folder in kept if is_folder], [name for name, is_folder in kept if not is_folder]
 
 
-def _shelf(root: Path, layout: Layout, certain: bool, labeled: bool) -> Shelf:
+def _source_split(root: Path, layout: Layout, certain: bool, labeled: bool) -> SourceSplit:
     found = [(folder.relative_to(root).parts, folder, files) for folder, files in walk(root)]
     places = [place for place, _, files in found for _ in files]
     paths = [f"{folder}{os.sep}{name}" for _, folder, files in found for name in files]
@@ -69,7 +72,7 @@ def _shelf(root: Path, layout: Layout, certain: bool, labeled: bool) -> Shelf:
     depth = len(layout.split("/"))
     domains = Categories.named([place[0] if place else "" for place in places]) if depth == 2 else None
     if not labeled:
-        return Shelf(Files(paths), Categories.unknown(len(paths)), domains)
+        return SourceSplit(Files(paths), Categories.unknown(len(paths)), domains)
 
     if loose := [path for path, place in zip(paths, places, strict=True) if len(place) < depth]:
         other_fix = (
@@ -89,4 +92,4 @@ def _shelf(root: Path, layout: Layout, certain: bool, labeled: bool) -> Shelf:
             f"the classes, name the folder above them. If not, data.layout={layout} ends this warning."
         )
     class_folders = [place[-1] for place, _, _ in found if len(place) == depth]
-    return Shelf(Files(paths), Categories.named([place[depth - 1] for place in places], class_folders), domains)
+    return SourceSplit(Files(paths), Categories.named([place[depth - 1] for place in places], class_folders), domains)

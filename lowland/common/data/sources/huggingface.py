@@ -6,7 +6,7 @@ import datasets
 import numpy as np
 
 from lowland.common.data.images import Files, Images
-from lowland.common.data.sources.base import PARTS, UNKNOWN, Categories, Shelf, Source
+from lowland.common.data.sources.base import SPLIT_ALIASES, UNKNOWN, Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Columns
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.hub import from_hub
@@ -59,13 +59,17 @@ def from_parquet(folder: Path, columns: Columns) -> Source:
 
 
 def _source(tables: datasets.DatasetDict, name: str, columns: Columns) -> Source:
-    source = {PARTS[split]: _shelf(table, name, columns) for split, table in tables.items() if split in PARTS}
+    source = {
+        SPLIT_ALIASES[split]: _source_split(table, name, columns)
+        for split, table in tables.items()
+        if split in SPLIT_ALIASES
+    }
     if not source:
         raise InputError(f"'{name}' has no split named train, validation or test, only: {', '.join(tables)}.")
     return source
 
 
-def _shelf(table: datasets.Dataset, name: str, columns: Columns) -> Shelf:
+def _source_split(table: datasets.Dataset, name: str, columns: Columns) -> SourceSplit:
     def of_type(kind: type) -> list[str]:
         return [column for column, feature in table.features.items() if isinstance(feature, kind)]
 
@@ -75,7 +79,7 @@ def _shelf(table: datasets.Dataset, name: str, columns: Columns) -> Shelf:
     image = columns.find("image", pictures, f"'{name}'", by_type=pictures) or pictures[0]
     domain = columns.find("domain", headers, f"'{name}'")
     label = columns.find("label", headers, f"'{name}'", [c for c in of_type(datasets.ClassLabel) if c != domain])
-    return Shelf(Column(table, image), _categories(table, label), _categories(table, domain))
+    return SourceSplit(Column(table, image), _categories(table, label), _categories(table, domain))
 
 
 def _categories(table: datasets.Dataset, column: str | None) -> Categories:

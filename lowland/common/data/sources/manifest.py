@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lowland.common.data.images import Files
-from lowland.common.data.sources.base import PARTS, Categories, Shelf, Source
+from lowland.common.data.sources.base import SPLIT_ALIASES, Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Columns, tidy
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
@@ -25,7 +25,7 @@ Table = tuple[list[str], list[tuple[int, dict[str, str]]]]
 class Entry(NamedTuple):
     label: str
     domain: str
-    part: str
+    split: str
 
 
 def from_manifest(path: Path, columns: Columns) -> Source:
@@ -39,7 +39,7 @@ def from_manifest(path: Path, columns: Columns) -> Source:
         _json_lines(text, path) if path.suffix.lower().endswith(("jsonl", "json")) else _csv(text, path, columns)
     )
     image, label, domain = (columns.find(role, headers, str(path)) or "" for role in ("image", "label", "domain"))
-    split = next((header for header in headers if tidy(header) == "split"), "")
+    split_column = next((header for header in headers if tidy(header) == "split"), "")
     if not image or not rows:
         raise InputError(f"{path} lists no images. Each row needs a `path`, or name its column in data.columns.image.")
 
@@ -47,20 +47,22 @@ def from_manifest(path: Path, columns: Columns) -> Source:
     for line, row in rows:
         if not row.get(image):
             raise InputError(f"{path}, line {line} has no {image}. Give it one, or remove the line.")
-        part = PARTS.get(row.get(split, "").lower() or "train")
-        if part is None:
-            raise InputError(f"{path}, line {line}: {split} is '{row[split]}'. Write train, val, test or unlabeled.")
-        entry = Entry(_plain_spaces(row.get(label, "")), _plain_spaces(row.get(domain, "")), part)
+        split = SPLIT_ALIASES.get(row.get(split_column, "").lower() or "train")
+        if split is None:
+            raise InputError(
+                f"{path}, line {line}: {split_column} is '{row[split_column]}'. Write train, val, test or unlabeled."
+            )
+        entry = Entry(_plain_spaces(row.get(label, "")), _plain_spaces(row.get(domain, "")), split)
         if entries.setdefault(_locate(row[image], path.parent), entry) != entry:
             raise InputError(f"{path}, line {line} lists {row[image]} again, with other values. Keep one of the lines.")
     _warn_of_twins({entry.label for entry in entries.values()}, path)
 
     classes = list({entry.label for entry in entries.values()})
     source = {}
-    for part in dict.fromkeys(entry.part for entry in entries.values()):
-        members = {file: entry for file, entry in entries.items() if entry.part == part}
+    for split in dict.fromkeys(entry.split for entry in entries.values()):
+        members = {file: entry for file, entry in entries.items() if entry.split == split}
         labels, domains, _ = zip(*members.values(), strict=True)
-        source[part] = Shelf(Files(list(members)), Categories.named(labels, classes), Categories.named(domains))
+        source[split] = SourceSplit(Files(list(members)), Categories.named(labels, classes), Categories.named(domains))
     return source
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lowland.common.data.images import Arrays, Pixels
-from lowland.common.data.sources.base import UNKNOWN, Categories, Shelf, Source
+from lowland.common.data.sources.base import UNKNOWN, Categories, Source, SourceSplit
 from lowland.common.data.sources.digits import CLASSES as DIGITS
 from lowland.common.utils.errors import InputError
 
@@ -36,50 +36,50 @@ def _unpickle(path: Path) -> dict[str, Any]:
         return ArrayUnpickler(file, encoding="latin1").load()
 
 
-def _shelf(pixels: Pixels, labels: Any, classes: list[str]) -> Shelf:
+def _source_split(pixels: Pixels, labels: Any, classes: list[str]) -> SourceSplit:
     if len(pixels) != len(labels):
         raise ValueError(f"there are {len(pixels):,} images for {len(labels):,} labels")
-    return Shelf(Arrays(pixels), Categories(np.asarray(labels, np.int64), classes), gray=pixels.ndim == 3)
+    return SourceSplit(Arrays(pixels), Categories(np.asarray(labels, np.int64), classes), gray=pixels.ndim == 3)
 
 
-def _cifar(paths: list[Path], key: str, classes: list[str]) -> Shelf:
+def _cifar(paths: list[Path], key: str, classes: list[str]) -> SourceSplit:
     batches = [_unpickle(path) for path in paths]
     pixels = np.concatenate([batch["data"] for batch in batches]).reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-    return _shelf(np.ascontiguousarray(pixels), np.concatenate([batch[key] for batch in batches]), classes)
+    return _source_split(np.ascontiguousarray(pixels), np.concatenate([batch[key] for batch in batches]), classes)
 
 
 def _cifar10(folder: Path) -> Source:
     classes = _unpickle(folder / "batches.meta")["label_names"]
     names = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]}
-    return {part: _cifar([folder / name for name in files], "labels", classes) for part, files in names.items()}
+    return {split: _cifar([folder / name for name in files], "labels", classes) for split, files in names.items()}
 
 
 def _cifar100(folder: Path) -> Source:
     classes = _unpickle(folder / "meta")["fine_label_names"]
-    return {part: _cifar([folder / part], "fine_labels", classes) for part in ("train", "test")}
+    return {split: _cifar([folder / split], "fine_labels", classes) for split in ("train", "test")}
 
 
 def _svhn(folder: Path) -> Source:
     from scipy.io import loadmat
 
-    files = {part: loadmat(folder / f"{part}_32x32.mat") for part in ("train", "test")}
+    files = {split: loadmat(folder / f"{split}_32x32.mat") for split in ("train", "test")}
     return {  # the digit 0 is stored as 10
-        part: _shelf(np.ascontiguousarray(file["X"].transpose(3, 0, 1, 2)), file["y"].ravel() % 10, DIGITS)
-        for part, file in files.items()
+        split: _source_split(np.ascontiguousarray(file["X"].transpose(3, 0, 1, 2)), file["y"].ravel() % 10, DIGITS)
+        for split, file in files.items()
     }
 
 
 def _stl10(folder: Path) -> Source:
     classes = (folder / "class_names.txt").read_text().split()
     source = {}
-    for part in ("train", "test", "unlabeled"):
+    for split in ("train", "test", "unlabeled"):
         # Stored by column. The 2.6 GB of unlabeled images stay on disk.
-        pixels = np.memmap(folder / f"{part}_X.bin", np.uint8, "r").reshape(-1, 3, 96, 96).transpose(0, 3, 2, 1)
-        if part == "unlabeled":
+        pixels = np.memmap(folder / f"{split}_X.bin", np.uint8, "r").reshape(-1, 3, 96, 96).transpose(0, 3, 2, 1)
+        if split == "unlabeled":
             labels = np.full(len(pixels), UNKNOWN)
         else:
-            labels = np.fromfile(folder / f"{part}_y.bin", np.uint8) - 1
-        source[part] = _shelf(pixels, labels, classes)
+            labels = np.fromfile(folder / f"{split}_y.bin", np.uint8) - 1
+        source[split] = _source_split(pixels, labels, classes)
     return source
 
 
@@ -92,10 +92,10 @@ def _idx(folder: Path) -> Source:
     # Fashion-MNIST and MNIST have the same file names, so only the folder tells them apart.
     classes = FASHION if "fashion" in (folder.parent.name + folder.name).lower() else DIGITS
     return {
-        part: _shelf(
+        split: _source_split(
             read(f"{prefix}-images-idx3-ubyte", 16).reshape(-1, 28, 28), read(f"{prefix}-labels-idx1-ubyte", 8), classes
         )
-        for part, prefix in (("train", "train"), ("test", "t10k"))
+        for split, prefix in (("train", "train"), ("test", "t10k"))
     }
 
 

@@ -17,10 +17,10 @@ from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Pixels
 from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.data.samplers import Stream
-from lowland.common.data.views.loader import Streams, Viewer, naming_faults
+from lowland.common.data.samplers import InfiniteSampler
+from lowland.common.data.views.loader import Samplers, ViewLoader, naming_faults
 from lowland.common.data.views.operations import GRAY, MAGNITUDES
-from lowland.common.utils.distributed import Team
+from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.randomness import seed_for
 
@@ -130,26 +130,30 @@ class Views:
         return views
 
 
-class WorkerViewer(Viewer):
+class WorkerViewLoader(ViewLoader):
     """Decodes each image whenever it is drawn, so memory holds none."""
 
-    def __init__(self, catalog: Catalog, preprocessing: Preprocessing, pipelines: Views, team: Team) -> None:
-        super().__init__(catalog, preprocessing, team)
+    def __init__(
+        self, catalog: Catalog, preprocessing: Preprocessing, pipelines: Views, distributed: DistributedContext
+    ) -> None:
+        super().__init__(catalog, preprocessing, distributed)
         self.pipelines = pipelines
 
-    def views(self, streams: Streams, steps: range, device: torch.device, workers: int) -> Iterator[list[list[Tensor]]]:
-        return prefetch(partial(self._of_step, streams), steps, device, workers)
+    def views(
+        self, samplers: Samplers, steps: range, device: torch.device, workers: int
+    ) -> Iterator[list[list[Tensor]]]:
+        return prefetch(partial(self._of_step, samplers), steps, device, workers)
 
-    def _of_step(self, streams: Streams, step: int) -> list[list[Tensor]]:
-        return [self._of_stream(stream, step, strong) for stream, strong in streams]
+    def _of_step(self, samplers: Samplers, step: int) -> list[list[Tensor]]:
+        return [self._of_stream(sampler, step, strong) for sampler, strong in samplers]
 
-    def _of_stream(self, stream: Stream, step: int, strong: bool) -> list[Tensor]:
-        rows, drawn = stream.at(step), []
-        for position in self.team.share(len(rows)):
+    def _of_stream(self, sampler: InfiniteSampler, step: int, strong: bool) -> list[Tensor]:
+        rows, drawn = sampler.at(step), []
+        for position in self.distributed.shard(len(rows)):
             with naming_faults(self.catalog, rows[position]):
                 image = self.catalog.images.open(rows[position], at_least=2 * self.preprocessing.size)
                 pixels = self.preprocessing.pixels(image, self.pipelines.resize_first)
-                drawn.append(self.pipelines.draw(pixels, seed_for(stream.seed, "views", step, position), strong))
+                drawn.append(self.pipelines.draw(pixels, seed_for(sampler.seed, "views", step, position), strong))
         return [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]
 
 

@@ -10,25 +10,29 @@ from torch import Tensor
 
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.data.samplers import Stream
-from lowland.common.utils.distributed import Team
+from lowland.common.data.samplers import InfiniteSampler
+from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError
 
-Streams: TypeAlias = Sequence[tuple[Stream, bool]]
+Samplers: TypeAlias = Sequence[tuple[InfiniteSampler, bool]]
 """Each with whether it needs strong views."""
 
 
-class Viewer(ABC):
-    """An image's views are a function of its stream's seed, the step and its position in the whole batch."""
+class ViewLoader(ABC):
+    """An image's views are a function of its sampler's seed, the step and its position in the whole batch."""
 
-    def __init__(self, catalog: Catalog, preprocessing: Preprocessing, team: Team) -> None:
+    def __init__(self, catalog: Catalog, preprocessing: Preprocessing, distributed: DistributedContext) -> None:
         self.catalog = catalog
         self.preprocessing = preprocessing
-        self.team = Team(team.rank, team.size)  # without its process groups, which cannot be sent to a worker
+        self.distributed = DistributedContext(
+            distributed.rank, distributed.world_size
+        )  # without its process groups, which cannot be sent to a worker
 
     @abstractmethod
-    def views(self, streams: Streams, steps: range, device: torch.device, workers: int) -> Iterator[list[list[Tensor]]]:
-        """For each step and stream, this process's weak views and then any strong ones, as [N, H, W, C] bytes."""
+    def views(
+        self, samplers: Samplers, steps: range, device: torch.device, workers: int
+    ) -> Iterator[list[list[Tensor]]]:
+        """For each step and sampler, this process's weak views and then any strong ones, as [N, H, W, C] bytes."""
 
 
 @contextmanager

@@ -14,11 +14,11 @@ from torch import Tensor
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Pixels, Rows
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.data.samplers import Stream
+from lowland.common.data.samplers import InfiniteSampler
 from lowland.common.data.views import operations
-from lowland.common.data.views.loader import Streams, Viewer, naming_faults
+from lowland.common.data.views.loader import Samplers, ViewLoader, naming_faults
 from lowland.common.data.views.operations import GRAY, MAGNITUDES, pick, to_device
-from lowland.common.utils.distributed import Team
+from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.randomness import seed_for
 
 LARGEST_SIDE = 64
@@ -55,28 +55,39 @@ class Store:
             return self.preprocessing.pixels(self.catalog.images.open(row, at_least=2 * self.preprocessing.size))
 
 
-class ResidentViewer(Viewer):
-    def __init__(self, catalog: Catalog, preprocessing: Preprocessing, flip: bool, strong_ops: int, team: Team) -> None:
-        super().__init__(catalog, preprocessing, team)
+class ResidentViewLoader(ViewLoader):
+    def __init__(
+        self,
+        catalog: Catalog,
+        preprocessing: Preprocessing,
+        flip: bool,
+        strong_ops: int,
+        distributed: DistributedContext,
+    ) -> None:
+        super().__init__(catalog, preprocessing, distributed)
         self.flip = flip
         self.strong_ops = strong_ops
 
-    def views(self, streams: Streams, steps: range, device: torch.device, workers: int) -> Iterator[list[list[Tensor]]]:
+    def views(
+        self, samplers: Samplers, steps: range, device: torch.device, workers: int
+    ) -> Iterator[list[list[Tensor]]]:
         store = Store(self.catalog, self.preprocessing, device)
         # Several steps at once, because each operation costs a few kernels however few images get it.
-        step_bytes = sum(stream.size for stream, _ in streams) // self.team.size * self.preprocessing.bytes
+        step_bytes = (
+            sum(sampler.size for sampler, _ in samplers) // self.distributed.world_size * self.preprocessing.bytes
+        )
         at_once = min(max(1, BYTES_AT_ONCE // step_bytes), MOST_STEPS_AT_ONCE)
         for start in range(0, len(steps), at_once):
             some = steps[start : start + at_once]
-            made = [self._draw(store, stream, some, strong) for stream, strong in streams]
+            made = [self._draw(store, sampler, some, strong) for sampler, strong in samplers]
             for index in range(len(some)):
                 yield [[view.unflatten(0, (len(some), -1))[index] for view in views] for views in made]
 
-    def _draw(self, store: Store, stream: Stream, steps: range, strong: bool) -> list[Tensor]:
-        share = self.team.share(stream.size)
-        rows = np.concatenate([stream.at(step)[share] for step in steps])
-        generators = (np.random.default_rng(seed_for(stream.seed, "views", step)) for step in steps)
-        draws = np.concatenate([draws_for(stream.size, self.strong_ops, each)[share] for each in generators])
+    def _draw(self, store: Store, sampler: InfiniteSampler, steps: range, strong: bool) -> list[Tensor]:
+        share = self.distributed.shard(sampler.size)
+        rows = np.concatenate([sampler.at(step)[share] for step in steps])
+        generators = (np.random.default_rng(seed_for(sampler.seed, "views", step)) for step in steps)
+        draws = np.concatenate([draws_for(sampler.size, self.strong_ops, each)[share] for each in generators])
         store.fetch(rows)
         return views_of(store.pixels, rows, draws, self.flip, strong)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowland.common.context import Context
 from lowland.common.engine.network import Network, unit
-from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.methods.kinds import LossClosure, Rule
 from lowland.common.settings import OneOf
 
 
@@ -17,9 +17,9 @@ class Asam(Rule):
     rho: Annotated[NonNegativeFloat, OneOf((0.1, 0.2, 0.5, 1.0, 2.0))] = 0.5
     """How far uphill, in units of each weight's size."""
 
-    def gradient(self, surface: Surface, context: Context) -> Tensor:
-        return surface.gradient(self.offset(surface.network, surface.slope()))
+    def gradient(self, closure: LossClosure, context: Context) -> Tensor:
+        return closure.gradient(self.perturbation(closure.network, closure.ascent_grad()))
 
-    def offset(self, network: Network, slope: Tensor) -> Tensor:
+    def perturbation(self, network: Network, ascent_grad: Tensor) -> Tensor:
         scale = network.flatten(network.weights.values()).abs() + 0.01
-        return self.rho * scale * unit(scale * slope)
+        return self.rho * scale * unit(scale * ascent_grad)

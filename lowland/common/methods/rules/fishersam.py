@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowland.common.context import Context
 from lowland.common.engine.network import unit
-from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.methods.kinds import LossClosure, Rule
 from lowland.common.settings import Around
 
 
@@ -19,7 +19,7 @@ class FisherSam(Rule):
     eta: Annotated[NonNegativeFloat, Around(10)] = 1.0
     """The weight η of the Fisher estimate in h = 1 / (1 + η g²). At 0 this is sam."""
 
-    def gradient(self, surface: Surface, context: Context) -> Tensor:
-        slope = surface.slope()
-        root_of_h = (1 + self.eta * slope.square()).rsqrt()
-        return surface.gradient(self.gamma * root_of_h * unit(root_of_h * slope))
+    def gradient(self, closure: LossClosure, context: Context) -> Tensor:
+        ascent_grad = closure.ascent_grad()
+        root_of_h = (1 + self.eta * ascent_grad.square()).rsqrt()
+        return closure.gradient(self.gamma * root_of_h * unit(root_of_h * ascent_grad))

@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from lowland.common.context import Context
-from lowland.common.methods.inconsistency import WorstOffset
-from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.methods.inconsistency import PerturbationSettings
+from lowland.common.methods.kinds import LossClosure, Rule
 
 
-class IamS(Rule, WorstOffset):
+class IamS(Rule, PerturbationSettings):
     """Steps along the gradient at the offset that changes the predictions most."""
 
     uses_unlabeled = True
 
-    def gradient(self, surface: Surface, context: Context) -> Tensor:
-        return surface.gradient(surface.probe.worst_offset(self))
+    def gradient(self, closure: LossClosure, context: Context) -> Tensor:
+        return closure.gradient(closure.search.perturbation(self))

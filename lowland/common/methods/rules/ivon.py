@@ -9,7 +9,7 @@ from torch import Tensor
 from lowland.common.context import Context, Counts, Memory
 from lowland.common.engine.network import Network
 from lowland.common.engine.optimizer import Optimizer, OptimizerSettings, Stability
-from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.methods.kinds import LossClosure, Rule
 from lowland.common.settings import Around, Decay
 
 if TYPE_CHECKING:
@@ -32,21 +32,21 @@ class Ivon(Rule):
             return "ivon learns from one draw for the whole batch. Set perturbation=shared."
         return None
 
-    def gradient(self, surface: Surface, context: Context) -> Tensor:
+    def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         deviation = self.noise_variance(context.counts, context.memory).sqrt()
-        noise = surface.forward.noise(context.seed)
-        gradient = surface.gradient(deviation * noise)
+        noise = closure.forward.noise(context.seed)
+        gradient = closure.gradient(deviation * noise)
         context.memory["estimate"] = gradient * noise / deviation
         return gradient
 
     def optimizer(self, network: Network, settings: OptimizerSettings, steps: int, memory: Memory) -> Optimizer:
-        return Newton(network, settings, steps, self, memory)
+        return IvonOptimizer(network, settings, steps, self, memory)
 
     def noise_variance(self, counts: Counts, memory: Memory) -> Tensor:
         return 1 / ((self.sample_size or counts.labeled) * memory["h + d"])
 
 
-class Newton(Optimizer):
+class IvonOptimizer(Optimizer):
     def __init__(self, network: Network, settings: OptimizerSettings, steps: int, rule: Ivon, memory: Memory) -> None:
         super().__init__(network, settings, steps)
         self.rule = rule
@@ -60,10 +60,10 @@ class Newton(Optimizer):
 
     def stability(self, step: int) -> Stability:
         beta = self.settings.momentum
-        return Stability(self.rate(step) * (1 - beta) / (1 + beta), self._preconditioner())
+        return Stability(self.lr_at(step) * (1 - beta) / (1 + beta), self._preconditioner())
 
     @torch.no_grad()
-    def _update(self, gradient: Tensor, rate: float, skip: Tensor) -> None:
+    def _update(self, gradient: Tensor, lr: float, skip: Tensor) -> None:
         memory, network, beta1 = self.memory, self.network, self.settings.momentum
         change = (1 - self.rule.beta2) * (memory.pop("estimate") + self.decay - memory["h + d"])
         moved = {
@@ -74,7 +74,7 @@ class Newton(Optimizer):
         memory.update({name: torch.where(skip, memory[name], value) for name, value in moved.items()})
         weights: list[Tensor] = list(network.weights.values())
         pull = memory["momentum"] / memory["mass"] + self.decay * network.flatten(weights)
-        torch._foreach_sub_(weights, network.unflatten(torch.where(skip, 0, rate * pull / self._preconditioner())))
+        torch._foreach_sub_(weights, network.unflatten(torch.where(skip, 0, lr * pull / self._preconditioner())))
 
     def _preconditioner(self) -> Tensor:
         """Relative to its start, so that the learning rate means the same for every `hessian`."""

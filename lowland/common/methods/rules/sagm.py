@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowland.common.context import Context
 from lowland.common.engine.network import unit
-from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.methods.kinds import LossClosure, Rule
 from lowland.common.settings import Around, OneOf
 
 
@@ -19,6 +19,9 @@ class Sagm(Rule):
     alpha: Annotated[NonNegativeFloat, Around(3)] = 0.001
     """How far back down, for each unit of gradient."""
 
-    def gradient(self, surface: Surface, context: Context) -> Tensor:
-        slope = surface.slope()
-        return (surface.forward.pooled(slope) + surface.gradient(self.rho * unit(slope) - self.alpha * slope)) / 2
+    def gradient(self, closure: LossClosure, context: Context) -> Tensor:
+        ascent_grad = closure.ascent_grad()
+        return (
+            closure.forward.pooled(ascent_grad)
+            + closure.gradient(self.rho * unit(ascent_grad) - self.alpha * ascent_grad)
+        ) / 2

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowland.common.context import Context
 from lowland.common.engine.network import unit
-from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.methods.kinds import LossClosure, Rule
 from lowland.common.settings import OneOf
 
 
@@ -17,5 +17,5 @@ class Sam(Rule):
     rho: Annotated[NonNegativeFloat, OneOf((0.01, 0.02, 0.03, 0.05, 0.1))] = 0.05
     """How far uphill."""
 
-    def gradient(self, surface: Surface, context: Context) -> Tensor:
-        return surface.gradient(self.rho * unit(surface.slope()))
+    def gradient(self, closure: LossClosure, context: Context) -> Tensor:
+        return closure.gradient(self.rho * unit(closure.ascent_grad()))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowland.common.context import Context
-from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.methods.kinds import LossClosure, Rule
 from lowland.common.objective import Erm
 from lowland.common.utils.randomness import seeded
 
@@ -26,15 +26,15 @@ class Sde(Rule):
             return "sde needs a loss for each image, which only erm has. Drop the objective, or choose another rule."
         return None
 
-    def gradient(self, surface: Surface, context: Context) -> Tensor:
-        network, logits = surface.network, surface.forward.logits
-        sizes = [len(view) * network.spread.team.size for view in surface.forward.views]
+    def gradient(self, closure: LossClosure, context: Context) -> Tensor:
+        network, logits = closure.network, closure.forward.logits
+        sizes = [len(view) * network.parallel.distributed.world_size for view in closure.forward.views]
         with seeded(context.seed, network.device):
             noise = torch.randn(len(logits), dtype=logits.dtype, device=network.device)
-        shares = torch.cat([weights(each, surface.batch_size) for each in noise.split(sizes)]) / len(sizes)
+        shares = torch.cat([weights(each, closure.batch_size) for each in noise.split(sizes)]) / len(sizes)
         # The loss is a mean over rows, so scaling a row's gradient weighs its image.
         scaled = logits.detach() + (len(logits) * shares)[:, None] * (logits - logits.detach())
-        return network.gradient(surface.loss(scaled))
+        return network.gradient(closure.loss(scaled))
 
 
 def weights(noise: Tensor, batch_size: int) -> Tensor:

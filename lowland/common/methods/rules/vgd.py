@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from lowland.common.context import Context, Counts, Memory
-from lowland.common.methods.kinds import Rule, Surface
+from lowland.common.methods.kinds import LossClosure, Rule
 from lowland.common.settings import Around
 from lowland.common.utils.randomness import seed_for
 
@@ -21,9 +21,9 @@ class Vgd(Rule):
     degrees: Annotated[float, Field(gt=2)] | None = None
     """The degrees of freedom of Student-t noise. `null` is Gaussian."""
 
-    def gradient(self, surface: Surface, context: Context) -> Tensor:
-        noises = (surface.forward.noise(seed_for(context.seed, draw), self.degrees) for draw in range(self.draws))
-        gradients = (surface.gradient(self.sigma * noise) for noise in noises)
+    def gradient(self, closure: LossClosure, context: Context) -> Tensor:
+        noises = (closure.forward.noise(seed_for(context.seed, draw), self.degrees) for draw in range(self.draws))
+        gradients = (closure.gradient(self.sigma * noise) for noise in noises)
         return sum(gradients, next(gradients)) / self.draws
 
     def noise_variance(self, counts: Counts, memory: Memory) -> float:

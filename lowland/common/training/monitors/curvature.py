@@ -21,7 +21,7 @@ from lowland.common.utils.meter import Metrics
 IMAGES = 128
 
 
-class CurvatureWatch:
+class CurvatureMonitor:
     def __init__(self, trainer: Trainer, step: Step, preprocessing: Preprocessing) -> None:
         self.trainer = trainer
         self.step = step

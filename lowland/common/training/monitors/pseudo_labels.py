@@ -8,7 +8,7 @@ from lowland.common.utils.console import warn
 from lowland.common.utils.meter import Meter, Metrics
 
 
-class PseudoLabelWatch:
+class PseudoLabelMonitor:
     def __init__(self, hidden_labels: Tensor, classes: list[str], commonest_share: float) -> None:
         """`hidden_labels` is -1 where a row has none. `commonest_share` is the largest class's share of the labels."""
         self.hidden_labels = hidden_labels

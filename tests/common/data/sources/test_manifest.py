@@ -23,11 +23,14 @@ LINES = [
 
 def read(folder, content, name="list.csv", part="train", **columns):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    shelf = from_manifest(folder / name, Columns(**columns))[part]
+    source_split = from_manifest(folder / name, Columns(**columns))[part]
     labels, domains = (
-        [[*column.names, ""][index] for index in column.indices] for column in (shelf.labels, shelf.domains)
+        [[*column.names, ""][index] for index in column.indices]
+        for column in (source_split.labels, source_split.domains)
     )
-    return list(zip([str(Path(path).relative_to(folder)) for path in shelf.images.paths], labels, domains, strict=True))
+    return list(
+        zip([str(Path(path).relative_to(folder)) for path in source_split.images.paths], labels, domains, strict=True)
+    )
 
 
 FORMS = {

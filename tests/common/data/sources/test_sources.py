@@ -173,5 +173,5 @@ def test_columns_are_found_by_type_or_named(tmp_path):
 
 
 def test_a_source_of_several_parts_is_no_validation_set():
-    with pytest.raises(InputError, match="has no val part, but train and test"):
+    with pytest.raises(InputError, match="has no val split, but train and test"):
         catalog_of("digits", val="digits")

@@ -7,11 +7,11 @@ from PIL import Image
 
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.views import operations
-from lowland.common.data.views.augment import OPERATIONS, WorkerViewer
+from lowland.common.data.views.augment import OPERATIONS, WorkerViewLoader
 from lowland.common.data.views.operations import GRAY, MAGNITUDES
-from lowland.common.data.views.resident import ResidentViewer, cut_out, fits, operated, shifted
-from lowland.common.training.build import assemble
-from lowland.common.utils.distributed import Team
+from lowland.common.data.views.resident import ResidentViewLoader, cut_out, fits, operated, shifted
+from lowland.common.training.build import build_step
+from lowland.common.utils.distributed import DistributedContext
 from tests.helpers import CPU, make_trainer, tiny
 
 WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
@@ -75,19 +75,25 @@ def test_the_cutout_is_a_gray_square_of_at_most_half_the_side():
 
 def test_a_view_depends_neither_on_the_steps_made_with_it_nor_on_the_processes():
     trainer = make_trainer(*tiny("ssl", "fixmatch", "data.image_size=20", "batch_size=6"))
-    batches = assemble(trainer, CPU)[1]
+    batches = build_step(trainer, CPU)[1]
     together = [batch.strong[0] for batch in batches.load(range(20), CPU, 0)]
     for step in (0, 7, 19):
-        shares = [trainer.batches(batches.preprocessing, Team(rank, 3))[step].strong[0] for rank in range(3)]
+        shares = [
+            trainer.batches(batches.preprocessing, DistributedContext(rank, 3))[step].strong[0] for rank in range(3)
+        ]
         assert torch.equal(batches.preprocessing.inputs(torch.cat(shares), CPU), together[step])
 
 
 @pytest.mark.parametrize(
     ("override", "kind"),
-    [("data.image_size=64", ResidentViewer), ("data.image_size=65", WorkerViewer), ("data.augment=[]", WorkerViewer)],
+    [
+        ("data.image_size=64", ResidentViewLoader),
+        ("data.image_size=65", WorkerViewLoader),
+        ("data.augment=[]", WorkerViewLoader),
+    ],
 )
 def test_large_images_and_a_users_pipeline_go_to_workers(override, kind):
-    assert isinstance(assemble(make_trainer(*tiny("ssl", "erm", override)), CPU)[1].viewer, kind)
+    assert isinstance(build_step(make_trainer(*tiny("ssl", "erm", override)), CPU)[1].view_loader, kind)
 
 
 def test_a_set_of_over_a_gigabyte_is_not_held():
