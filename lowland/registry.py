@@ -1,8 +1,8 @@
 """Every trainer and method part by name, and how parts combine."""
 
+from collections.abc import Mapping
+
 from lowland.common.methods.iam import Iam
-from lowland.common.methods.kinds import Rule
-from lowland.common.methods.method import Method
 from lowland.common.methods.rules.asam import Asam
 from lowland.common.methods.rules.fishersam import FisherSam
 from lowland.common.methods.rules.iam_s import IamS
@@ -13,8 +13,8 @@ from lowland.common.methods.rules.sde import Sde
 from lowland.common.methods.rules.vgd import Vgd
 from lowland.common.methods.sft import Sft
 from lowland.common.methods.swad import Swad
-from lowland.common.objective import Erm, Objective
-from lowland.common.settings import Part
+from lowland.common.objective import Erm
+from lowland.common.part import STACKING, Part
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils.errors import InputError, suggest
 from lowland.domaingen.objectives.coral import Coral
@@ -59,35 +59,25 @@ PARTS: dict[str, type[Part]] = {
     "swad": Swad,
 }
 
-# A method has at most one part of each kind. The names are the fields of `Method`.
-KINDS: dict[str, type[Part]] = {
-    "objective": Objective,
-    "rule": Rule,
-    "regularizer": Iam,
-    "refiner": Sft,
-    "averaging": Swad,
-}
 
-
-def kind_of(name: str) -> str:
-    return next(kind for kind, base in KINDS.items() if issubclass(PARTS[name], base))
-
-
-def parts_of(method: str) -> list[str]:
-    """The parts that `method` names and those that it implies, in the registry's order."""
-    named: dict[str, str] = {}
+def parts_of(method: str, classes: Mapping[str, type[Part]] = PARTS) -> list[str]:
+    """The parts that `method` names and those that it implies, in the order of `classes`."""
+    named: list[str] = []
     for name in (name.strip() for name in method.split("+")):
-        if name not in PARTS:
-            raise InputError(f"Unknown method part '{name}'. {suggest(name, PARTS)}")
-        kind = kind_of(name)
-        if kind in named:
-            raise InputError(f"A method has one {kind}, but '{method}' names {named[kind]} and {name}. Drop one.")
-        named[kind] = name
-    named.setdefault("objective", "erm")
-    if "refiner" in named:
-        named.setdefault("rule", "sam")
-    return [name for name in PARTS if name in named.values()]
+        if name not in classes:
+            raise InputError(f"Unknown method part '{name}'. {suggest(name, classes)}")
+        kind = classes[name].kind
+        if name in named:
+            raise InputError(f"'{method}' names {name} twice. Drop one.")
+        if kind not in STACKING and (rivals := [other for other in named if classes[other].kind == kind]):
+            raise InputError(f"A method has one {kind}, but '{method}' names {rivals[0]} and {name}. Drop one.")
+        named.append(name)
+    kinds = {classes[name].kind for name in named}
+    named += ["erm"] * ("objective" not in kinds) + ["sam"] * ("sft" in named and "rule" not in kinds)
+    return [name for name in classes if name in named]
 
 
-def combine(parts: dict[str, Part]) -> Method:
-    return Method(**{kind_of(name): part for name, part in parts.items()})  # type: ignore[arg-type]
+def spelling(parts: Mapping[str, type[Part]]) -> str:
+    """The one name of the method that has these parts. `erm+coral` is `coral`, as DomainBed calls it."""
+    stacked = any(part.kind == "auxiliary" for part in parts.values())
+    return "+".join(name for name in parts if not (stacked and name == "erm"))

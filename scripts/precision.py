@@ -28,16 +28,15 @@ from lowland.recipes import load_recipe
 
 def measure(network: Network, in_fp32: bool, iam: Iam, batch: Batch, seed: int) -> dict[str, Tensor]:
     while True:  # until fp16's loss scale has settled
-        search = PerturbationSearch(
-            Pass(network, batch.labeled + batch.weak, seed, False, ForwardOptions(in_fp32)), seed
-        )
-        inconsistency = search.inconsistency(iam)
+        clean = Pass(network, batch.labeled + batch.weak, seed, False, ForwardOptions(in_fp32))
+        search = PerturbationSearch(iam, clean, seed)
+        inconsistency = search.inconsistency()
         labeled = Pass(network, batch.labeled[:1], seed, update_statistics=False)
         one_hot = torch.zeros_like(labeled.constant).scatter(1, batch.labels[: len(labeled.constant), None], 1)
         mass = ((1 + 9 * one_hot) / (1 + 9 * one_hot).sum()).requires_grad_()  # soft labels at α = 10
         rise = sharpness(labeled, mass, Sam().rho)
         found = {
-            "cosine of δ": search.perturbation(iam),
+            "cosine of δ": search.perturbation,
             "cosine of ∇S": network.gradient(inconsistency),
             "ratio of S": inconsistency.detach(),
             "ratio of sharpness": rise.detach(),
@@ -56,7 +55,7 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
 
     recipe, device = load_recipe(arguments.recipe, "method=iam", *arguments.overrides), hardware.best_device()
-    settings, iam = recipe.settings, recipe.method.regularizer
+    settings, iam = recipe.settings, recipe.method.one(Iam)
     assert iam is not None
     step, batches = build_step(recipe.trainer(), device)
     model = step.network.model
@@ -64,7 +63,7 @@ def main() -> None:
         model.load_state_dict(RunFolder(arguments.weights).read_model()[0])
 
     contenders = {
-        "precision=bf16": (Network(model, "bf16"), iam.needs_fp32(step.network.size, settings.model.pretrained)),
+        "precision=bf16": (Network(model, "bf16"), iam.needs_fp32(step.network)),
         "all in bf16": (Network(model, "bf16"), False),
         "all in fp16": (Network(model, "fp16"), False),
     }

@@ -6,7 +6,7 @@ from pydantic.fields import FieldInfo
 
 from lowland.common.settings import Range, Settings
 from lowland.recipes.validation import leaves
-from lowland.registry import PARTS, TRAINERS, kind_of
+from lowland.registry import PARTS, TRAINERS
 
 HEAD = """# Recipe keys
 
@@ -33,7 +33,7 @@ def page() -> str:
     blocks = [HEAD, "## Both tasks", table(ssl), "## Where `domaingen` differs"]
     blocks.append(table([line for line in domaingen if line not in ssl]))
     for name, part in PARTS.items():
-        blocks += [f"## `{name}` ({kind_of(name)})", str(part.__doc__)]
+        blocks += [f"## `{name}` ({part.kind})", str(part.__doc__)]
         blocks += [table(rows(part, f"{name}."))] if part.model_fields else []
     return "\n\n".join(blocks) + "\n"
 

@@ -3,8 +3,6 @@
 import json
 import socket
 from copy import deepcopy
-from functools import cache
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +14,10 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lowland.common.context import Context, Counts, Memory
+from lowland.common.methods.inconsistency import PerturbationSearch
 from lowland.common.training.build import build_step
 from lowland.common.training.step import Step
-from lowland.common.utils.errors import InputError
 from lowland.recipes import load_recipe
-from lowland.registry import KINDS, PARTS, kind_of, parts_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -79,22 +76,6 @@ def plain_net(num_classes, in_chans):
     )
 
 
-def is_valid(task, method):
-    try:
-        load_recipe(f"{task}/digits", f"method={method}")
-    except InputError:
-        return False
-    return True
-
-
-@cache
-def every_method(task):
-    """Each valid combination of parts that the registry offers, once."""
-    choices = [[name for name in PARTS if kind_of(name) == kind] + [None] * (kind != "objective") for kind in KINDS]
-    methods = {"+".join(parts_of("+".join(filter(None, parts)))) for parts in product(*choices)}
-    return sorted(method for method in methods if is_valid(task, method))
-
-
 def tiny(task, method, *overrides):
     """The arguments of a run that takes a moment, in which some pseudo-labels are accepted and some not."""
     few_labels = ["data.labels=20"] + ["data.test_domain=75"] * (task == "domaingen")
@@ -116,6 +97,28 @@ def make_step(*arguments, device=CPU, count=1):
     """A step and its first batches."""
     step, batches = build_step(make_trainer(*arguments), device)
     return step, list(batches.load(range(count), device, workers=0))
+
+
+def gradients_of(step, batch, index=0):
+    return step.gradient(batch, step.schedule(index))
+
+
+def record_calls(monkeypatch, owner, name):
+    """The list that fills with the arguments and the result of each call of a method."""
+    calls, original = [], getattr(owner, name)
+
+    def recorded(*arguments, **keywords):
+        calls.append((arguments, original(*arguments, **keywords)))
+        return calls[-1][1]
+
+    monkeypatch.setattr(owner, name, recorded)
+    return calls
+
+
+def record_searches(monkeypatch):
+    searches, start = [], PerturbationSearch.__init__
+    monkeypatch.setattr(PerturbationSearch, "__init__", lambda new, *rest: searches.append(new) or start(new, *rest))
+    return searches
 
 
 def write_images(root, folders, count=6, seed=0, size=12):

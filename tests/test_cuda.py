@@ -15,6 +15,7 @@ from tests.helpers import (
     PLAIN,
     fail_before,
     free_port,
+    gradients_of,
     make_step,
     make_trainer,
     same_bits,
@@ -70,7 +71,7 @@ def test_a_run_is_tracked_and_measured(cli, tmp_path):
 def test_the_gradient_is_the_cpus():
     def gradient(device):
         step, (batch,) = make_step(*tiny("ssl", "fixmatch+sam", "model.name=wrn-10-1"), device=device)
-        return step.gradient(batch, 0)[0].cpu()
+        return gradients_of(step, batch).model.cpu()
 
     assert torch.cosine_similarity(gradient(GPU), gradient(torch.device("cpu")), dim=0) > 0.99
 

@@ -1,9 +1,11 @@
-"""What must hold for every combination of parts, in both trainers, on a model with BatchNorm and dropout."""
+"""What must hold for every method, in both trainers, on a model with BatchNorm and dropout."""
 
+from collections import Counter
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -11,9 +13,23 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.methods.closure import LossClosure
+from lowland.common.objective import Loss
+from lowland.common.part import STACKING
 from lowland.common.training.build import build_step
-from lowland.registry import PARTS, TRAINERS, parts_of
-from tests.helpers import CHEAP, CPU, every_method, make_trainer, same_bits, snapshot, tiny
+from lowland.common.training.parts import PartRunner
+from lowland.registry import PARTS, TRAINERS
+from tests.combinations import CLASSES, pairwise_methods, parts_in, product_methods, slots
+from tests.helpers import (
+    CHEAP,
+    CPU,
+    gradients_of,
+    make_trainer,
+    record_calls,
+    same_bits,
+    snapshot,
+    tiny,
+)
 
 aten = torch.ops.aten
 HOST_READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.bincount}
@@ -38,17 +54,43 @@ class Operations(TorchDispatchMode):
 
 SMALL = {"ssl": ["data.val=0.05"], "domaingen": ["data.test_domain=[30,45,60,75]", "data.unlabeled_ratio=1"]}
 RADII = ("rho", "gamma", "sigma")
-NO_OFFSET = {"sagm": ["sagm.alpha=0"], "ivon": ["ivon.sample_size=1e30"], "sde": ["batch_size=20"]}
+NO_PERTURBATION = {"sagm": ["sagm.alpha=0"], "ivon": ["ivon.sample_size=1e30"], "sde": ["batch_size=20"]}
+
+
+# How often a rule evaluates the loss at the weights, and how often away from them.
+EVALUATIONS = dict.fromkeys(["sam", "asam", "fishersam", "sagm"], (1, 1)) | {"sde": (1, 0), None: (1, 0)}
+EVALUATIONS |= dict.fromkeys(["iam-s", "vgd", "ivon"], (0, 1))
+READ_THE_CLEAN_PASS = {"fixmatch", "flexmatch", "freematch", "softmatch", "groupdro", "iam", "iam-s"}
+LEAVE_ITS_GRAPH = {"groupdro", "iam"}
+OWN_FORWARD_PASS = set()
+
+
+def expected_passes(parts, batch, goals, task):
+    """Forward and backward, in a step that is logged, with the refiner's network counted as the model is."""
+    rule = next((name for name in parts if CLASSES[name].kind == "rule"), None)
+    views = [set(map(id, goal.views)) for goal in goals]
+    passes = sum(not any(own <= earlier for earlier in views[:index]) for index, own in enumerate(views))
+    forward = backward = passes * sum(EVALUATIONS[rule])
+
+    # Without a rule, a loss of the clean pass's logits shares that pass, and the penalty's backward pass.
+    layers = any(goal.layers for goal, own in zip(goals, views, strict=True) if own <= views[0])
+    clean = batch.weak + batch.strong if "simclr" in parts else batch.labeled + batch.weak
+    shared = not rule and not layers and views[0] == set(map(id, clean)) and bool(parts & LEAVE_ITS_GRAPH)
+    forward += bool(parts & READ_THE_CLEAN_PASS or not EVALUATIONS[rule][0]) - shared + len(parts & OWN_FORWARD_PASS)
+    if parts & {"iam", "iam-s"}:  # the search, and then S
+        forward, backward = forward + 2, backward + 1 + ("iam" in parts) * (2 - shared)
+    if "sft" in parts:
+        domains = 2 if task == "domaingen" or goals[0].pseudo_labels else 1
+        forward, backward = forward + 1 + 2 * domains, backward + 1 + domains
+    return forward, backward
 
 
 def cases():
-    """swad only watches the weights, so with more than one other part it is left to the slow tests."""
     for task in TRAINERS:
-        for method in every_method(task):
-            marks = [pytest.mark.slow] * ("swad" in method and method.count("+") > 1)
-            yield pytest.param(task, method, (), marks=marks, id=f"{task}/{method}")
-        yield pytest.param(task, "fixmatch+iam+sft", CHEAP, id=f"{task}/cheaper forms")
-        yield pytest.param(task, "iam-s", ["iam-s.subsample=2", "label_smoothing=0.1"], id=f"{task}/subsample")
+        for method in pairwise_methods(task):
+            yield pytest.param(task, method, (), None, id=f"{task}/{method}")
+        yield pytest.param(task, "fixmatch+iam+sft", CHEAP, (10, 7), id=f"{task}/cheaper forms")
+        yield pytest.param(task, "iam-s", ["iam-s.subsample=2", "label_smoothing=0.1"], (5, 2), id=f"{task}/subsample")
 
 
 @cache
@@ -78,18 +120,40 @@ def first_batch(batches):
     return next(batches.load(range(1), CPU, workers=0))
 
 
-@pytest.mark.parametrize(("task", "method", "overrides"), list(cases()))
-def test_the_invariants(task, method, overrides, monkeypatch):
+@pytest.mark.parametrize("task", TRAINERS)
+def test_the_methods_cover_every_valid_pair_and_are_few(task):
+    methods = [parts_in(task, method) for method in pairwise_methods(task)]
+    for pair in combinations(CLASSES, 2):
+        assert any(set(pair) <= method for method in methods) == bool(parts_in(task, "+".join(pair))), pair
+    assert len(methods) < 1.5 * len(slots()[0]) * len(slots()[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TRAINERS)
+@pytest.mark.parametrize("objective", slots()[0])
+def test_the_invariants_for_the_full_product(task, objective, monkeypatch):
+    for method in product_methods(task, objective):
+        print(method)
+        test_the_invariants(task, method, (), None, monkeypatch)
+
+
+@pytest.mark.parametrize(("task", "method", "overrides", "passes"), list(cases()))
+def test_the_invariants(task, method, overrides, passes, monkeypatch):
     step, batches = start(task, method, *overrides, "precision=bf16")
     batch = first_batch(batches)
     with (
         monkeypatch.context() as patch,
         the_weights_change_only_in_the_update(step, patch),
         only_unperturbed_passes_move_the_statistics_and_each_once(step, patch),
-        the_objective_looks_at_the_batch_once(step, patch),
-        delicate_arithmetic_is_fp32_and_nothing_is_read_back(),
+        each_loss_looks_at_the_batch_once(step, patch) as goals,
+        delicate_arithmetic_is_fp32_and_nothing_is_read_back() as operations,
     ):
         step(batch, 0)
+    done = Counter(operation for operation, _ in operations)  # each network has one convolution
+    expected = passes or expected_passes(set(step.method.parts), batch, [goal for _, goal in goals], task)
+    assert (done[aten.convolution], done[aten.convolution_backward]) == expected
+    supervised = [name for name in step.meter.read() if name.startswith("loss/") and name.endswith("/labeled")]
+    assert supervised == ["loss/labeled"] * step.method.objective.uses_labels
 
     # Without hidden labels and test images, and after another step's batch, the batch and the weights are the same.
     twin, batches = start(task, method, *overrides, "precision=bf16", blind=True)
@@ -102,10 +166,14 @@ def test_the_invariants(task, method, overrides, monkeypatch):
 
 
 @pytest.mark.parametrize("part", [name for name in PARTS if name != "iam" and not PARTS[name].uses_unlabeled])
-def test_with_every_label_known_the_penalty_shares_a_pass_with_the_loss(part):
+def test_with_every_label_known_the_penalty_shares_a_pass_with_the_loss(part, monkeypatch):
     step, batches = start("domaingen", f"{part}+iam")
-    batch = first_batch(batches)._replace(weak=[])
-    step(batch, 0)
+    batch, goals = first_batch(batches)._replace(weak=[]), record_calls(monkeypatch, PartRunner, "goal")
+    with Operations() as operations:
+        step(batch, 0)
+    done = Counter(operation for operation, _ in operations.seen)
+    expected = expected_passes(set(step.method.parts), batch, [goal for _, goal in goals], "domaingen")
+    assert (done[aten.convolution], done[aten.convolution_backward]) == expected
     radius_zero_gives_no_inconsistency_and_the_plain_gradient("domaingen", f"{part}+iam", (), batch)
 
 
@@ -146,24 +214,25 @@ def only_unperturbed_passes_move_the_statistics_and_each_once(step, patch):
 
 
 @contextmanager
-def the_objective_looks_at_the_batch_once(step, patch):
-    objective, goals = type(step.method.objective), []
-    goal = objective.goal
-    patch.setattr(objective, "goal", lambda *arguments: goals.append(goal(*arguments)) or goals[-1])
-    yield
-    assert len(goals) == 1
-    state = deepcopy(dict(step.memories["objective"]))
-    outputs = torch.randn(sum(map(len, goals[0].views)), 10 + 5 * objective.needs_features)
-    first = goals[0].terms(outputs)
-    goals[0].terms(-outputs)
-    assert same_bits(first, goals[0].terms(outputs))
-    assert same_bits(state, step.memories["objective"])
+def each_loss_looks_at_the_batch_once(step, patch):
+    goals, runs = record_calls(patch, PartRunner, "goal"), record_calls(patch, LossClosure, "loss")
+    yield goals
+    losses = [name for name, part in step.method.parts.items() if isinstance(part, Loss)]
+    assert sorted(runner.name for (runner, *_), _ in goals) == sorted(losses)
+
+    (closure, outputs, *_), _ = runs[-1]
+    state = deepcopy({name: dict(runner.memory) for name, runner in step.parts.items()})
+    outputs = {each: [output.detach().requires_grad_() for output in own] for each, own in outputs.items()}
+    first = closure.loss(outputs)
+    closure.loss({each: [-output for output in own] for each, own in outputs.items()})
+    assert closure.loss(outputs) == first
+    assert all(same_bits(state[name], runner.memory) for name, runner in step.parts.items())
 
 
 @contextmanager
 def delicate_arithmetic_is_fp32_and_nothing_is_read_back():
     with Operations() as operations:
-        yield
+        yield operations.seen
     assert (aten.convolution, [torch.bfloat16] * 3) in operations.seen
     delicate = {dtype for operation, dtypes in operations.seen if operation in DELICATE for dtype in dtypes}
     assert delicate == {torch.float32}
@@ -178,10 +247,13 @@ def a_zero_gradient_gives_no_nan(step, batch):
 
 
 def radius_zero_gives_no_inconsistency_and_the_plain_gradient(task, method, overrides, batch):
-    parts = parts_of(method)
-    zeros = [f"{name}.{key}=0" for name in parts for key in RADII if key in PARTS[name].model_fields]
-    step, _ = start(task, method, *overrides, *zeros, *(each for name in parts for each in NO_OFFSET.get(name, [])))
-    plain, _ = start(task, parts[0], f"label_smoothing={step.settings.label_smoothing}")
-    gradient = step.gradient(batch, 0)[0]
+    parts = parts_in(task, method)
+    losses = [name for name in parts if CLASSES[name].kind in ("objective", *STACKING)]
+    zeros = [f"{name}.{key}=0" for name in parts for key in RADII if key in CLASSES[name].model_fields]
+    step, _ = start(
+        task, method, *overrides, *zeros, *(each for name in parts for each in NO_PERTURBATION.get(name, []))
+    )
+    plain, _ = start(task, "+".join(losses), f"label_smoothing={step.settings.label_smoothing}")
+    gradient = gradients_of(step, batch).model
     assert step.meter.read().get("inconsistency/S", 0) == 0
-    torch.testing.assert_close(gradient, plain.gradient(batch, 0)[0], atol=1e-5, rtol=0)
+    torch.testing.assert_close(gradient, gradients_of(plain, batch).model, atol=1e-5, rtol=0)

@@ -1,16 +1,21 @@
-"""An objective looks at the batch once, fixes its targets, and hands back a pure loss of the logits."""
+"""A loss looks at the batch once, fixes its targets, and hands back a pure function of the model's outputs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from lowland.common.context import Context
+from lowland.common.context import Context, Shifts, shifted
 from lowland.common.data.batches import Batch
+from lowland.common.data.settings import DataSettings
 from lowland.common.engine.passes import Pass
-from lowland.common.settings import Part
+from lowland.common.part import Method, Part
+from lowland.common.run_settings import RunSettings
+
+if TYPE_CHECKING:
+    from lowland.common.data.views.augment import Views
 
 Terms = dict[str, Tensor]
 
@@ -24,47 +29,104 @@ class PseudoLabels(NamedTuple):
 
 @dataclass(frozen=True)
 class Goal:
-    """What a step minimizes: the sum of `terms`, given the logits of `views` in all processes."""
+    """What one part adds to a step's loss."""
 
     views: Sequence[Tensor]
-    terms: Callable[[Tensor], Terms]
+    """This process's images. Hand on the batch's own tensors, so that parts can share a pass."""
+    terms: Callable[..., Terms]
+    """Scalars by name, from the logits [N, C] of `views` in all processes, and then the output of each of `layers`.
+    A rule may call it several times, so it changes nothing."""
     pseudo_labels: PseudoLabels | None = None
+    """For the log, and for a refiner."""
     restarts_optimizer: bool = False
     """For a step at which the loss changes its scale."""
+    layers: Sequence[str] = ()
+    """Modules of the model, named as in `named_modules`."""
 
 
-class Objective(Part):
-    needs_strong_views: ClassVar[bool] = False
-    needs_features: ClassVar[bool] = False
-    """Whether each row that its terms get goes on, after the logits, with the features that the head took in."""
-    compares_domains: ClassVar[bool] = False
+class Loss(Part):
+    """What objectives and auxiliary losses share."""
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
-        """Called once a step. `clean` runs the model on `clean_views`."""
+        """Fixes the step's targets and returns its loss. Runs once a step, and may update `context.memory`.
+
+        Args:
+            batch: This process's images, and the labels of all processes. Labels are classes [L] or, under a
+                refiner or `label_smoothing`, distributions [L, C].
+            clean: The model as it is, on the labeled images and then the weak views. It runs only when asked.
+            context: This part's memory, module and scalars.
+
+        Returns:
+            The views to run, and the terms. Read nothing back from the device: no `.item()`, no indexing by a mask.
+        """
         raise NotImplementedError
 
+
+class Objective(Loss):
+    """The main loss, which includes the supervised term. A method has one, and `erm` unless it names another."""
+
+    kind = "objective"
+    takes_shifts: ClassVar[bool] = False
+    """Whether it adds `context.shifts` to its logits."""
+    loss_per_image: ClassVar[bool] = False
+    """Whether its loss is the mean of one for each labeled image."""
+
     def clean_views(self, batch: Batch) -> list[Tensor]:
-        """The images that local inconsistency covers."""
+        """Returns the images of the clean pass, which local inconsistency covers."""
         return batch.labeled + batch.weak
 
     def predictions(self, outputs: Tensor) -> Tensor:
-        """The logits whose softmax local inconsistency compares."""
+        """Returns the logits [N, K] whose softmax local inconsistency compares, from the model's outputs."""
         return outputs
 
-
-class SelfSupervised(Objective):
-    """It trains the model without its head, on two like views of each image. A linear probe then becomes the head."""
-
-    uses_unlabeled = True
-    needs_strong_views = True
+    def augmentation(self, data: DataSettings, channels: int) -> "Views | None":
+        """Returns what draws its views, or None for those of the recipe."""
+        return None
 
     def projector(self, features: int) -> nn.Module:
-        """What takes the head's place in training."""
+        """Returns what takes the head's place in training, for an objective that uses no labels."""
+        return nn.Identity()
+
+
+class AuxiliaryLoss(Loss):
+    """A loss beside the objective's, with no supervised term. A method has any number.
+
+    It reads the rows of the objective's pass if that has its views. Otherwise it gets a pass of its own, which leaves
+    BatchNorm's statistics alone.
+    """
+
+    kind = "auxiliary"
+
+
+class LogitAdjustment(Part):
+    """Shifts the logits inside the objective's loss, as long-tailed methods do. The shifts of several add up."""
+
+    kind = "adjustment"
+
+    def objection(self, method: Method, settings: RunSettings) -> str | None:
+        ((name, objective),) = method.of(Objective).items()
+        return None if objective.takes_shifts else f"{name} takes no logit adjustment. Drop one of the two."
+
+    def shifts(self, batch: Batch, clean: Pass, context: Context) -> Shifts:
+        """Returns the step's shifts. Runs once a step, before the objective, and may update `context.memory`.
+
+        Args:
+            batch, clean, context: As for `Objective.goal`.
+
+        Returns:
+            Each [C] with no gradient, or None. Menon et al. (arXiv 2007.07314) take `Shifts(labeled=prior.log())`.
+        """
         raise NotImplementedError
 
 
 class Erm(Objective):
     """Cross-entropy on the labeled images alone."""
 
+    takes_shifts = True
+    loss_per_image = True
+
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
-        return Goal(batch.labeled, lambda logits: {"labeled": cross_entropy(logits, batch.labels)})
+        def terms(logits: Tensor) -> Terms:
+            return {"labeled": cross_entropy(shifted(logits, context.shifts.labeled), batch.labels)}
+
+        return Goal(batch.labeled, terms)

@@ -2,13 +2,9 @@
 
 from dataclasses import dataclass
 from random import Random
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
-
-if TYPE_CHECKING:
-    from lowland.common.methods.method import Method
-    from lowland.common.run_settings import RunSettings
 
 
 class Settings(BaseModel):
@@ -17,17 +13,6 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
-
-
-class Part(Settings):
-    """One part of a method: its fields are its recipe section, and its methods are its share of a step."""
-
-    uses_unlabeled: ClassVar[bool] = False
-    """Whether it has a use for unlabeled images, where the data has any."""
-
-    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
-        """Why it has no meaning in this recipe, and what to change."""
-        return None
 
 
 def _number_as_text(value: Any) -> Any:

@@ -93,7 +93,7 @@ class DomainTrainer(Trainer):
         sources = [name for name in domains if name not in held_out]
         if not sources:
             raise InputError(f"data.test_domain holds out every domain ({some(domains)}). Leave one to train on.")
-        if (self.method.refiner or self.method.objective.compares_domains) and len(sources) < 2:
+        if self.method.declaring("compares_domains") and len(sources) < 2:
             raise InputError(
                 f"method={self.settings.method} compares two source domains, but '{sources[0]}' is the only one. "
                 "Add a domain, hold out fewer, or use method=sam."

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import torch
 from matplotlib.figure import Figure
@@ -10,6 +11,7 @@ from torch import nn
 
 from lowland.common.curvature.surfaces import Surfaces, losses_over, random_plane, surface_figure
 from lowland.common.engine.network import Network
+from lowland.common.methods.sft import Sft
 from lowland.common.models.backbones import build_model
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError
@@ -25,7 +27,7 @@ def draw_surfaces(subject: Subject, images: int, path: Path, trust_code: bool) -
     plane, refiner, sft = (
         random_plane(Network(subject.model)),
         _refiner(subject, trust_code),
-        subject.trainer.method.refiner,
+        cast(Sft | None, subject.trainer.method.parts.get("sft")),
     )
     surfaces: Surfaces = {}
     with progress("drawing", len(subject.domains), "domains") as bar:
@@ -63,7 +65,7 @@ def draw_against_gap(runs: list[Readings], correlations: dict[str, Correlation],
 
 def _refiner(subject: Subject, trust_code: bool) -> nn.Module | None:
     """As it was after the last step. Only the checkpoint has it."""
-    if not (sft := subject.trainer.method.refiner):
+    if not (sft := cast(Sft | None, subject.trainer.method.parts.get("sft"))):
         return None
     settings = subject.trainer.settings.model.named(sft.model).model_copy(update={"pretrained": False})
     if settings.is_user_code and not trust_code:

@@ -21,7 +21,6 @@ from lowland.common.curvature.measures import Measures
 from lowland.common.data.images import Rows
 from lowland.common.engine.network import norm
 from lowland.common.evaluation.outputs import EvalLoader, outputs
-from lowland.common.objective import SelfSupervised
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.training.initial_model import initial_model
 from lowland.common.training.trainer import Trainer
@@ -186,7 +185,7 @@ def _training_accuracy(subject: Subject) -> float:
 
 def _end_bound(subject: Subject, step: int) -> Estimate:
     trainer, settings = subject.trainer, subject.trainer.settings
-    if trainer.fits_head or isinstance(trainer.method.objective, SelfSupervised):
+    if trainer.fits_head or not trainer.objective.uses_labels:
         raise Unmeasurable("its head was fitted, not descended to")
     try:
         start, _ = initial_model(trainer, settings.model)

@@ -5,9 +5,8 @@ from typing import Any
 
 from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.data.split import Split
-from lowland.common.methods.method import Method
+from lowland.common.part import Method, Part
 from lowland.common.run_settings import RunSettings
-from lowland.common.settings import Part
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.stored import FORMAT
@@ -15,7 +14,7 @@ from lowland.recipes import files
 from lowland.recipes.keys import COMPUTE_KEYS, LOCATION_KEYS, flatten, merge, parse_value, split_overrides
 from lowland.recipes.validation import leaves, validate
 from lowland.recipes.yaml_text import dump
-from lowland.registry import PARTS, TRAINERS, combine, parts_of
+from lowland.registry import PARTS, TRAINERS, parts_of, spelling
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Recipe:
 
     @property
     def method(self) -> Method:
-        return combine(self.parts)
+        return Method(self.parts)
 
     def trainer(self, catalog: Catalog | None = None, split: Split | None = None) -> Trainer:
         """`catalog` is the recipe's data, where the caller has read it already. Without a `split`, it draws one."""
@@ -42,26 +41,22 @@ class Recipe:
 
     def require_divisible(self, processes: int) -> None:
         """Refuses a batch that cannot be shared evenly."""
-        size, search = self.settings.batch_size, self.method.search
+        size = self.settings.batch_size
         if size % processes:
             lower = size // processes * processes
             nearest = " or ".join(str(near) for near in (lower, lower + processes) if near)
             raise InputError(f"batch_size={size} does not divide among {processes} processes. Use {nearest}.")
         share, pieces = size // processes, self.settings.micro_batches(processes, size)
-        workable = [every for every in range(1, share // pieces + 1) if share % every == 0]
-        if search and search.subsample not in workable:
-            key = next(f"{name}.subsample" for name, part in self.parts.items() if part is search)
-            raise InputError(
-                f"{key}={search.subsample} must divide a process's {share} labeled images, and leave one for each "
-                f"micro-batch. Set {key}={max(every for every in workable if every < search.subsample)}."
-            )
+        for name, part in self.parts.items():
+            if objection := part.shard_objection(name, share, pieces):
+                raise InputError(objection)
 
     def to_yaml(self) -> str:
         return dump({"format": FORMAT} | self.sections())
 
     def protocol(self) -> dict[str, Any]:
         """The keys that decide a result. Which data it is, a fingerprint says better than a path."""
-        keys = flatten(self.sections()) | {"method": "+".join(self.parts)}
+        keys = flatten(self.sections()) | {"method": spelling({name: type(part) for name, part in self.parts.items()})}
         return {
             key: "a source" if key in LOCATION_KEYS and isinstance(value, str) else value
             for key, value in keys.items()
@@ -90,9 +85,8 @@ def build_recipe(content: dict[str, Any]) -> Recipe:
     # A file may hold sections for other methods. They are checked too, so that a slip does not lie in wait.
     parts = {name: validate(part, content.get(name, {}), f"{name}.", all_keys) for name, part in PARTS.items()}
     used = {name: parts[name] for name in parts_of(settings.method)}
-    for part in used.values():
-        if objection := part.objection(combine(used), settings):
-            raise InputError(objection)
+    if objection := Method(used).objection(settings):
+        raise InputError(objection)
     return Recipe(settings, used)
 
 

@@ -5,7 +5,7 @@ from rich.table import Table
 from lowland.common.utils.console import stdout
 from lowland.recipes import build_recipe, files
 from lowland.recipes.keys import flatten, merge
-from lowland.registry import PARTS, kind_of
+from lowland.registry import PARTS
 
 
 def print_index() -> None:
@@ -14,8 +14,13 @@ def print_index() -> None:
         recipes.add_row(name, path.read_text("utf-8").splitlines()[0].removeprefix("# "))
     parts = Table("Part", "Kind", "", box=None, pad_edge=False)
     for name, part in PARTS.items():
-        parts.add_row(name, kind_of(name), part.__doc__)
-    stdout.print(recipes, "", parts, "\nJoin parts with +, at most one of each kind: method=fixmatch+iam")
+        parts.add_row(name, part.kind, part.__doc__)
+    stdout.print(
+        recipes,
+        "",
+        parts,
+        "\nJoin parts with +: method=fixmatch+iam. Auxiliary losses stack, and of other kinds a method has one.",
+    )
 
 
 def print_recipe(name: str) -> None:

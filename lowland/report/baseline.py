@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from lowland.common.utils.errors import InputError
 from lowland.recipes.keys import parse_value, split_overrides
-from lowland.registry import parts_of
+from lowland.registry import PARTS, parts_of, spelling
 from lowland.report.records import Record
 
 Protocol = dict[str, Any]
@@ -24,7 +24,7 @@ class Baseline:
         """From METHOD [KEY=VALUE ...]."""
         name, *overrides = text.split() or [text]
         methods = {record.protocol["method"]: record.method for record in records}
-        method = name.lower() if name.lower() in methods else "+".join(parts_of(name))
+        method = name.lower() if name.lower() in methods else spelling({part: PARTS[part] for part in parts_of(name)})
         baseline = cls(method, {key: parse_value(key, value) for key, value in split_overrides(overrides).items()})
         if text != "erm" and not any(baseline.includes(record.protocol) for record in records):
             choices = (

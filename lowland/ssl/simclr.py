@@ -9,28 +9,42 @@ from torch.nn.functional import cross_entropy, normalize
 
 from lowland.common.context import Context
 from lowland.common.data.batches import Batch
+from lowland.common.data.settings import DataSettings
 from lowland.common.engine.passes import Pass
-from lowland.common.objective import Goal, SelfSupervised, Terms
+from lowland.common.objective import Goal, Objective, Terms
+from lowland.common.part import Method
+from lowland.common.run_settings import RunSettings
 from lowland.common.settings import OneOf
 
 if TYPE_CHECKING:
-    from lowland.common.methods.method import Method
-    from lowland.common.run_settings import RunSettings
+    from lowland.common.data.views.augment import Views
 
 EMBEDDING = 128
 NEVER = -1e4  # a logit whose probability is 0. With -inf, the KL would be NaN.
 
 
-class SimClr(SelfSupervised):
+class SimClr(Objective):
     """Learns without labels, by matching each view to the other view of its image. A linear probe scores it."""
+
+    uses_labels = False
+    uses_unlabeled = True
+    needs_strong_views = True
 
     temperature: Annotated[PositiveFloat, OneOf((0.1, 0.2, 0.5, 1.0))] = 0.5
     """What the cosines between views are divided by."""
 
-    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
+    def objection(self, method: Method, settings: RunSettings) -> str | None:
         if needing := [key for key in ("label_smoothing", "track_curvature") if getattr(settings, key)]:
             return f"simclr trains on no labels, so {needing[0]} has no meaning. Drop it."
         return None
+
+    def augmentation(self, data: DataSettings, channels: int) -> "Views":
+        """The weak and the strong view are drawn alike."""
+        from lowland.common.data.views.augment import Views, contrastive, custom_views  # it takes seconds to import
+
+        if data.augment is not None:
+            return custom_views(data.augment, data.image_size, None)
+        return Views(contrastive(data.image_size, data.flip, channels), strong_ops=None, resize_first=False)
 
     def projector(self, features: int) -> nn.Module:
         return nn.Sequential(nn.Linear(features, features), nn.ReLU(), nn.Linear(features, EMBEDDING))

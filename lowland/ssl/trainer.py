@@ -9,7 +9,6 @@ from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.split import Split, hold_out, keep_labels, require_every_class, with_labels
 from lowland.common.data.views.loader import ViewLoader
 from lowland.common.data.views.resident import ResidentViewLoader, fits
-from lowland.common.objective import SelfSupervised
 from lowland.common.run_settings import RunSettings
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils.distributed import DistributedContext
@@ -50,7 +49,7 @@ class SslTrainer(Trainer):
 
     def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext) -> ViewLoader:
         data = self.settings.data
-        usual = data.augment is None and not isinstance(self.method.objective, SelfSupervised)
+        usual = data.augment is None and self.objective.augmentation(data, preprocessing.channels) is None
         if usual and fits(len(self.catalog.labels), preprocessing):
             return ResidentViewLoader(self.catalog, preprocessing, data.flip, data.strong_ops, distributed)
         return super().view_loader(preprocessing, distributed)

@@ -87,10 +87,8 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
             job.folder.split_of(job.folder.read_split(), job.catalog)
             trainer.require_workable(nproc)
             trainer.warn_of_doubts()
-            sft = trainer.method.refiner
-            build = repr(
-                (settings.method, settings.model, settings.data.model_dump(include=BUILT_FROM), sft and sft.model)
-            )
+            shapes = [value for part in job.cell.parts.values() for _, value in part if not isinstance(value, float)]
+            build = repr((settings.method, shapes, settings.model, settings.data.model_dump(include=BUILT_FROM)))
             if build not in built or settings.model.start_from:  # whose images must be held against each split
                 built.add(build)
                 build_step(trainer, torch.device("cpu"))

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lowland.common.data.batches import Batch
 from lowland.common.data.views.resident import ResidentViewLoader
+from lowland.common.methods.sft import Sft
 from lowland.common.training.build import build_step
 from lowland.common.utils import hardware
 from lowland.recipes import load_recipe
@@ -39,7 +40,7 @@ class Contender:
     def __init__(self, arguments: list[str], baseline: Callable[[nn.Module], Callable[[Batch], None]] | None) -> None:
         """Our step for the recipe in `arguments`, or `baseline` on that recipe's model and batches."""
         recipe, self.device = load_recipe(*arguments), hardware.best_device()
-        settings, sft = recipe.settings, recipe.method.refiner
+        settings, sft = recipe.settings, recipe.method.one(Sft)
         step, batches = build_step(recipe.trainer(), self.device)
         self.batches = batches.load(range(settings.steps), self.device, int(step.settings.workers))
         self.period = sft.every if sft else 1

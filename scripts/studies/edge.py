@@ -10,10 +10,11 @@ from lowland.common.context import Context, Counts, Memory
 from lowland.common.curvature.formulas import stability_threshold
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.operators import Curvature
+from lowland.common.engine.network import Network
 from lowland.common.engine.optimizer import OptimizerSettings, TorchOptimizer
-from lowland.common.methods.inconsistency import PerturbationSearch
-from lowland.common.methods.kinds import LossClosure
+from lowland.common.methods.closure import CleanPass, LossClosure
 from lowland.common.methods.rules.vgd import Vgd
+from lowland.common.objective import Goal
 from scripts.studies import CPU, SIDE, save, start
 
 RATE, STEPS, EVERY = 0.5, 3000, 50
@@ -27,12 +28,11 @@ def descend(rule: Vgd, images: torch.Tensor, targets: torch.Tensor) -> np.ndarra
         nn.Flatten(), nn.Linear(SIDE**2, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 10)
     )
     loss, counts, rows = nn.MSELoss(), Counts(10, len(images), 0, 0), []
-    forward = Landscape(model, images, targets, loss).forward
-    closure = LossClosure(
-        forward, lambda outputs: {"loss": loss(outputs, targets)}, PerturbationSearch(forward, 0), len(images)
-    )
+    network = Network(model)
+    goals = {"loss": Goal([images], lambda outputs: {"loss": loss(outputs, targets)})}
+    closure = LossClosure(CleanPass(network, [images], 0), goals, len(images))
     settings = OptimizerSettings(lr=RATE, momentum=0.0, weight_decay=0.0, schedule="constant")
-    optimizer = TorchOptimizer(forward.network, settings, STEPS)
+    optimizer = TorchOptimizer(network, settings, STEPS)
     for step in range(STEPS):
         if step % EVERY == 0:
             landscape = Landscape(model, images, targets, loss)

@@ -12,8 +12,7 @@ from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.surfaces import Surfaces, losses_over, random_plane, surface_figure
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import TorchOptimizer
-from lowland.common.methods.sft import Refiner, sharpness
+from lowland.common.methods.sft import Sft, sharpness
 from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
 from lowland.common.training.step import Step
 from lowland.recipes import load_recipe
@@ -38,10 +37,9 @@ def train(points: list[Tensor], overrides: list[str]) -> Step:
     recipe = load_recipe("domaingen/digits", f"steps={STEPS}", f"sam.rho={RHO}", "optimizer.lr=0.03", *overrides)
     settings, method, refiner = recipe.settings, recipe.method, None
     network = Network(nn.Linear(2, 3))
-    if method.refiner:
-        optimizer = TorchOptimizer(Network(nn.Linear(2, 3)), settings.optimizer, STEPS)
-        refiner = Refiner(method.refiner, RHO, optimizer, DOMAINS[:3])
-    step = Step(settings, method, Counts(3, 900, 0, 0), network, refiner, PseudoLabelMonitor(LABELS, [], 0))
+    if sft := method.one(Sft):
+        refiner = sft.start(lambda _: Network(nn.Linear(2, 3)), method, settings, DOMAINS[:3])
+    step = Step(settings, method, Counts(3, 900, 0, 0, domains=3), network, refiner, PseudoLabelMonitor(LABELS, [], 0))
     for index in range(STEPS):
         step(Batch(points[:3], LABELS.repeat(3), [], [], LABELS[:0]), index)
     return step
@@ -49,9 +47,9 @@ def train(points: list[Tensor], overrides: list[str]) -> Step:
 
 @torch.no_grad()
 def targets(step: Step, points: Tensor) -> Tensor:
-    if step.refiner is None:
+    if not (step.refiner and (sft := step.method.one(Sft))):
         return one_hot(LABELS).float()
-    return step.refiner.settings.soften(step.refiner.optimizer.network.model(points), LABELS)
+    return sft.soften(step.refiner.optimizer.network.model(points), LABELS)
 
 
 def main() -> None:

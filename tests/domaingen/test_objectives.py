@@ -8,9 +8,11 @@ import torch
 from torch.nn.functional import cross_entropy, one_hot
 
 from lowland.common.engine.network import ForwardOptions
+from lowland.common.models.layers import FEATURES
 from lowland.common.utils.errors import InputError
+from lowland.domaingen.objectives.mixup import Mixup
 from lowland.recipes import load_recipe
-from tests.helpers import PLAIN, flat_gradient, make_step, tiny
+from tests.helpers import PLAIN, flat_gradient, gradients_of, make_step, record_calls, tiny
 
 
 def headless_net(num_classes, in_chans):
@@ -24,10 +26,10 @@ def follow(method, expected, *overrides, smoothing=0.0):
     for index, batch in enumerate(batches):
         labels = (1 - smoothing) * one_hot(batch.labels, 10) + smoothing / 10
         loss = expected(index, model, list(zip(batch.labeled, labels.chunk(5), strict=True)))
-        gradient, found, _ = step.gradient(batch, index)
-        torch.testing.assert_close(found, loss)
-        torch.testing.assert_close(gradient, flat_gradient(loss, model), atol=1e-5, rtol=1e-4)
-        step.optimizer.step(gradient, found, index)
+        found = gradients_of(step, batch, index)
+        torch.testing.assert_close(found.loss, loss)
+        torch.testing.assert_close(found.model, flat_gradient(loss, model), atol=1e-5, rtol=1e-4)
+        step.update(found, index)
 
 
 def losses(model, domains):
@@ -100,7 +102,8 @@ def test_adam_starts_afresh_when_the_penalty_jumps():
 
 
 @pytest.mark.parametrize("soft", [False, True])
-def test_mixup_blends_images_and_labels_alike_in_proportions_from_beta(soft):
+def test_mixup_blends_images_and_labels_alike_in_proportions_from_beta(soft, monkeypatch):
+    calls = record_calls(monkeypatch, Mixup, "goal")
     step, (batch,) = make_step(*tiny("domaingen", "mixup", PLAIN))
     targets = torch.rand(20, 10).softmax(1) if soft else one_hot(batch.labels, 10).float()
     batch = batch._replace(
@@ -108,7 +111,7 @@ def test_mixup_blends_images_and_labels_alike_in_proportions_from_beta(soft):
     )
     sources, largest = torch.stack(batch.labeled).flatten(1), []
     for index in range(60):
-        _, loss, goal = step.gradient(batch, index)
+        loss, goal = gradients_of(step, batch, index).loss, calls[-1][1]
         shares = torch.stack(goal.views).flatten(1) @ sources.pinverse()
         torch.testing.assert_close(shares.sum(1), torch.ones(5))
         assert ((shares > 1e-5).sum(1) <= 2).all()
@@ -142,5 +145,5 @@ def test_features_need_a_head_and_two_domains(override, message, refusal, tmp_pa
 def test_the_features_of_a_timm_model_are_what_its_head_takes_in(name):
     step, (batch,) = make_step(*tiny("domaingen", "coral", f"model.name={name}", "data.image_size=32"))
     model, images = step.network.model.eval(), batch.labeled[0]
-    expected = torch.cat([model(images), model.forward_head(model.forward_features(images), pre_logits=True)], 1)
-    torch.testing.assert_close(step.network.run(images, None, False, ForwardOptions(features=True)), expected)
+    expected = [model(images), model.forward_head(model.forward_features(images), pre_logits=True)]
+    torch.testing.assert_close(step.network.run(images, None, False, ForwardOptions(layers=(FEATURES,))), expected)

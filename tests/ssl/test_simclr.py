@@ -8,8 +8,18 @@ from scipy.special import log_softmax
 
 import lowland
 from lowland.common.evaluation.linear_probe import probe
-from lowland.common.methods.inconsistency import PerturbationSearch
-from tests.helpers import PLAIN, domain_folders, fail_before, make_step, moved, tiny, weights_of, write_images
+from tests.helpers import (
+    PLAIN,
+    domain_folders,
+    fail_before,
+    gradients_of,
+    make_step,
+    moved,
+    record_searches,
+    tiny,
+    weights_of,
+    write_images,
+)
 
 
 def among_the_others(embeddings):
@@ -24,14 +34,11 @@ def among_the_others(embeddings):
 
 def test_the_loss_and_the_inconsistency_are_those_of_the_contrastive_logits(monkeypatch):
     step, (batch,) = make_step(*tiny("ssl", "simclr+iam", PLAIN, "iam.rho=1"))
-    deltas, perturbation = [], PerturbationSearch.perturbation
-    monkeypatch.setattr(
-        PerturbationSearch, "perturbation", lambda *given: deltas.append(perturbation(*given)) or deltas[-1]
-    )
-    step.gradient(batch, 0)
+    searches = record_searches(monkeypatch)
+    gradients_of(step, batch)
     logged, model, images = step.meter.read(), step.network.model, torch.cat(batch.weak + batch.strong)
     assert model(images).shape == (16, 128)
-    clean, perturbed = among_the_others(model(images)), among_the_others(moved(model, deltas[0])(images))
+    clean, perturbed = among_the_others(model(images)), among_the_others(moved(model, searches[0].perturbation)(images))
     assert logged["loss/contrastive"] == pytest.approx(-np.mean([clean[i][(i + 8) % 16] for i in range(16)]), rel=1e-4)
     kl = [sum(np.exp(p[j]) * (p[j] - q[j]) for j in p) for p, q in zip(clean, perturbed, strict=True)]
     assert logged["inconsistency/S"] == pytest.approx(np.mean(kl), rel=1e-2)

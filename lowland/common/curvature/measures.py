@@ -30,9 +30,8 @@ class Measures:
 
     def local_inconsistency(self) -> Estimate:
         with torch.no_grad():
-            found = [
-                PerturbationSearch(self.landscape.forward, seed).inconsistency(SEARCH) for seed in range(self.few_draws)
-            ]
+            searches = (PerturbationSearch(SEARCH, self.landscape.forward, seed) for seed in range(self.few_draws))
+            found = [search.inconsistency() for search in searches]
         return Estimate.mean_of([each.item() for each in found])
 
     def hessian_top(self) -> Estimate:

@@ -29,6 +29,8 @@ class Batch(NamedTuple):
     weak: list[Tensor]
     strong: list[Tensor]
     unlabeled_rows: Tensor
+    """Each unlabeled image's index in the data set, by which a part can remember it."""
+    labeled_rows: Tensor | None = None
 
 
 class Batches:
@@ -68,12 +70,14 @@ class Batches:
         ]
         for step, views in zip(steps, self.view_loader.views(samplers, steps, device, workers), strict=True):
             labeled, unlabeled = views[: len(self.labeled)], views[len(self.labeled) :]
+            rows = _rows(self.labeled, step)
             yield Batch(
                 labeled=[weak for (weak,) in labeled],
-                labels=to_device(self.view_loader.catalog.labels[_rows(self.labeled, step)], device),
+                labels=to_device(self.view_loader.catalog.labels[rows], device),
                 weak=[each[0] for each in unlabeled],
                 strong=[each[1] for each in unlabeled if self.strong],
                 unlabeled_rows=to_device(_rows(self.unlabeled, step), device),
+                labeled_rows=to_device(rows, device),
             )
 
 

@@ -1,6 +1,7 @@
 """`torch.compile`: whether a run repays it, and what happens when it fails."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from types import FunctionType
 
 import torch
@@ -29,25 +30,28 @@ class Compiled(nn.Module):
         super().__init__()
         self.model = model
         self.failed = False
-        self._graphs = {recompute_activations: _fresh_graphs() for recompute_activations in (False, True)}
+        self._graphs: dict[Hashable, Callable[[nn.Module, Tensor], Tensor]] = defaultdict(_fresh_graphs)
 
-    def run(self, tensors: dict[str, Tensor], images: Tensor, recompute_activations: bool) -> Tensor:
-        """As `functional_call`. All weights go in as plain tensors, so one graph serves clean and perturbed passes."""
+    def run(self, tensors: dict[str, Tensor], images: Tensor, recompute: bool, hooked: Hashable) -> Tensor:
+        """As `functional_call`. All weights go in as plain tensors, so one graph serves clean and perturbed passes.
+
+        `hooked` names the layers that have hooks now, since a graph does not notice one that is added after it.
+        """
         weights = {name: w.view_as(w) for name, w in self.model.named_parameters() if name not in tensors}
         renamed = {f"model.{name}": tensor for name, tensor in (weights | tensors).items()}
-        return functional_call(self, renamed, (images, recompute_activations))
+        return functional_call(self, renamed, (images, recompute, hooked))
 
-    def forward(self, images: Tensor, recompute_activations: bool) -> Tensor:
+    def forward(self, images: Tensor, recompute: bool, hooked: Hashable) -> Tensor:
         if not self.failed:
             try:
                 with (
                     torch._dynamo.config.patch(recompile_limit=32),
                     torch._functorch.config.patch(
                         force_non_lazy_backward_lowering=True,  # so that it fails here, and not in the backward pass
-                        activation_memory_budget=ACTIVATION_BUDGET if recompute_activations else 1.0,
+                        activation_memory_budget=ACTIVATION_BUDGET if recompute else 1.0,
                     ),
                 ):
-                    return self._graphs[recompute_activations](self.model, images)
+                    return self._graphs[recompute, hooked](self.model, images)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.failed = True
                 warn(f"Compiling failed, so the run goes on without it. ({str(error).strip().splitlines()[0]:.200})")

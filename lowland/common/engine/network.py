@@ -3,7 +3,7 @@
 Gradients and perturbations are flat vectors over all trainable weights, so that a rule reads like its formula.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,11 +15,15 @@ from torch.func import functional_call
 from lowland.common.engine.compilation import Compiled
 from lowland.common.engine.loss_scale import LossScale
 from lowland.common.engine.synced_batchnorm import SyncedBatchNorm
-from lowland.common.models.heads import passing_features
+from lowland.common.models.layers import FEATURES, capturing
+from lowland.common.models.running import evaluating
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
+from lowland.common.utils.errors import InputError
 from lowland.common.utils.hardware import Precision
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+Outputs = list[Tensor]
+"""The logits, and then the output of each layer that was asked for, in at least fp32."""
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:
@@ -58,10 +62,12 @@ class ForwardOptions(NamedTuple):
 
     in_fp32: bool = False
     """Whatever the network's precision."""
-    features: bool = False
-    """Whether each row of logits goes on with the features that the head took in."""
     recompute_activations: bool = False
     """Whether a compiled, unperturbed run keeps half the activations, for a slower backward pass."""
+    layers: tuple[str, ...] = ()
+    """The modules whose outputs follow the logits. FEATURES is the head's input."""
+    weights: str = "current"
+    """Or a name in `Network.other_weights`."""
 
 
 DEFAULT_OPTIONS = ForwardOptions()
@@ -77,14 +83,20 @@ class Network:
         compiled: bool = False,
         parallel: ParallelConfig | None = None,
         head: str = "",
+        image_shape: tuple[int, ...] = (),
+        pretrained: bool = False,
     ) -> None:
         """`head` names the model's last layer, where its features are needed or another has taken its place."""
         self.head = head
+        self.image_shape = image_shape
+        self.pretrained = pretrained
         self.model = model
         self.parallel = parallel or ParallelConfig()
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if not self.weights:
             raise ValueError("The model has no trainable weights.")
+        self.other_weights: dict[str, Mapping[str, Tensor]] = {}
+        """Sets of trainable weights that can stand in for the model's own."""
         first = next(iter(self.weights.values()))
         self.device = first.device
         self.dtype = torch.promote_types(first.dtype, torch.float32)
@@ -96,28 +108,43 @@ class Network:
         self.loss_scale = LossScale(dynamic=precision == "fp16").to(self.device)
         self._compiled = Compiled(model) if compiled else None
 
+    @property
+    def features(self) -> int:
+        """The width of the head's input."""
+        return self.shape_of(FEATURES)[0]
+
+    def shape_of(self, layer: str) -> torch.Size:
+        """Of the layer's output for one image."""
+        images = torch.zeros(2, *self.image_shape, dtype=self.dtype, device=self.device)
+        with evaluating([self.model]), capturing(self.model, [layer], self.head, len(images)) as outputs:
+            self.model(images)
+        return outputs[layer].shape[1:]
+
     def run(
         self, images: Tensor, perturbation: Tensor | None, update_statistics: bool, options: ForwardOptions
-    ) -> Tensor:
-        """Logits at the weights plus `perturbation`, in at least fp32."""
+    ) -> Outputs:
+        """At the weights plus `perturbation`."""
         tensors = {} if update_statistics else {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        weights = self._weights(options.weights)
         if perturbation is not None:
-            weights: list[Tensor] = list(self.weights.values())
-            moved = torch._foreach_add(weights, self.unflatten(perturbation.to(weights[0].dtype)))
-            tensors.update(zip(self.weights, moved, strict=True))
-        if options.features:
-            tensors |= passing_features(self.model.get_submodule(self.head), tensors, self.head)
+            own = list(weights.values())
+            moved = torch._foreach_add(own, self.unflatten(perturbation.to(own[0].dtype)))
+            tensors.update(zip(weights, moved, strict=True))
+        elif weights is not self.weights:
+            tensors.update(weights)
         half = None if options.in_fp32 else AUTOCAST.get(self.precision)
         with (
             # A block for each pass, because autocast caches the weights that it has cast.
             torch.autocast(self.device.type, half) if half else nullcontext(),
             SyncedBatchNorm(self.parallel.distributed) if self.parallel.sync_batchnorm else nullcontext(),
+            capturing(self.model, options.layers, self.head, len(images)) as outputs,
         ):
             if self._compiled:
-                return at_least_fp32(
-                    self._compiled.run(tensors, images, options.recompute_activations and perturbation is None)
-                )
-            return at_least_fp32(functional_call(self.model, tensors, images))
+                recompute = options.recompute_activations and perturbation is None
+                logits = self._compiled.run(tensors, images, recompute, options.layers)
+            else:
+                logits = functional_call(self.model, tensors, images)
+        return [at_least_fp32(output) for output in (logits, *(outputs[layer] for layer in options.layers))]
 
     def gradient(self, loss: Tensor, pooled: bool = True) -> Tensor:
         """The flat gradient of `loss`, through all processes' images if `pooled`. It leaves every `.grad` alone."""
@@ -126,16 +153,20 @@ class Network:
         if pooled:
             self.parallel.distributed.all_reduce(flat)
         gradient = self.loss_scale.unscale(flat)
-        if pooled and self.parallel.local:  # all must skip the step if one's perturbation overflowed
-            self.loss_scale.overflowed = self.parallel.distributed.all_reduce(self.loss_scale.overflowed.int()) > 0
+        if pooled and self.parallel.local:
+            self._share_overflow()
         return gradient
+
+    def input_gradient(self, loss: Tensor, images: Sequence[Tensor]) -> list[Tensor]:
+        pieces = torch.autograd.grad(loss * self.loss_scale.scale, images, materialize_grads=True)
+        gradients = [self.loss_scale.unscale(piece) for piece in pieces]
+        self._share_overflow()
+        return gradients
 
     def pool_statistics(self) -> None:
         """Averages BatchNorm's running statistics, where each process has updated them from its own images."""
-        distributed, buffers = (
-            self.parallel.distributed,
-            [buffer for buffer in self.model.buffers() if buffer.is_floating_point()],
-        )
+        distributed = self.parallel.distributed
+        buffers = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
         if distributed.world_size > 1 and buffers and not self.parallel.sync_batchnorm:
             everyones = distributed.all_gather(torch.cat([buffer.flatten() for buffer in buffers]))
             mean = everyones[0] + (everyones - everyones[0]).mean(0)  # exact for frozen statistics and constants
@@ -153,3 +184,12 @@ class Network:
         """Views of `vector`, laid out in memory as the weights are, which the fused kernels need."""
         pieces = vector.split([weight.numel() for weight in self.weights.values()])
         return [piece.as_strided(w.shape, w.stride()) for piece, w in zip(pieces, self.weights.values(), strict=True)]
+
+    def _weights(self, name: str) -> Mapping[str, Tensor]:
+        if name != "current" and name not in self.other_weights:
+            raise InputError(f"A part runs the weights {name!r}, and must declare them in needs_weights.")
+        return self.other_weights.get(name, self.weights)
+
+    def _share_overflow(self) -> None:
+        """All processes must skip the step if a gradient that only one of them has overflowed."""
+        self.loss_scale.overflowed = self.parallel.distributed.all_reduce(self.loss_scale.overflowed.int()) > 0

@@ -45,7 +45,7 @@ class OptimizerSettings(Settings):
 
 
 class Stability(NamedTuple):
-    """Descent is stable while the top eigenvalue of the Hessian, over any `preconditioner`, is below 2 / `rate`."""
+    """Descent is stable while the top eigenvalue of the Hessian, over any `preconditioner`, is below 2 / `lr`."""
 
     lr: float
     """The learning rate of the plain descent that has the same edge as this one with its momentum."""
@@ -83,16 +83,34 @@ class Optimizer(Stateful):
     def _update(self, gradient: Tensor, lr: float, skip: Tensor) -> None: ...
 
 
+class ParameterGroup(NamedTuple):
+    weights: list[Tensor]
+    lr_factor: float
+    weight_decay: float
+
+
+def parameter_groups(network: Network, settings: OptimizerSettings, lr_factor: float = 1.0) -> list[ParameterGroup]:
+    """One for each weight decay. Checkpoints rely on their order."""
+    weights = network.weights.values()
+    return [
+        ParameterGroup([weight for weight in weights if settings.decay_of(weight) == decay], lr_factor, decay)
+        for decay in sorted({settings.decay_of(weight) for weight in weights})
+    ]
+
+
 class TorchOptimizer(Optimizer):
-    def __init__(self, network: Network, settings: OptimizerSettings, steps: int) -> None:
+    def __init__(
+        self, network: Network, settings: OptimizerSettings, steps: int, groups: list[ParameterGroup] | None = None
+    ) -> None:
         super().__init__(network, settings, steps)
+        self.groups = groups or parameter_groups(network, settings)
         self.restart()
 
     def holders(self) -> dict[str, Any]:
         return super().holders() | {"optimizer": self._torch}
 
     def restart(self) -> None:
-        self._torch = _fused_optimizer(list(self.network.weights.values()), self.settings)
+        self._torch = _fused_optimizer(self.groups, self.settings)
 
     def stability(self, step: int) -> Stability:
         beta = self.settings.momentum
@@ -105,24 +123,21 @@ class TorchOptimizer(Optimizer):
     def _update(self, gradient: Tensor, lr: float, skip: Tensor) -> None:
         for weight, piece in zip(self.network.weights.values(), self.network.unflatten(gradient), strict=True):
             weight.grad = piece
-        for group in self._torch.param_groups:
-            group["lr"] = lr
+        for group, ours in zip(self._torch.param_groups, self.groups, strict=True):
+            group["lr"] = lr * ours.lr_factor
         # Fused optimizers read this flag on the device, which is how GradScaler talks to them.
         self._torch.found_inf = skip.float()  # type: ignore[attr-defined]
         self._torch.step()
         self._torch.zero_grad()
 
 
-def _fused_optimizer(weights: list[torch.nn.Parameter], settings: OptimizerSettings) -> torch.optim.Optimizer:
-    groups = [
-        {"params": [weight for weight in weights if settings.decay_of(weight) == decay], "weight_decay": decay}
-        for decay in sorted({settings.decay_of(weight) for weight in weights})
-    ]
+def _fused_optimizer(ours: list[ParameterGroup], settings: OptimizerSettings) -> torch.optim.Optimizer:
+    groups = [{"params": group.weights, "weight_decay": group.weight_decay} for group in ours]
     if settings.name != "sgd":
         adam = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
         return adam(groups, settings.lr, betas=(settings.momentum, BETA2), fused=True)
     sgd = torch.optim.SGD(groups, settings.lr, momentum=settings.momentum, nesterov=settings.momentum > 0, fused=True)
-    for weight in weights:
+    for weight in (weight for group in ours for weight in group.weights):
         # Fused SGD would leave these uninitialized if its first step were skipped.
         sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
     return sgd

@@ -1,22 +1,23 @@
 """A network on fixed images: the one place that knows of micro-batches and of other processes."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial, reduce
+from operator import add
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network
+from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network, Outputs
 from lowland.common.utils.randomness import seed_for, seeded
 
 
 class Pass:
     """However often it runs, it sees the same rows and the same dropout masks.
 
-    `views` are this process's images, but the logits are always those of the whole batch, view after view. Only its
-    first unperturbed run updates BatchNorm's statistics. A perturbation is a vector or, where it is local, a
-    matrix with a row for each micro-batch.
+    `views` are this process's images, but the outputs are always those of the whole batch, view after view. Only its
+    first unperturbed run updates BatchNorm's statistics. A perturbation is a vector or, where it is local, a matrix
+    with a row for each micro-batch.
     """
 
     def __init__(
@@ -34,45 +35,68 @@ class Pass:
         count = network.parallel.micro_batches
         self._cuts = [view.tensor_split(count) for view in views]
         self._statistics_due = set(range(count) if update_statistics else ())
-        self._constant: Tensor | None = None
-
-    @property
-    def has_run_unperturbed(self) -> bool:
-        return self._constant is not None
-
-    def at(self, perturbation: Tensor | None) -> Tensor:
-        """The logits of a fresh run at the weights plus `perturbation`."""
-        return self._run(perturbation)[0]
-
-    @cached_property
-    def logits(self) -> Tensor:
-        """The unperturbed logits with their graph, which all terms of the step's final loss share."""
-        return self.at(None)
-
-    def forget_graph(self) -> None:
-        """Frees the activations behind `logits`, which will run afresh."""
-        vars(self).pop("logits", None)
+        self._constants: dict[str | None, Tensor] = {}  # by layer, and the logits under None
 
     @property
     def constant(self) -> Tensor:
-        """The unperturbed logits with no graph. They cost nothing after any other unperturbed run."""
-        with torch.no_grad():
-            return self.at(None) if self._constant is None else self._constant
+        """The unperturbed logits [N, C], with no gradient. They cost nothing after any other unperturbed run."""
+        if not self.has_run_unperturbed:
+            with torch.no_grad():
+                self.run(None)
+        return self._constants[None]
+
+    def outputs(self, layers: Sequence[str]) -> list[Tensor]:
+        """Returns each layer's unperturbed output [N, ...], with no gradient. Ask before `constant` to save a run."""
+        if not self._constants.keys() >= set(layers):
+            with torch.no_grad():
+                self._run(None, self.options._replace(layers=tuple(layers)))
+        return [self._constants[layer] for layer in layers]
 
     @torch.enable_grad()
-    def ascent_grad(self, loss: Callable[[Tensor], Tensor], perturbation: Tensor | None = None) -> Tensor:
-        """The gradient of `loss` of the logits, shaped as a perturbation. Its graph is freed at once."""
-        logits, pieces = self._run(perturbation)
-        if not self.network.parallel.local:
-            return self.network.gradient(loss(logits))
-        pulls = zip(pieces, torch.autograd.grad(loss(logits), pieces), strict=True)
-        rows = [self.network.gradient((piece * pull).sum(), pooled=False) for piece, pull in pulls]
-        return torch.stack(rows) * self.network.parallel.pieces  # as if each piece were a whole batch
+    def input_gradient(self, loss: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Returns the gradient of `loss` of the logits by each of `views`, as VAT needs."""
+        views = [view.detach().requires_grad_() for view in self.views]
+        logits = Pass(self.network, views, self.seed, update_statistics=False, options=self.options).logits
+        return self.network.input_gradient(loss(logits), views)
 
-    def pooled(self, ascent_grad: Tensor) -> Tensor:
+    @property
+    def has_run_unperturbed(self) -> bool:
+        return bool(self._constants)
+
+    @property
+    def rows(self) -> list[int]:
+        """How many rows of the outputs each view has."""
+        return [len(view) * self.network.parallel.distributed.world_size for view in self.views]
+
+    def run(self, perturbation: Tensor | None) -> Outputs:
+        """A fresh run at the weights plus `perturbation`."""
+        return self._run(perturbation, self.options)[0]
+
+    def at(self, perturbation: Tensor | None) -> Tensor:
+        """Its logits alone."""
+        return self.run(perturbation)[0]
+
+    @cached_property
+    def graph(self) -> Outputs:
+        """The unperturbed outputs with their graph, which all terms of the step's final loss share."""
+        return self.run(None)
+
+    @property
+    def logits(self) -> Tensor:
+        return self.graph[0]
+
+    def forget_graph(self) -> None:
+        """Frees the activations behind `graph`, which will run afresh."""
+        vars(self).pop("graph", None)
+
+    def ascent_grad(self, loss: Callable[[Tensor], Tensor], perturbation: Tensor | None = None) -> Tensor:
+        """The gradient of `loss` of the logits, shaped as a perturbation."""
+        return ascent_grad([self], lambda outputs: loss(outputs[self][0]), perturbation)
+
+    def pooled(self, ascent: Tensor) -> Tensor:
         """The whole batch's gradient, from what `ascent_grad` gave."""
         parallel = self.network.parallel
-        return parallel.distributed.all_reduce(ascent_grad.sum(0)) / parallel.pieces if parallel.local else ascent_grad
+        return parallel.distributed.all_reduce(ascent.sum(0)) / parallel.pieces if parallel.local else ascent
 
     def noise(self, seed: int, degrees: float | None = None) -> Tensor:
         """A perturbation of standard normal draws, or of Student's t with these `degrees` of freedom."""
@@ -85,38 +109,51 @@ class Pass:
             half = normal.new_full((), degrees / 2)
             return normal * torch.distributions.Gamma(half, half, validate_args=False).sample(shape).rsqrt()
 
-    def _run(self, perturbation: Tensor | None) -> tuple[Tensor, list[Tensor]]:
-        """The logits of the whole batch, and those of this process's micro-batches."""
-        count = self.network.parallel.micro_batches
-        # A micro-batch keeps no activations: it is run again in the backward pass, when its turn comes.
-        run = (
-            partial(checkpoint, self._piece, use_reentrant=False, preserve_rng_state=False)
-            if count > 1
-            else self._piece
-        )
-        pieces = [
-            run(index, perturbation if perturbation is None or perturbation.ndim == 1 else perturbation[index])
-            for index in range(count)
-        ]
-        logits = self._in_batch_order(pieces)
+    def _run(self, perturbation: Tensor | None, options: ForwardOptions) -> tuple[Outputs, list[Outputs]]:
+        """The outputs of the whole batch, and those of each of this process's micro-batches."""
+        count, run = self.network.parallel.micro_batches, partial(self._piece, options)
+        if count > 1:  # a micro-batch keeps no activations: it runs again in the backward pass, when its turn comes
+            run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+        shared = perturbation is None or perturbation.ndim == 1
+        pieces = [run(index, perturbation if shared else perturbation[index]) for index in range(count)]  # type: ignore[index]
+        outputs = [self._in_batch_order(of_layer) for of_layer in zip(*pieces, strict=True)]
         if perturbation is None:
-            self._constant = logits.detach()
-        return logits, pieces
+            self._constants.update(zip((None, *options.layers), (output.detach() for output in outputs), strict=True))
+        return outputs, pieces
 
-    def _piece(self, index: int, perturbation: Tensor | None) -> Tensor:
+    def _piece(self, options: ForwardOptions, index: int, perturbation: Tensor | None) -> Outputs:
         update_statistics = perturbation is None and index in self._statistics_due
         if update_statistics:
             self._statistics_due.remove(index)
         images = torch.cat([cuts[index] for cuts in self._cuts])
         with seeded(seed_for(self.seed, self.network.parallel.distributed.rank, index), self.network.device):
-            return self.network.run(images, perturbation, update_statistics, self.options)
+            return self.network.run(images, perturbation, update_statistics, options)
 
-    def _in_batch_order(self, pieces: list[Tensor]) -> Tensor:
+    def _in_batch_order(self, pieces: Sequence[Tensor]) -> Tensor:
         distributed = self.network.parallel.distributed
         if len(pieces) == 1 and not distributed.launched:
             return pieces[0]
         by_piece = [piece.split([len(cuts[index]) for cuts in self._cuts]) for index, piece in enumerate(pieces)]
         own = torch.cat([cut for of_view in zip(*by_piece, strict=True) for cut in of_view])
-        return torch.cat(
-            [of_view.flatten(0, 1) for of_view in distributed.all_gather(own).split(list(map(len, self.views)), dim=1)]
-        )
+        by_view = distributed.all_gather(own).split(list(map(len, self.views)), dim=1)
+        return torch.cat([of_view.flatten(0, 1) for of_view in by_view])
+
+
+@torch.enable_grad()
+def ascent_grad(
+    passes: Sequence[Pass], loss: Callable[[Mapping[Pass, Outputs]], Tensor], perturbation: Tensor | None
+) -> Tensor:
+    """The gradient of a loss of several passes, shaped as a perturbation. Their graphs are freed at once."""
+    network = passes[0].network
+    runs = {each: each._run(perturbation, each.options) for each in passes}
+    value = loss({each: outputs for each, (outputs, _) in runs.items()})
+    if not network.parallel.local:
+        return network.gradient(value)
+    by_piece = [
+        [output for _, pieces in runs.values() for output in pieces[index] if output.requires_grad]
+        for index in range(network.parallel.micro_batches)
+    ]
+    pulls = iter(torch.autograd.grad(value, [output for piece in by_piece for output in piece], materialize_grads=True))
+    losses = (reduce(add, [(output * next(pulls)).sum() for output in piece]) for piece in by_piece)
+    rows = [network.gradient(of_piece, pooled=False) for of_piece in losses]
+    return torch.stack(rows) * network.parallel.pieces  # as if each piece were a whole batch

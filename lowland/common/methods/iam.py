@@ -1,32 +1,24 @@
 """IAM-D (Kim, Kim and Lee, arXiv 2605.31324): local inconsistency as a penalty."""
 
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import Annotated
 
 import torch
 from pydantic import NonNegativeFloat
-from torch import Tensor
 
-from lowland.common.context import Memory
-from lowland.common.engine.network import unit
-from lowland.common.methods.inconsistency import PerturbationSearch, PerturbationSettings
+from lowland.common.context import Context
+from lowland.common.engine.network import ForwardOptions, Network, unit
+from lowland.common.methods.closure import CleanPass, Penalty
+from lowland.common.methods.inconsistency import PerturbationSettings
+from lowland.common.methods.kinds import Regularizer
+from lowland.common.part import Method
+from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Around
 from lowland.common.utils.randomness import seed_for
-
-if TYPE_CHECKING:
-    from lowland.common.methods.method import Method
-    from lowland.common.run_settings import RunSettings
 
 MOMENTUM = 0.9
 
 
-class Penalty(NamedTuple):
-    """The gradient of S is that of `inconsistency`, whose graph is the clean pass alone, plus `perturbed_side`."""
-
-    inconsistency: Tensor
-    perturbed_side: Tensor
-
-
-class Iam(PerturbationSettings):
+class Iam(Regularizer, PerturbationSettings):
     """Penalizes local inconsistency (IAM-D), on labeled and unlabeled images alike."""
 
     beta: Annotated[NonNegativeFloat, Around(10)] = 1.0
@@ -34,25 +26,32 @@ class Iam(PerturbationSettings):
     carry: bool = False
     """Whether δ is carried from step to step, and not searched for afresh. This saves a third of the penalty's cost."""
 
-    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
-        if isinstance(method.rule, PerturbationSettings) and (self.carry or self.search != method.rule.search):
+    def objection(self, method: Method, settings: RunSettings) -> str | None:
+        if isinstance(method.rule, PerturbationSettings) and (self.carry or self.search_key != method.rule.search_key):
             return "iam and iam-s share one δ. Give both the same rho, steps, noise and subsample, and do not carry it."
         if self.carry and settings.perturbation == "local":
             return "iam.carry keeps one δ for the whole batch. Set it to false, or set perturbation=shared."
         return None
 
-    def penalty(self, search: PerturbationSearch, memory: Memory) -> Penalty:
-        clean = search.clean
-        logits = clean.logits
+    def clean_options(self, network: Network) -> ForwardOptions:
+        # Its graph is held beside that of a perturbed pass.
+        return super().clean_options(network)._replace(recompute_activations=self.subsample == 1)
+
+    def penalty(self, clean: CleanPass, context: Context) -> Penalty:
+        """The perturbed side's gradient is taken at once, so that memory never holds more than two passes."""
+        search, memory = self.search(clean), context.memory
+        logits = search.clean.logits
         if self.carry:
             if "direction" not in memory:
-                memory["direction"] = unit(clean.noise(search.seed))
+                memory["direction"] = unit(search.clean.noise(search.seed))
             sign = 1 if seed_for(search.seed, "sign") % 2 else -1
-            perturbation = sign * self.rho * memory["direction"]
+            delta = sign * self.rho * memory["direction"]
         else:
-            perturbation = search.perturbation(self)
-        perturbed = clean.at(perturbation)
+            delta = search.perturbation
+        perturbed = search.clean.at(delta)
         uphill = clean.network.gradient(search.divergence(logits.detach(), perturbed))
         if self.carry:  # this gradient is a power iteration that costs nothing
             memory["direction"] = unit(torch.lerp(sign * unit(uphill), memory["direction"], MOMENTUM))
-        return Penalty(search.divergence(logits, perturbed.detach()), uphill)
+        inconsistency = search.divergence(logits, perturbed.detach())
+        search.log(inconsistency, context.meter)
+        return Penalty(self.beta, inconsistency, uphill, on_clean_pass=search.clean is clean)

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from lowland.common.engine.network import Network, unit
+from lowland.common.engine.network import ForwardOptions, Network, unit
 from lowland.common.engine.passes import Pass
-from lowland.common.settings import Around, Part
+from lowland.common.methods.closure import CleanPass
+from lowland.common.part import Part
+from lowland.common.settings import Around
+from lowland.common.utils.meter import Meter
 from lowland.common.utils.randomness import seed_for
 
-FINEST_HALF_PRECISION_OFFSET = 8e-5  # for each weight; see docs/results.md
+FINEST_HALF_PRECISION_PERTURBATION = 8e-5  # for each weight; see docs/results.md
 
 
 class PerturbationSettings(Part):
@@ -32,12 +35,37 @@ class PerturbationSettings(Part):
     """S covers one in this many of the batch's images, which cuts its cost as many times."""
 
     @property
-    def search(self) -> tuple[float, int, float, int]:
+    def search_key(self) -> tuple[float, int, float, int]:
         return self.rho, self.steps, self.noise, self.subsample
 
-    def needs_fp32(self, weights: int, pretrained: bool) -> bool:
+    def needs_fp32(self, network: Network) -> bool:
         """Whether half precision would round δ away, or blur the gradient of S: two nearly equal ones subtracted."""
-        return pretrained or min(self.rho, self.noise / 20) / math.sqrt(weights) < FINEST_HALF_PRECISION_OFFSET
+        each_weight = min(self.rho, self.noise / 20) / math.sqrt(network.size)
+        return network.pretrained or each_weight < FINEST_HALF_PRECISION_PERTURBATION
+
+    def shard_objection(self, name: str, images: int, micro_batches: int) -> str | None:
+        workable = [every for every in range(1, images // micro_batches + 1) if images % every == 0]
+        if self.subsample in workable:
+            return None
+        return (
+            f"{name}.subsample={self.subsample} must divide a process's {images} labeled images, and leave one for "
+            f"each micro-batch. Set {name}.subsample={max(every for every in workable if every < self.subsample)}."
+        )
+
+    def clean_options(self, network: Network) -> ForwardOptions:
+        return ForwardOptions(in_fp32=self.subsample == 1 and self.needs_fp32(network))
+
+    def search(self, clean: CleanPass) -> "PerturbationSearch":
+        """The step's one search, on the clean pass or on a sample of its images."""
+        if self.search_key not in clean.cache:
+            searched: Pass = clean
+            if self.subsample > 1:
+                sample = [view[:: self.subsample] for view in clean.views]
+                options = ForwardOptions(in_fp32=self.needs_fp32(clean.network))
+                searched = Pass(clean.network, sample, seed_for(clean.step_seed, "sample"), False, options)
+            seed = seed_for(clean.step_seed, "probe")
+            clean.cache[self.search_key] = PerturbationSearch(self, searched, seed, clean.predictions)
+        return clean.cache[self.search_key]
 
 
 def mean_kl(logits: Tensor, other: Tensor) -> Tensor:
@@ -49,31 +77,39 @@ def mean_kl(logits: Tensor, other: Tensor) -> Tensor:
 class PerturbationSearch:
     """Finds δ for one pass, once, whichever parts ask for it."""
 
-    def __init__(self, clean: Pass, seed: int, predictions: Callable[[Tensor], Tensor] = lambda logits: logits) -> None:
+    def __init__(
+        self,
+        settings: PerturbationSettings,
+        clean: Pass,
+        seed: int,
+        predictions: Callable[[Tensor], Tensor] = lambda logits: logits,
+    ) -> None:
+        self.settings = settings
         self.clean = clean
         self.seed = seed
         self.predictions = predictions
-        self._found: dict[tuple[float, ...], Tensor] = {}
+        self.logged = False
 
     def divergence(self, clean: Tensor, perturbed: Tensor) -> Tensor:
         return mean_kl(self.predictions(clean), self.predictions(perturbed))
 
-    def perturbation(self, settings: PerturbationSettings) -> Tensor:
+    @cached_property
+    def perturbation(self) -> Tensor:
         """δ by power iteration: near zero, the KL's gradient is the Fisher matrix times δ."""
-        if settings.search not in self._found:
-            clean = self.clean
-            perturbation = clean.noise(self.seed) * (settings.noise / math.sqrt(clean.network.size))
-            for _ in range(settings.steps):
-                perturbation = settings.rho * unit(
-                    clean.ascent_grad(partial(self.divergence, clean.constant), perturbation)
-                )
-            self._found[settings.search] = perturbation
-        return self._found[settings.search]
+        clean, settings = self.clean, self.settings
+        delta = clean.noise(self.seed) * (settings.noise / math.sqrt(clean.network.size))
+        for _ in range(settings.steps):
+            delta = settings.rho * unit(clean.ascent_grad(partial(self.divergence, clean.constant), delta))
+        return delta
 
-    def inconsistency(self, settings: PerturbationSettings) -> Tensor:
+    def inconsistency(self) -> Tensor:
         """S. δ is a constant, and the gradient flows through both sides of the KL."""
         logits = self.clean.logits if torch.is_grad_enabled() else self.clean.constant
-        return self.divergence(logits, self.clean.at(self.perturbation(settings)))
+        return self.divergence(logits, self.clean.at(self.perturbation))
+
+    def log(self, inconsistency: Tensor, meter: Meter) -> None:
+        meter.add("inconsistency/S", inconsistency)
+        self.logged = True
 
 
 def local_inconsistency(model: nn.Module, images: Tensor, rho: float = 0.1, steps: int = 1) -> Tensor:
@@ -89,4 +125,4 @@ def local_inconsistency(model: nn.Module, images: Tensor, rho: float = 0.1, step
     # The search needs gradients even when the caller only wants the number.
     with torch.inference_mode(False), torch.set_grad_enabled(wants_graph):
         clean = Pass(Network(model), [images], seed_for(seed, "masks"), update_statistics=False)
-        return PerturbationSearch(clean, seed).inconsistency(settings)
+        return PerturbationSearch(settings, clean, seed).inconsistency()

@@ -1,65 +1,117 @@
-"""An update rule picks where the gradient of the loss is taken."""
+"""The kinds of part that are not losses. A method has at most one of each."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowland.common.context import Context, Counts, Memory
+from lowland.common.data.batches import Batch
+from lowland.common.engine.average import Average
 from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import Optimizer, OptimizerSettings, TorchOptimizer
-from lowland.common.engine.passes import Pass
-from lowland.common.methods.inconsistency import PerturbationSearch
-from lowland.common.objective import Terms
-from lowland.common.settings import Part
-
-
-class LossClosure:
-    """One batch's loss around the current weights."""
-
-    def __init__(
-        self, forward: Pass, terms: Callable[[Tensor], Terms], search: PerturbationSearch, batch_size: int
-    ) -> None:
-        self.forward = forward
-        self.network = forward.network
-        self.search = search
-        self.batch_size = batch_size
-        self._terms = terms
-        self.last_terms: Terms = {}
-        """The loss terms where the last gradient was taken."""
-
-    def loss(self, logits: Tensor) -> Tensor:
-        terms = self._terms(logits)
-        self.last_terms = {name: term.detach() for name, term in terms.items()}
-        return total(terms)
-
-    def gradient(self, perturbation: Tensor | None = None) -> Tensor:
-        """At the weights plus `perturbation`."""
-        return self.network.gradient(
-            self.loss(self.forward.logits if perturbation is None else self.forward.at(perturbation))
-        )
-
-    def ascent_grad(self) -> Tensor:
-        """The gradient at the weights, shaped as a perturbation."""
-        return self.forward.ascent_grad(self.loss)
-
-
-def total(terms: Terms) -> Tensor:
-    return torch.stack(list(terms.values())).sum()
+from lowland.common.engine.optimizer import Optimizer, TorchOptimizer
+from lowland.common.methods.closure import CleanPass, LossClosure, Penalty
+from lowland.common.objective import PseudoLabels
+from lowland.common.part import Method, Part
+from lowland.common.run_settings import RunSettings
 
 
 class Rule(Part):
-    takes_all_labeled: ClassVar[bool] = False
-    """Whether each of its batches holds every labeled image."""
+    """Picks where the gradient of the loss is taken."""
+
+    kind = "rule"
+    uses_labels = False
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
-        """What the step follows in place of `surface.gradient()`."""
+        """Returns what the optimizer follows. Runs once a step, may update `context.memory`, and writes to no weight.
+
+        Args:
+            closure: The sum of the objective and the auxiliary losses, with its targets fixed.
+            context: This part's memory and scalars.
+
+        Returns:
+            [P], over the trainable weights. SAM returns `closure.gradient(self.rho * unit(closure.ascent_grad()))`.
+        """
         raise NotImplementedError
 
-    def optimizer(self, network: Network, settings: OptimizerSettings, steps: int, memory: Memory) -> Optimizer:
-        return TorchOptimizer(network, settings, steps)
+    def optimizer(self, network: Network, settings: RunSettings, memory: Memory) -> Optimizer:
+        """Returns the model's optimizer. Runs once. `memory` is the one that `gradient` will find in its context."""
+        return TorchOptimizer(network, settings.optimizer, settings.steps)
 
     def noise_variance(self, counts: Counts, memory: Memory) -> Tensor | float:
-        """Of each weight's random perturbation, over the number of draws. It lowers the edge of stability."""
+        """Returns that of each weight's random perturbation, over the number of draws, for `track_curvature`."""
         return 0.0
+
+
+class Regularizer(Part):
+    """A penalty whose gradient is taken at the weights themselves, whatever the rule."""
+
+    kind = "regularizer"
+    uses_labels = False
+
+    def penalty(self, clean: CleanPass, context: Context) -> Penalty:
+        """Returns the step's penalty. Runs once a step, before the losses, and may update `context.memory`.
+
+        Args:
+            clean: `clean.logits` is [N, C] with its graph, and `clean.at(perturbation)` the same at other weights.
+            context: This part's memory and scalars.
+
+        Returns:
+            What is logged under the part's name. `Penalty(self.weight, clean.logits.square().mean())` decays logits.
+        """
+        raise NotImplementedError
+
+
+class RefinerOutput(NamedTuple):
+    """What a refiner made of a batch before the model's step, kept for its own step after it."""
+
+    relabeled: Batch
+    """What the model trains on."""
+    batch: Batch
+    logits: Tensor
+    """Those of the refiner's network, with their graph."""
+
+
+class Relabeler(ABC):
+    """A refiner's network in training."""
+
+    optimizer: Optimizer
+    """It is saved with the run, with its network."""
+
+    @abstractmethod
+    def relabel(self, batch: Batch, context: Context) -> RefinerOutput:
+        """Returns the batch with distributions [L, C] for labels. Runs once a step, before every loss."""
+
+    @abstractmethod
+    def learn(self, output: RefinerOutput, pseudo_labels: PseudoLabels | None, context: Context) -> None:
+        """Takes the refiner's own step. Runs after the model's, so `context.network` has its new weights."""
+
+
+class Refiner(Part):
+    """Trains a second network that makes the labels soft."""
+
+    kind = "refiner"
+
+    def start(
+        self, make_network: Callable[[str | None], Network], method: Method, settings: RunSettings, domains: list[str]
+    ) -> Relabeler:
+        """Returns what relabels each batch. Runs once, before training.
+
+        Args:
+            make_network: Builds a model from a name like `model.name`. None is the run's own architecture.
+            method, settings: The rest of the recipe.
+            domains: The names of the tensors in `batch.labeled`.
+        """
+        raise NotImplementedError
+
+
+class Averaging(Part):
+    """Averages the weights over steps, in place of `ema`. The run's result is the average after the last step."""
+
+    kind = "averaging"
+    uses_labels = False
+
+    def start(self, model: nn.Module) -> Average:
+        """Returns what follows `model`, which it must not change. Runs once, before training."""
+        raise NotImplementedError

@@ -4,31 +4,40 @@ A second network, the refiner, makes the model's labels soft. It learns to make 
 and equally flat in every domain.
 """
 
+from collections.abc import Callable
 from random import Random
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from lowland.common.context import Context, Counts
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network, unit
-from lowland.common.engine.optimizer import Optimizer
+from lowland.common.engine.optimizer import Optimizer, TorchOptimizer
 from lowland.common.engine.passes import Pass
+from lowland.common.methods.kinds import Refiner, RefinerOutput, Relabeler
 from lowland.common.methods.projection import project_logits
-from lowland.common.objective import PseudoLabels, SelfSupervised
-from lowland.common.settings import Part, Power, Uniform
-from lowland.common.utils.meter import Meter
+from lowland.common.methods.rules.sam import Sam
+from lowland.common.objective import AuxiliaryLoss, PseudoLabels
+from lowland.common.part import Method, Schedule
+from lowland.common.run_settings import RunSettings
+from lowland.common.settings import Power, Uniform
 from lowland.common.utils.randomness import seed_for
 
-if TYPE_CHECKING:
-    from lowland.common.methods.method import Method
-    from lowland.common.run_settings import RunSettings
+
+class Phase(NamedTuple):
+    pair: tuple[int, ...]
+    """The two domains to compare, by their place in the batch."""
+    measures_sharpness: bool
 
 
-class Sft(Part):
+class Sft(Refiner):
     """Trains on soft labels from a refiner that seeks an equally flat loss in every domain."""
+
+    compares_domains = True
 
     alpha: Annotated[float, Field(ge=1), Power(10, 0.5, 3)] = 10.0
     """How many times likelier than any other class the projection makes the true one."""
@@ -47,16 +56,25 @@ class Sft(Part):
     model: str | None = None
     """A smaller network for the refiner, named as in `model.name`. `null` is the model's own architecture."""
 
-    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
-        objective = method.objective
-        if isinstance(objective, SelfSupervised):
-            return "sft refines labels, and a self-supervised objective has none. Drop one of the two."
-        if self.train_on == "one" and (objective.uses_unlabeled or objective.compares_domains):
+    def objection(self, method: Method, settings: RunSettings) -> str | None:
+        losses = [method.objective, *method.of(AuxiliaryLoss).values()]
+        if self.train_on == "one" and any(loss.uses_unlabeled or loss.compares_domains for loss in losses):
             return (
-                "An objective that compares domains or uses unlabeled images needs every domain's batch. "
+                "A loss that compares domains or uses unlabeled images needs every domain's batch. "
                 "Set sft.train_on=all."
             )
         return None
+
+    def start(
+        self, make_network: Callable[[str | None], Network], method: Method, settings: RunSettings, domains: list[str]
+    ) -> "SftRelabeler":
+        rho = cast(Sam, method.parts.get("sam", Sam())).rho if self.rho is None else self.rho
+        optimizer = TorchOptimizer(make_network(self.model), settings.optimizer, settings.steps)
+        return SftRelabeler(self, rho, optimizer, domains, len(domains) == 1 and method.objective.needs_strong_views)
+
+    def schedule(self, step: int, seed: int, counts: Counts) -> Schedule:
+        pair = Random(seed).sample(range(counts.domains), 2) if counts.domains > 1 else (0, 1)
+        return {}, Phase(tuple(pair), step % self.every == 0)
 
     def soften(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The model's targets, from the refiner's logits."""
@@ -71,72 +89,52 @@ def sharpness(forward: Pass, mass: Tensor, rho: float) -> Tensor:
     return (mass * rise).sum()
 
 
-class RefinerOutput(NamedTuple):
-    """What the refiner made of a batch before the model's step, kept for its own step after it."""
-
-    batch: Batch
-    logits: Tensor
-    pair: list[int]
-    """The two domains to compare, by their place in the batch."""
-    seed: int
-
-
-class Refiner:
-    def __init__(self, settings: Sft, rho: float, optimizer: Optimizer, domains: list[str]) -> None:
-        """With a single domain, as in the ssl trainer, the pseudo-labeled images stand in for a second."""
+class SftRelabeler(Relabeler):
+    def __init__(self, settings: Sft, rho: float, optimizer: Optimizer, domains: list[str], sees_weak: bool) -> None:
+        """With a single domain, the pseudo-labeled images stand in for a second if it `sees_weak` views."""
         self.settings = settings
         self.rho = rho
         self.optimizer = optimizer
         self.domains = domains
+        self.sees_weak = sees_weak
 
-    def draft(self, batch: Batch, seed: int) -> RefinerOutput:
-        if len(self.domains) > 1:
-            views, pair = batch.labeled, Random(seed).sample(range(len(self.domains)), 2)
-        else:
-            views, pair = batch.labeled + (batch.weak if batch.strong else []), [0, 1]
-        return RefinerOutput(batch, Pass(self.optimizer.network, views, seed).logits, pair, seed)
-
-    def relabel(self, draft: RefinerOutput) -> Batch:
-        """The batch that the model trains on."""
-        batch = draft.batch
-        soft = self.settings.soften(draft.logits[: len(batch.labels)].detach(), batch.labels)
+    def relabel(self, batch: Batch, context: Context) -> RefinerOutput:
+        views = batch.labeled + (batch.weak if self.sees_weak else [])
+        logits = Pass(self.optimizer.network, views, context.seed).logits
+        soft = self.settings.soften(logits[: len(batch.labels)].detach(), batch.labels)
         if self.settings.train_on == "all":
-            return batch._replace(labels=soft)
-        domain = draft.pair[0]
-        return batch._replace(labeled=[batch.labeled[domain]], labels=soft.split(self._sizes(batch))[domain])
+            return RefinerOutput(batch._replace(labels=soft), batch, logits)
+        domain, sizes = cast(Phase, context.phase).pair[0], self._sizes(batch)
+        rows = None if batch.labeled_rows is None else batch.labeled_rows.split(sizes)[domain]
+        one = batch._replace(labeled=[batch.labeled[domain]], labels=soft.split(sizes)[domain], labeled_rows=rows)
+        return RefinerOutput(one, batch, logits)
 
-    def learn(
-        self, draft: RefinerOutput, pseudo_labels: PseudoLabels | None, model: Network, meter: Meter, step: int
-    ) -> None:
-        loss = self.loss(draft, pseudo_labels, model, meter, step)
-        self.optimizer.step(self.optimizer.network.gradient(loss), loss, step)
+    def learn(self, output: RefinerOutput, pseudo_labels: PseudoLabels | None, context: Context) -> None:
+        loss = self.loss(output, pseudo_labels, context)
+        self.optimizer.step(self.optimizer.network.gradient(loss), loss, context.step)
 
-    def loss(
-        self, draft: RefinerOutput, pseudo_labels: PseudoLabels | None, model: Network, meter: Meter, step: int
-    ) -> Tensor:
+    def loss(self, output: RefinerOutput, pseudo_labels: PseudoLabels | None, context: Context) -> Tensor:
         """PCE + λ1 S_d + λ2 |S_d - S_d'|, at the model's weights as they are now."""
-        batch, logits = draft.batch, draft.logits
+        batch, meter, phase = output.batch, context.meter, cast(Phase, context.phase)
         names, views, labels = self.domains, batch.labeled, batch.labels
         sizes = self._sizes(batch)
-        weights = torch.ones_like(labels, dtype=logits.dtype)
+        weights = torch.ones_like(labels, dtype=output.logits.dtype)
         if len(names) == 1:
             names = ["labeled", "pseudo_labeled"]
-            if pseudo_labels:
-                views, sizes = views + batch.weak, [*sizes, len(pseudo_labels.classes)]
-                labels, weights = (
-                    torch.cat([labels, pseudo_labels.classes]),
-                    torch.cat([weights, pseudo_labels.weights]),
-                )
+        if pseudo_labels and self.sees_weak:
+            views, sizes = views + batch.weak, [*sizes, len(pseudo_labels.classes)]
+            labels, weights = torch.cat([labels, pseudo_labels.classes]), torch.cat([weights, pseudo_labels.weights])
 
+        logits = output.logits[: len(labels)]
         errors = cross_entropy(logits, project_logits(logits, labels, self.settings.alpha), reduction="none")
         pce = (weights * errors).sum() / weights.sum()
 
         soft = logits.softmax(1)
         measured = []
-        for domain in draft.pair[: len(views)] if step % self.settings.every == 0 else ():
+        for domain in phase.pair[: len(views)] if phase.measures_sharpness else ():
             counted = weights.split(sizes)[domain]
             mass = soft.split(sizes)[domain] * (counted / counted.sum().clamp(min=1))[:, None]
-            forward = Pass(model, [views[domain]], seed_for(draft.seed, domain), update_statistics=False)
+            forward = Pass(context.network, [views[domain]], seed_for(context.seed, domain), update_statistics=False)
             measured.append(sharpness(forward, mass, self.rho))
             present = counted.any().long()
             meter.add(f"sharpness/{names[domain]}", measured[-1], present)

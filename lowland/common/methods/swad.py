@@ -8,11 +8,15 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from lowland.common.engine.average import Average, moving
-from lowland.common.settings import Part, Uniform
+from lowland.common.methods.kinds import Averaging
+from lowland.common.settings import Uniform
+from lowland.common.utils.meter import Metrics
 
 
-class Swad(Part):
+class Swad(Averaging):
     """Averages the weights of every step while the validation loss stays low. It takes the place of `ema`."""
+
+    needs_validation = True
 
     every: PositiveInt | None = None
     """Steps between validations, which take only the loss. Each evaluation is a validation too."""
@@ -22,6 +26,9 @@ class Swad(Part):
     """It closes before this many validations in a row whose loss is too high."""
     tolerance: Annotated[float, Field(ge=1), Uniform(1.1, 1.5)] = 1.3
     """A loss is too high above this many times the mean of those that opened the window."""
+
+    def start(self, model: nn.Module) -> "SwadAverage":
+        return SwadAverage(model, self)
 
 
 class Segment(TypedDict):
@@ -57,11 +64,34 @@ class SwadAverage(Average):
         torch._foreach_add_(self.sums, moving(self.source))
         self.done = step + 1
 
+    def validates_after(self, done: int) -> bool:
+        return done % self.settings.every == 0 if self.settings.every else False
+
+    def observe(self, loss: float) -> Metrics:
+        if not self.closed:
+            self._end_segment(loss)
+        return {"swad/validation_loss": loss, "swad/steps_averaged": len(self.steps)}
+
+    def why_empty(self) -> str | None:
+        if self.steps:
+            return None
+        return (
+            "swad's window never opened, so the last weights are used. The validation loss must stop falling for "
+            f"{self.settings.opens_after} validations: train for longer, or set a smaller swad.every."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {key: getattr(self, key) for key in ("done", "observed", "limit", "closed", "starts", "sums")}
+        return own | {"stretches": self.segments, "model": super().state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state["model"])
+        torch._foreach_copy_(self.sums, state["sums"])
+        vars(self).update({key: state[key] for key in ("done", "observed", "limit", "closed", "starts")})
+        self.segments = state["stretches"]
+
     @torch.no_grad()
-    def observe(self, loss: float) -> None:
-        """Takes the validation loss of the latest weights."""
-        if self.closed:
-            return
+    def _end_segment(self, loss: float) -> None:
         self.segments.append(Segment(first=self.observed + 1, last=self.done, loss=loss, total=_flat(self.sums)))
         self.observed, mean = self.done, _flat(moving(self.source))
         torch._foreach_zero_(self.sums)
@@ -73,16 +103,6 @@ class SwadAverage(Average):
         tensors = moving(self.model)
         for tensor, piece in zip(tensors, mean.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(piece.view(tensor.shape))
-
-    def state_dict(self) -> dict[str, Any]:
-        own = {key: getattr(self, key) for key in ("done", "observed", "limit", "closed", "starts", "sums")}
-        return own | {"stretches": self.segments, "model": super().state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state["model"])
-        torch._foreach_copy_(self.sums, state["sums"])
-        vars(self).update({key: state[key] for key in ("done", "observed", "limit", "closed", "starts")})
-        self.segments = state["stretches"]
 
     def _open(self, latest: Segment) -> None:
         count = self.settings.opens_after

@@ -1,6 +1,9 @@
 """What training leaves as it is."""
 
-from torch import nn
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
 
 from lowland.common.models.running import weighted_layers
 
@@ -16,3 +19,20 @@ def freeze_batchnorm(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.eval()
+
+
+def frozen_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {name: weight.detach() for name, weight in model.named_parameters() if not weight.requires_grad}
+
+
+def copy_model(model: nn.Module) -> nn.Module:
+    """The copy shares the frozen weights, so memory and a checkpoint hold them once."""
+    return deepcopy(model, {id(weight): weight for weight in model.parameters() if not weight.requires_grad})
+
+
+def share_frozen(model: nn.Module, source: nn.Module) -> None:
+    """Likewise for a model that was built apart, wherever the two hold the same values."""
+    theirs = frozen_weights(source)
+    for name, own in frozen_weights(model).items():
+        if name in theirs and torch.equal(own, theirs[name]):
+            model.get_parameter(name).data = theirs[name]

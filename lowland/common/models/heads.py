@@ -1,10 +1,8 @@
 """A model's head: the linear layer whose output is the logits."""
 
-from copy import deepcopy
+from torch import nn
 
-import torch
-from torch import Tensor, nn
-
+from lowland.common.models.freezing import copy_model
 from lowland.common.models.running import dry_run
 from lowland.common.utils.errors import InputError
 
@@ -22,14 +20,6 @@ def find_head(model: nn.Module, image_shape: tuple[int, int, int], needed_by: st
 
 def with_head(model: nn.Module, name: str, head: nn.Module) -> nn.Module:
     """A copy of the model. With `nn.Identity`, it puts out its features."""
-    copy = deepcopy(model)
+    copy = copy_model(model)
     copy.set_submodule(name, head)
     return copy
-
-
-def passing_features(head: nn.Module, tensors: dict[str, Tensor], name: str) -> dict[str, Tensor]:
-    """Weights with which the head puts out its input after the logits. Unlike a hook, they compile as they are."""
-    weight, bias = (tensors.get(f"{name}.{key}", getattr(head, key)) for key in ("weight", "bias"))
-    identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-    wider = {f"{name}.weight": torch.cat([weight, identity])}
-    return wider if bias is None else wider | {f"{name}.bias": torch.cat([bias, bias.new_zeros(len(identity))])}

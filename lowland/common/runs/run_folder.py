@@ -150,7 +150,8 @@ class RunFolder:
         # One key, because several come out in any order. Hugging Face tools claim the key `format` for themselves.
         metadata = {"lowland": json.dumps({"format": FORMAT} | asdict(preprocessing))}
         with replacing(self.model) as file:
-            file.write(safetensors.torch.save(weights, metadata))
+            packed = {name: each.to("cpu", copy=True).contiguous() for name, each in weights.items()}
+            file.write(safetensors.torch.save(packed, metadata))
         self.checkpoints.previous.unlink(missing_ok=True)
         write_json(self.result, asdict(result))
 

@@ -10,11 +10,9 @@ from lowland.common.context import Counts
 from lowland.common.data.batches import Batches
 from lowland.common.engine.compilation import worth_compiling
 from lowland.common.engine.network import Network, ParallelConfig
-from lowland.common.engine.optimizer import TorchOptimizer
-from lowland.common.methods.rules.sam import Sam
-from lowland.common.methods.sft import Refiner
+from lowland.common.methods.kinds import Refiner
 from lowland.common.models.heads import find_head
-from lowland.common.objective import SelfSupervised
+from lowland.common.models.settings import ModelSettings
 from lowland.common.training.initial_model import initial_model
 from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
 from lowland.common.training.step import Step
@@ -31,12 +29,12 @@ def build_step(
     # A checkpoint has all the weights, so the run that this one started from may be gone.
     wanted = settings.model.model_copy(update={"start_from": None}) if resuming else settings.model
     model, preprocessing = initial_model(trainer, wanted)
-    head, objective = "", method.objective
-    if objective.needs_features or isinstance(objective, SelfSupervised):
-        head = find_head(model, preprocessing.shape, f"method={settings.method}", isinstance(objective, SelfSupervised))
+    head, objective = "", trainer.objective
+    if method.declaring("needs_features") or not objective.uses_labels:
+        head = find_head(model, preprocessing.shape, f"method={settings.method}", with_bias=not objective.uses_labels)
     if trainer.fits_head:
         head = find_head(model, preprocessing.shape, "model.fit_head", with_bias=True)
-    if isinstance(objective, SelfSupervised):
+    if not objective.uses_labels:
         with seeded(seed_for(settings.seed, "projector")):
             model.set_submodule(head, objective.projector(model.get_parameter(f"{head}.weight").shape[1]))
     model.to(device)
@@ -54,20 +52,22 @@ def build_step(
         worth_it = not breaks_graph and worth_compiling(model, preprocessing.shape, images, device)
         settings = settings.model_copy(update={"compile": worth_it})
 
-    def network(model: nn.Module, head: str) -> Network:
-        return Network(model, cast(Precision, settings.precision), bool(settings.compile), parallel, head)
+    def network(model: nn.Module, head: str, origin: ModelSettings) -> Network:
+        precision, compiled = cast(Precision, settings.precision), bool(settings.compile)
+        return Network(model, precision, compiled, parallel, head, preprocessing.shape, origin.pretrained)
 
-    refiner = None
-    if sft := method.refiner:
-        sam = method.rule if isinstance(method.rule, Sam) else Sam()
-        of_refiner = wanted.named(sft.model)
-        own, _ = initial_model(trainer, of_refiner, "refiner", preprocessing.channels)
-        own_head = find_head(own, preprocessing.shape, "model.fit_head", with_bias=True) if of_refiner.fit_head else ""
-        optimizer = TorchOptimizer(network(own.to(device), own_head), settings.optimizer, settings.steps)
-        refiner = Refiner(sft, sam.rho if sft.rho is None else sft.rho, optimizer, list(trainer.groups(split.labeled)))
+    def refiner_network(name: str | None) -> Network:
+        origin = wanted.named(name)
+        own, _ = initial_model(trainer, origin, "refiner", preprocessing.channels)
+        own_head = find_head(own, preprocessing.shape, "model.fit_head", with_bias=True) if origin.fit_head else ""
+        return network(own.to(device), own_head, origin)
 
-    by_class = np.bincount(catalog.labels[split.labeled])
+    domains, refiner = list(trainer.groups(split.labeled)), method.one(Refiner)
+    relabeler = refiner.start(refiner_network, method, settings, domains) if refiner else None
+
+    by_class = np.bincount(catalog.labels[split.labeled], minlength=len(catalog.classes))
     hidden_labels = torch.from_numpy(catalog.labels).to(device)
     monitor = PseudoLabelMonitor(hidden_labels, catalog.classes, by_class.max() / by_class.sum())
-    counts = Counts(len(catalog.classes), len(split.labeled), len(split.unlabeled), len(catalog.labels))
-    return Step(settings, method, counts, network(model, head), refiner, monitor), batches
+    sizes = len(catalog.classes), len(split.labeled), len(split.unlabeled), len(catalog.labels)
+    counts = Counts(*sizes, len(domains), settings.steps, tuple(by_class.tolist()))
+    return Step(settings, method, counts, network(model, head, wanted), relabeler, monitor), batches

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lowland.common.evaluation.scores import balanced_accuracy, class_accuracy, of_role
+from lowland.common.models.freezing import share_frozen
 from lowland.common.runs.pictures import confusion_picture, view_grid
 from lowland.common.runs.run_folder import Result, RunFolder
 from lowland.common.runs.tracking import MetricsLogger, read_metrics
@@ -22,7 +23,7 @@ from lowland.common.training.trainer import Trainer
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note
 from lowland.common.utils.distributed import DistributedContext
-from lowland.common.utils.errors import Stopped, TrainingError
+from lowland.common.utils.errors import InputError, Stopped, TrainingError
 from lowland.common.utils.interruption import deferred_signals
 from lowland.common.utils.meter import Metrics
 from lowland.common.utils.progress import progress
@@ -49,13 +50,21 @@ class Loop:
         if self.settings.track_curvature:
             from lowland.common.training.monitors.curvature import CurvatureMonitor  # SciPy takes a second to import
 
-            self.curvature = CurvatureMonitor(trainer, self.step, self.batches.preprocessing)
+            self.curvature = CurvatureMonitor(
+                trainer, self.batches.preprocessing, self.step.optimizer, self.step.counts, self.step.memory_of("rule")
+            )
         self.done = 0
         self._log_sizes: dict[str, int] = {}
         self._started = time.monotonic()
         if checkpoint:
-            self.step.load_state_dict(checkpoint["step"])
-            self.selection.best = checkpoint["selected"]
+            try:
+                self.step.load_state_dict(checkpoint["step"])
+            except (KeyError, ValueError, RuntimeError) as error:
+                raise InputError(
+                    f"The checkpoint in {folder.path} does not fit the model and the parts as they are now "
+                    f"({' '.join(str(error).split()):.200}). Put their code back, or choose another folder with --out."
+                ) from error
+            self.selection.restore(checkpoint["selected"])
             if self.curvature:
                 self.curvature.information = checkpoint["information"]
             self.done, self._log_sizes = checkpoint["done"], checkpoint["log_sizes"]
@@ -86,6 +95,8 @@ class Loop:
         settings = self.settings
         if self.trainer.fits_head and not self.done:
             fit_heads(self.trainer, self.step, self.selection.views)
+        for other in self.step.networks[1:]:  # only now that nothing will write to them
+            share_frozen(other.model, self.step.network.model)
         stopwatch = Stopwatch(self.device, self.batches.images_per_step)
         batches = self.batches.load(range(self.done, settings.steps), self.device, int(settings.workers))
         with (

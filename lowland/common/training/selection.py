@@ -12,9 +12,9 @@ from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.evaluation.linear_probe import probe
 from lowland.common.evaluation.outputs import EvalLoader, confusions, shared_outputs
 from lowland.common.evaluation.scores import accuracy, mean_accuracy, of_role
-from lowland.common.methods.swad import SwadAverage
+from lowland.common.methods.kinds import Averaging
+from lowland.common.models.freezing import frozen_weights
 from lowland.common.models.heads import with_head
-from lowland.common.objective import SelfSupervised
 from lowland.common.training.step import Step
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils.console import warn
@@ -32,19 +32,19 @@ class Selection:
         self.distributed = distributed
         self.workers = int(step.settings.workers)
         self.average = step.average
-        self.window = step.average if isinstance(step.average, SwadAverage) else None
+        self.averaging = next(iter(trainer.method.of(Averaging)), None)
+        """The name of the part whose average is the result, whatever the validation accuracy."""
         self.best: dict[str, Any] = {}
         """The selected `step`, its `weights` and its `confusions`, once there has been an evaluation."""
 
     @property
     def rule(self) -> str:
-        if self.window:
-            return "swad" if self.window.steps else "last"
+        if self.averaging and self.average:
+            return "last" if self.average.why_empty() else self.averaging
         return self.trainer.selection if len(self.trainer.split.val) else "last"
 
     def validates_after(self, step: int) -> bool:
-        every = self.window and self.window.settings.every
-        return step % every == 0 if every else False
+        return self.average is not None and self.average.validates_after(step)
 
     def evaluate(self, step: int) -> Metrics:
         """Scores the model, and selects it unless an earlier one did as well on the validation images."""
@@ -57,14 +57,26 @@ class Selection:
             models, self.trainer.catalog, self.views.preprocessing, sets, self.workers, self.distributed
         )
         score, to_beat = mean_accuracy(of_role(scores[0], "val")), self.accuracy("val")
-        if self.window or score is None or to_beat is None or score > to_beat:
-            weights = {name: tensor.cpu().contiguous().clone() for name, tensor in models[0].state_dict().items()}
-            self.best = {"step": step, "weights": weights, "confusions": scores[0]}
+        if self.averaging or score is None or to_beat is None or score > to_beat:
+            frozen = frozen_weights(models[0])
+            own = {
+                name: each.to("cpu", copy=True) for name, each in models[0].state_dict().items() if name not in frozen
+            }
+            self.best = {"step": step, "weights": own | frozen, "confusions": scores[0]}
+        if step == self.trainer.settings.steps and self.average and (reason := self.average.why_empty()):
+            warn(reason)
         return metrics | {
             f"{kind}/{name}": accuracy(confusion)
             for kind, by_set in zip(by_kind, scores, strict=True)
             for name, confusion in by_set.items()
         }
+
+    def restore(self, best: dict[str, Any]) -> None:
+        """From a checkpoint, once the model has its weights back."""
+        self.best = best
+        for name, weight in frozen_weights(self.network.model).items():
+            if name in best.get("weights", ()):
+                best["weights"][name] = weight
 
     def accuracy(self, role: str) -> float | None:
         return mean_accuracy(of_role(self.best.get("confusions", {}), role))
@@ -75,21 +87,15 @@ class Selection:
         )
 
     def validate_average(self, step: int) -> Metrics:
-        if not (window := self.window):
+        if not (self.average and self.averaging in self.trainer.method.declaring("needs_validation")):
             return {}
         model, domains = self._classifier(self.network.model), self.trainer.groups(self.trainer.split.val).values()
         loss = fmean(cross_entropy(*self._outputs_and_labels(model, rows)).item() for rows in domains)
-        window.observe(loss)
-        if step == self.trainer.settings.steps and not window.steps:
-            warn(
-                "swad's window never opened, so the last weights are used. The validation loss must stop falling for "
-                f"{window.settings.opens_after} validations: train for longer, or set a smaller swad.every."
-            )
-        return {"swad/validation_loss": loss, "swad/steps_averaged": len(window.steps)}
+        return self.average.observe(loss)
 
     def _classifier(self, model: nn.Module) -> nn.Module:
         """A self-supervised model gets a head that is fitted to the labeled images."""
-        if not isinstance(self.trainer.method.objective, SelfSupervised):
+        if self.trainer.objective.uses_labels:
             return model
         encoder = with_head(model, self.network.head, nn.Identity())
         features, labels = self._outputs_and_labels(encoder, self.trainer.split.labeled)

@@ -1,27 +1,36 @@
 """One training step, for every trainer and every combination of parts."""
 
-from operator import is_
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lowland.common.context import Context, Counts, Memory
+from lowland.common.context import Context, Counts, Memory, Shifts
 from lowland.common.data.batches import Batch
 from lowland.common.engine.average import Average, ModelEma
 from lowland.common.engine.network import ForwardOptions, Network
-from lowland.common.engine.passes import Pass
-from lowland.common.methods.inconsistency import PerturbationSearch, PerturbationSettings
-from lowland.common.methods.kinds import LossClosure, Rule, total
-from lowland.common.methods.method import Method
-from lowland.common.methods.sft import Refiner
-from lowland.common.methods.swad import SwadAverage
-from lowland.common.objective import Goal
+from lowland.common.methods.closure import CleanPass, LossClosure, total
+from lowland.common.methods.kinds import Averaging, Refiner, Regularizer, Relabeler, Rule
+from lowland.common.objective import AuxiliaryLoss, LogitAdjustment, Objective, PseudoLabels
+from lowland.common.part import Method, kind_of
 from lowland.common.run_settings import RunSettings
 from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
+from lowland.common.training.parts import PartRunner
 from lowland.common.utils.meter import Meter
 from lowland.common.utils.randomness import seed_for
 from lowland.common.utils.stateful import Stateful
+
+Contexts = dict[str, Context]
+
+
+class Gradients(NamedTuple):
+    model: Tensor
+    modules: dict[str, Tensor]
+    """By the name of the part that owns each."""
+    loss: Tensor
+    pseudo_labels: PseudoLabels | None
+    restarts_optimizer: bool
 
 
 class Step(Stateful):
@@ -33,7 +42,7 @@ class Step(Stateful):
         method: Method,
         counts: Counts,
         network: Network,
-        refiner: Refiner | None,
+        refiner: Relabeler | None,
         monitor: PseudoLabelMonitor,
     ) -> None:
         self.settings = settings
@@ -43,113 +52,111 @@ class Step(Stateful):
         self.refiner = refiner
         self.monitor = monitor
         self.meter = Meter(network.device)
-        self.memories = {kind: Memory(network.device) for kind in ("objective", "rule", "regularizer")}
-        rule = method.rule or Rule()
-        self.optimizer = rule.optimizer(network, settings.optimizer, settings.steps, self.memories["rule"])
+        self.parts = {
+            name: PartRunner(name, part, network, settings, counts, self.meter) for name, part in method.parts.items()
+        }
+        self.modules = {name: part.optimizer for name, part in self.parts.items() if part.optimizer}
+        self.optimizer = (method.one(Rule) or Rule()).optimizer(network, settings, self.memory_of("rule"))
         self.average: Average | None = None
-        if method.averaging:
-            self.average = SwadAverage(network.model, method.averaging)
+        if averaging := method.one(Averaging):
+            self.average = averaging.start(network.model)
         elif settings.ema:
             self.average = ModelEma(network.model, settings.ema)
-
-    @property
-    def networks(self) -> list[Network]:
-        return [self.network, self.refiner.optimizer.network] if self.refiner else [self.network]
+        if self.average and "ema" in method.other_weights:
+            ema = self.average.model
+            network.other_weights["ema"] = {name: ema.get_parameter(name).detach() for name in network.weights}
+        self.initial_weights = None
+        if "initial" in method.other_weights:
+            self.initial_weights = network.other_weights["initial"] = Memory(network.device)
 
     def __call__(self, batch: Batch, step: int) -> None:
+        contexts = self.schedule(step)
         if self.refiner:
-            draft = self.refiner.draft(batch, seed_for(self.settings.seed, "refiner", step))
-            batch = self.refiner.relabel(draft)
-        gradient, loss, goal = self.gradient(batch, step)
-        if goal.restarts_optimizer:
-            self.optimizer.restart()
-        self.meter.add("optimizer/gradient_norm", self.optimizer.step(gradient, loss, step))
+            (of_refiner,) = (contexts[name] for name in self.method.of(Refiner))
+            refined = self.refiner.relabel(batch, of_refiner)
+            batch = refined.relabeled
+        gradients = self.gradient(batch, contexts)
+        self.update(gradients, step)
         if self.refiner:
-            self.refiner.learn(draft, goal.pseudo_labels, self.network, self.meter, step)
+            self.refiner.learn(refined, gradients.pseudo_labels, of_refiner)
         if self.average:
             self.average.update(step)
-        if goal.pseudo_labels:
-            self.monitor.observe(goal.pseudo_labels, batch.unlabeled_rows, self.meter)
+        if gradients.pseudo_labels:
+            self.monitor.observe(gradients.pseudo_labels, batch.unlabeled_rows, self.meter)
 
-    def gradient(self, batch: Batch, step: int) -> tuple[Tensor, Tensor, Goal]:
-        """∇L(θ + ε) + β ∇S(θ), and that loss. Memory never holds the activations of more than two passes."""
-        objective, rule, regularizer = self.method.objective, self.method.rule, self.method.regularizer
-        network, seed = self.network, seed_for(self.settings.seed, "step", step)
-        context = {kind: Context(step, seed_for(seed, kind), kept, self.counts) for kind, kept in self.memories.items()}
-        clean, search = self._clean_pass(objective.clean_views(batch), seed)
+    def schedule(self, step: int) -> Contexts:
+        if self.initial_weights == {}:  # not before now, since the head may have been fitted
+            self.initial_weights.update({name: w.detach().clone() for name, w in self.network.weights.items()})
+        return {name: part.context(step) for name, part in self.parts.items()}
 
-        # The penalty comes first, so that the pseudo-labels can reuse its clean pass.
-        terms = {}
-        if regularizer:
-            inconsistency, perturbed_side = regularizer.penalty(search, self.memories["regularizer"])
-            terms["iam"] = regularizer.beta * inconsistency
-            self.meter.add("inconsistency/S", inconsistency)
-        elif isinstance(rule, PerturbationSettings) and self.settings.logs_after(step + 1):
-            with torch.no_grad():
-                self.meter.add("inconsistency/S", search.inconsistency(rule))
+    def gradient(self, batch: Batch, contexts: Contexts) -> Gradients:
+        """∇L(θ + ε) + β ∇S(θ), where L is the sum of the losses, the rule picks ε, and S is the penalty."""
+        method, batch = self.method, self._smoothed(batch)
+        ((main, objective),) = method.of(Objective).items()
+        clean = self._clean_pass(objective, batch, contexts[main].step)
 
-        goal = objective.goal(self._smoothed(batch), clean, context["objective"])
-        forward = self._loss_pass(goal, clean, seed)
-        closure = LossClosure(forward, goal.terms, search, self.settings.batch_size)
-        if regularizer and not rule and forward is search.clean:  # one backward pass serves both
-            gradient = network.gradient(closure.loss(forward.logits) + terms["iam"])
-        else:
-            clean_side = network.gradient(terms["iam"]) if regularizer else None
-            if rule or forward is not clean:
-                clean.forget_graph()
-            gradient = rule.gradient(closure, context["rule"]) if rule else closure.gradient()
-            if clean_side is not None:
-                gradient += clean_side
-        if regularizer:
-            gradient.add_(perturbed_side, alpha=regularizer.beta)
-        if network.keeps_statistics and not (clean.has_run_unperturbed or forward.has_run_unperturbed):
-            with torch.no_grad():  # a rule that only ever perturbs would leave BatchNorm's statistics behind
-                forward.at(None)
+        # The penalty comes first, so that the pseudo-labels can reuse its run of the clean pass.
+        penalties = {name: part.penalty(clean, contexts[name]) for name, part in method.of(Regularizer).items()}
+        shifts = Shifts()
+        for name, adjustment in method.of(LogitAdjustment).items():
+            shifts = shifts.plus(adjustment.shifts(batch, clean, contexts[name]))
+        goals = {
+            name: self.parts[name].goal(batch, clean, contexts[name]._replace(shifts=shifts))
+            for name in (main, *method.of(AuxiliaryLoss))
+        }
 
-        terms |= closure.last_terms
+        modules = {name: optimizer.network for name, optimizer in self.modules.items()}
+        closure = LossClosure(clean, goals, self.settings.batch_size, modules, penalties)
+        rules = (partial(rule.gradient, context=contexts[name]) for name, rule in method.of(Rule).items())
+        gradient, terms = closure.whole_gradient(next(rules, None))
+
         loss = total(terms).detach()
         for name, term in (terms | {"total": loss}).items():
             self.meter.add(f"loss/{name}", term)
-        return gradient, loss, goal
+        pseudo_labels = next(filter(None, (goal.pseudo_labels for goal in goals.values())), None)
+        restarts = any(goal.restarts_optimizer for goal in goals.values())
+        return Gradients(gradient, closure.module_gradients, loss, pseudo_labels, restarts)
+
+    def update(self, gradients: Gradients, step: int) -> None:
+        if gradients.restarts_optimizer:
+            for optimizer in (self.optimizer, *self.modules.values()):
+                optimizer.restart()
+        self.meter.add("optimizer/gradient_norm", self.optimizer.step(gradients.model, gradients.loss, step))
+        # A module sees the whole batch in every process, so its gradients are averaged, and not added up.
+        distributed = self.network.parallel.distributed
+        for name, optimizer in self.modules.items():
+            mean = distributed.all_reduce(gradients.modules[name]) / distributed.world_size
+            optimizer.step(optimizer.network.loss_scale.unscale(mean), gradients.loss, step)
+
+    @property
+    def networks(self) -> list[Network]:
+        """Those that classify images."""
+        return [self.network, self.refiner.optimizer.network] if self.refiner else [self.network]
+
+    def memory_of(self, kind: str) -> Memory:
+        memories = (runner.memory for runner in self.parts.values() if kind_of(runner.part) == kind)
+        return next(memories, Memory(self.network.device))
 
     def diverged(self) -> bool:
         """Whether any loss so far was not finite. This does read the device."""
-        return any(network.loss_scale.diverged for network in self.networks)
+        networks = [*self.networks, *(optimizer.network for optimizer in self.modules.values())]
+        return any(network.loss_scale.diverged for network in networks)
 
     def holders(self) -> dict[str, Any]:
         refiner = self.refiner and self.refiner.optimizer
         own = {"model": self.optimizer, "average": self.average, "refiner": refiner, "meter": self.meter}
-        return own | self.memories
+        of_parts = {key: holder for part in self.parts.values() for key, holder in part.holders().items()}
+        return own | {"initial": self.initial_weights} | of_parts
 
-    def _clean_pass(self, views: list[Tensor], seed: int) -> tuple[Pass, PerturbationSearch]:
-        """With a probe of it, or of a sample of its images."""
-        network, search = self.network, self.method.search
-        in_fp32 = search is not None and search.needs_fp32(network.size, self.settings.model.pretrained)
-        if search is None or search.subsample == 1:
-            held_beside_another = self.method.regularizer is not None
-            options = ForwardOptions(in_fp32, recompute_activations=held_beside_another)
-            clean = probed = Pass(network, views, seed_for(seed, "clean"), options=options)
-        else:
-            clean = Pass(network, views, seed_for(seed, "clean"))
-            sample = [view[:: search.subsample] for view in views]
-            probed = Pass(
-                network, sample, seed_for(seed, "sample"), update_statistics=False, options=ForwardOptions(in_fp32)
-            )
-        return clean, PerturbationSearch(probed, seed_for(seed, "probe"), self.method.objective.predictions)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # A memory that a checkpoint of 0.1.0 has no key for is empty.
+        super().load_state_dict({part.memory_key: {} for part in self.parts.values()} | state)
 
-    def _loss_pass(self, goal: Goal, clean: Pass, seed: int) -> Pass:
-        features = self.method.objective.needs_features
-        same_images = len(goal.views) == len(clean.views) and all(map(is_, goal.views, clean.views))
-        if same_images and not features:
-            return clean
-        due = not (same_images and clean.has_run_unperturbed)
-        return Pass(
-            self.network,
-            goal.views,
-            seed_for(seed, "loss"),
-            update_statistics=due,
-            options=ForwardOptions(features=features),
-        )
+    def _clean_pass(self, objective: Objective, batch: Batch, step: int) -> CleanPass:
+        asked = [part.clean_options(self.network) for part in self.method.parts.values()]
+        options = ForwardOptions(any(each.in_fp32 for each in asked), any(each.recompute_activations for each in asked))
+        seed = seed_for(self.settings.seed, "step", step)
+        return CleanPass(self.network, objective.clean_views(batch), seed, options, objective.predictions)
 
     def _smoothed(self, batch: Batch) -> Batch:
         if not (smoothing := self.settings.label_smoothing):

@@ -11,8 +11,8 @@ from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import FullBatchSampler, InfiniteSampler, oversample
 from lowland.common.data.split import Split, without_held_out_copies
 from lowland.common.data.views.loader import ViewLoader
-from lowland.common.methods.method import Method
-from lowland.common.objective import SelfSupervised
+from lowland.common.objective import Objective
+from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.utils.console import warn
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
@@ -35,6 +35,7 @@ class Trainer(ABC):
         """A resumed run passes the `split` that it stored."""
         self.settings = settings
         self.method = method
+        (self.objective,) = method.of(Objective).values()
         self.catalog = catalog
         self.split = split or without_held_out_copies(catalog, self.draw_split())
 
@@ -46,7 +47,7 @@ class Trainer(ABC):
     @property
     def fits_head(self) -> bool:
         """A self-supervised model trains without its head."""
-        return self.settings.model.fit_head and not isinstance(self.method.objective, SelfSupervised)
+        return self.settings.model.fit_head and self.objective.uses_labels
 
     @abstractmethod
     def draw_split(self) -> Split:
@@ -61,13 +62,13 @@ class Trainer(ABC):
         """The rows in the groups that are batched and scored apart, by name."""
 
     def pipelines(self, channels: int) -> "Views":
-        from lowland.common.data.views.augment import Views, contrastive, custom_views  # it takes seconds to import
+        from lowland.common.data.views.augment import custom_views  # it takes seconds to import
 
-        data, two_alike = self.settings.data, isinstance(self.method.objective, SelfSupervised)
+        data = self.settings.data
+        if own := self.objective.augmentation(data, channels):
+            return own
         if data.augment is not None:
-            return custom_views(data.augment, data.image_size, None if two_alike else data.strong_ops)
-        if two_alike:
-            return Views(contrastive(data.image_size, data.flip, channels), strong_ops=None, resize_first=False)
+            return custom_views(data.augment, data.image_size, data.strong_ops)
         return self.usual_views(channels)
 
     def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext) -> ViewLoader:
@@ -78,15 +79,15 @@ class Trainer(ABC):
     def batches(self, preprocessing: Preprocessing, distributed: DistributedContext = SINGLE_PROCESS) -> Batches:
         settings, split = self.settings, self.split
         self.require_workable(distributed.world_size)
-        strong = self.method.objective.needs_strong_views
+        strong = bool(self.method.declaring("needs_strong_views"))
         has_unlabeled = len(split.unlabeled) > len(split.labeled)
-        if strong and not has_unlabeled and not isinstance(self.method.objective, SelfSupervised):
+        if strong and not has_unlabeled and self.objective.uses_labels:
             warn("Every training image has its label. Hide some with data.labels, or add data.unlabeled.")
         labeled = self._samplers("labeled", split.labeled, settings.batch_size)
-        if self.method.rule and self.method.rule.takes_all_labeled:
+        if self.method.declaring("takes_all_labeled"):
             labeled = [FullBatchSampler(sampler.rows, sampler.seed) for sampler in labeled]
         unlabeled = []
-        if strong or (has_unlabeled and self.method.uses_unlabeled):
+        if strong or (has_unlabeled and self.method.declaring("uses_unlabeled")):
             unlabeled = self._samplers(
                 "unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio
             )
@@ -99,9 +100,9 @@ class Trainer(ABC):
         """Refuses what this split, or this installation, cannot serve."""
         if self.settings.track_curvature and find_spec("curvlinops") is None:
             raise InputError(needs_extra("track_curvature", "measure"))
-        if self.method.averaging and not len(self.split.val):
-            raise InputError("swad finds its window by the validation loss. Set data.val.")
-        if self.method.rule and self.method.rule.takes_all_labeled:
+        if (needing := self.method.declaring("needs_validation")) and not len(self.split.val):
+            raise InputError(f"{needing[0]} needs validation images. Set data.val.")
+        if self.method.declaring("takes_all_labeled"):
             sizes = [len(sampler.rows) for sampler in self._samplers("labeled", self.split.labeled, 1)]
             whole = f"method={self.settings.method} takes all labeled images in every step"
             if sum(sizes) > MOST_IN_A_STEP:

@@ -21,6 +21,13 @@ def warn(message: str) -> None:
         messages.add(message)
 
 
+def warn_once(warned: set[str], fault: str, message: str) -> None:
+    """For a fault whose message may differ each time that it is seen."""
+    if fault not in warned:
+        warned.add(fault)
+        warn(message)
+
+
 @contextmanager
 def each_warning_once() -> Iterator[None]:
     _already_warned.append(set())

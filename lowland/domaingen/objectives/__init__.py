@@ -1,37 +1,35 @@
-"""Objectives that compare the source domains, and what they share."""
+"""Losses that compare the source domains, and what they share."""
 
 from itertools import combinations
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from lowland.common.context import Context
+from lowland.common.context import Context, Counts
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
-from lowland.common.objective import Goal, Objective, Terms
+from lowland.common.objective import AuxiliaryLoss, Goal, Objective, Terms
+from lowland.common.part import Method, Part, Schedule
+from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Power
 
-if TYPE_CHECKING:
-    from lowland.common.methods.method import Method
-    from lowland.common.run_settings import RunSettings
 
-
-class DomainObjective(Objective):
+class DomainPart(Part):
     compares_domains = True
     fewest_images: ClassVar[int] = 1
     """From each domain, in a step."""
 
-    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
-        if settings.task != "domaingen":
-            return (
-                f"method={settings.method} compares domains, and task={settings.task} has none. Use a domaingen recipe."
-            )
+    def objection(self, method: Method, settings: RunSettings) -> str | None:
         if settings.batch_size < self.fewest_images:
             return f"method={settings.method} needs a batch_size of at least {self.fewest_images}."
         return None
+
+
+class DomainObjective(DomainPart, Objective):
+    """Takes the place of the cross-entropy."""
 
 
 def by_domain(rows: Tensor, batch: Batch) -> Tensor:
@@ -43,7 +41,7 @@ def domain_losses(logits: Tensor, batch: Batch) -> Tensor:
     return by_domain(cross_entropy(logits, batch.labels, reduction="none"), batch).mean(1)
 
 
-class FeatureMatching(DomainObjective):
+class FeatureMatching(DomainPart, AuxiliaryLoss):
     """Adds the mean, over pairs of domains, of a distance between their features."""
 
     needs_features = True
@@ -52,21 +50,19 @@ class FeatureMatching(DomainObjective):
     """The weight of the penalty."""
 
     def distance(self, first: Tensor, second: Tensor) -> Tensor:
+        """Returns a scalar, from the features [N, F] of two domains. It may run several times a step."""
         raise NotImplementedError
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         def terms(outputs: Tensor) -> Terms:
-            logits, features = outputs.tensor_split([context.counts.classes], dim=1)
-            distances = [self.distance(*pair) for pair in combinations(by_domain(features, batch), 2)]
-            return {
-                "labeled": cross_entropy(logits, batch.labels),
-                "penalty": self.weight * torch.stack(distances).mean(),
-            }
+            features = by_domain(outputs[:, context.counts.classes :], batch)
+            distances = [self.distance(*pair) for pair in combinations(features, 2)]
+            return {"penalty": self.weight * torch.stack(distances).mean()}
 
         return Goal(batch.labeled, terms)
 
 
-class AnnealedPenalty(DomainObjective):
+class AnnealedPenalty(DomainPart, AuxiliaryLoss):
     """Adds a penalty whose weight jumps from 1, once the model has begun to fit."""
 
     weight: NonNegativeFloat
@@ -74,12 +70,14 @@ class AnnealedPenalty(DomainObjective):
     """The step at which the weight jumps from 1, and the optimizer starts afresh."""
 
     def penalty(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Returns a scalar, from the logits [L, C] of the labeled images. It may run several times a step."""
         raise NotImplementedError
 
+    def schedule(self, step: int, seed: int, counts: Counts) -> Schedule:
+        return {"weight": self.weight if step >= self.from_step else 1}, step == self.from_step
+
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
-        weight = self.weight if context.step >= self.from_step else 1
-
         def terms(logits: Tensor) -> Terms:
-            return {"labeled": cross_entropy(logits, batch.labels), "penalty": weight * self.penalty(logits, batch)}
+            return {"penalty": context.scalars["weight"] * self.penalty(logits, batch)}
 
-        return Goal(batch.labeled, terms, restarts_optimizer=context.step == self.from_step)
+        return Goal(batch.labeled, terms, restarts_optimizer=bool(context.phase))

@@ -7,7 +7,16 @@ from torch._dynamo.utils import counters
 import lowland
 from lowland.common.engine import compilation
 from lowland.common.training.build import build_step
-from tests.helpers import CPU, make_step, make_trainer, same_bits, snapshot, tiny, weights_of
+from tests.helpers import (
+    CPU,
+    gradients_of,
+    make_step,
+    make_trainer,
+    same_bits,
+    snapshot,
+    tiny,
+    weights_of,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +29,7 @@ def fresh_compiler():
 def test_two_graphs_serve_all_five_passes_and_give_the_plain_gradient_masks_and_statistics():
     def outcome(compiled):
         step, (batch,) = make_step(*tiny("ssl", "fixmatch+sam+iam", f"compile={compiled}"))
-        return step.gradient(batch, 0)[0], snapshot(step.network.model)
+        return gradients_of(step, batch).model, snapshot(step.network.model)
 
     torch.testing.assert_close(outcome(True), outcome(False), atol=1e-5, rtol=1e-4)
     assert counters["stats"]["unique_graphs"] == counters["aot_autograd"]["ok"] == 2

@@ -4,12 +4,12 @@ from torch.nn.functional import cross_entropy
 
 from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.engine.passes import Pass
-from tests.helpers import PLAIN, flat_gradient, make_step, moved, noisy_net, tiny
+from tests.helpers import PLAIN, flat_gradient, gradients_of, make_step, moved, noisy_net, tiny
 
 
 def gradient_of(*arguments):
     step, (batch,) = make_step(*arguments)
-    return step.gradient(batch, 0)[0], step.network.model, batch
+    return gradients_of(step, batch).model, step.network.model, batch
 
 
 @pytest.mark.parametrize("method", ["fixmatch+iam", "fixmatch+iam-s", "sam+iam"])

@@ -1,5 +1,7 @@
 """The cheaper forms of IAM, against the same penalty written out plainly."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, kl_div
@@ -8,8 +10,7 @@ from torch.nn.utils import parameters_to_vector
 import lowland
 from lowland.common.engine.passes import Pass
 from lowland.common.methods.iam import Iam
-from lowland.common.methods.inconsistency import PerturbationSearch
-from tests.helpers import PLAIN, flat_gradient, make_step, moved, tiny
+from tests.helpers import PLAIN, flat_gradient, gradients_of, make_step, moved, record_searches, tiny
 
 
 def both_sides(model, images, perturbation):
@@ -21,14 +22,14 @@ def both_sides(model, images, perturbation):
 
 def test_a_carried_offset_is_used_with_either_sign_and_then_moves_a_tenth_of_the_way(monkeypatch):
     step, batches = make_step(*tiny("ssl", "iam", PLAIN, "iam.carry=true", "iam.beta=30"), count=9)
-    model, memory, offsets, at = step.network.model, step.memories["regularizer"], [], Pass.at
-    step.gradient(batches[0], 0)
+    model, memory, offsets, at = step.network.model, step.memory_of("regularizer"), [], Pass.at
+    gradients_of(step, batches[0])
     monkeypatch.setattr(Pass, "at", lambda self, perturbation: offsets.append(perturbation) or at(self, perturbation))
     signs = set()
     for index, batch in enumerate(batches[1:], 1):
         before = memory["direction"]
         offsets.clear()
-        found = step.gradient(batch, index)[0]
+        found = gradients_of(step, batch, index).model
         (perturbation,) = (perturbation for perturbation in offsets if perturbation is not None)
         signs.add(sign := round(float(perturbation @ before) / 0.1))
         torch.testing.assert_close(perturbation, sign * 0.1 * before)
@@ -45,7 +46,7 @@ def test_on_fixed_weights_a_carried_offset_finds_the_worst_one():
     step, (batch,) = make_step(*tiny("ssl", "iam", PLAIN, "iam.carry=true", "iam.rho=0.03"))
     for index in range(200):
         step.meter.read()
-        step.gradient(batch, index)
+        gradients_of(step, batch, index)
     torch.manual_seed(0)
     worst = lowland.local_inconsistency(step.network.model, torch.cat(batch.labeled + batch.weak), 0.03, steps=50)
     assert step.meter.read()["inconsistency/S"] == pytest.approx(worst.item(), rel=0.05)
@@ -53,12 +54,9 @@ def test_on_fixed_weights_a_carried_offset_finds_the_worst_one():
 
 def test_a_subsample_is_the_penalty_of_every_nth_image(monkeypatch):
     step, (batch,) = make_step(*tiny("ssl", "iam", PLAIN, "iam.subsample=2", "iam.beta=30"))
-    model, deltas, perturbation = step.network.model, [], PerturbationSearch.perturbation
-    monkeypatch.setattr(
-        PerturbationSearch, "perturbation", lambda *given: deltas.append(perturbation(*given)) or deltas[-1]
-    )
-    found = step.gradient(batch, 0)[0]
-    penalty = both_sides(model, torch.cat(batch.labeled + batch.weak)[::2], deltas[0]).sum(0)
+    model, searches = step.network.model, record_searches(monkeypatch)
+    found = gradients_of(step, batch).model
+    penalty = both_sides(model, torch.cat(batch.labeled + batch.weak)[::2], searches[0].perturbation).sum(0)
     plain = flat_gradient(cross_entropy(model(batch.labeled[0]), batch.labels), model)
     torch.testing.assert_close(found, plain + 30 * penalty, atol=1e-5, rtol=1e-4)
 
@@ -68,7 +66,7 @@ def test_a_subsample_is_the_penalty_of_every_nth_image(monkeypatch):
     [(1_467_610, False, False), (1_467_610, True, True), (23_401_012, False, True)],
 )
 def test_only_a_small_fresh_model_takes_the_penalty_in_half_precision(weights, pretrained, expected):
-    assert Iam().needs_fp32(weights, pretrained) == expected
+    assert Iam().needs_fp32(SimpleNamespace(size=weights, pretrained=pretrained)) == expected
 
 
 @pytest.mark.parametrize(

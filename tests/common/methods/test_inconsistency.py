@@ -43,8 +43,8 @@ def test_s_and_its_gradient_converge_to_those_of_the_fisher_eigenvalue(seed):
 
 def test_the_gradient_flows_through_both_sides_at_a_constant_offset():
     model, images = small_problem(0)
-    search, settings = PerturbationSearch(Pass(Network(model), [images], seed=0), seed=1), Iam(rho=0.3)
-    gradient, delta = flat_gradient(search.inconsistency(settings), model), search.perturbation(settings)
+    search = PerturbationSearch(Iam(rho=0.3), Pass(Network(model), [images], seed=0), seed=1)
+    gradient, delta = flat_gradient(search.inconsistency(), model), search.perturbation
     assert delta.norm().item() == pytest.approx(0.3)
 
     def kl(theta):

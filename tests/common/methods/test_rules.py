@@ -10,11 +10,11 @@ from torch.nn.utils import parameters_to_vector
 
 from lowland.common.engine.network import Network
 from lowland.common.engine.passes import Pass
-from lowland.common.methods.inconsistency import PerturbationSearch
-from lowland.common.methods.kinds import LossClosure
+from lowland.common.methods.closure import CleanPass, LossClosure
 from lowland.common.methods.rules.sde import Sde
 from lowland.common.methods.rules.vgd import Vgd
-from tests.helpers import PLAIN, context_for, flat_gradient, make_step, moved, tiny
+from lowland.common.objective import Goal
+from tests.helpers import PLAIN, context_for, flat_gradient, gradients_of, make_step, moved, tiny
 
 
 def gradient_at(model, batch, perturbation=0):
@@ -49,35 +49,35 @@ def test_the_relatives_of_sam_on_a_whole_batch_and_on_each_micro_batch(perturbat
         g = gradient_at(model, piece)
         there = gradient_at(model, piece, perturbation(parameters_to_vector(model.parameters()).detach(), g))
         expected += ((g + there) / 2 if perturbation is sagm else there) / pieces
-    torch.testing.assert_close(step.gradient(batch, 0)[0], expected, atol=1e-6, rtol=1e-4)
+    torch.testing.assert_close(gradients_of(step, batch).model, expected, atol=1e-6, rtol=1e-4)
 
 
 @pytest.fixture
 def offsets(monkeypatch):
-    seen, at = [], Pass.at
-    monkeypatch.setattr(Pass, "at", lambda self, perturbation: seen.append(perturbation) or at(self, perturbation))
+    seen, at = [], Pass.run
+    monkeypatch.setattr(Pass, "run", lambda self, perturbation: seen.append(perturbation) or at(self, perturbation))
     return seen
 
 
 @pytest.mark.parametrize(("degrees", "law"), [("null", scipy.stats.norm()), ("3", scipy.stats.t(3))])
 def test_vgd_averages_gradients_at_noise_of_the_stated_law(degrees, law, offsets):
     step, (batch,) = make_step(*tiny("ssl", "vgd", PLAIN, "vgd.sigma=0.1", "vgd.draws=8", f"vgd.degrees={degrees}"))
-    found = step.gradient(batch, 0)[0]
+    found = gradients_of(step, batch).model
     torch.testing.assert_close(found, sum(gradient_at(step.network.model, batch, each) for each in offsets) / 8)
     assert scipy.stats.kstest(torch.cat(offsets) / 0.1, law.cdf).pvalue > 0.01
     assert step.method.rule.noise_variance(step.counts, {}) == pytest.approx(0.01 * law.var() / 8)
 
 
-def surface_of(model, inputs, loss, batch_size=1):
-    forward = Pass(Network(model), inputs, 0)
-    return LossClosure(forward, lambda outputs: {"loss": loss(outputs)}, PerturbationSearch(forward, 0), batch_size)
+def closure_of(model, inputs, loss, batch_size=1):
+    goal = Goal(inputs, lambda outputs: {"loss": loss(outputs)})
+    return LossClosure(CleanPass(Network(model), inputs, 0), {"mine": goal}, batch_size)
 
 
 def test_vgds_expected_descent_on_a_quadratic_is_its_formula():
     torch.manual_seed(0)
     model, root = torch.nn.Linear(4, 1, bias=False).double(), torch.randn(4, 4).double()
     q, weights, rate, sigma, draws = root.T @ root, model.weight.detach()[0], 0.15, 0.7, 2
-    closure = surface_of(model, [root], lambda outputs: outputs.square().sum() / 2)
+    closure = closure_of(model, [root], lambda outputs: outputs.square().sum() / 2)
     rule = Vgd(sigma=sigma, draws=draws)
     after = weights - rate * torch.stack([rule.gradient(closure, context_for(1, step)) for step in range(1500)])
     changes = (((after @ q) * after).sum(1) - weights @ q @ weights) / 2
@@ -104,15 +104,15 @@ def test_ivon_follows_its_equations(offsets):
         pull = momentum / (1 - 0.9 ** (index + 1)) + d * parameters_to_vector(model.parameters()).detach()
         model = moved(model, -0.05 * (0.5 + d) * pull / (h + d))
     torch.testing.assert_close(step.network.model.state_dict(), model.state_dict())
-    torch.testing.assert_close(step.memories["rule"]["h + d"], h + d)
+    torch.testing.assert_close(step.memory_of("rule")["h + d"], h + d)
     assert scipy.stats.kstest(torch.cat(standardized), "norm").pvalue > 0.01
 
 
 def test_ivon_skips_a_step_that_is_not_finite():
     step, (batch,) = make_step(*tiny("ssl", "ivon", PLAIN))
-    before = deepcopy((step.network.model.state_dict(), dict(step.memories["rule"])))
+    before = deepcopy((step.network.model.state_dict(), dict(step.memory_of("rule"))))
     step(batch._replace(labeled=[batch.labeled[0] * torch.nan]), 0)
-    torch.testing.assert_close((step.network.model.state_dict(), dict(step.memories["rule"])), before, atol=0, rtol=0)
+    torch.testing.assert_close((step.network.model.state_dict(), dict(step.memory_of("rule"))), before, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("sizes", [[7], [7, 4]])
@@ -125,7 +125,7 @@ def test_sde_has_the_mean_and_covariance_of_sgd(sizes):
     mean, covariance = sum(b.mean(0) for b in batches), sum(b.T.cov(correction=0) for b in batches)
 
     def gradient(step):
-        closure = surface_of(model, inputs.split(sizes), lambda logits: cross_entropy(logits, labels), batch_size=2)
+        closure = closure_of(model, inputs.split(sizes), lambda logits: cross_entropy(logits, labels), batch_size=2)
         return Sde().gradient(closure, context_for(2, step))
 
     found = torch.stack([gradient(step) for step in range(3000)])

@@ -3,10 +3,11 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import lowland
+from lowland.common.context import Context, Counts, Memory
 from lowland.common.engine.network import Network
 from lowland.common.engine.optimizer import OptimizerSettings, TorchOptimizer
 from lowland.common.methods import sft as refiner_module
-from lowland.common.methods.sft import Refiner, Sft
+from lowland.common.methods.sft import Sft, SftRelabeler
 from lowland.common.objective import PseudoLabels
 from lowland.common.utils.meter import Meter
 from tests.helpers import CPU, flat_gradient, make_step, moved, plain_net, same_bits, snapshot, tiny
@@ -21,7 +22,18 @@ def setting(task, method, **settings):
     torch.manual_seed(0)
     model, network = (Network(plain_net(10, 1).double()) for _ in range(2))
     domains = [f"domain{index}" for index in range(len(batch.labeled))]
-    return model, Refiner(Sft(**settings), RHO, TorchOptimizer(network, OptimizerSettings(), 1), domains), batch
+    optimizer = TorchOptimizer(network, OptimizerSettings(), 1)
+    return model, SftRelabeler(Sft(**settings), RHO, optimizer, domains, bool(batch.strong)), batch
+
+
+def context_of(refiner, model, seed=0, step=0):
+    counts = Counts(10, 20, 20, 20, len(refiner.domains))
+    _, phase = refiner.settings.schedule(step, seed, counts)
+    return Context(step, seed, Memory(CPU), counts, phase=phase, meter=Meter(CPU), network=model)
+
+
+def loss_of(refiner, batch, context, pseudo_labels=None):
+    return refiner.loss(refiner.relabel(batch, context), pseudo_labels, context)
 
 
 def uphill(model, images, soft):
@@ -37,13 +49,12 @@ def sharpness(model, higher, images, soft):
 def test_each_lambda_term_changes_the_gradient_as_finite_differences_say(lambda1, lambda2):
     def gradient(**lambdas):
         model, refiner, batch = setting("domaingen", "sft", **lambdas)
-        draft = refiner.draft(batch, seed=3)
-        network = refiner.optimizer.network
-        return network.gradient(refiner.loss(draft, None, model, Meter(CPU), 0)), model.model, network.model, draft
+        context, network = context_of(refiner, model, seed=3), refiner.optimizer.network
+        return network.gradient(loss_of(refiner, batch, context)), model.model, network.model, batch, context
 
     without, *_ = gradient(lambda1=0.0, lambda2=0.0)
-    found, model, network, draft = gradient(lambda1=lambda1, lambda2=lambda2)
-    pair = [draft.batch.labeled[domain] for domain in draft.pair]
+    found, model, network, batch, context = gradient(lambda1=lambda1, lambda2=lambda2)
+    pair = [batch.labeled[domain] for domain in context.phase.pair]
     higher = [uphill(model, images, network(images).softmax(1)) for images in pair]
 
     def terms(at):
@@ -54,15 +65,15 @@ def test_each_lambda_term_changes_the_gradient_as_finite_differences_say(lambda1
         slope = (terms(moved(network, 1e-6 * direction)) - terms(moved(network, -1e-6 * direction))) / 2e-6
         assert abs(slope) > 1e-5
         assert ((found - without) @ direction).item() == pytest.approx(slope, rel=1e-4)
-    pce = lowland.projection_cross_entropy(network(torch.cat(draft.batch.labeled)), draft.batch.labels)
+    pce = lowland.projection_cross_entropy(network(torch.cat(batch.labeled)), batch.labels)
     torch.testing.assert_close(without, flat_gradient(pce, network))
 
 
 @pytest.mark.parametrize("accepted", [0, 3])
 def test_without_domains_the_accepted_images_are_the_second_one(accepted):
     model, refiner, batch = setting("ssl", "fixmatch+sft", lambda1=0.3, lambda2=0.7)
-    guesses, meter = torch.arange(8), Meter(CPU)
-    found = refiner.loss(refiner.draft(batch, 0), PseudoLabels(guesses, (guesses < accepted).double()), model, meter, 0)
+    guesses, context = torch.arange(8), context_of(refiner, model)
+    found = loss_of(refiner, batch, context, PseudoLabels(guesses, (guesses < accepted).double()))
 
     network, groups = refiner.optimizer.network.model, [batch.labeled[0], batch.weak[0][:accepted]]
     softs = [network(images).softmax(1) for images in groups[: 1 + bool(accepted)]]
@@ -71,27 +82,26 @@ def test_without_domains_the_accepted_images_are_the_second_one(accepted):
         network(torch.cat(groups)), torch.cat([batch.labels, guesses[:accepted]])
     )
     torch.testing.assert_close(found, expected + 0.3 * measured[0] + 0.7 * abs(measured[0] - measured[-1]))
-    assert ("refiner/sharpness_gap" in meter.read()) == bool(accepted)
+    assert ("refiner/sharpness_gap" in context.meter.read()) == bool(accepted)
 
 
 def test_the_model_gets_the_targets_and_domains_that_the_settings_name():
     _, refiner, batch = setting("domaingen", "sft")
-    draft = refiner.draft(batch, 0)
-    torch.testing.assert_close(
-        refiner.relabel(draft).labels, lowland.project_labels(draft.logits.softmax(1), batch.labels)
-    )
+    output = refiner.relabel(batch, context_of(refiner, None))
+    torch.testing.assert_close(output.relabeled.labels, lowland.project_labels(output.logits.softmax(1), batch.labels))
 
     _, refiner, batch = setting("domaingen", "sft", targets="refiner", train_on="one")
-    draft = refiner.draft(batch, 0)
-    (images,), soft = refiner.relabel(draft)[:2]
-    assert images is batch.labeled[draft.pair[0]]
+    context = context_of(refiner, None)
+    (images,), soft, *_, rows = refiner.relabel(batch, context).relabeled
+    assert images is batch.labeled[context.phase.pair[0]]
+    assert torch.equal(rows, batch.labeled_rows.view(5, -1)[context.phase.pair[0]])
     torch.testing.assert_close(soft, refiner.optimizer.network.model(images).softmax(1))
     assert not soft.requires_grad
 
 
 def test_every_ordered_pair_of_different_domains_is_drawn():
-    _, refiner, batch = setting("domaingen", "sft")
-    pairs = {tuple(refiner.draft(batch, seed).pair) for seed in range(200)}
+    _, refiner, _ = setting("domaingen", "sft")
+    pairs = {context_of(refiner, None, seed).phase.pair for seed in range(200)}
     assert pairs == {(a, b) for a in range(5) for b in range(5) if a != b}
 
 
@@ -115,7 +125,7 @@ def test_the_refiner_trains_from_its_own_start_and_measures_at_the_new_weights(m
 def test_sharpness_that_is_measured_now_and_then_weighs_the_same_on_average():
     def losses(**settings):
         model, refiner, batch = setting("domaingen", "sft", **settings)
-        return torch.stack([refiner.loss(refiner.draft(batch, 0), None, model, Meter(CPU), step) for step in range(3)])
+        return torch.stack([loss_of(refiner, batch, context_of(refiner, model, step=step)) for step in range(3)])
 
     lazy = losses(every=3)
     torch.testing.assert_close(lazy.mean(), losses().mean())

@@ -5,8 +5,17 @@ import torch
 from torch.nn.functional import cross_entropy, kl_div
 from torch.nn.utils import parameters_to_vector
 
-from lowland.common.methods.inconsistency import PerturbationSearch
-from tests.helpers import PLAIN, flat_gradient, make_step, moved, same_bits, snapshot, tiny
+from tests.helpers import (
+    PLAIN,
+    flat_gradient,
+    gradients_of,
+    make_step,
+    moved,
+    record_searches,
+    same_bits,
+    snapshot,
+    tiny,
+)
 
 
 @pytest.mark.parametrize("objective", ["erm", "fixmatch"])
@@ -15,12 +24,9 @@ def test_the_gradient_is_that_of_the_loss_at_the_offset_plus_that_of_the_penalty
     penalized = rest.endswith("+iam")
     overrides = ["iam.beta=30"] * penalized + ["fixmatch.threshold=0.125"] * (objective == "fixmatch")
     step, (batch,) = make_step(*tiny("ssl", objective + rest, PLAIN, *overrides))
-    model, deltas, perturbation = step.network.model, [], PerturbationSearch.perturbation
-    monkeypatch.setattr(
-        PerturbationSearch, "perturbation", lambda *given: deltas.append(perturbation(*given)) or deltas[-1]
-    )
-    found = step.gradient(batch, 0)[0]
-    assert all(delta is deltas[0] for delta in deltas)
+    model, searches = step.network.model, record_searches(monkeypatch)
+    found = gradients_of(step, batch).model
+    assert len(searches) == ("iam" in rest)
     assert bool(batch.weak) == ("iam" in rest or objective == "fixmatch")
 
     def loss_gradient(at):
@@ -34,9 +40,9 @@ def test_the_gradient_is_that_of_the_loss_at_the_offset_plus_that_of_the_penalty
     if "sam" in rest:
         expected = loss_gradient(moved(model, 0.05 * expected / expected.norm()))
     if "iam-s" in rest:
-        expected = loss_gradient(moved(model, deltas[0]))
+        expected = loss_gradient(moved(model, searches[0].perturbation))
     if penalized:
-        images, other = torch.cat(batch.labeled + batch.weak), moved(model, deltas[0])
+        images, other = torch.cat(batch.labeled + batch.weak), moved(model, searches[0].perturbation)
         kl = kl_div(other(images).log_softmax(1), model(images).log_softmax(1), log_target=True, reduction="batchmean")
         both = torch.autograd.grad(kl, [*model.parameters(), *other.parameters()])
         expected += 30 * parameters_to_vector(both).view(2, -1).sum(0)
@@ -81,7 +87,7 @@ def test_an_fp16_overflow_skips_the_update_and_lowers_the_scale(method):
 def test_half_precision_touches_the_inconsistency_only_where_it_can_hold_the_offset(method, fine, half):
     def measured(precision, *overrides):
         step, (batch,) = make_step(*tiny("ssl", method, f"precision={precision}", *overrides))
-        step.gradient(batch, 0)
+        gradients_of(step, batch)
         return step.meter.read()
 
     coarse, exact = measured(half, fine), measured("fp32", fine)

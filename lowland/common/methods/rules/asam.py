@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lowland.common.context import Context
 from lowland.common.engine.network import Network, unit
-from lowland.common.methods.kinds import LossClosure, Rule
+from lowland.common.methods.closure import LossClosure
+from lowland.common.methods.kinds import Rule
 from lowland.common.settings import OneOf
 
 

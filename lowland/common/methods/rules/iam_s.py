@@ -1,16 +1,20 @@
 """IAM-S (Kim, Kim and Lee, arXiv 2605.31324)."""
 
+import torch
 from torch import Tensor
 
 from lowland.common.context import Context
+from lowland.common.methods.closure import LossClosure
 from lowland.common.methods.inconsistency import PerturbationSettings
-from lowland.common.methods.kinds import LossClosure, Rule
+from lowland.common.methods.kinds import Rule
 
 
 class IamS(Rule, PerturbationSettings):
-    """Steps along the gradient at the offset that changes the predictions most."""
-
-    uses_unlabeled = True
+    """Steps along the gradient at the perturbation that changes the predictions most."""
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
-        return closure.gradient(closure.search.perturbation(self))
+        search = self.search(closure.clean)
+        if context.logs and not search.logged:  # S itself costs one more pass
+            with torch.no_grad():
+                search.log(search.inconsistency(), context.meter)
+        return closure.gradient(search.perturbation)

@@ -1,6 +1,6 @@
 """The improved variational online Newton method (Shen et al., arXiv 2402.17641)."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import torch
 from pydantic import PositiveFloat
@@ -9,12 +9,11 @@ from torch import Tensor
 from lowland.common.context import Context, Counts, Memory
 from lowland.common.engine.network import Network
 from lowland.common.engine.optimizer import Optimizer, OptimizerSettings, Stability
-from lowland.common.methods.kinds import LossClosure, Rule
+from lowland.common.methods.closure import LossClosure
+from lowland.common.methods.kinds import Rule
+from lowland.common.part import Method
+from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Around, Decay
-
-if TYPE_CHECKING:
-    from lowland.common.methods.method import Method
-    from lowland.common.run_settings import RunSettings
 
 
 class Ivon(Rule):
@@ -27,7 +26,7 @@ class Ivon(Rule):
     beta2: Decay = 0.99999
     """The momentum of h. That of the gradient is `optimizer.momentum`."""
 
-    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
+    def objection(self, method: Method, settings: RunSettings) -> str | None:
         if settings.perturbation == "local":
             return "ivon learns from one draw for the whole batch. Set perturbation=shared."
         return None
@@ -39,8 +38,8 @@ class Ivon(Rule):
         context.memory["estimate"] = gradient * noise / deviation
         return gradient
 
-    def optimizer(self, network: Network, settings: OptimizerSettings, steps: int, memory: Memory) -> Optimizer:
-        return IvonOptimizer(network, settings, steps, self, memory)
+    def optimizer(self, network: Network, settings: RunSettings, memory: Memory) -> Optimizer:
+        return IvonOptimizer(network, settings.optimizer, settings.steps, self, memory)
 
     def noise_variance(self, counts: Counts, memory: Memory) -> Tensor:
         return 1 / ((self.sample_size or counts.labeled) * memory["h + d"])

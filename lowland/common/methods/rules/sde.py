@@ -1,19 +1,17 @@
 """SGD's stochastic differential equation, in discrete steps (Wang and Mao, arXiv 2211.10691)."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lowland.common.context import Context
-from lowland.common.methods.kinds import LossClosure, Rule
-from lowland.common.objective import Erm
+from lowland.common.methods.closure import LossClosure
+from lowland.common.methods.kinds import Rule
+from lowland.common.objective import AuxiliaryLoss, Objective
+from lowland.common.part import Method
+from lowland.common.run_settings import RunSettings
 from lowland.common.utils.randomness import seeded
-
-if TYPE_CHECKING:
-    from lowland.common.methods.method import Method
-    from lowland.common.run_settings import RunSettings
 
 
 class Sde(Rule):
@@ -21,20 +19,20 @@ class Sde(Rule):
 
     takes_all_labeled = True
 
-    def objection(self, method: "Method", settings: "RunSettings") -> str | None:
-        if type(method.objective) is not Erm:
-            return "sde needs a loss for each image, which only erm has. Drop the objective, or choose another rule."
+    def objection(self, method: Method, settings: RunSettings) -> str | None:
+        if method.of(AuxiliaryLoss) or not all(each.loss_per_image for each in method.of(Objective).values()):
+            return "sde needs a loss for each image, which only erm has. Drop the other losses, or choose another rule."
         return None
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         network, logits = closure.network, closure.forward.logits
-        sizes = [len(view) * network.parallel.distributed.world_size for view in closure.forward.views]
+        sizes = closure.forward.rows
         with seeded(context.seed, network.device):
             noise = torch.randn(len(logits), dtype=logits.dtype, device=network.device)
         shares = torch.cat([weights(each, closure.batch_size) for each in noise.split(sizes)]) / len(sizes)
         # The loss is a mean over rows, so scaling a row's gradient weighs its image.
         scaled = logits.detach() + (len(logits) * shares)[:, None] * (logits - logits.detach())
-        return network.gradient(closure.loss(scaled))
+        return network.gradient(closure.loss({closure.forward: [scaled]}))
 
 
 def weights(noise: Tensor, batch_size: int) -> Tensor:

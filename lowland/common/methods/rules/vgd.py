@@ -6,7 +6,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from lowland.common.context import Context, Counts, Memory
-from lowland.common.methods.kinds import LossClosure, Rule
+from lowland.common.methods.closure import LossClosure
+from lowland.common.methods.kinds import Rule
 from lowland.common.settings import Around
 from lowland.common.utils.randomness import seed_for
 

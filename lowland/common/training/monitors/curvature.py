@@ -6,6 +6,7 @@ from copy import deepcopy
 import torch
 from torch import nn
 
+from lowland.common.context import Counts, Memory
 from lowland.common.curvature.formulas import information_bound, stability_threshold, step_information
 from lowland.common.curvature.landscape import Landscape, sample
 from lowland.common.curvature.limits import Unmeasurable, measuring
@@ -13,18 +14,24 @@ from lowland.common.curvature.noise import gradient_variance
 from lowland.common.curvature.operators import Curvature
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.training.step import Step
+from lowland.common.engine.optimizer import Optimizer
+from lowland.common.methods.kinds import Rule
 from lowland.common.training.trainer import Trainer
-from lowland.common.utils.console import warn
+from lowland.common.utils.console import warn_once
 from lowland.common.utils.meter import Metrics
 
 IMAGES = 128
 
 
 class CurvatureMonitor:
-    def __init__(self, trainer: Trainer, step: Step, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self, trainer: Trainer, preprocessing: Preprocessing, optimizer: Optimizer, counts: Counts, memory: Memory
+    ) -> None:
+        """`memory` is the rule's."""
         self.trainer = trainer
-        self.step = step
+        self.optimizer = optimizer
+        self.counts = counts
+        self.memory = memory
         self.preprocessing = preprocessing
         self._warned: set[str] = set()
         self.information = 0.0
@@ -32,29 +39,27 @@ class CurvatureMonitor:
 
     def measure(self, done: int) -> Metrics:
         metrics: Metrics = {}
-        trained = self._landscape(deepcopy(self.step.network.model).eval(), self.trainer.split.labeled)
-        for part in (self._edge, self._bound):
+        trained = self._landscape(deepcopy(self.optimizer.network.model).eval(), self.trainer.split.labeled)
+        for reading in (self._edge, self._bound):
             try:
                 with measuring():
-                    metrics |= part(trained, done)
+                    metrics |= reading(trained, done)
             except Unmeasurable as error:
-                if str(error) not in self._warned:
-                    self._warned.add(str(error))
-                    warn(f"track_curvature left a measure out: {error}.")
+                warn_once(self._warned, str(error), f"track_curvature left a measure out: {error}.")
         return metrics
 
     def _edge(self, trained: Landscape, done: int) -> Metrics:
-        rate, preconditioner = self.step.optimizer.stability(done - 1)
+        rate, preconditioner = self.optimizer.stability(done - 1)
         scale = torch.ones_like(trained.gradient) if preconditioner is None else preconditioner.rsqrt()
         (top,), (direction,) = Curvature(trained, "hessian", scale).top()
-        rule = self.trainer.method.rule
-        of_weights = rule.noise_variance(self.step.counts, self.step.memories["rule"]) if rule else 0
+        rule = self.trainer.method.one(Rule)
+        of_weights = rule.noise_variance(self.counts, self.memory) if rule else 0
         variance = float(((direction / scale).square() * of_weights).sum())  # along it, in the scaled coordinates
         threshold = stability_threshold(rate, float(direction @ (scale * trained.gradient)), variance)
         return {"curvature/top_eigenvalue": top.item(), "curvature/threshold": threshold}
 
     def _bound(self, trained: Landscape, done: int) -> Metrics:
-        settings, split = self.step.settings, self.trainer.split
+        settings, split = self.trainer.settings, self.trainer.split
         if not len(held_out := split.val if len(split.val) else split.test):
             raise Unmeasurable("the trajectory bound needs held-out images")
         variances = [gradient_variance(each) for each in (self._landscape(trained.model, held_out), trained)]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lowland.common.objective import PseudoLabels
-from lowland.common.utils.console import warn
+from lowland.common.utils.console import warn_once
 from lowland.common.utils.meter import Meter, Metrics
 
 
@@ -28,7 +28,8 @@ class PseudoLabelMonitor:
         """Warns, once for each fault. `progress` is the share of the run that is done."""
         accepted = metrics.get("pseudo_labels/accepted")
         if accepted == 0 and progress >= 0.5:
-            self._warn_once(
+            warn_once(
+                self._warned,
                 "idle",
                 "No pseudo-label is being accepted, so the unlabeled loss is zero. "
                 "Train for longer, or lower the objective's threshold.",
@@ -37,13 +38,9 @@ class PseudoLabelMonitor:
         elif accepted and accepted >= 0.25:
             share, name = max(zip(metrics["pseudo_labels/classes"], self.classes, strict=True))
             if share > self.collapsed_share:
-                self._warn_once(
+                warn_once(
+                    self._warned,
                     "collapse",
                     f"The pseudo-labels have collapsed: {share:.0%} of those accepted are '{name}'. Unless the "
                     "unlabeled images really are that uneven, raise the objective's threshold or lower optimizer.lr.",
                 )
-
-    def _warn_once(self, fault: str, message: str) -> None:
-        if fault not in self._warned:
-            self._warned.add(fault)
-            warn(message)

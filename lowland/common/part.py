@@ -1,0 +1,153 @@
+"""A method is made of parts, and knows them only by their kind."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar, cast
+
+from torch import nn
+
+from lowland.common.context import Counts
+from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network
+from lowland.common.run_settings import RunSettings
+from lowland.common.settings import Settings
+
+KINDS = ("objective", "auxiliary", "adjustment", "rule", "regularizer", "refiner", "averaging")
+STACKING = ("auxiliary", "adjustment")
+"""A method has any number of these, and at most one part of each other kind."""
+
+Schedule = tuple[Mapping[str, float | Sequence[float]], Hashable]
+P = TypeVar("P", bound="Part")
+
+
+class Part(Settings):
+    """One part of a method. Its fields are its recipe section, and its methods are its share of a step.
+
+    A part is frozen. What changes from step to step goes in `context.memory`, which is saved with the run.
+    """
+
+    kind: ClassVar[str]
+    uses_labels: ClassVar[bool] = True
+    """An objective that does not is scored by a linear probe, and takes no part that does."""
+    uses_unlabeled: ClassVar[bool] = False
+    """Whether `batch.weak` holds unlabeled images, where the data has any."""
+    needs_strong_views: ClassVar[bool] = False
+    """Whether `batch.weak` and `batch.strong` are always filled, if need be from the labeled images."""
+    needs_features: ClassVar[bool] = False
+    """Whether each row that its terms get goes on, after the logits, with the features that the head took in."""
+    needs_weights: ClassVar[tuple[str, ...]] = ()
+    """What else `context.forward` can run: "ema", as in Mean Teacher, or "initial", as in MIRO."""
+    needs_validation: ClassVar[bool] = False
+    """Whether the run must have validation images."""
+    compares_domains: ClassVar[bool] = False
+    """Whether it needs two source domains."""
+    takes_all_labeled: ClassVar[bool] = False
+    """Whether each batch holds every labeled image."""
+
+    def objection(self, method: "Method", settings: RunSettings) -> str | None:
+        """Returns why the part has no meaning in this recipe, and what to change. Runs when the recipe loads."""
+        return None
+
+    def shard_objection(self, name: str, images: int, micro_batches: int) -> str | None:
+        """Likewise, for a process that has this many labeled `images` of a domain. `name` is the part's section."""
+        return None
+
+    def build(self, network: Network, counts: Counts) -> tuple[nn.Module, float] | None:
+        """Returns a module that the part trains, and a factor on its learning rate. Runs once, before training.
+
+        The module is `context.module`. It runs inside `terms`, in fp32, and an optimizer of its own lowers the loss
+        through it. It is saved with the run, and is never perturbed, averaged or exported.
+
+        Args:
+            network: Gives sizes: `network.features` for the head's input, and `network.shape_of(layer)`.
+            counts: The run's classes, domains, images and steps.
+
+        Returns:
+            None for no module. DANN returns `nn.Linear(network.features, counts.domains), 1.0`.
+        """
+        return None
+
+    def schedule(self, step: int, seed: int, counts: Counts) -> Schedule:
+        """Returns what varies with the step. Runs first in each step, on the host, and changes nothing.
+
+        Args:
+            step: Counted from 0, out of `counts.steps`.
+            seed: For this part's draws in this step.
+
+        Returns:
+            Numbers or lists of them by name, which become the tensors in `context.scalars`, and any value to branch
+            on, which becomes `context.phase`. A ramp returns `{"weight": step / counts.steps}, None`.
+        """
+        return {}, None
+
+    def clean_options(self, network: Network) -> ForwardOptions:
+        """Returns whether the clean pass must run in fp32 or recompute activations. It does if any part asks."""
+        return DEFAULT_OPTIONS
+
+
+def kind_of(part: Part) -> str:
+    return type(part).kind  # through the class, since a part may have a field of this name
+
+
+@dataclass(frozen=True)
+class Method:
+    parts: dict[str, Part]
+    """By name, in the order in which their losses add up."""
+
+    def of(self, base: type[P]) -> dict[str, P]:
+        """The parts of the kind that `base` is of."""
+        return {name: cast(P, part) for name, part in self.parts.items() if kind_of(part) == base.kind}
+
+    def one(self, base: type[P]) -> P | None:
+        return next(iter(self.of(base).values()), None)
+
+    def declaring(self, need: str) -> list[str]:
+        """The names of the parts whose class sets this attribute, such as `needs_features`."""
+        return [name for name, part in self.parts.items() if getattr(type(part), need)]
+
+    @property
+    def other_weights(self) -> set[str]:
+        return {weights for part in self.parts.values() for weights in part.needs_weights}
+
+    @property
+    def objective(self) -> Part:
+        return cast(Part, self._first("objective"))
+
+    @property
+    def rule(self) -> Part | None:
+        return self._first("rule")
+
+    @property
+    def regularizer(self) -> Part | None:
+        return self._first("regularizer")
+
+    @property
+    def refiner(self) -> Part | None:
+        return self._first("refiner")
+
+    @property
+    def averaging(self) -> Part | None:
+        return self._first("averaging")
+
+    def objection(self, settings: RunSettings) -> str | None:
+        """The first declared need that the recipe does not meet, or else the first objection of a part."""
+        unmet = (self._unmet_need(name, part, settings) for name, part in self.parts.items())
+        own = (part.objection(self, settings) for part in self.parts.values())
+        return next(filter(None, unmet), None) or next(filter(None, own), None)
+
+    def _unmet_need(self, name: str, part: Part, settings: RunSettings) -> str | None:
+        # Without domains, a refiner compares the labeled images with the pseudo-labeled ones.
+        if part.compares_domains and settings.task != "domaingen" and part is not self.refiner:
+            return (
+                f"method={settings.method} compares domains, and task={settings.task} has none. Use a domaingen recipe."
+            )
+        if part.uses_labels and not self.objective.uses_labels:
+            return f"{name} needs labels, and a self-supervised objective has none. Drop one of the two."
+        if unknown := set(part.needs_weights) - {"ema", "initial"}:
+            return f"{name} needs the weights {min(unknown)!r}. Write needs_weights as a tuple of 'ema' or 'initial'."
+        if "ema" in part.needs_weights and (self.averaging or not settings.ema):
+            change = "Drop the averaging part, which takes its place." if self.averaging else "Set ema=0.999."
+            return f"{name} needs the moving average of the weights, and this run keeps none. {change}"
+        return None
+
+    def _first(self, kind: str) -> Part | None:
+        return next((part for part in self.parts.values() if kind_of(part) == kind), None)

@@ -1,0 +1,105 @@
+"""A part within a run: its memory, its module, and the context that it gets at each step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowland.common.context import Context, Counts, Memory
+from lowland.common.data.batches import Batch
+from lowland.common.data.views.operations import to_device
+from lowland.common.engine.network import Network
+from lowland.common.engine.optimizer import TorchOptimizer, parameter_groups
+from lowland.common.engine.passes import Pass
+from lowland.common.models.layers import FEATURES
+from lowland.common.objective import Goal, Loss, Terms
+from lowland.common.part import STACKING, Part, kind_of
+from lowland.common.run_settings import RunSettings
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.meter import Meter
+from lowland.common.utils.randomness import seed_for, seeded
+
+
+class PartRunner:
+    """It calls `build` and `schedule` through the class, since a part may have a field of either name."""
+
+    def __init__(
+        self, name: str, part: Part, network: Network, settings: RunSettings, counts: Counts, meter: Meter
+    ) -> None:
+        self.name = name
+        self.part = part
+        self.network = network
+        self.settings = settings
+        self.memory = Memory(network.device)
+        by_kind = kind_of(part) in ("objective", "rule", "regularizer")
+        self.memory_key = kind_of(part) if by_kind else f"parts/{name}/memory"
+        self._context = Context(0, 0, self.memory, counts, meter=meter, network=network)
+        self.optimizer = None
+        with seeded(seed_for(settings.seed, "parts", name), network.device):
+            if built := type(part).build(part, network, counts):
+                self.optimizer = self._optimizer(built)
+                self._context = self._context._replace(module=self.optimizer.network.model)
+
+    def holders(self) -> dict[str, Any]:
+        return {self.memory_key: self.memory, f"parts/{self.name}/module": self.optimizer}
+
+    def context(self, step: int) -> Context:
+        seed = self._seed(step)
+        numbers, phase = type(self.part).schedule(self.part, step, seed, self._context.counts)
+        scalars = {name: self._on_device(value) for name, value in numbers.items()}
+        logs = self.settings.logs_after(step + 1)
+        return self._context._replace(step=step, seed=seed, scalars=scalars, phase=phase, logs=logs)
+
+    def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
+        goal = cast(Loss, self.part).goal(batch, clean, context)
+        if self.part.needs_features:
+            goal = replace(goal, terms=partial(_with_features, goal.terms), layers=(FEATURES, *goal.layers))
+        if self.optimizer:
+            goal = replace(goal, terms=_repeatable(goal.terms, context))
+        return goal
+
+    def _optimizer(self, built: Any) -> TorchOptimizer:
+        match built:
+            case (nn.Module() as module, float() | int() as factor) if any(
+                w.requires_grad for w in module.parameters()
+            ):
+                if kind_of(self.part) not in ("objective", "auxiliary"):
+                    raise InputError(f"{self.name} builds a module, which only an objective or an auxiliary loss can.")
+                own, settings = Network(module.to(self.network.device)), self.settings.optimizer
+                return TorchOptimizer(own, settings, self.settings.steps, parameter_groups(own, settings, factor))
+        raise InputError(f"The build of {self.name} must return (a module with trainable weights, its lr factor).")
+
+    def _seed(self, step: int) -> int:
+        kind = kind_of(self.part)
+        if kind == "refiner":
+            return seed_for(self.settings.seed, kind, step)
+        purpose = ("parts", self.name) if kind in STACKING else (kind,)
+        return seed_for(seed_for(self.settings.seed, "step", step), *purpose)
+
+    def _on_device(self, value: float | Sequence[float]) -> Tensor:
+        """Without waiting for the device. A list of whole numbers stays one, so that it can index."""
+        if not np.ndim(value):
+            return torch.full((), cast(float, value), dtype=self.network.dtype, device=self.network.device)
+        tensor = to_device(np.asarray(value), self.network.device)
+        return tensor.to(self.network.dtype) if tensor.is_floating_point() else tensor
+
+
+def _with_features(terms: Callable[..., Terms], logits: Tensor, features: Tensor, *layers: Tensor) -> Terms:
+    return terms(torch.cat([logits, features], dim=1), *layers)
+
+
+def _repeatable(terms: Callable[..., Terms], context: Context) -> Callable[..., Terms]:
+    """However often a rule evaluates them, the module draws the same masks, and its statistics move once."""
+    before = {name: buffer.clone() for name, buffer in context.module.named_buffers()}
+
+    def repeated(*outputs: Tensor) -> Terms:
+        for name, value in before.items():
+            context.module.get_buffer(name).copy_(value)
+        with context.seeded("terms"):
+            return terms(*outputs)
+
+    return repeated
