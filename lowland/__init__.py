@@ -1,6 +1,6 @@
 """Train image classifiers from few labels, or for domains they have never seen.
 
-`__all__` is the whole public API; everything else may move.
+The public API is `__all__` and what docs/new-method.md names; everything else may move.
 """
 
 from importlib import import_module

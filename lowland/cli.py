@@ -101,7 +101,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     def run_command(run: Callable[[Namespace], None], summary: str) -> ArgumentParser:
         sub = command(run, summary)
         sub.add_argument("folder", type=Path, metavar="RUN", help="the folder of a finished run")
-        sub.add_argument("--trust-code", action="store_true", help="allow a run whose model is a module:function")
+        sub.add_argument("--trust-code", action="store_true", help="allow the module:name code that the run names")
         return sub
 
     evaluate = run_command(_evaluate, "score a run's model on its test images, or on others")
@@ -124,7 +124,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     measure.add_argument(
         "--pictures", type=Path, metavar="DIR", help="draw loss surfaces, and measures against the gap"
     )
-    measure.add_argument("--trust-code", action="store_true", help="allow a run whose model is a module:function")
+    measure.add_argument("--trust-code", action="store_true", help="allow the module:name code that the run names")
 
     # The command's own parser goes over the arguments again, because only it allows KEY=VALUE after an option.
     argv = sys.argv[1:] if argv is None else argv

@@ -65,7 +65,8 @@ def parts_of(method: str, classes: Mapping[str, type[Part]] = PARTS) -> list[str
     named: list[str] = []
     for name in (name.strip() for name in method.split("+")):
         if name not in classes:
-            raise InputError(f"Unknown method part '{name}'. {suggest(name, classes)}")
+            own = "For one of your own, add parts.NAME=module:Class."
+            raise InputError(f"Unknown method part '{name}'. {suggest(name, classes)} {own}")
         kind = classes[name].kind
         if name in named:
             raise InputError(f"'{method}' names {name} twice. Drop one.")

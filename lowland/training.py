@@ -13,7 +13,7 @@ from lowland.common.utils import hardware
 from lowland.common.utils.console import note, warn
 from lowland.common.utils.distributed import DistributedContext, init_distributed
 from lowland.common.utils.errors import InputError
-from lowland.recipes import Recipe, load_recipe
+from lowland.recipes import Recipe, load_recipe, stored_recipe
 from lowland.recipes.keys import SETTLED_KEYS, flatten, split_overrides
 from lowland.recipes.naming import home_of, run_path
 
@@ -76,7 +76,7 @@ def continuing(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
     folder.require_free()
     if not folder.config.exists():
         return {}
-    old, new = load_recipe(str(folder.config)).protocol(), recipe.protocol()
+    old, new = stored_recipe(folder).protocol(), recipe.protocol()
     settled = {key: old[key] for key in SETTLED_KEYS if new[key] == "auto"}
     new |= settled
     if differences := [f"{key} is {old[key]}, not {new[key]}" for key in old if new.get(key, old[key]) != old[key]]:

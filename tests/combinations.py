@@ -8,8 +8,9 @@ from lowland.common.utils.errors import InputError
 from lowland.recipes import load_recipe
 from lowland.registry import PARTS
 from tests.helpers import tiny
+from tests.parts import PAIRED
 
-CLASSES = PARTS
+CLASSES = PARTS | PAIRED
 
 
 def slots():

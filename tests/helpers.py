@@ -1,6 +1,7 @@
 """Small models, data and runs for the tests."""
 
 import json
+import re
 import socket
 from copy import deepcopy
 from pathlib import Path
@@ -18,6 +19,7 @@ from lowland.common.methods.inconsistency import PerturbationSearch
 from lowland.common.training.build import build_step
 from lowland.common.training.step import Step
 from lowland.recipes import load_recipe
+from tests.parts import OWN
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,6 +47,7 @@ AT_ONCE = {
     "irm": ["irm.from_step=2", "irm.weight=3"],
     "vrex": ["vrex.from_step=2"],
     "ivon": ["ivon.sample_size=1000", "ivon.beta2=0.999"],
+    "teacher": ["ema=0.9"],
     "swad": ["swad.opens_after=1", "data.val=0.05"],
 }
 
@@ -80,6 +83,7 @@ def tiny(task, method, *overrides):
     """The arguments of a run that takes a moment, in which some pseudo-labels are accepted and some not."""
     few_labels = ["data.labels=20"] + ["data.test_domain=75"] * (task == "domaingen")
     own = [override for name, listed in AT_ONCE.items() if name in method.split("+") for override in listed]
+    own += [f"parts.{name}=tests.parts:{OWN[name].__name__}" for name in method.split("+") if name in OWN]
     return f"{task}/digits", *TINY, f"method={method}", *few_labels, *own, *overrides
 
 
@@ -131,6 +135,12 @@ def write_images(root, folders, count=6, seed=0, size=12):
             pixels = color + random.integers(0, 56, (size, size, 3))
             Image.fromarray(pixels.astype(np.uint8)).save(root / folder / f"{index:03}.png")
     return root
+
+
+def write_files(page, folder):
+    """The code that a page says to put in a file."""
+    for name, code in re.findall(r"In `(\w+\.py)`[^`]*```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        (folder / name).write_text(code, "utf-8")
 
 
 def domain_folders(domains=("art", "photo", "sketch"), classes=("cat", "dog")):

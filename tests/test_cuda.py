@@ -23,11 +23,12 @@ from tests.helpers import (
     tiny,
     weights_of,
 )
+from tests.parts import OWN
 
 pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda", 0)
 EVERYTHING = "fixmatch+iam+sft"
-CASES = [("domaingen", name, ()) for name in PARTS] + [("ssl", EVERYTHING, ()), ("ssl", EVERYTHING, CHEAP)]
+CASES = [("domaingen", name, ()) for name in PARTS | OWN] + [("ssl", EVERYTHING, ()), ("ssl", EVERYTHING, CHEAP)]
 CASES += [("ssl", "vgd", ["vgd.degrees=5"])]
 
 

@@ -1,12 +1,12 @@
 import re
-import shlex
+import subprocess
+import sys
 
 import pytest
 
 import lowland
-from lowland.registry import PARTS
 from scripts.recipe_keys import page
-from tests.helpers import PAGES, ROOT, TINY, log_of
+from tests.helpers import PAGES, ROOT, write_files
 
 
 def test_the_page_of_recipe_keys_is_up_to_date():
@@ -29,15 +29,7 @@ def test_the_python_page_covers_the_public_api():
     )
 
 
-def test_the_new_objective_of_the_tutorial_passes_its_test_and_trains(cli, tmp_path, monkeypatch):
-    text, names = (ROOT / "docs/new-objective.md").read_text("utf-8"), {}
-    objective, registration, its_test = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    exec(objective, names)
-    for name, part in eval(f"{{{registration.splitlines()[-1]}}}", names).items():
-        monkeypatch.setitem(PARTS, name, part)
-    exec(its_test, names)
-    next(value for name, value in names.items() if name.startswith("test_"))()
-    for index, command in enumerate(re.findall(r"^lowland (train .*)", text, re.MULTILINE)):
-        cli(*shlex.split(command), *TINY, "--out", tmp_path / str(index))
-        assert log_of(tmp_path / str(index))[-1]["loss/entropy"] > 0
-    assert index == 1
+def test_the_tutorials_own_test_passes(tmp_path):
+    write_files(ROOT / "docs/new-method.md", tmp_path)
+    tested = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
+    assert "1 passed" in tested.stdout

@@ -1,15 +1,23 @@
-"""Runs each page's commands in their order, in an empty folder, at a small size and on stand-in data."""
+"""Runs each page's commands in their order, in an empty folder, at a small size and on stand-in data.
 
+What each prints is held against its arguments and against the files that it has left.
+"""
+
+import csv
+import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
+import lowland
 from lowland.cli import _parse
 from lowland.recipes import load_recipe
 from lowland.recipes.keys import COMPUTE_KEYS, parse_value, split_overrides
-from tests.helpers import PAGES, domain_folders, write_images
+from lowland.recipes.naming import home_of, run_path
+from tests.helpers import PAGES, domain_folders, write_files, write_images
 
 CLASSES = ("cat", "dog")
 SMALL = {
@@ -64,11 +72,98 @@ def shrunk(words, data):
     return words + [f"{key}={value}" for key, value in small.items()]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands_of(page) and page.stem != "new-objective"], ids=lambda page: page.stem
-)
+def results_in(*folders):
+    results = [json.loads(path.read_text()) for folder in folders for path in folder.rglob("result.json")]
+    assert results
+    return results
+
+
+def check_table(out, results, holds_accuracy=True):
+    """Each method has a row, whose first figure is the accuracy of one of its runs."""
+    rows = [re.sub(r"[|&\\]", " ", line).split() for line in out.splitlines()]
+    for method in {result["method"] for result in results}:
+        figures = [
+            next(word for word in row if re.fullmatch(r"-?\d[\d.]*", word)) for row in rows if row[:1] == [method]
+        ]
+        accuracies = {f"{100 * result['accuracy']:.1f}" for result in results if result["method"] == method}
+        assert figures
+        assert set(figures) <= accuracies or not holds_accuracy
+
+
+def check_train(arguments, out):
+    recipe = load_recipe(arguments.recipe, *arguments.overrides)
+    folder = arguments.out or home_of(arguments.recipe) / run_path(recipe, split_overrides(arguments.overrides))
+    (result,) = results_in(folder)
+    assert out.startswith(f"{recipe.settings.method}: test accuracy {result['accuracy']:.2%}, ")
+
+
+def check_sweep(arguments, out):
+    methods = split_overrides(arguments.overrides).get("method", "").split(",")
+    if arguments.dry_run:
+        runs, finished, left = map(
+            int, re.fullmatch(r"(\d+) runs in .*: (\d+) finished, (\d+) to go, .*\n", out).groups()
+        )
+        assert runs == finished + left >= len(methods) * arguments.search
+        return
+    results = results_in(arguments.out or home_of(arguments.recipe))
+    assert {result["method"] for result in results} >= set(filter(None, methods))
+    check_table(out, results)
+
+
+def check_report(arguments, out):
+    metrics = arguments.metric.split(",")
+    assert all(metric in out.replace("\\_", "_") for metric in metrics)
+    assert ("\\begin{tabular}" in out, "| --" in out) == (arguments.format == "latex", arguments.format == "markdown")
+    check_table(out, results_in(*arguments.folders), metrics[0] == "accuracy" and arguments.select == "source")
+
+
+def check_check(arguments, out):
+    assert all(re.search(rf"^{name} +[1-9]", out, re.MULTILINE) for name in (*CLASSES, r"\(all\)"))
+    assert Path(out.split()[-1]).read_bytes().startswith(b"\x89PNG")
+
+
+def check_evaluate(arguments, out):
+    (result,), given = results_in(arguments.folder), split_overrides(arguments.overrides)
+    expected = result["accuracy"]
+    if "data.test" in given:
+        paths = sorted(Path(given["data.test"]).rglob("*.png"))
+        guesses = lowland.load(arguments.folder).predict(paths)
+        expected = sum(label == path.parent.name for path, (label, _) in zip(paths, guesses, strict=True)) / len(paths)
+    assert out.startswith(f"test accuracy {expected:.2%}")
+
+
+def check_predict(arguments, out):
+    paths = sorted(path for folder in arguments.paths for path in folder.rglob("*.png"))
+    rows = list(csv.DictReader(out.splitlines()))[:: min(arguments.top, len(CLASSES))]
+    guesses = lowland.load(arguments.folder).predict(paths)
+    assert [(Path(row["path"]), row["label"]) for row in rows] == [
+        (p, g.label) for p, g in zip(paths, guesses, strict=True)
+    ]
+
+
+def check_export(arguments, out):
+    written = arguments.out if arguments.format == "onnx" else arguments.out / "model.safetensors"
+    assert (out.strip(), written.stat().st_size > 0) == (str(arguments.out), True)
+
+
+def check_measure(arguments, out):
+    folders = [path.parent for run in arguments.runs for path in Path(run).rglob("result.json")]
+    wanted = set((arguments.only or "local_inconsistency,hessian_top").split(","))
+    for folder in folders:
+        assert str(folder) in out
+        assert json.loads((folder / "measures.json").read_text()).keys() >= wanted
+    assert folders
+    assert not arguments.pictures or any(arguments.pictures.glob("surface*.png"))
+
+
+CHECKS = {name.removeprefix("check_"): check for name, check in list(globals().items()) if name.startswith("check_")}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.stem)
 def test_a_pages_commands_work(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write_files(page, tmp_path)
     monkeypatch.setattr("lowland.sweep.estimate.TIMED_SECONDS", 0)
     monkeypatch.setattr("lowland.common.training.loop.Loop._show_confusion", lambda *_: None)  # most of so short a run
     # Folders keep the names that the page gives them.
@@ -80,4 +175,5 @@ def test_a_pages_commands_work(page, cli, tmp_path, monkeypatch):
     for seed, folder in enumerate(("labeled", "rest", "new", "later")):
         write_images(Path("photos", folder), CLASSES, seed=seed)
     for words in commands_of(page):
-        assert cli(*shrunk(words, data)).out
+        words = shrunk(words, data)
+        CHECKS[words[0]](_parse(words), cli(*words).out)

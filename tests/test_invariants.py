@@ -60,9 +60,9 @@ NO_PERTURBATION = {"sagm": ["sagm.alpha=0"], "ivon": ["ivon.sample_size=1e30"], 
 # How often a rule evaluates the loss at the weights, and how often away from them.
 EVALUATIONS = dict.fromkeys(["sam", "asam", "fishersam", "sagm"], (1, 1)) | {"sde": (1, 0), None: (1, 0)}
 EVALUATIONS |= dict.fromkeys(["iam-s", "vgd", "ivon"], (0, 1))
-READ_THE_CLEAN_PASS = {"fixmatch", "flexmatch", "freematch", "softmatch", "groupdro", "iam", "iam-s"}
+READ_THE_CLEAN_PASS = {"fixmatch", "flexmatch", "freematch", "softmatch", "groupdro", "iam", "iam-s", "prior"}
 LEAVE_ITS_GRAPH = {"groupdro", "iam"}
-OWN_FORWARD_PASS = set()
+OWN_FORWARD_PASS = {"teacher", "miro"}
 
 
 def expected_passes(parts, batch, goals, task):

@@ -27,6 +27,7 @@ from tests.helpers import (
     weights_of,
     write_images,
 )
+from tests.parts import OWN
 
 SGD = (
     "steps=20",
@@ -63,7 +64,7 @@ def smooth_net(num_classes, in_chans):
 def train_all(root, names):
     for name in names:
         lowland.train(*SAME_AS_ALONE[name], out=root / name)
-    for part in PARTS:
+    for part in PARTS | OWN:
         lowland.train(*on_few_images(part, root), out=root / "parts" / part)
     lowland.train(*LOCAL, out=root / "local")
     with init_distributed() as distributed:
@@ -104,7 +105,7 @@ def test_the_result_does_not_depend_on_the_number_of_processes(name, trained, tm
     assert len(list((root / name).glob("events.*"))) == 1
 
 
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("part", PARTS | OWN)
 def test_nor_does_that_of_any_part(part, trained, tmp_path):
     lowland.train(*on_few_images(part, trained[0]), out=tmp_path)
     runs = trained[0] / "parts" / part, tmp_path

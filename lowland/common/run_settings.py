@@ -4,7 +4,7 @@ import math
 from typing import Literal, Self
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from lowland.common.data.settings import DataSettings
 from lowland.common.engine.optimizer import OptimizerSettings
@@ -18,6 +18,8 @@ class RunSettings(Settings):
     """`ssl` or `domaingen`."""
     method: str = "erm"
     """Parts joined by `+`, in any order."""
+    parts: dict[str, str] = Field(default={})
+    """Your own parts, each as `NAME: module:Class`. `method` can then name them, and `NAME` is their section."""
     seed: NonNegativeInt = 0
     """Seeds the weights, the order and the augmentation, and the split unless `data.split_seed` is set."""
     steps: PositiveInt = 2**20

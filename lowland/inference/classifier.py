@@ -24,7 +24,7 @@ from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.randomness import seeded
 from lowland.common.utils.stored import read_json
-from lowland.recipes import load_recipe
+from lowland.recipes import stored_recipe
 
 ImageLike = str | PathLike[str] | Image.Image | Pixels
 
@@ -82,7 +82,7 @@ def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:
     """
     folder = RunFolder(Path(run).expanduser())
     folder.require_model()
-    settings = load_recipe(str(folder.config)).settings.model.model_copy(update={"pretrained": False})
+    settings = stored_recipe(folder).settings.model.model_copy(update={"pretrained": False})
     if settings.is_user_code and not trust_code:
         raise InputError(
             f"Loading {folder.path} would run the code in '{settings.name}'. "

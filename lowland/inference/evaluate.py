@@ -19,7 +19,7 @@ from lowland.common.utils.console import stdout, warn
 from lowland.common.utils.errors import InputError
 from lowland.inference.classifier import load
 from lowland.inference.own_data import trainer_of
-from lowland.recipes import Recipe, load_recipe
+from lowland.recipes import Recipe, trusted_recipe
 from lowland.recipes.keys import LOCATION_KEYS, split_overrides
 
 ALLOWED = (*LOCATION_KEYS, "data.layout", "data.columns", "data.skip_unreadable", "workers")
@@ -33,9 +33,8 @@ def evaluate(run: Path, overrides: list[str], trust_code: bool) -> None:
         raise InputError(f"{fixed[0]} cannot change for a trained model. evaluate takes: {', '.join(ALLOWED)}.")
     model, folder, device = load(run, trust_code=trust_code), RunFolder(run), hardware.best_device()
     other = changes.pop("data.test", None)
-    recipe = load_recipe(
-        str(folder.config), *(f"{key}={text}" for key, text in ({"workers": "auto"} | changes).items())
-    )
+    changed = [f"{key}={text}" for key, text in ({"workers": "auto"} | changes).items()]
+    recipe = trusted_recipe(folder, *changed, trust_code=trust_code)
     catalog, sets = _other_images(recipe, other, model.classes) if other else _own_images(recipe, folder)
     if not sets:
         raise InputError("There are no labeled test images. Name some with data.test=FOLDER.")

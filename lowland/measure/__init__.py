@@ -15,7 +15,7 @@ from lowland.measure.across import compare_seeds, rank_correlations
 from lowland.measure.formats import FORMATS
 from lowland.measure.pictures import draw_against_gap, draw_surfaces
 from lowland.measure.readings import TITLES, Readings, Request, Subject, read
-from lowland.recipes import load_recipe
+from lowland.recipes import trusted_recipe
 from lowland.recipes.keys import LOCATION_KEYS, split_overrides
 
 
@@ -34,7 +34,7 @@ def measure(words: list[str], request: Request, form: str, pictures: Path | None
     for folder in folders:
         load(folder.path, trust_code=trust_code)
         folder.read_measures()
-        recipe = load_recipe(str(folder.config), *overrides)
+        recipe = trusted_recipe(folder, *overrides, trust_code=trust_code)
         if (data := recipe.settings.data.what_is_read()) not in catalogs:
             catalogs[data] = read_catalog(recipe.settings.data)
         trainers.append((recipe, trainer_of(recipe, folder, catalogs[data])))

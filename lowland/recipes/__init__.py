@@ -7,11 +7,14 @@ from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.data.split import Split
 from lowland.common.part import Method, Part
 from lowland.common.run_settings import RunSettings
+from lowland.common.runs.run_folder import RunFolder
 from lowland.common.training.trainer import Trainer
+from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.stored import FORMAT
 from lowland.recipes import files
 from lowland.recipes.keys import COMPUTE_KEYS, LOCATION_KEYS, flatten, merge, parse_value, split_overrides
+from lowland.recipes.user_parts import UnimportedPart, user_parts
 from lowland.recipes.validation import leaves, validate
 from lowland.recipes.yaml_text import dump
 from lowland.registry import PARTS, TRAINERS, parts_of, spelling
@@ -33,11 +36,17 @@ class Recipe:
         return kind(self.settings, self.method, catalog or read_catalog(self.settings.data), split)
 
     def sections(self) -> dict[str, Any]:
-        parts = {name: part.model_dump() for name, part in self.parts.items()}
-        return self.settings.model_dump() | {name: section for name, section in parts.items() if section}
+        own = self.settings.model_dump(exclude=None if self.settings.parts else {"parts"})
+        parts = {name: part.model_dump(mode="json") for name, part in self.parts.items()}
+        return own | {name: section for name, section in parts.items() if section}
 
     def changed(self, changes: dict[str, Any]) -> "Recipe":
-        return build_recipe(merge(self.sections(), changes))
+        return build_recipe(merge(self.sections(), changes), UnimportedPart not in map(type, self.parts.values()))
+
+    def uses(self, key: str) -> bool:
+        """Whether a valid key means anything to this method."""
+        section = key.split(".")[0]
+        return section in self.parts or section in type(self.settings).model_fields
 
     def require_divisible(self, processes: int) -> None:
         """Refuses a batch that cannot be shared evenly."""
@@ -56,7 +65,9 @@ class Recipe:
 
     def protocol(self) -> dict[str, Any]:
         """The keys that decide a result. Which data it is, a fingerprint says better than a path."""
-        keys = flatten(self.sections()) | {"method": spelling({name: type(part) for name, part in self.parts.items()})}
+        # A report does not know the kinds of a user's parts, and must spell the method as training does.
+        classes = {name: UnimportedPart if name in self.settings.parts else PARTS[name] for name in self.parts}
+        keys = flatten(self.sections()) | {"method": spelling(classes)}
         return {
             key: "a source" if key in LOCATION_KEYS and isinstance(value, str) else value
             for key, value in keys.items()
@@ -64,38 +75,65 @@ class Recipe:
         }
 
 
-def load_recipe(name: str, *overrides: str) -> Recipe:
-    """A bundled recipe or a YAML file, with KEY=VALUE overrides."""
+def load_recipe(name: str, *overrides: str, import_parts: bool = True) -> Recipe:
+    """A bundled recipe or a YAML file, with KEY=VALUE overrides. Without `import_parts`, it cannot train."""
     changes = {key: parse_value(key, text) for key, text in split_overrides(overrides).items()}
-    recipe = build_recipe(merge(files.read(files.find(name)), changes))
+    recipe = build_recipe(merge(files.read(files.find(name)), changes), import_parts)
     require_used(list(changes), [recipe])
     return recipe
 
 
-def build_recipe(content: dict[str, Any]) -> Recipe:
+def stored_recipe(folder: RunFolder) -> Recipe:
+    """A run's recipe, for reading. It runs none of the user's code."""
+    return load_recipe(str(folder.config), import_parts=False)
+
+
+def trusted_recipe(folder: RunFolder, *overrides: str, trust_code: bool) -> Recipe:
+    """A run's recipe, with its parts imported."""
+    if (parts := stored_recipe(folder).settings.parts) and not trust_code:
+        raise InputError(
+            f"{folder.path} would run the code in '{min(parts.values())}'. If you trust it, add --trust-code."
+        )
+    return load_recipe(str(folder.config), *overrides)
+
+
+def build_recipe(content: dict[str, Any], import_parts: bool = True) -> Recipe:
     task = content.get("task")
     if not isinstance(task, str) or task not in TRAINERS:
         problem = "The recipe names no task, and no base." if task is None else f"Unknown task '{task}'."
         raise InputError(f"{problem} {suggest(str(task), TRAINERS)}")
     kind = TRAINERS[task].Settings
+    own = user_parts(content.get("parts", {}), kind.model_fields, import_parts)
+    classes = {name: part for name, part in PARTS.items() if name not in own} | own
     all_keys = [key for key, _ in leaves(kind)]
-    all_keys += [key for name, part in PARTS.items() for key, _ in leaves(part, f"{name}.")]
+    all_keys += [key for name, part in classes.items() for key, _ in leaves(part, f"{name}.")]
 
-    settings = validate(kind, {key: value for key, value in content.items() if key not in PARTS}, "", all_keys)
+    method = content.get("method")
+    names = parts_of(method if isinstance(method, str) else "erm", classes)
+    settings = validate(kind, {key: value for key, value in content.items() if key not in classes}, "", all_keys)
     # A file may hold sections for other methods. They are checked too, so that a slip does not lie in wait.
-    parts = {name: validate(part, content.get(name, {}), f"{name}.", all_keys) for name, part in PARTS.items()}
-    used = {name: parts[name] for name in parts_of(settings.method)}
-    if objection := Method(used).objection(settings):
+    parts = {
+        name: validate(part, content.get(name, {}), f"{name}.", all_keys)
+        for name, part in classes.items()
+        if name in content or name in names
+    }
+    settings = settings.model_copy(update={"parts": {name: settings.parts[name] for name in own if name in names}})
+    if settings.parts and not import_parts:  # one of them may have been the rule, and sam then has no section
+        return Recipe(settings, {name: parts[name] for name in names if name != "sam" or name in content})
+    recipe = Recipe(settings, {name: parts[name] for name in names})
+    if objection := recipe.method.objection(settings):
         raise InputError(objection)
-    return Recipe(settings, used)
+    return recipe
 
 
 def require_used(keys: list[str], recipes: list[Recipe]) -> None:
     """Refuses an override of a part that none of the recipes uses."""
+    methods = ",".join(dict.fromkeys(recipe.settings.method for recipe in recipes))
     for key in keys:
-        part = key.split(".")[0]
-        if part in PARTS and not any(part in recipe.parts for recipe in recipes):
-            methods = ",".join(dict.fromkeys(recipe.settings.method for recipe in recipes))
+        section = key.split(".")[0]
+        if not any(recipe.uses(key) for recipe in recipes):
             raise InputError(
-                f"{key} would do nothing, because method={methods} has no {part}. Add it, or drop the key."
+                f"{key} would do nothing, because method={methods} has no {section}. Add it, or drop the key."
             )
+        if section == "parts" and not any(recipe.settings.parts for recipe in recipes):
+            warn(f"{key} does nothing, because method={methods} names no part of yours.")

@@ -8,7 +8,6 @@ from pathlib import Path
 from lowland.domaingen.settings import DomainSettings
 from lowland.recipes import Recipe, files
 from lowland.recipes.keys import COMPUTE_KEYS, LOCATION_KEYS
-from lowland.registry import PARTS
 
 
 def home_of(recipe: str) -> Path:
@@ -20,12 +19,13 @@ def run_path(recipe: Recipe, overrides: dict[str, str], varied: Container[str] =
 
     It leaves out what is only listed for other methods, so a sweep finds the runs of `train` or a narrower one.
     """
-    settings, unused = recipe.settings, PARTS.keys() - recipe.parts.keys()
+    settings = recipe.settings
     held_out = settings.data.held_out if isinstance(settings, DomainSettings) else []
     row = {
         key: text
         for key, text in overrides.items()
-        if key.split(".")[0] not in unused and key not in ("seed", "data.test_domain")
+        if recipe.uses(key) and key not in ("seed", "data.test_domain")
+        if key.split(".")[0] != "parts" or (key in varied and settings.parts)  # `method` names them already
     }
     run = {"seed": str(settings.seed), "test": "+".join(held_out), "draw": str(draw or "")}
     return Path(

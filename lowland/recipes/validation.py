@@ -1,5 +1,6 @@
 """Turns pydantic's findings into one message."""
 
+import json
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from lowland.common.part import Part
 from lowland.common.settings import Settings
 from lowland.common.utils.errors import InputError, suggest
 
@@ -24,6 +26,8 @@ def leaves(section: type[Settings], prefix: str = "") -> Iterator[tuple[str, Fie
 
 def validate(section: type[S], content: Any, prefix: str, all_keys: list[str]) -> S:
     try:
+        if issubclass(section, Part):  # as JSON, so that a user's strict field may be a tuple, an enum or a path
+            return section.model_validate_json(json.dumps(content, default=repr))
         return section.model_validate(content)
     except ValidationError as error:
         raise InputError(_explain(error, prefix, all_keys)) from None

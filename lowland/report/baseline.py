@@ -24,7 +24,7 @@ class Baseline:
         """From METHOD [KEY=VALUE ...]."""
         name, *overrides = text.split() or [text]
         methods = {record.protocol["method"]: record.method for record in records}
-        method = name.lower() if name.lower() in methods else spelling({part: PARTS[part] for part in parts_of(name)})
+        method = _as_spelled(name, methods)
         baseline = cls(method, {key: parse_value(key, value) for key, value in split_overrides(overrides).items()})
         if text != "erm" and not any(baseline.includes(record.protocol) for record in records):
             choices = (
@@ -55,3 +55,13 @@ class Baseline:
             if len(alike) == 1:
                 return alike[0]
         return None
+
+
+def _as_spelled(name: str, methods: dict[str, str]) -> str:
+    """`methods` has each as its runs name it, by its spelling. Only they know of a user's parts."""
+    if name.lower() in methods:
+        return name.lower()
+    for spelled, named in methods.items():
+        if set(name.split("+")) == set(named.split("+")):
+            return spelled
+    return spelling({part: PARTS[part] for part in parts_of(name)})

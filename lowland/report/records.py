@@ -9,7 +9,7 @@ from lowland.common.runs.run_folder import Measured, RunFolder
 from lowland.common.runs.tracking import read_metrics
 from lowland.common.utils.meter import Metrics
 from lowland.common.utils.stored import read_json
-from lowland.recipes import build_recipe, load_recipe
+from lowland.recipes import build_recipe, stored_recipe
 from lowland.recipes.keys import LOCATION_KEYS, LOGGING_KEYS, flatten
 
 
@@ -62,7 +62,7 @@ def _read_run(folder: RunFolder) -> Record | None:
     if not started and not folder.plan.exists():
         return None
     about = read_json(folder.plan if folder.plan.exists() else folder.split)
-    as_run = load_recipe(str(folder.config)) if started else build_recipe(about["recipe"])
+    as_run = stored_recipe(folder) if started else build_recipe(about["recipe"], import_parts=False)
     # All draws of a search share the protocol of the recipe that they were drawn for.
     undrawn = flatten(about["recipe"]) if "recipe" in about else {}
     recipe = as_run.changed({key: undrawn[key] for key in about.get("drawn", {})})
@@ -80,7 +80,7 @@ def _read_run(folder: RunFolder) -> Record | None:
     result = folder.read_result() if folder.result.exists() else None
     protocol["processes"] = "auto" if not result else result.processes if feels_processes else "any"
     lines = read_metrics(folder.metrics) if result else []
-    if recipe.method.averaging:  # its window has done the selecting
+    if recipe.method.averaging or (result and result.selection in settings.parts):  # its average is the result
         lines = lines[-1:]
     return Record(
         dataset=about["dataset"],

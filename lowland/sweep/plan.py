@@ -88,7 +88,9 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
             trainer.require_workable(nproc)
             trainer.warn_of_doubts()
             shapes = [value for part in job.cell.parts.values() for _, value in part if not isinstance(value, float)]
-            build = repr((settings.method, shapes, settings.model, settings.data.model_dump(include=BUILT_FROM)))
+            build = repr(
+                (settings.method, settings.parts, shapes, settings.model, settings.data.model_dump(include=BUILT_FROM))
+            )
             if build not in built or settings.model.start_from:  # whose images must be held against each split
                 built.add(build)
                 build_step(trainer, torch.device("cpu"))

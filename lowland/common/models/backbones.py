@@ -1,9 +1,6 @@
 """Builds the model that a recipe names: one of ours, a timm model, or a user's function."""
 
-import importlib
 import re
-import sys
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -15,6 +12,7 @@ from lowland.common.models.running import dry_run
 from lowland.common.models.settings import ModelSettings
 from lowland.common.models.wide_resnet import wide_resnet
 from lowland.common.utils.errors import InputError
+from lowland.common.utils.user_code import import_reference
 
 
 def build_model(settings: ModelSettings, classes: int, channels: int, size: int) -> tuple[nn.Module, Preprocessing]:
@@ -61,11 +59,8 @@ def _our_model(settings: ModelSettings, classes: int, channels: int) -> nn.Modul
 def _user_model(settings: ModelSettings, classes: int, channels: int) -> nn.Module:
     if settings.dropout:
         raise InputError(f"model.dropout cannot reach into '{settings.name}'. Set it to 0, and add dropout there.")
-    module, function = settings.name.split(":")
-    if str(Path.cwd()) not in sys.path:  # `python -m` looks there, but an installed command does not
-        sys.path.append(str(Path.cwd()))
     try:
-        model = getattr(importlib.import_module(module), function)(classes, channels)
+        model = import_reference(settings.name)(classes, channels)
     except (ImportError, AttributeError, TypeError) as error:
         raise InputError(
             f"Cannot build model '{settings.name}': {error}. It must name a function(num_classes, in_chans) "

@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, NonNegativeInt
 
 from lowland.common.settings import Decay, Settings
+from lowland.common.utils.user_code import is_reference
 
 
 class ModelSettings(Settings):
@@ -29,7 +30,7 @@ class ModelSettings(Settings):
 
     @property
     def is_user_code(self) -> bool:
-        return re.fullmatch(r"[\w.]+:\w+", self.name) is not None
+        return is_reference(self.name)
 
     def named(self, name: str | None) -> Self:
         """These settings for any other model, less what does not apply to it."""

@@ -35,6 +35,22 @@ def test_two_graphs_serve_all_five_passes_and_give_the_plain_gradient_masks_and_
     assert counters["stats"]["unique_graphs"] == counters["aot_autograd"]["ok"] == 2
 
 
+def test_layers_and_other_weights_compile_once_and_give_the_plain_result(monkeypatch):
+    def outcome(compiled):
+        step, batches = make_step(*tiny("ssl", "bank+miro+teacher+vat+sam", f"compile={compiled}"), count=3)
+        graphs = [step(batch, index) or counters["stats"]["unique_graphs"] for index, batch in enumerate(batches)]
+        assert graphs == [graphs[0]] * 3
+        return snapshot(step.network.model), step.meter.read()
+
+    compile = torch.compile  # this backend traces as much, but generates no code
+    monkeypatch.setattr(
+        "torch.compile", lambda function, options, **rest: compile(function, backend="aot_eager", **rest)
+    )
+    monkeypatch.setattr(compilation, "warn", pytest.fail)
+    torch.testing.assert_close(outcome(False), outcome(True), atol=1e-5, rtol=1e-4)
+    assert counters["stats"]["unique_graphs"] > 0
+
+
 def test_a_run_goes_on_with_one_warning_when_compiling_fails(cli, tmp_path, monkeypatch):
     def broken(*arguments, **options):
         raise RuntimeError("no compiler")

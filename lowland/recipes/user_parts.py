@@ -1,0 +1,56 @@
+"""The parts that a recipe adds to the registry's, as `parts: {name: module:Class}`."""
+
+import re
+from collections.abc import Container
+from typing import Any
+
+from pydantic import ConfigDict
+
+from lowland.common.part import KINDS, Part
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.user_code import import_reference, is_reference
+
+# This never grows: a later built-in part gives way to a user's of its name, so their recipes still work.
+RESERVED = (
+    "base format last source validation erm fixmatch flexmatch freematch softmatch simclr coral mmd groupdro irm vrex "
+    "mixup sam asam fishersam sagm iam-s vgd ivon sde iam sft swad"
+)
+
+
+class UnimportedPart(Part):
+    """Stands for a user's part, of any kind, where its code is not to run. Its section is plain data."""
+
+    model_config = ConfigDict(extra="allow")
+    kind = "auxiliary"
+
+
+def user_parts(listed: Any, keys: Container[str], import_parts: bool) -> dict[str, type[Part]]:
+    """Their classes, in the order of their names. `keys` are the recipe's own."""
+    if not isinstance(listed, dict):
+        raise InputError(f"parts must give each part a name, as in parts.mine=my_parts:Mine, but is {listed!r:.80}.")
+    for name, reference in listed.items():
+        if not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII):
+            raise InputError(f"parts: '{name}' must start with a letter, and go on with letters, digits, - or _.")
+        if name.lower() in RESERVED.split() or name in keys:
+            raise InputError(f"parts: Lowland uses the name '{name}' itself. Choose another, such as my-{name}.")
+        if not isinstance(reference, str) or not is_reference(reference):
+            raise InputError(
+                f"parts.{name} must be module:Class, as in my_parts:Mine for my_parts.py, but is {reference!r:.80}."
+            )
+    return {name: _imported(name, listed[name]) if import_parts else UnimportedPart for name in sorted(listed)}
+
+
+def _imported(name: str, reference: str) -> type[Part]:
+    try:
+        found = import_reference(reference)
+    except Exception as error:  # a user's module may raise anything
+        raise InputError(
+            f"Cannot import parts.{name}={reference} ({type(error).__name__}: {error}). It must name a class in a "
+            "module that is installed or in the working directory."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Part) and getattr(found, "kind", None) in KINDS):
+        raise InputError(
+            f"parts.{name}={reference} must be a subclass of Objective, AuxiliaryLoss, LogitAdjustment, Rule, "
+            "Regularizer, Refiner or Averaging."
+        )
+    return found
