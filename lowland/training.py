@@ -60,8 +60,8 @@ def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = No
             note(f"The run in {folder.path} is finished.")
             return found
         recipe.require_divisible(distributed.world_size)
-        settings = recipe.settings.model_copy(update=found.settled)
-        recipe = replace(recipe, settings=settings.resolved(hardware.best_device()))
+        recipe = recipe.changed(found.settled) if found.settled else recipe
+        recipe = replace(recipe, settings=recipe.settings.resolved(hardware.best_device()))
         loop = distributed.local_main_first(lambda: _prepare(recipe, folder, found, catalog, distributed))
         if len(set(distributed.run_on_all(lambda: loop.trainer.catalog.fingerprint))) > 1:
             raise InputError(

@@ -88,9 +88,8 @@ def tiny(task, method, *overrides):
 
 
 def context_for(classes, step=0, memory=None, labeled=1, unlabeled=1):
-    return Context(
-        step, step, Memory(CPU) if memory is None else memory, Counts(classes, labeled, unlabeled, unlabeled)
-    )
+    counts, scalars = Counts(classes, labeled, unlabeled, unlabeled), {"step": torch.tensor([step])}
+    return Context(step, step, Memory(CPU) if memory is None else memory, counts, scalars=scalars)
 
 
 def make_trainer(*arguments, catalog=None, split=None):
@@ -185,11 +184,11 @@ def board_of(run):
 
 
 def fail_before(step, error, monkeypatch):
-    call = Step.__call__
+    schedule = Step.schedule
 
-    def failing(self, batch, index):
+    def failing(self, index):
         if index == step:
             raise error
-        call(self, batch, index)
+        return schedule(self, index)
 
-    monkeypatch.setattr(Step, "__call__", failing)
+    monkeypatch.setattr(Step, "schedule", failing)

@@ -1,11 +1,10 @@
 """Small parts, written as a user would, that between them use all that a part can."""
 
-import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize
 
 from lowland.common.context import Shifts
-from lowland.common.engine.average import Average, moving
+from lowland.common.engine.average import Average
 from lowland.common.engine.network import unit
 from lowland.common.methods.closure import Penalty
 from lowland.common.methods.kinds import Averaging, Regularizer, Rule
@@ -28,6 +27,7 @@ class EntMin(AuxiliaryLoss):
 class Dann(AuxiliaryLoss):
     """A module with statistics and dropout, on features, behind a reversal that grows with the step."""
 
+    static = True
     needs_features = True
     compares_domains = True
 
@@ -52,6 +52,7 @@ class Dann(AuxiliaryLoss):
 
 
 class MeanTeacher(AuxiliaryLoss):
+    static = True
     needs_strong_views = True
     needs_weights = ("ema",)
 
@@ -63,6 +64,7 @@ class MeanTeacher(AuxiliaryLoss):
 class Miro(AuxiliaryLoss):
     """A layer's output, against that of the first weights, through a module."""
 
+    static = True
     needs_weights = ("initial",)
 
     layer: str = "1"
@@ -83,6 +85,8 @@ class Miro(AuxiliaryLoss):
 class Prior(LogitAdjustment):
     """Takes out the running mean prediction."""
 
+    static = True
+
     tau: float = 2.0
 
     def shifts(self, batch, clean, context):
@@ -91,6 +95,7 @@ class Prior(LogitAdjustment):
 
 
 class Vat(AuxiliaryLoss):
+    static = True
     needs_strong_views = True
 
     def goal(self, batch, clean, context):
@@ -103,11 +108,14 @@ class Vat(AuxiliaryLoss):
 class Bank(AuxiliaryLoss):
     """Remembers each labeled image's features, and draws them towards the last ones."""
 
+    static = True
     needs_features = True
 
     def goal(self, batch, clean, context):
         features = clean.outputs([FEATURES])[0][: len(batch.labels)]
-        bank = context.memory.setdefault("bank", features.new_zeros(context.counts.rows, features.shape[1]))
+        if "bank" not in context.memory:
+            context.memory["bank"] = features.new_zeros(context.counts.rows, features.shape[1])
+        bank = context.memory["bank"]
         last = bank[batch.labeled_rows]
         bank[batch.labeled_rows] = features
         classes = context.counts.classes
@@ -127,17 +135,34 @@ class LogitDecay(Regularizer):
         return Penalty(0.5, clean.logits.square().mean())
 
 
+class L2(AuxiliaryLoss):
+    """Reads the weights themselves, and adds noise to the images."""
+
+    static = True
+
+    def goal(self, batch, clean, context):
+        def terms(logits):
+            weights = context.network.weights.values()
+            return {"l2": 0.1 * sum(weight.square().sum() for weight in weights), "noisy": logits.square().mean()}
+
+        return Goal([view + context.randn_like(view, str(index)) for index, view in enumerate(batch.labeled)], terms)
+
+
 class Mean(Average):
-    @torch.no_grad()
-    def update(self, step):
-        torch._foreach_lerp_(moving(self.model), moving(self.source), 1 / (step + 1))
+    def update(self, scalars):
+        self.move(scalars["share"])
 
 
 class Swa(Averaging):
+    static = True
+
+    def schedule(self, step, seed, counts):
+        return {"share": 1 / (step + 1)}, None
+
     def start(self, model):
         return Mean(model)
 
 
 PAIRED = {"entmin": EntMin, "dann": Dann, "teacher": MeanTeacher, "miro": Miro, "prior": Prior}
 """These join the registry's in the tests of every pair."""
-OWN = PAIRED | {"vat": Vat, "bank": Bank, "labeled-sam": LabeledSam, "decay": LogitDecay, "swa": Swa}
+OWN = PAIRED | {"vat": Vat, "bank": Bank, "labeled-sam": LabeledSam, "decay": LogitDecay, "swa": Swa, "l2": L2}

@@ -9,19 +9,23 @@ import torch
 
 import lowland
 from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.engine.cuda_graph import CudaGraphs
 from lowland.common.run_settings import RunSettings
 from lowland.common.utils.distributed import init_distributed
 from lowland.launch import launch
+from lowland.recipes.validation import leaves
 from tests.helpers import CPU, domain_folders, log_of, make_trainer, same_bits, tiny, weights_of, write_images
+from tests.recorder import RecordedGraphs, use_recorder
 
-LARGE = {"workers": 2, "precision": "bf16", "sync_batchnorm": True, "compile": True}
+LARGE = {"workers": 2, "precision": "bf16", "sync_batchnorm": True, "compile": True, "cuda_graph": True}
 # How far each may move a weight. Synchronized statistics are other statistics.
-TOLERANCE = {"workers": 0, "precision": 0.05, "sync_batchnorm": 0.05, "compile": 1e-4}
+TOLERANCE = {"workers": 0, "precision": 0.05, "sync_batchnorm": 0.05, "compile": 1e-4, "cuda_graph": 0}
 SHORT = "steps=2", "optimizer.name=sgd", "optimizer.lr=0.01", "data.labels=8", "data.layout=domain/class"
-# Workers make the views of all but the first. They also load the test images of "large images".
+# Workers make the views of all but the first and the third. They also load the test images of "large images".
 RUNS = {
     "ssl": tiny("ssl", "fixmatch+iam", *SHORT),
     "domaingen": tiny("domaingen", "sft", *SHORT, "data.test_domain=sketch"),
+    "device": tiny("domaingen", "fixmatch", *SHORT, "data.test_domain=sketch", "data.views=device"),
     "simclr": tiny("ssl", "simclr", *SHORT),
     "augment": tiny("ssl", "fixmatch", *SHORT, "data.augment=[HorizontalFlip]"),
     "large images": tiny("ssl", "erm", *SHORT, "data.image_size=96", "data.test=0.9"),
@@ -29,7 +33,7 @@ RUNS = {
 }
 CASES = [
     *[("ssl", (key,)) for key in LARGE],
-    *[(run, ("workers",)) for run in ("domaingen", "simclr", "augment", "large images")],
+    *[(run, ("workers",)) for run in ("domaingen", "device", "simclr", "augment", "large images")],
     ("frozen", tuple(LARGE)),
     ("domaingen", tuple(LARGE)),
 ]
@@ -43,13 +47,14 @@ def train_all(root, backend):
         patch.setattr("lowland.common.engine.compilation.warn", pytest.fail)
         for run, keys in [*((run, ()) for run in RUNS), *CASES]:
             forced = [f"{key}={LARGE[key]}" for key in keys]
+            # The recorder would run compiled code eagerly, so it takes the graph's place only by itself.
+            use_recorder(patch, RecordedGraphs if keys == ("cuda_graph",) else CudaGraphs)
             lowland.train(*RUNS[run], source, *forced, out=root / "+".join((run, *keys)))
-    with (
-        init_distributed() as distributed
-    ):  # where workers are spawned, as on macOS, they get the loader through a pickle
-        pickle.dumps(
-            make_trainer(*RUNS["domaingen"], source).view_loader(Preprocessing(8, (0.5,), (0.5,)), distributed)
-        )
+    # Where workers are spawned, as on macOS, they get the loader through a pickle.
+    with init_distributed() as distributed:
+        for gpu in (False, True):
+            trainer = make_trainer(*RUNS["domaingen"], source)
+            pickle.dumps(trainer.view_loader(Preprocessing(8, (0.5,), (0.5,)), distributed, gpu))
 
 
 @pytest.fixture(
@@ -70,8 +75,8 @@ def runs(request, tmp_path_factory):
 
 
 def test_every_key_that_takes_auto_is_forced():
-    fields = RunSettings.model_fields.items()
-    assert set(LARGE) == {key for key, field in fields if "auto" in str(get_args(field.annotation))}
+    fields = leaves(RunSettings)
+    assert {*LARGE, "data.views"} == {key for key, field in fields if "auto" in str(get_args(field.annotation))}
 
 
 @pytest.mark.parametrize(("run", "keys"), CASES, ids=str)

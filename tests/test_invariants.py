@@ -30,9 +30,9 @@ from tests.helpers import (
     snapshot,
     tiny,
 )
+from tests.recorder import reads_the_device
 
 aten = torch.ops.aten
-HOST_READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.bincount}
 DELICATE = {aten._log_softmax, aten._softmax, aten.exp, aten.sqrt, aten.linalg_vector_norm}
 
 
@@ -41,13 +41,10 @@ class Operations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.seen = []
+        self.seen, self.reads = [], []
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        if operation.overloadpacket is aten.index and any(
-            i is not None and i.dtype == torch.bool for i in arguments[1]
-        ):
-            self.seen.append((aten.nonzero, []))
+        self.reads += [operation] * reads_the_device(operation, arguments)
         self.seen.append((operation.overloadpacket, [a.dtype for a in arguments if isinstance(a, torch.Tensor)]))
         return operation(*arguments, **(keywords or {}))
 
@@ -95,7 +92,8 @@ def cases():
 
 @cache
 def data_of(task):
-    """The catalog and split, and a catalog that has no hidden label and refuses to show a held-out image."""
+    """The catalog and split, and a catalog that has no hidden label and refuses to show a held-out image, or to
+    share the first one's cache."""
     trainer = make_trainer(*tiny(task, "erm", *SMALL[task]))
     catalog, split = trainer.catalog, trainer.split
     labels = np.full_like(catalog.labels, UNKNOWN)
@@ -107,7 +105,7 @@ def data_of(task):
             assert row not in forbidden
             return catalog.images.open(row, at_least)
 
-    return catalog, replace(catalog, labels=labels, images=Guarded()), split
+    return catalog, replace(catalog, labels=labels, images=Guarded(), hashes=-catalog.hashes), split
 
 
 def start(task, method, *overrides, blind=False):
@@ -236,7 +234,7 @@ def delicate_arithmetic_is_fp32_and_nothing_is_read_back():
     assert (aten.convolution, [torch.bfloat16] * 3) in operations.seen
     delicate = {dtype for operation, dtypes in operations.seen if operation in DELICATE for dtype in dtypes}
     assert delicate == {torch.float32}
-    assert not HOST_READS & {operation for operation, _ in operations.seen}
+    assert not operations.reads
 
 
 def a_zero_gradient_gives_no_nan(step, batch):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import lowland
+from lowland.common.training.build import build_step
 from lowland.common.training.step import Step
 from lowland.common.utils.distributed import init_distributed
 from lowland.launch import launch
@@ -21,6 +22,8 @@ from tests.helpers import (
     domain_folders,
     free_port,
     log_of,
+    make_trainer,
+    record_calls,
     same_bits,
     snapshot,
     tiny,
@@ -28,6 +31,7 @@ from tests.helpers import (
     write_images,
 )
 from tests.parts import OWN
+from tests.recorder import RecordedGraphs, use_recorder
 
 SGD = (
     "steps=20",
@@ -47,6 +51,7 @@ SAME_AS_ALONE = {
         "ssl", "fixmatch+iam+sft", *SGD, "model.name=tests.test_processes:smooth_net", "sync_batchnorm=true"
     ),
 }
+ALL_REDUCES = {"erm": 1, "fixmatch+iam": 2, "fixmatch+iam iam.carry=true": 2, "sam": 2, "fixmatch+sam+iam": 4}
 LOCAL = tiny("ssl", "sagm", *SGD, PLAIN, "perturbation=local")
 WITH_BATCHNORM = tiny("domaingen", "fixmatch+iam+sft", "perturbation=local", "micro_batch=1", "evaluate_every=4")
 
@@ -61,6 +66,41 @@ def smooth_net(num_classes, in_chans):
     return torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(36, num_classes))
 
 
+def count_and_replay(distributed, root):
+    """Each process saves what it has seen."""
+    seen, short = {}, (PLAIN, "steps=6", "cuda_graph=true")
+    for form in ALL_REDUCES:
+        with pytest.MonkeyPatch.context() as patch:
+            calls = record_calls(patch, torch.distributed, "all_reduce")
+            lowland.train(*tiny("ssl", *form.split(), *short, "cuda_graph=false"), out=root / "eager" / form)
+        # Evaluations add up confusion matrices, which are no floats.
+        seen[form] = sum(arguments[0].is_floating_point() or not arguments[0].ndim for arguments, _ in calls) / 6
+        with pytest.MonkeyPatch.context() as patch:
+            use_recorder(patch)
+            patch.setattr("lowland.common.training.capture.warn", pytest.fail)
+            lowland.train(*tiny("ssl", *form.split(), *short), out=root / "replayed" / form)
+
+    class FailsInOne(RecordedGraphs):
+        def capture(self, work, draws):
+            replay = super().capture(work, draws)
+            assert distributed.rank == 0
+            return replay
+
+    with pytest.MonkeyPatch.context() as patch:
+        use_recorder(patch, FailsInOne)
+        patch.setattr("lowland.common.training.capture.warn", seen.setdefault("warnings", []).append)
+        lowland.train(*tiny("ssl", "fixmatch+iam", *short), out=root / "failed")
+
+    # Only one process overflows, and that in a gradient which is exchanged together with others.
+    step, batches = build_step(make_trainer(*tiny("ssl", "iam", PLAIN, "precision=fp16")), CPU, distributed)
+    step.network.loss_scale.scale.fill_(4.0)
+    before = snapshot(step.network.model)
+    step.network.loss_scale.overflowed.fill_(distributed.rank == 1)
+    step(next(batches.load(range(1), CPU, 0)), 0)
+    seen["skipped"] = same_bits(before, snapshot(step.network.model)) and step.network.loss_scale.scale.item() == 2
+    torch.save(seen, root / f"seen{distributed.rank}.pt")
+
+
 def train_all(root, names):
     for name in names:
         lowland.train(*SAME_AS_ALONE[name], out=root / name)
@@ -69,6 +109,7 @@ def train_all(root, names):
     lowland.train(*LOCAL, out=root / "local")
     with init_distributed() as distributed:
         check_batchnorm(distributed, CPU, torch.float32)
+        count_and_replay(distributed, root)
     call = Step.__call__
 
     def recorded(step, batch, index):
@@ -126,6 +167,21 @@ def test_with_batchnorm_and_dropout_every_process_holds_the_same_model_and_refin
     first, *others = (torch.load(root / f"rank{rank}.pt") for rank in range(size))
     assert all(same_bits(first, other) for other in others)
     assert first["0.1.running_mean"].any()
+
+
+def test_a_step_makes_few_all_reduces_and_its_replay_gives_the_same_bits(trained):
+    root, _ = trained
+    assert {form: torch.load(root / "seen0.pt")[form] for form in ALL_REDUCES} == ALL_REDUCES
+    for form in ALL_REDUCES:
+        assert same_bits(weights_of(root / "eager" / form), weights_of(root / "replayed" / form))
+
+
+def test_a_capture_that_fails_in_one_process_or_an_overflow_there_is_followed_by_all(trained):
+    root, size = trained
+    assert same_bits(weights_of(root / "eager" / "fixmatch+iam"), weights_of(root / "failed"))
+    for rank in range(size):
+        seen = torch.load(root / f"seen{rank}.pt")
+        assert (len(seen["warnings"]), seen["skipped"]) == (1, True)
 
 
 def test_a_batch_that_does_not_divide_is_refused_with_the_nearest_sizes(refusal, tmp_path):

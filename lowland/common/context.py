@@ -1,15 +1,17 @@
 """What a part knows of its step."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from lowland.common.engine.network import ForwardOptions, Network
 from lowland.common.engine.passes import Pass
+from lowland.common.utils.errors import InputError
 from lowland.common.utils.meter import Meter
 from lowland.common.utils.randomness import seed_for, seeded
 
@@ -26,6 +28,8 @@ class Counts(NamedTuple):
     steps: int = 1
     by_class: tuple[int, ...] = ()
     """The labeled images of each class."""
+    logs_after: Callable[[int], bool] = lambda done: False
+    """Whether a line of the log follows so many steps."""
 
 
 class Memory(dict[str, Tensor]):
@@ -33,17 +37,38 @@ class Memory(dict[str, Tensor]):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._kept: dict[str, Tensor] = {}
 
     def running_mean(self, name: str, value: Tensor, start: float, momentum: float) -> Tensor:
         """Moves the mean of this name towards `value`."""
         self[name] = momentum * self.get(name, start) + (1 - momentum) * value
         return self[name]
 
+    @torch.no_grad()
+    def keep_addresses(self) -> None:
+        """Ends a static part's step: what it has assigned is copied into the old tensors, which a graph reads."""
+        written = {name: value for name, value in self.items() if value is not self._kept.get(name)}
+        if odd := [name for name, value in written.items() if not isinstance(value, Tensor)]:
+            raise InputError(f"A static part's memory['{odd[0]}'] must be a tensor.")
+        storages = {tensor.untyped_storage().data_ptr() for tensor in self._kept.values()}
+        for name, value in written.items():  # before any is overwritten
+            if name not in self._kept or value.untyped_storage().data_ptr() in storages:
+                written[name] = value.clone()
+        for name, value in written.items():
+            if (kept := self._kept.setdefault(name, value)).shape != value.shape or kept.dtype != value.dtype:
+                raise InputError(f"A static part's memory['{name}'] must keep its shape and its type.")
+            self[name] = kept if kept is value else kept.copy_(value)
+
+    def discard_writes(self) -> None:
+        """Those of a step that broke off."""
+        self.clear()
+        self.update(self._kept)
+
     def state_dict(self) -> dict[str, Tensor]:
         return dict(self)
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.update({name: tensor.to(self.device) for name, tensor in state.items()})
+        self.update(tree_map_only(Tensor, lambda tensor: tensor.to(self.device), state))
 
 
 class Shifts(NamedTuple):
@@ -62,30 +87,52 @@ def shifted(logits: Tensor, shift: Tensor | None) -> Tensor:
     return logits if shift is None else logits + shift
 
 
-class Context(NamedTuple):
-    """Each part gets its own. The first four fields are enough to test a loss."""
+class Context:
+    """Each part gets its own. The first four arguments are enough to test a loss."""
 
-    step: int
-    seed: int
-    """For this part's draws in this step. It is the same in every process."""
-    memory: Memory
-    counts: Counts
-    module: nn.Module = nn.Module()
+    module: nn.Module
     """What the part's `build` returned."""
     scalars: Mapping[str, Tensor] = MappingProxyType({})
     """The numbers from the part's `schedule`, on the device."""
     phase: Hashable = None
+    lr: Tensor
+    """The step's learning rate, on the device."""
     shifts: Shifts = Shifts()
-    """The sum of the method's logit adjustments, for the objective."""
-    logs: bool = False
-    """Whether a line of the log follows this step."""
-    meter: Meter = cast(Meter, None)
+    """The sum of the method's logit adjustments."""
+    meter: Meter
     """`meter.add(name, value)` logs the mean of a scalar."""
-    network: Network = cast(Network, None)
+    network: Network
+    static = False
+
+    def __init__(self, step: int, seed: int, memory: Memory, counts: Counts, **others: Any) -> None:
+        self._step = step
+        self._seed = seed
+        self.memory = memory
+        self.counts = counts
+        vars(self).update(others)
+
+    @property
+    def step(self) -> int:
+        return self._on_host("step", self._step)
+
+    @property
+    def seed(self) -> int:
+        """For this part's draws in this step. It is the same in every process."""
+        return self._on_host("seed", self._seed)
+
+    def seed_for(self, *purpose: int | str) -> int:
+        """A seed for a pass or for `seeded`, which a replay follows. A static part must not draw from it itself."""
+        return seed_for(self._seed, *purpose) if purpose else self._seed
 
     def seeded(self, purpose: str) -> AbstractContextManager[None]:
         """Within it, torch's draws depend on the run's seed, the step, the part and `purpose` alone."""
-        return seeded(seed_for(self.seed, purpose), self.memory.device)
+        return seeded(self.seed_for(purpose), self.memory.device)
+
+    def randn_like(self, view: Tensor, purpose: str) -> Tensor:
+        """Returns normal noise for this process's images, which is its share of one draw for the whole batch."""
+        distributed = self.network.parallel.distributed
+        with self.seeded(purpose):
+            return view.new_empty(distributed.world_size, *view.shape).normal_()[distributed.rank]
 
     def forward(self, views: Sequence[Tensor], weights: str = "current") -> Pass:
         """Returns a pass for fixing targets. It moves no statistics, and a step's passes of one size share masks.
@@ -95,4 +142,12 @@ class Context(NamedTuple):
             weights: "current", or one that `needs_weights` declares, which has no gradient.
         """
         options = ForwardOptions(weights=weights)
-        return Pass(self.network, views, seed_for(self.seed, "forward", weights), False, options)
+        return Pass(self.network, views, self.seed_for("forward", weights), False, options)
+
+    def _on_host(self, name: str, value: int) -> int:
+        if self.static:
+            raise InputError(
+                f"A static part reads context.{name}, which a replay would not update. Take what depends on it from "
+                "`schedule` or `context.seeded`, or drop static = True."
+            )
+        return value

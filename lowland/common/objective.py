@@ -11,8 +11,8 @@ from lowland.common.context import Context, Shifts, shifted
 from lowland.common.data.batches import Batch
 from lowland.common.data.settings import DataSettings
 from lowland.common.engine.passes import Pass
-from lowland.common.part import Method, Part
-from lowland.common.run_settings import RunSettings
+from lowland.common.part import Part
+from lowland.common.utils.errors import InputError
 
 if TYPE_CHECKING:
     from lowland.common.data.views.augment import Views
@@ -43,6 +43,10 @@ class Goal:
     layers: Sequence[str] = ()
     """Modules of the model, named as in `named_modules`."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.views, Tensor) or isinstance(self.layers, str):
+            raise InputError("A Goal takes lists, as in Goal([images], terms, layers=['layer3']).")
+
 
 class Loss(Part):
     """What objectives and auxiliary losses share."""
@@ -66,8 +70,6 @@ class Objective(Loss):
     """The main loss, which includes the supervised term. A method has one, and `erm` unless it names another."""
 
     kind = "objective"
-    takes_shifts: ClassVar[bool] = False
-    """Whether it adds `context.shifts` to its logits."""
     loss_per_image: ClassVar[bool] = False
     """Whether its loss is the mean of one for each labeled image."""
 
@@ -103,10 +105,6 @@ class LogitAdjustment(Part):
 
     kind = "adjustment"
 
-    def objection(self, method: Method, settings: RunSettings) -> str | None:
-        ((name, objective),) = method.of(Objective).items()
-        return None if objective.takes_shifts else f"{name} takes no logit adjustment. Drop one of the two."
-
     def shifts(self, batch: Batch, clean: Pass, context: Context) -> Shifts:
         """Returns the step's shifts. Runs once a step, before the objective, and may update `context.memory`.
 
@@ -122,6 +120,7 @@ class LogitAdjustment(Part):
 class Erm(Objective):
     """Cross-entropy on the labeled images alone."""
 
+    static = True
     takes_shifts = True
     loss_per_image = True
 

@@ -15,7 +15,7 @@ KINDS = ("objective", "auxiliary", "adjustment", "rule", "regularizer", "refiner
 STACKING = ("auxiliary", "adjustment")
 """A method has any number of these, and at most one part of each other kind."""
 
-Schedule = tuple[Mapping[str, float | Sequence[float]], Hashable]
+Scheduled = tuple[Mapping[str, float | Sequence[float]], Hashable]
 P = TypeVar("P", bound="Part")
 
 
@@ -26,6 +26,9 @@ class Part(Settings):
     """
 
     kind: ClassVar[str]
+    static: ClassVar[bool] = False
+    """Whether a CUDA graph can replay it: all that varies with the step comes from `schedule`, and it branches only on
+    `context.phase`. It is never inherited."""
     uses_labels: ClassVar[bool] = True
     """An objective that does not is scored by a linear probe, and takes no part that does."""
     uses_unlabeled: ClassVar[bool] = False
@@ -40,6 +43,8 @@ class Part(Settings):
     """Whether the run must have validation images."""
     compares_domains: ClassVar[bool] = False
     """Whether it needs two source domains."""
+    takes_shifts: ClassVar[bool] = False
+    """Whether an objective adds `context.shifts` to its logits."""
     takes_all_labeled: ClassVar[bool] = False
     """Whether each batch holds every labeled image."""
 
@@ -66,7 +71,7 @@ class Part(Settings):
         """
         return None
 
-    def schedule(self, step: int, seed: int, counts: Counts) -> Schedule:
+    def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         """Returns what varies with the step. Runs first in each step, on the host, and changes nothing.
 
         Args:
@@ -74,8 +79,8 @@ class Part(Settings):
             seed: For this part's draws in this step.
 
         Returns:
-            Numbers or lists of them by name, which become the tensors in `context.scalars`, and any value to branch
-            on, which becomes `context.phase`. A ramp returns `{"weight": step / counts.steps}, None`.
+            Numbers or lists of them by name, which become the tensors in `context.scalars`, and one of a few values to
+            branch on, which becomes `context.phase`. A ramp returns `{"weight": step / counts.steps}, None`.
         """
         return {}, None
 
@@ -86,6 +91,10 @@ class Part(Settings):
 
 def kind_of(part: Part) -> str:
     return type(part).kind  # through the class, since a part may have a field of this name
+
+
+def is_static(part: Part) -> bool:
+    return bool(vars(type(part)).get("static"))
 
 
 @dataclass(frozen=True)
@@ -142,6 +151,11 @@ class Method:
             )
         if part.uses_labels and not self.objective.uses_labels:
             return f"{name} needs labels, and a self-supervised objective has none. Drop one of the two."
+        if kind_of(part) == "adjustment" and not self.objective.takes_shifts:
+            objective = next(name for name, other in self.parts.items() if other is self.objective)
+            return f"{objective} takes no logit adjustment. Drop one of the two."
+        if settings.cuda_graph is True and not is_static(part):
+            return f"cuda_graph=true needs every part to declare static = True, and {name} does not. Set it to auto."
         if unknown := set(part.needs_weights) - {"ema", "initial"}:
             return f"{name} needs the weights {min(unknown)!r}. Write needs_weights as a tuple of 'ema' or 'initial'."
         if "ema" in part.needs_weights and (self.averaging or not settings.ema):

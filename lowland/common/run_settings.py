@@ -39,7 +39,11 @@ class RunSettings(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`fp32`, `bf16` or `fp16`. `auto` is bf16 where the hardware has instructions for it, and otherwise fp32."""
     compile: Literal["auto"] | bool = "auto"
-    """Whether to use `torch.compile`. `auto` does when the run is long enough to repay it."""
+    """Whether to use `torch.compile`. `auto` does when the run is long enough to repay it, and on a GPU
+    only within a CUDA graph."""
+    cuda_graph: Literal["auto"] | bool = "auto"
+    """Whether to replay the step as a CUDA graph. `auto` does if every part is static, and the model
+    is not your own code."""
     workers: Literal["auto"] | NonNegativeInt = "auto"
     """Loader processes, for each training process. They change no result."""
     log_every: PositiveInt = 128
@@ -70,7 +74,7 @@ class RunSettings(Settings):
         return done % self.log_every == 0 or self.evaluates_after(done)
 
     def resolved(self, device: torch.device) -> Self:
-        """With each `auto` replaced by what it means on `device`. That of `compile` waits for the model."""
+        """With each `auto` replaced by what it means on `device`. Those that depend on the method or the data wait."""
         choices = {
             "precision": hardware.best_precision(device),
             "sync_batchnorm": device.type == "cuda",

@@ -1,7 +1,6 @@
 """Trains on some domains, selects on their validation parts, and tests on a domain that it has never seen."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,9 +15,6 @@ from lowland.common.utils.randomness import seed_for
 from lowland.domaingen.benchmarks import recognize, warn_if_changed
 from lowland.domaingen.settings import DomainSettings
 from lowland.domaingen.split import domain_seed, in_and_out, in_folder_order
-
-if TYPE_CHECKING:
-    from lowland.common.data.views.augment import Views
 
 
 def labeled_rows(catalog: Catalog) -> Rows:
@@ -40,6 +36,7 @@ def domains_of(catalog: Catalog) -> list[str]:
 class DomainTrainer(Trainer):
     Settings = DomainSettings
     selection = "source"
+    crops = True
     settings: DomainSettings
 
     @cached_property
@@ -73,12 +70,6 @@ class DomainTrainer(Trainer):
             roles["labeled"].append(inside)
         roles["unlabeled"] += self._never_labeled()
         return Split(**{role: np.concatenate([np.empty(0, np.int64), *rows]) for role, rows in roles.items()})
-
-    def usual_views(self, channels: int) -> "Views":
-        from lowland.common.data.views.augment import Views, crop_and_jitter  # albumentations takes seconds to import
-
-        data = self.settings.data
-        return Views(crop_and_jitter(data.image_size, data.flip, channels), data.strong_ops, resize_first=False)
 
     def groups(self, rows: Rows) -> dict[str, Rows]:
         """Unlabeled images of no domain that has labels go together, under the empty name."""

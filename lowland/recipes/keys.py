@@ -7,11 +7,11 @@ from lowland.common.utils.errors import InputError
 from lowland.recipes.yaml_text import MAX_NESTING, parse
 
 # They say how to compute, not what, so they may change when a run resumes.
-COMPUTE_KEYS = ("micro_batch", "compile", "workers", "checkpoint_every")
+COMPUTE_KEYS = ("micro_batch", "compile", "cuda_graph", "workers", "checkpoint_every")
 # They change what is logged, and no result.
 LOGGING_KEYS = ("log_every", "track_curvature")
 # Their `auto` is settled when a run begins, and holds on whatever hardware it goes on.
-SETTLED_KEYS = ("precision", "sync_batchnorm")
+SETTLED_KEYS = ("precision", "sync_batchnorm", "data.views")
 # They may change too, when they name the same data in another place.
 LOCATION_KEYS = ("data.source", "data.unlabeled", "data.val", "data.test")
 

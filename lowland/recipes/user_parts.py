@@ -1,11 +1,14 @@
 """The parts that a recipe adds to the registry's, as `parts: {name: module:Class}`."""
 
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
+from traceback import extract_tb
 from typing import Any
 
 from pydantic import ConfigDict
 
+from lowland.common.methods.kinds import Averaging, Refiner, Regularizer, Rule
+from lowland.common.objective import LogitAdjustment, Loss
 from lowland.common.part import KINDS, Part
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.user_code import import_reference, is_reference
@@ -15,6 +18,16 @@ RESERVED = (
     "base format last source validation erm fixmatch flexmatch freematch softmatch simclr coral mmd groupdro irm vrex "
     "mixup sam asam fishersam sagm iam-s vgd ivon sde iam sft swad"
 )
+METHODS: dict[str, Callable[..., Any]] = {
+    "objective": Loss.goal,
+    "auxiliary": Loss.goal,
+    "adjustment": LogitAdjustment.shifts,
+    "rule": Rule.gradient,
+    "regularizer": Regularizer.penalty,
+    "refiner": Refiner.start,
+    "averaging": Averaging.start,
+}
+"""What a part of each kind must write."""
 
 
 class UnimportedPart(Part):
@@ -44,13 +57,22 @@ def _imported(name: str, reference: str) -> type[Part]:
     try:
         found = import_reference(reference)
     except Exception as error:  # a user's module may raise anything
+        inside = [frame for frame in extract_tb(error.__traceback__) if frame.name == "<module>"]
+        advice = "It must name a class in a module that is installed or in the working directory."
+        if inside or isinstance(error, SyntaxError):
+            advice = f"See {inside[0].filename}, line {inside[0].lineno}." if inside else "Mend that line."
         raise InputError(
-            f"Cannot import parts.{name}={reference} ({type(error).__name__}: {error}). It must name a class in a "
-            "module that is installed or in the working directory."
+            f"Cannot import parts.{name}={reference} ({type(error).__name__}: {error}). {advice}"
         ) from error
     if not (isinstance(found, type) and issubclass(found, Part) and getattr(found, "kind", None) in KINDS):
         raise InputError(
             f"parts.{name}={reference} must be a subclass of Objective, AuxiliaryLoss, LogitAdjustment, Rule, "
             "Regularizer, Refiner or Averaging."
+        )
+    if getattr(found, METHODS[found.kind].__name__) is METHODS[found.kind]:
+        raise InputError(f"{reference} must have a method named {METHODS[found.kind].__name__}.")
+    if fields := [field for field in found.model_fields if field in Part.__class_vars__ - {"kind"}]:
+        raise InputError(
+            f"{reference} makes {fields[0]} a setting by giving it a type. Write `{fields[0]} = ...` alone."
         )
     return found

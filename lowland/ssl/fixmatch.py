@@ -13,6 +13,8 @@ from lowland.ssl.pseudo_labeling import PseudoLabeling
 class FixMatch(PseudoLabeling):
     """Teaches a strong view the class that its weak view is confident of."""
 
+    static = True
+
     threshold: Annotated[Share, Uniform(0.7, 0.99)] = 0.95
     """The confidence at which a pseudo-label is accepted."""
     mean_over: Literal["all", "accepted"] = "all"

@@ -16,6 +16,8 @@ from lowland.ssl.pseudo_labeling import PseudoLabeling
 class FreeMatch(PseudoLabeling):
     """Like fixmatch, with thresholds that follow the model's own confidence, overall and in each class."""
 
+    static = True
+
     momentum: Annotated[Decay, OneOf((0.9, 0.99, 0.999))] = 0.999
     """Of the running means. A short run needs less."""
     fairness: Annotated[NonNegativeFloat, Around(10)] = 0.001

@@ -26,6 +26,7 @@ NEVER = -1e4  # a logit whose probability is 0. With -inf, the KL would be NaN.
 class SimClr(Objective):
     """Learns without labels, by matching each view to the other view of its image. A linear probe scores it."""
 
+    static = True
     uses_labels = False
     uses_unlabeled = True
     needs_strong_views = True

@@ -13,6 +13,8 @@ from lowland.ssl.pseudo_labeling import PseudoLabeling
 class SoftMatch(PseudoLabeling):
     """Like fixmatch, but a pseudo-label's weight falls off smoothly below the usual confidence."""
 
+    static = True
+
     momentum: Annotated[Decay, OneOf((0.9, 0.99, 0.999))] = 0.999
     """Of the running means. A short run needs less."""
 

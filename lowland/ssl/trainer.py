@@ -1,7 +1,5 @@
 """FixMatch's protocol: a few labels for each class, and every training image in the unlabeled pool."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from lowland.common.data.images import Rows
@@ -14,13 +12,11 @@ from lowland.common.training.trainer import Trainer
 from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError, some
 
-if TYPE_CHECKING:
-    from lowland.common.data.views.augment import Views
-
 
 class SslTrainer(Trainer):
     Settings = RunSettings
     selection = "validation"
+    crops = False
 
     def draw_split(self) -> Split:
         catalog, data, seed = self.catalog, self.settings.data, self.settings.split_seed
@@ -41,18 +37,11 @@ class SslTrainer(Trainer):
         pool = np.concatenate([train, catalog.rows("unlabeled")])
         return Split(labeled, pool, held["val"], held["test"], oracle=train[:0])
 
-    def usual_views(self, channels: int) -> "Views":
-        from lowland.common.data.views.augment import Shift, Views, mirror  # albumentations takes seconds to import
-
+    def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext, gpu: bool) -> ViewLoader:
         data = self.settings.data
-        return Views([*mirror(data.flip), Shift()], data.strong_ops, resize_first=True)
-
-    def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext) -> ViewLoader:
-        data = self.settings.data
-        usual = data.augment is None and self.objective.augmentation(data, preprocessing.channels) is None
-        if usual and fits(len(self.catalog.labels), preprocessing):
+        if self.has_usual_views and fits(len(self.catalog.labels), preprocessing):
             return ResidentViewLoader(self.catalog, preprocessing, data.flip, data.strong_ops, distributed)
-        return super().view_loader(preprocessing, distributed)
+        return super().view_loader(preprocessing, distributed, gpu)
 
     def groups(self, rows: Rows) -> dict[str, Rows]:
         return {"": rows}

@@ -129,7 +129,7 @@ def race_views(device: torch.device, rounds: int) -> None:
     pixels = random.integers(0, 256, (len(rows), 32, 32, 3), dtype=np.uint8)
 
     def batched(store: torch.Tensor) -> None:
-        views_of(store, rows, draws_for(len(rows), 2, random), flip=True, strong=True)
+        views_of(store, rows, random.random((len(rows), draws_for(2))), flip=True, strong=True)
 
     ways: dict[str, Callable[[], Any]] = {
         "PIL": lambda: [np.stack(v) for v in zip(*map(baselines.pil_views, pixels), strict=True)]

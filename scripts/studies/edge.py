@@ -39,9 +39,8 @@ def descend(rule: Vgd, images: torch.Tensor, targets: torch.Tensor) -> np.ndarra
             (top,), (direction,) = Curvature(landscape, "hessian").top()
             slope = float(direction @ landscape.gradient)
             rows.append((step, top.item(), stability_threshold(RATE, slope, rule.noise_variance(counts, Memory(CPU)))))
-        optimizer.step(
-            rule.gradient(closure, Context(step, step, Memory(CPU), counts)), closure.last_terms["loss"], step
-        )
+        gradient = rule.gradient(closure, Context(step, step, Memory(CPU), counts))
+        optimizer.step(gradient, closure.last_terms["loss"], optimizer.scheduled_lr(step))
     return np.array(rows)
 
 

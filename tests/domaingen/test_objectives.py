@@ -29,7 +29,7 @@ def follow(method, expected, *overrides, smoothing=0.0):
         found = gradients_of(step, batch, index)
         torch.testing.assert_close(found.loss, loss)
         torch.testing.assert_close(found.model, flat_gradient(loss, model), atol=1e-5, rtol=1e-4)
-        step.update(found, index)
+        step.update(found, step.optimizer.scheduled_lr(index))
 
 
 def losses(model, domains):

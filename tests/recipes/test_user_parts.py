@@ -9,6 +9,7 @@ from lowland.recipes import load_recipe
 from tests.helpers import TINY, log_of, tiny, write_images
 
 FILE = """
+import warnings
 from enum import Enum
 from typing import Annotated
 
@@ -34,6 +35,13 @@ class Twice(Rule):
 
 class Needy(Mine):
     depth: int
+
+class Misspelled(AuxiliaryLoss):
+    def gaol(self, batch, clean, context): ...
+
+with warnings.catch_warnings(action="ignore"):
+    class Typed(Mine):
+        uses_unlabeled: bool = True
 """
 MINE = "parts.mine=my_parts:Mine"
 
@@ -43,6 +51,7 @@ def file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "my_parts.py").write_text(FILE)
+    (tmp_path / "broken.py").write_text("import math\nmath.tau()")
     yield tmp_path / "my_parts.py"
     sys.modules.pop("my_parts", None)
 
@@ -103,6 +112,9 @@ def test_the_key_is_stored_only_where_it_is_used(file, capsys):
         ("parts.mine=my_part:Mine", "No module named 'my_part'"),
         ("parts.mine=my_parts:Min", "has no attribute 'Min'"),
         ("parts.mine=my_parts:Norm", "must be a subclass of Objective"),
+        ("parts.mine=my_parts:Misspelled", "must have a method named goal"),
+        ("parts.mine=my_parts:Typed", "Write `uses_unlabeled = ...` alone"),
+        ("parts.mine=broken:Mine", "broken.py, line 2"),
         ("parts.sam=my_parts:Twice", "uses the name 'sam' itself"),
         ("parts.steps=my_parts:Mine", "uses the name 'steps' itself"),
         ("parts.a+b=my_parts:Mine", "must start with a letter"),

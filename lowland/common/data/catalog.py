@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -44,6 +46,16 @@ class Catalog:
 
     def name_of(self, row: int) -> str:
         return self.images.name(row) or f"row {row}"
+
+    @contextmanager
+    def naming_faults(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a user's transform may raise anything
+            raise InputError(
+                f"Cannot make a view of {self.name_of(row)}: {str(error).strip():.300}. "
+                "Check that the file is still there, and that any data.augment suits it."
+            ) from error
 
     def unreadable(self) -> list[str]:
         return [f"{self.name_of(row)} ({fault})" for row, fault in sorted(self.faults.items())]

@@ -1,7 +1,8 @@
 """Loader workers."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable
+from operator import length_hint
 from typing import Any, TypeVar
 
 import torch
@@ -27,9 +28,9 @@ class _ReturningErrors:
             return error
 
 
-def prefetch(make: Callable[[K], T], keys: Sequence[K], device: torch.device, workers: int) -> Iterator[T]:
+def prefetch(make: Callable[[K], T], keys: Iterable[K], device: torch.device, workers: int) -> Generator[T]:
     """`make(key)` for each key, made ahead of time by `workers` processes, and pinned for a GPU."""
-    workers = min(workers, len(keys))
+    workers = min(workers, length_hint(keys, workers))
     # With a generator of its own, the loader does not draw from torch's global one.
     loader: DataLoader[Any] = DataLoader(
         _ReturningErrors(make),  # type: ignore[arg-type]

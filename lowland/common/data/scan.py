@@ -2,11 +2,9 @@
 
 import hashlib
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import BytesIO
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +13,7 @@ from lowland.common.data.decoding import decode
 from lowland.common.data.images import Images, Rows
 from lowland.common.utils import hardware
 from lowland.common.utils.progress import progress
-from lowland.common.utils.stored import FORMAT, replacing
+from lowland.common.utils.stored import FORMAT, cache_folder, replacing
 
 CHUNK = 64
 WORTH_CACHING = 1000
@@ -34,7 +32,7 @@ def scan(images: Images) -> Scan:
         return Scan(np.array([_hash(images.stored(row)) for row in range(len(images))], np.int64), {})
     if len(images) < WORTH_CACHING:
         return _decode_all(images)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lowland"
+    cache = cache_folder()
     path = cache / f"scan-{FORMAT}-{hashlib.sha256(stamp.encode()).hexdigest()[:32]}.json"
     with suppress(OSError, ValueError):
         hashes, faults = json.loads(path.read_bytes())

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
@@ -69,6 +69,9 @@ class DataSettings(Settings):
     """Whether labeled batches draw every class equally often, however rare it is."""
     augment: list[str | dict[str, Any]] | None = None
     """An albumentations pipeline to use as the weak view, such as `[HorizontalFlip, {Rotate: {limit: 20}}]`."""
+    views: Literal["auto", "workers", "device"] = "auto"
+    """Where large images are augmented: by loader `workers`, or on the `device`, with other random draws. `auto` is the
+    device on a GPU, except under `augment` or an objective with views of its own."""
     flip: bool = True
     """Whether training images are mirrored at random. Turn it off for digits and text."""
     strong_ops: NonNegativeInt = 2

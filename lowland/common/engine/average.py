@@ -1,6 +1,7 @@
 """Averages of a model's weights and BatchNorm statistics over its steps."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,17 +17,31 @@ class Average(ABC):
     def __init__(self, source: nn.Module) -> None:
         self.source = source
         self.model = copy_model(source)
+        self._shares: list[Tensor] = []
 
     @abstractmethod
-    def update(self, step: int) -> None:
-        """Takes in the weights of `source`. Runs after each step of the optimizer, counted from 0."""
+    def update(self, scalars: Mapping[str, Tensor]) -> None:
+        """Takes in the weights of `source`, in place. Runs after each update, with what its part's `schedule` gave."""
+
+    @torch.no_grad()
+    def move(self, share: Tensor) -> None:
+        """Moves `model` this share of the way to `source`."""
+        own = moving(self.model)
+        if not self._shares:
+            # One kernel serves all tensors only if each has a share of its own shape, so all are views of one buffer.
+            largest = {tensor.dtype: tensor for tensor in sorted(own, key=Tensor.numel)}
+            self._buffers = {dtype: tensor.new_empty(tensor.numel()) for dtype, tensor in largest.items()}
+            self._shares = [self._buffers[each.dtype].as_strided(each.shape, each.stride()) for each in own]
+        for buffer in self._buffers.values():
+            buffer.copy_(share)
+        torch._foreach_lerp_(own, moving(self.source), self._shares)
 
     def validates_after(self, done: int) -> bool:
         """Returns whether `observe` is due after this many steps, besides at each evaluation."""
         return False
 
-    def observe(self, loss: float) -> Metrics:
-        """Takes the validation loss of `source`, and returns what to log. Runs where its part `needs_validation`."""
+    def observe(self, loss: float, done: int) -> Metrics:
+        """Takes the validation loss after `done` steps, and returns what to log, if its part `needs_validation`."""
         return {}
 
     def why_empty(self) -> str | None:
@@ -34,6 +49,7 @@ class Average(ABC):
         return None
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns what a checkpoint keeps. A subclass with more state extends this and `load_state_dict`."""
         return self.model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -41,15 +57,13 @@ class Average(ABC):
 
 
 class ModelEma(Average):
-    def __init__(self, source: nn.Module, decay: float) -> None:
-        super().__init__(source)
-        self.decay = decay
-
-    @torch.no_grad()
-    def update(self, step: int) -> None:
+    @staticmethod
+    def share_at(step: int, decay: float) -> float:
         # The decay starts low, so that a short run's average is not mostly its random start.
-        decay = min(self.decay, (1 + step) / (10 + step))
-        torch._foreach_lerp_(moving(self.model), moving(self.source), 1 - decay)
+        return 1 - min(decay, (1 + step) / (10 + step))
+
+    def update(self, scalars: Mapping[str, Tensor]) -> None:
+        self.move(scalars["share"])
 
 
 def moving(model: nn.Module) -> list[Tensor]:

@@ -12,7 +12,7 @@ from lowland.common.models.running import dry_run
 from lowland.common.utils.console import warn
 
 # Compiling takes time for each layer, and then saves time for each value that a layer writes.
-VALUES_A_LAYER_TO_REPAY = {"cpu": 1e9, "cuda": 1e11}
+VALUES_A_LAYER_TO_REPAY = {"cpu": 1e9, "cuda": 5e10}
 ACTIVATION_BUDGET = 0.7  # enough to keep what convolutions put out, but not what normalization makes of it
 
 

@@ -25,9 +25,18 @@ class LossScale(nn.Module):
 
     def unscale(self, gradient: Tensor) -> Tensor:
         """The true gradient. After an fp16 overflow it is zero, so that it spoils no perturbed pass."""
-        finite = gradient.sum().isfinite()
-        self.overflowed |= ~finite
+        finite = self._note(gradient)
         return torch.where(finite, gradient / self.scale, 0) if self.ceiling > 1 else gradient
+
+    def mark(self, gradient: Tensor) -> Tensor:
+        """Makes a gradient's sum over the processes NaN if this one has overflowed, so that all skip the step."""
+        gradient[:1].masked_fill_(self.overflowed, torch.nan)
+        return gradient
+
+    def check(self, gradient: Tensor) -> Tensor:
+        """As `unscale`, for a gradient that has its true size."""
+        finite = self._note(gradient)
+        return torch.where(finite, gradient, 0) if self.ceiling > 1 else gradient
 
     def end_step(self, loss: Tensor) -> Tensor:
         """Adapts the scale, and returns whether the step's update must be skipped."""
@@ -35,8 +44,13 @@ class LossScale(nn.Module):
         skip = self.overflowed | bad_loss
         # An overflow is the scale's fault only while there is a scale left to lower.
         self.diverged |= bad_loss | (self.overflowed & (self.scale <= 1))
-        self.calm_steps = torch.where(skip, 0, self.calm_steps + 1)
+        self.calm_steps.add_(1).masked_fill_(skip, 0)
         grown = torch.where(self.calm_steps % GROWTH_INTERVAL == 0, self.scale * 2, self.scale)
-        self.scale = torch.where(skip, self.scale / 2, grown).clamp(1, self.ceiling)
+        torch.clamp(torch.where(skip, self.scale / 2, grown), 1, self.ceiling, out=self.scale)
         self.overflowed.zero_()
         return skip
+
+    def _note(self, gradient: Tensor) -> Tensor:
+        finite = gradient.sum().isfinite()
+        self.overflowed |= ~finite
+        return finite

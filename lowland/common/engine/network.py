@@ -3,7 +3,7 @@
 Gradients and perturbations are flat vectors over all trainable weights, so that a rule reads like its formula.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -148,20 +148,20 @@ class Network:
 
     def gradient(self, loss: Tensor, pooled: bool = True) -> Tensor:
         """The flat gradient of `loss`, through all processes' images if `pooled`. It leaves every `.grad` alone."""
-        pieces = torch.autograd.grad(loss * self.loss_scale.scale, list(self.weights.values()), materialize_grads=True)
-        flat = self.flatten(pieces)
-        if pooled:
-            self.parallel.distributed.all_reduce(flat)
-        gradient = self.loss_scale.unscale(flat)
-        if pooled and self.parallel.local:
-            self._share_overflow()
-        return gradient
+        pieces = torch.autograd.grad(self._share_of(loss), list(self.weights.values()), materialize_grads=True)
+        share = self.loss_scale.unscale(self.flatten(pieces))
+        return self.start_pooling(share)() if pooled else share
+
+    def start_pooling(self, share: Tensor) -> Callable[[], Tensor]:
+        """Adds up the processes' shares of a gradient in place, while other work goes on. The result waits for it."""
+        if not self.parallel.distributed.launched:
+            return lambda: share
+        wait = self.parallel.distributed.start_all_reduce(self.loss_scale.mark(share))
+        return lambda: self.loss_scale.check(wait())
 
     def input_gradient(self, loss: Tensor, images: Sequence[Tensor]) -> list[Tensor]:
-        pieces = torch.autograd.grad(loss * self.loss_scale.scale, images, materialize_grads=True)
-        gradients = [self.loss_scale.unscale(piece) for piece in pieces]
-        self._share_overflow()
-        return gradients
+        pieces = torch.autograd.grad(self._share_of(loss), images, materialize_grads=True)
+        return [self.loss_scale.unscale(piece) for piece in pieces]
 
     def pool_statistics(self) -> None:
         """Averages BatchNorm's running statistics, where each process has updated them from its own images."""
@@ -185,11 +185,15 @@ class Network:
         pieces = vector.split([weight.numel() for weight in self.weights.values()])
         return [piece.as_strided(w.shape, w.stride()) for piece, w in zip(pieces, self.weights.values(), strict=True)]
 
+    def _share_of(self, loss: Tensor) -> Tensor:
+        """Every process holds the whole loss, so each takes its share, and a pass scales that back up for its images.
+
+        So the gradients add up to the true one, also for a term that reads the weights themselves.
+        """
+        scaled, processes = loss * self.loss_scale.scale, self.parallel.distributed.world_size
+        return scaled / processes if processes > 1 else scaled
+
     def _weights(self, name: str) -> Mapping[str, Tensor]:
         if name != "current" and name not in self.other_weights:
             raise InputError(f"A part runs the weights {name!r}, and must declare them in needs_weights.")
         return self.other_weights.get(name, self.weights)
-
-    def _share_overflow(self) -> None:
-        """All processes must skip the step if a gradient that only one of them has overflowed."""
-        self.loss_scale.overflowed = self.parallel.distributed.all_reduce(self.loss_scale.overflowed.int()) > 0

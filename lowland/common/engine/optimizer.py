@@ -60,12 +60,17 @@ class Optimizer(Stateful):
         self.settings = settings
         self.lr_at = partial(settings.lr_at, steps=steps)
 
-    def step(self, gradient: Tensor, loss: Tensor, step: int) -> Tensor:
+    def scheduled_lr(self, step: int) -> Tensor:
+        """On the device. A CPU's fused kernels work with a float64 rate, and a GPU's take only float32."""
+        device = self.network.device
+        return torch.full((), self.lr_at(step), dtype=torch.float64 if device.type == "cpu" else None, device=device)
+
+    def step(self, gradient: Tensor, loss: Tensor, lr: Tensor) -> Tensor:
         """Takes one step, and returns the gradient's norm before clipping."""
         length = norm(gradient)
         if self.settings.clip:
-            gradient *= (self.settings.clip / length).clamp(max=1)
-        self._update(gradient, self.lr_at(step), self.network.loss_scale.end_step(loss.detach()))
+            gradient = gradient * (self.settings.clip / length).clamp(max=1)
+        self._update(gradient, lr, self.network.loss_scale.end_step(loss.detach()))
         self.network.pool_statistics()
         return length
 
@@ -74,13 +79,13 @@ class Optimizer(Stateful):
 
     @abstractmethod
     def restart(self) -> None:
-        """Forgets the gradients so far."""
+        """Forgets the gradients so far, in place."""
 
     @abstractmethod
     def stability(self, step: int) -> Stability: ...
 
     @abstractmethod
-    def _update(self, gradient: Tensor, lr: float, skip: Tensor) -> None: ...
+    def _update(self, gradient: Tensor, lr: Tensor, skip: Tensor) -> None: ...
 
 
 class ParameterGroup(NamedTuple):
@@ -104,13 +109,14 @@ class TorchOptimizer(Optimizer):
     ) -> None:
         super().__init__(network, settings, steps)
         self.groups = groups or parameter_groups(network, settings)
-        self.restart()
+        self._torch = _fused_optimizer(self.groups, settings)
 
     def holders(self) -> dict[str, Any]:
         return super().holders() | {"optimizer": self._torch}
 
     def restart(self) -> None:
-        self._torch = _fused_optimizer(self.groups, self.settings)
+        for state in self._torch.state.values():
+            torch._foreach_zero_(list(state.values()))
 
     def stability(self, step: int) -> Stability:
         beta = self.settings.momentum
@@ -120,15 +126,19 @@ class TorchOptimizer(Optimizer):
         squares = self.network.flatten(state["exp_avg_sq"] for state in states) / (1 - BETA2 ** states[0]["step"])
         return Stability(self.lr_at(step) * (1 - beta) / (1 + beta), squares.sqrt() + self._torch.defaults["eps"])
 
-    def _update(self, gradient: Tensor, lr: float, skip: Tensor) -> None:
+    def _update(self, gradient: Tensor, lr: Tensor, skip: Tensor) -> None:
         for weight, piece in zip(self.network.weights.values(), self.network.unflatten(gradient), strict=True):
             weight.grad = piece
         for group, ours in zip(self._torch.param_groups, self.groups, strict=True):
-            group["lr"] = lr * ours.lr_factor
+            group["lr"] = lr if ours.lr_factor == 1 else lr * ours.lr_factor
+            # Fused kernels can always be captured, but Adam insists on the flag in a capture, and warns of it outside.
+            group["capturable"] = gradient.is_cuda and torch.cuda.is_current_stream_capturing()
         # Fused optimizers read this flag on the device, which is how GradScaler talks to them.
         self._torch.found_inf = skip.float()  # type: ignore[attr-defined]
         self._torch.step()
         self._torch.zero_grad()
+        for group in self._torch.param_groups:  # as they are saved
+            group.update(lr=self.settings.lr, capturable=False)
 
 
 def _fused_optimizer(ours: list[ParameterGroup], settings: OptimizerSettings) -> torch.optim.Optimizer:

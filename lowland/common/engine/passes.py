@@ -135,6 +135,8 @@ class Pass:
             return pieces[0]
         by_piece = [piece.split([len(cuts[index]) for cuts in self._cuts]) for index, piece in enumerate(pieces)]
         own = torch.cat([cut for of_view in zip(*by_piece, strict=True) for cut in of_view])
+        if own.requires_grad and distributed.world_size > 1:  # see `Network._share_of`
+            own.register_hook(lambda gradient: gradient * distributed.world_size)
         by_view = distributed.all_gather(own).split(list(map(len, self.views)), dim=1)
         return torch.cat([of_view.flatten(0, 1) for of_view in by_view])
 

@@ -1,6 +1,6 @@
 """A step's loss as a function of the weights: which passes its goals share, and which backward passes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from operator import is_
@@ -12,7 +12,7 @@ from torch import Tensor
 from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network, Outputs
 from lowland.common.engine.passes import Pass, ascent_grad
 from lowland.common.objective import Goal, Terms
-from lowland.common.utils.errors import InputError
+from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.randomness import seed_for
 
 
@@ -39,11 +39,13 @@ class Penalty(NamedTuple):
 
     weight: float
     loss: Tensor
-    """A scalar, which is logged. Its graph goes through the outputs of a pass."""
+    """A scalar, which is logged."""
     gradient: Tensor | None = None
-    """[P], a part of the gradient that has been taken already."""
+    """[P], a part of the gradient that has been taken already: this process's share, as with `pooled=False`."""
     on_clean_pass: bool = True
     """Whether the graph of `loss` is that of `clean.logits`."""
+    then: Callable[[Tensor], None] | None = None
+    """Gets the sum of `gradient` over the processes, which travels while the loss is worked out."""
 
 
 class LossClosure:
@@ -78,17 +80,23 @@ class LossClosure:
 
         Args:
             perturbation: What is added to the weights, shaped as the result of `ascent_grad`.
-            terms: The names of the terms to take, as they are logged. None takes all.
+            terms: The names of the terms to take, as the losses give them. None takes all.
         """
         return self.network.gradient(self.loss(self._outputs(perturbation), terms))
 
     def ascent_grad(self, perturbation: Tensor | None = None, terms: Collection[str] | None = None) -> Tensor:
-        """Likewise, to build a perturbation from: [P], or [micro-batches, P] under `perturbation=local`."""
+        """Likewise, to build a perturbation from: [P], or [micro-batches, P] under `perturbation=local`.
+
+        `forward.pooled` turns either into the whole batch's gradient.
+        """
         return ascent_grad(self._passes, partial(self.loss, terms=terms), perturbation)
 
     def loss(self, outputs: Mapping[Pass, Outputs], terms: Collection[str] | None = None) -> Tensor:
+        """The sum of the terms. The whole loss also renews `last_terms` and `module_gradients`."""
         found = self._terms(outputs)
         if terms is not None:
+            if unknown := [name for name in terms if name not in found]:
+                raise InputError(f"The rule asks for the term '{unknown[0]}'. {suggest(unknown[0], found)}")
             return total({name: found[name] for name in terms})
         self.last_terms, loss = {name: term.detach() for name, term in found.items()}, total(found)
         for name, module in self._modules.items():
@@ -96,23 +104,32 @@ class LossClosure:
             self.module_gradients[name] = module.flatten(pieces)
         return loss
 
-    def whole_gradient(self, rule: Callable[["LossClosure"], Tensor] | None) -> tuple[Tensor, Terms]:
+    def whole_gradient(self, rule: Callable[[], Tensor] | None) -> tuple[Tensor, Terms]:
         """The rule's gradient plus the penalty's, and the terms of both. It holds no graph longer than it must."""
+        network, penalties = self.network, self._penalties.values()
         weighted = {name: penalty.weight * penalty.loss for name, penalty in self._penalties.items()}
         with_graph = [term for term in weighted.values() if term.requires_grad]
-        on_clean_pass = all(penalty.on_clean_pass for penalty in self._penalties.values())
-        if not rule and self.forward is self.clean and on_clean_pass:  # one backward pass serves both
-            gradient = self.network.gradient(sum(with_graph, self.loss(self._outputs(None))))
-        else:
-            of_penalties = [self.network.gradient(term) for term in with_graph]
+        taken = [(penalty.gradient, penalty.weight) for penalty in penalties if penalty.gradient is not None]
+        awaited = [
+            (penalty.then, network.start_pooling(penalty.gradient.clone()))
+            for penalty in penalties
+            if penalty.then and penalty.gradient is not None
+        ]
+        if rule or self.forward is not self.clean or not all(penalty.on_clean_pass for penalty in penalties):
+            taken[:0], with_graph = [(network.gradient(term, pooled=False), 1) for term in with_graph], []
             if rule or self.forward is not self.clean:
                 self.clean.forget_graph()
-            gradient = rule(self) if rule else self.gradient()
-            for of_penalty in of_penalties:
-                gradient += of_penalty
-        for penalty in self._penalties.values():
-            if penalty.gradient is not None:
-                gradient.add_(penalty.gradient, alpha=penalty.weight)
+
+        if not rule:  # the shares are added up first, so one exchange serves all
+            share = network.gradient(sum(with_graph, self.loss(self._outputs(None))), pooled=False)
+            gradient = network.start_pooling(_added(share, taken))()
+        elif taken and network.parallel.distributed.launched:  # the penalty's travels while the rule works
+            of_penalty = network.start_pooling(_added(torch.zeros_like(taken[0][0]), taken))
+            gradient = rule() + of_penalty()
+        else:
+            gradient = _added(rule(), taken)
+        for then, pooled in awaited:
+            then(pooled())
 
         if not self.last_terms:  # the rule took only some of them
             self.loss(self._outputs(None))
@@ -135,10 +152,12 @@ class LossClosure:
             forward = self._pass_of[part]
             by_layer = dict(zip((None, *forward.options.layers), outputs[forward], strict=True))
             inputs = [_rows_of(goal.views, forward, by_layer[layer]) for layer in (None, *goal.layers)]
-            found += [(part, name, term) for name, term in goal.terms(*inputs).items()]
-        for part, name, term in found:
-            if not isinstance(term, Tensor) or term.ndim:
-                raise InputError(f"The term '{name}' of {part} must be a scalar tensor. Take its mean or its sum.")
+            terms = goal.terms(*inputs)
+            if not isinstance(terms, dict) or not all(isinstance(t, Tensor) and not t.ndim for t in terms.values()):
+                raise InputError(
+                    f"The terms of {part} must be scalar tensors by name, as in {{'mine': losses.mean()}}."
+                )
+            found += [(part, name, term) for name, term in terms.items()]
         uses = Counter([*(name for _, name, _ in found), *self._penalties, "total"])
         return {name if uses[name] == 1 else f"{part}/{name}": term for part, name, term in found}
 
@@ -147,10 +166,16 @@ def total(terms: Terms) -> Tensor:
     return torch.stack(list(terms.values())).sum()
 
 
+def _added(gradient: Tensor, others: list[tuple[Tensor, float]]) -> Tensor:
+    for other, weight in others:
+        gradient = gradient.add(other, alpha=weight)  # a rule may keep the one that it has returned
+    return gradient
+
+
 def _share_passes(clean: CleanPass, goals: Mapping[str, Goal]) -> dict[str, Pass]:
-    """Each goal reads the pass of the first that has all its views."""
+    """Each goal reads the pass of the first that has all its views, each as often."""
     hosts = {
-        name: next(host for host in goals if set(map(id, goal.views)) <= set(map(id, goals[host].views)))
+        name: next(host for host in goals if Counter(map(id, goal.views)) <= Counter(map(id, goals[host].views)))
         for name, goal in goals.items()
     }
     passes: dict[str, Pass] = {}
@@ -170,8 +195,10 @@ def _share_passes(clean: CleanPass, goals: Mapping[str, Goal]) -> dict[str, Pass
 def _rows_of(views: Sequence[Tensor], forward: Pass, output: Tensor) -> Tensor:
     if _same(views, forward.views):
         return output
-    by_view = dict(zip(map(id, forward.views), output.split(forward.rows), strict=True))
-    return torch.cat([by_view[id(view)] for view in views] or [output[:0]])
+    by_view = defaultdict(list)
+    for view, rows in zip(forward.views, output.split(forward.rows), strict=True):
+        by_view[id(view)].append(rows)
+    return torch.cat([by_view[id(view)].pop(0) for view in views] or [output[:0]])
 
 
 def _same(views: Sequence[Tensor], others: Sequence[Tensor]) -> bool:

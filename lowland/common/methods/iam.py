@@ -4,13 +4,14 @@ from typing import Annotated
 
 import torch
 from pydantic import NonNegativeFloat
+from torch import Tensor
 
-from lowland.common.context import Context
+from lowland.common.context import Context, Counts
 from lowland.common.engine.network import ForwardOptions, Network, unit
 from lowland.common.methods.closure import CleanPass, Penalty
 from lowland.common.methods.inconsistency import PerturbationSettings
 from lowland.common.methods.kinds import Regularizer
-from lowland.common.part import Method
+from lowland.common.part import Method, Scheduled
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Around
 from lowland.common.utils.randomness import seed_for
@@ -20,6 +21,8 @@ MOMENTUM = 0.9
 
 class Iam(Regularizer, PerturbationSettings):
     """Penalizes local inconsistency (IAM-D), on labeled and unlabeled images alike."""
+
+    static = True
 
     beta: Annotated[NonNegativeFloat, Around(10)] = 1.0
     """The weight β of S."""
@@ -33,6 +36,9 @@ class Iam(Regularizer, PerturbationSettings):
             return "iam.carry keeps one δ for the whole batch. Set it to false, or set perturbation=shared."
         return None
 
+    def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
+        return {"sign": 1 if seed_for(seed, "sign") % 2 else -1} if self.carry else {}, None
+
     def clean_options(self, network: Network) -> ForwardOptions:
         # Its graph is held beside that of a perturbed pass.
         return super().clean_options(network)._replace(recompute_activations=self.subsample == 1)
@@ -44,14 +50,16 @@ class Iam(Regularizer, PerturbationSettings):
         if self.carry:
             if "direction" not in memory:
                 memory["direction"] = unit(search.clean.noise(search.seed))
-            sign = 1 if seed_for(search.seed, "sign") % 2 else -1
-            delta = sign * self.rho * memory["direction"]
+            delta = context.scalars["sign"] * self.rho * memory["direction"]
         else:
             delta = search.perturbation
         perturbed = search.clean.at(delta)
-        uphill = clean.network.gradient(search.divergence(logits.detach(), perturbed))
-        if self.carry:  # this gradient is a power iteration that costs nothing
-            memory["direction"] = unit(torch.lerp(sign * unit(uphill), memory["direction"], MOMENTUM))
+        uphill = clean.network.gradient(search.divergence(logits.detach(), perturbed), pooled=False)
         inconsistency = search.divergence(logits, perturbed.detach())
         search.log(inconsistency, context.meter)
-        return Penalty(self.beta, inconsistency, uphill, on_clean_pass=search.clean is clean)
+
+        def turn(uphill: Tensor) -> None:  # this gradient is a power iteration that costs nothing
+            towards = context.scalars["sign"] * unit(uphill)
+            memory["direction"] = unit(torch.lerp(towards, memory["direction"], MOMENTUM))
+
+        return Penalty(self.beta, inconsistency, uphill, search.clean is clean, turn if self.carry else None)

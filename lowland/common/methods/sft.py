@@ -22,10 +22,9 @@ from lowland.common.methods.kinds import Refiner, RefinerOutput, Relabeler
 from lowland.common.methods.projection import project_logits
 from lowland.common.methods.rules.sam import Sam
 from lowland.common.objective import AuxiliaryLoss, PseudoLabels
-from lowland.common.part import Method, Schedule
+from lowland.common.part import Method, Scheduled
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Power, Uniform
-from lowland.common.utils.randomness import seed_for
 
 
 class Phase(NamedTuple):
@@ -37,6 +36,7 @@ class Phase(NamedTuple):
 class Sft(Refiner):
     """Trains on soft labels from a refiner that seeks an equally flat loss in every domain."""
 
+    static = True
     compares_domains = True
 
     alpha: Annotated[float, Field(ge=1), Power(10, 0.5, 3)] = 10.0
@@ -72,9 +72,11 @@ class Sft(Refiner):
         optimizer = TorchOptimizer(make_network(self.model), settings.optimizer, settings.steps)
         return SftRelabeler(self, rho, optimizer, domains, len(domains) == 1 and method.objective.needs_strong_views)
 
-    def schedule(self, step: int, seed: int, counts: Counts) -> Schedule:
+    def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         pair = Random(seed).sample(range(counts.domains), 2) if counts.domains > 1 else (0, 1)
-        return {}, Phase(tuple(pair), step % self.every == 0)
+        measures = step % self.every == 0
+        # Only as much of the pair as the step reads, so that there are few phases.
+        return {}, Phase(tuple(pair[: 2 if measures else self.train_on == "one"]), measures)
 
     def soften(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The model's targets, from the refiner's logits."""
@@ -100,7 +102,7 @@ class SftRelabeler(Relabeler):
 
     def relabel(self, batch: Batch, context: Context) -> RefinerOutput:
         views = batch.labeled + (batch.weak if self.sees_weak else [])
-        logits = Pass(self.optimizer.network, views, context.seed).logits
+        logits = Pass(self.optimizer.network, views, context.seed_for()).logits
         soft = self.settings.soften(logits[: len(batch.labels)].detach(), batch.labels)
         if self.settings.train_on == "all":
             return RefinerOutput(batch._replace(labels=soft), batch, logits)
@@ -111,7 +113,7 @@ class SftRelabeler(Relabeler):
 
     def learn(self, output: RefinerOutput, pseudo_labels: PseudoLabels | None, context: Context) -> None:
         loss = self.loss(output, pseudo_labels, context)
-        self.optimizer.step(self.optimizer.network.gradient(loss), loss, context.step)
+        self.optimizer.step(self.optimizer.network.gradient(loss), loss, context.lr)
 
     def loss(self, output: RefinerOutput, pseudo_labels: PseudoLabels | None, context: Context) -> Tensor:
         """PCE + λ1 S_d + λ2 |S_d - S_d'|, at the model's weights as they are now."""
@@ -134,7 +136,7 @@ class SftRelabeler(Relabeler):
         for domain in phase.pair[: len(views)] if phase.measures_sharpness else ():
             counted = weights.split(sizes)[domain]
             mass = soft.split(sizes)[domain] * (counted / counted.sum().clamp(min=1))[:, None]
-            forward = Pass(context.network, [views[domain]], seed_for(context.seed, domain), update_statistics=False)
+            forward = Pass(context.network, [views[domain]], context.seed_for(domain), update_statistics=False)
             measured.append(sharpness(forward, mass, self.rho))
             present = counted.any().long()
             meter.add(f"sharpness/{names[domain]}", measured[-1], present)

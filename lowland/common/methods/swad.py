@@ -1,5 +1,6 @@
 """Dense weight averaging over the valley of the validation loss (Cha et al., arXiv 2102.08604)."""
 
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Annotated, Any, TypedDict
 
@@ -16,6 +17,7 @@ from lowland.common.utils.meter import Metrics
 class Swad(Averaging):
     """Averages the weights of every step while the validation loss stays low. It takes the place of `ema`."""
 
+    static = True
     needs_validation = True
 
     every: PositiveInt | None = None
@@ -46,7 +48,7 @@ class SwadAverage(Average):
     def __init__(self, source: nn.Module, settings: Swad) -> None:
         super().__init__(source)
         self.settings = settings
-        self.done = self.observed = 0
+        self.observed = 0
         self.limit: float | None = None
         self.closed = False
         self.starts: list[Segment] = []
@@ -60,16 +62,15 @@ class SwadAverage(Average):
         return range(0) if self.limit is None else range(self.segments[0]["first"], self.segments[-1]["last"] + 1)
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
+    def update(self, scalars: Mapping[str, Tensor]) -> None:
         torch._foreach_add_(self.sums, moving(self.source))
-        self.done = step + 1
 
     def validates_after(self, done: int) -> bool:
         return done % self.settings.every == 0 if self.settings.every else False
 
-    def observe(self, loss: float) -> Metrics:
+    def observe(self, loss: float, done: int) -> Metrics:
         if not self.closed:
-            self._end_segment(loss)
+            self._end_segment(loss, done)
         return {"swad/validation_loss": loss, "swad/steps_averaged": len(self.steps)}
 
     def why_empty(self) -> str | None:
@@ -81,22 +82,22 @@ class SwadAverage(Average):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        own = {key: getattr(self, key) for key in ("done", "observed", "limit", "closed", "starts", "sums")}
+        own = {key: getattr(self, key) for key in ("observed", "limit", "closed", "starts", "sums")}
         return own | {"stretches": self.segments, "model": super().state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state["model"])
         torch._foreach_copy_(self.sums, state["sums"])
-        vars(self).update({key: state[key] for key in ("done", "observed", "limit", "closed", "starts")})
+        vars(self).update({key: state[key] for key in ("observed", "limit", "closed", "starts")})
         self.segments = state["stretches"]
 
     @torch.no_grad()
-    def _end_segment(self, loss: float) -> None:
-        self.segments.append(Segment(first=self.observed + 1, last=self.done, loss=loss, total=_flat(self.sums)))
-        self.observed, mean = self.done, _flat(moving(self.source))
+    def _end_segment(self, loss: float, done: int) -> None:
+        self.segments.append(Segment(first=self.observed + 1, last=done, loss=loss, total=_flat(self.sums)))
+        self.observed, mean = done, _flat(moving(self.source))
         torch._foreach_zero_(self.sums)
         if self.limit is None:
-            self._open(Segment(first=self.done, last=self.done, loss=loss, total=mean))
+            self._open(Segment(first=done, last=done, loss=loss, total=mean))
         if self.limit is not None:
             self._settle(self.limit)
             mean = _joined(self.segments)["total"] / len(self.steps)

@@ -8,11 +8,13 @@ from torch import nn
 
 from lowland.common.context import Counts
 from lowland.common.data.batches import Batches
+from lowland.common.data.views.device import DeviceViewLoader
 from lowland.common.engine.compilation import worth_compiling
 from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.methods.kinds import Refiner
 from lowland.common.models.heads import find_head
 from lowland.common.models.settings import ModelSettings
+from lowland.common.training.capture import why_eager
 from lowland.common.training.initial_model import initial_model
 from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
 from lowland.common.training.step import Step
@@ -39,17 +41,24 @@ def build_step(
             model.set_submodule(head, objective.projector(model.get_parameter(f"{head}.weight").shape[1]))
     model.to(device)
 
-    batches = trainer.batches(preprocessing, distributed)
+    batches = trainer.batches(preprocessing, distributed, gpu=device.type == "cuda")
+    if settings.data.views == "auto":
+        views = "device" if isinstance(batches.view_loader, DeviceViewLoader) else "workers"
+        settings = settings.model_copy(update={"data": settings.data.model_copy(update={"views": views})})
     parallel = ParallelConfig(
         distributed,
         micro_batches=settings.micro_batches(distributed.world_size, min(sampler.size for sampler in batches.labeled)),
         local=settings.perturbation == "local",
         sync_batchnorm=bool(settings.sync_batchnorm) and distributed.world_size > 1,
     )
+    graphed = settings.cuda_graph is not False and not why_eager(settings, method, device)
+    settings = settings.model_copy(update={"cuda_graph": graphed})
     if settings.compile == "auto":
         images = settings.steps * batches.images_per_step // distributed.world_size
         breaks_graph = parallel.sync_batchnorm and not settings.model.freeze_batchnorm
-        worth_it = not breaks_graph and worth_compiling(model, preprocessing.shape, images, device)
+        # Outside a CUDA graph, the guards of compiled code cost a GPU's host more than its kernels save.
+        pays = not breaks_graph and (graphed or device.type == "cpu")
+        worth_it = pays and worth_compiling(model, preprocessing.shape, images, device)
         settings = settings.model_copy(update={"compile": worth_it})
 
     def network(model: nn.Module, head: str, origin: ModelSettings) -> Network:
@@ -69,5 +78,5 @@ def build_step(
     hidden_labels = torch.from_numpy(catalog.labels).to(device)
     monitor = PseudoLabelMonitor(hidden_labels, catalog.classes, by_class.max() / by_class.sum())
     sizes = len(catalog.classes), len(split.labeled), len(split.unlabeled), len(catalog.labels)
-    counts = Counts(*sizes, len(domains), settings.steps, tuple(by_class.tolist()))
+    counts = Counts(*sizes, len(domains), settings.steps, tuple(by_class.tolist()), settings.logs_after)
     return Step(settings, method, counts, network(model, head, wanted), relabeler, monitor), batches

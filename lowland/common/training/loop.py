@@ -16,6 +16,7 @@ from lowland.common.runs.pictures import confusion_picture, view_grid
 from lowland.common.runs.run_folder import Result, RunFolder
 from lowland.common.runs.tracking import MetricsLogger, read_metrics
 from lowland.common.training.build import build_step
+from lowland.common.training.capture import explain_eager, runner_of
 from lowland.common.training.fit_head import fit_heads
 from lowland.common.training.selection import Selection
 from lowland.common.training.stopwatch import Stopwatch
@@ -97,6 +98,8 @@ class Loop:
             fit_heads(self.trainer, self.step, self.selection.views)
         for other in self.step.networks[1:]:  # only now that nothing will write to them
             share_frozen(other.model, self.step.network.model)
+        take_step = runner_of(self.step)
+        stop_asked = self.distributed.start_any_process(False)
         stopwatch = Stopwatch(self.device, self.batches.images_per_step)
         batches = self.batches.load(range(self.done, settings.steps), self.device, int(settings.workers))
         with (
@@ -105,7 +108,7 @@ class Loop:
             hardware.fastest_kernels(),
         ):
             for batch in stopwatch.watch(batches):
-                self.step(batch, self.done)
+                take_step(batch, self.done)
                 self.done += 1
                 bar.advance()
                 if settings.logs_after(self.done) or self.selection.validates_after(self.done):
@@ -114,16 +117,17 @@ class Loop:
                         bar.remark = f"loss {metrics['loss/total']:.3f}  {self.selection}"
                         if logger:
                             logger.numbers(self.done, metrics)
-                stopping = self.done < settings.steps and self.distributed.any_process(bool(signals))
+                # Several processes hear each other's answer a step later, so that none has to wait for it.
+                stopping = (stop_asked() if self.distributed.launched else bool(signals)) and self.done < settings.steps
+                if self.done < settings.steps and not stopping:
+                    stop_asked = self.distributed.start_any_process(bool(signals))
                 if stopping or self.done % settings.checkpoint_every == 0 or self.done == settings.steps:
                     with stopwatch.paused():
                         self._stop_if_diverged()
                         if logger:
                             self._save(logger)
                 if stopping:
-                    self.distributed.any_process(
-                        True
-                    )  # a launcher ends all processes once one exits, so wait for the save
+                    self.distributed.any_process(True)  # wait for the save: a launcher ends all once one exits
                     message = f"Stopped at step {self.done:,}, and saved. The same command goes on from there."
                     raise Stopped(message, *signals[:1])
 
@@ -192,6 +196,7 @@ class Loop:
             f"validation, {len(split.test):,} for test\n"
             f"  {settings.model.name} for {settings.steps:,} steps in {settings.precision} on {where}"
         )
+        explain_eager(self.trainer.settings, self.trainer.method, self.device)
         if self.done:
             note(f"Resuming at step {self.done:,}.")
         self.trainer.warn_of_doubts()

@@ -17,11 +17,17 @@ from lowland.common.engine.optimizer import TorchOptimizer, parameter_groups
 from lowland.common.engine.passes import Pass
 from lowland.common.models.layers import FEATURES
 from lowland.common.objective import Goal, Loss, Terms
-from lowland.common.part import STACKING, Part, kind_of
+from lowland.common.part import STACKING, Part, is_static, kind_of
 from lowland.common.run_settings import RunSettings
+from lowland.common.utils.console import warn_once
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.meter import Meter
-from lowland.common.utils.randomness import seed_for, seeded
+from lowland.common.utils.randomness import seed_for, seeded, step_seed
+
+NO_VIEWS = (
+    "{} has no images to work on. Weak views need uses_unlabeled = True and some unlabeled images, which data.labels "
+    "can make, and strong ones need needs_strong_views = True."
+)
 
 
 class PartRunner:
@@ -37,25 +43,31 @@ class PartRunner:
         self.memory = Memory(network.device)
         by_kind = kind_of(part) in ("objective", "rule", "regularizer")
         self.memory_key = kind_of(part) if by_kind else f"parts/{name}/memory"
-        self._context = Context(0, 0, self.memory, counts, meter=meter, network=network)
+        self.counts = counts
+        self._warned: set[str] = set()
         self.optimizer = None
+        self._shared: dict[str, Any] = {"meter": meter, "network": network, "static": is_static(part)}
         with seeded(seed_for(settings.seed, "parts", name), network.device):
             if built := type(part).build(part, network, counts):
                 self.optimizer = self._optimizer(built)
-                self._context = self._context._replace(module=self.optimizer.network.model)
+                self._shared["module"] = self.optimizer.network.model
 
     def holders(self) -> dict[str, Any]:
         return {self.memory_key: self.memory, f"parts/{self.name}/module": self.optimizer}
 
-    def context(self, step: int) -> Context:
+    def context(self, step: int, lr: Tensor) -> Context:
         seed = self._seed(step)
-        numbers, phase = type(self.part).schedule(self.part, step, seed, self._context.counts)
-        scalars = {name: self._on_device(value) for name, value in numbers.items()}
-        logs = self.settings.logs_after(step + 1)
-        return self._context._replace(step=step, seed=seed, scalars=scalars, phase=phase, logs=logs)
+        scheduled = type(self.part).schedule(self.part, step, int(seed), self.counts)
+        if not isinstance(scheduled, tuple):
+            raise InputError(f"The schedule of {self.name} must return a pair, as in `return {{'weight': 0.5}}, None`.")
+        numbers, phase = scheduled
+        scalars = {name: on_device(value, self.network) for name, value in numbers.items()}
+        return Context(step, seed, self.memory, self.counts, scalars=scalars, phase=phase, lr=lr, **self._shared)
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         goal = cast(Loss, self.part).goal(batch, clean, context)
+        if not goal.views:
+            warn_once(self._warned, "views", NO_VIEWS.format(self.name))
         if self.part.needs_features:
             goal = replace(goal, terms=partial(_with_features, goal.terms), layers=(FEATURES, *goal.layers))
         if self.optimizer:
@@ -76,16 +88,17 @@ class PartRunner:
     def _seed(self, step: int) -> int:
         kind = kind_of(self.part)
         if kind == "refiner":
-            return seed_for(self.settings.seed, kind, step)
-        purpose = ("parts", self.name) if kind in STACKING else (kind,)
-        return seed_for(seed_for(self.settings.seed, "step", step), *purpose)
+            return step_seed(self.settings.seed, kind, step)
+        purpose = ("parts", self.name) if kind in STACKING else ("probe" if kind == "regularizer" else kind,)
+        return seed_for(step_seed(self.settings.seed, "step", step), *purpose)
 
-    def _on_device(self, value: float | Sequence[float]) -> Tensor:
-        """Without waiting for the device. A list of whole numbers stays one, so that it can index."""
-        if not np.ndim(value):
-            return torch.full((), cast(float, value), dtype=self.network.dtype, device=self.network.device)
-        tensor = to_device(np.asarray(value), self.network.device)
-        return tensor.to(self.network.dtype) if tensor.is_floating_point() else tensor
+
+def on_device(value: float | Sequence[float], network: Network) -> Tensor:
+    """Without waiting for the device. A list of whole numbers stays one, so that it can index."""
+    if not np.ndim(value):
+        return torch.full((), cast(float, value), dtype=network.dtype, device=network.device)
+    tensor = to_device(np.asarray(value), network.device)
+    return tensor.to(network.dtype) if tensor.is_floating_point() else tensor
 
 
 def _with_features(terms: Callable[..., Terms], logits: Tensor, features: Tensor, *layers: Tensor) -> Terms:

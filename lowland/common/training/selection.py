@@ -91,7 +91,7 @@ class Selection:
             return {}
         model, domains = self._classifier(self.network.model), self.trainer.groups(self.trainer.split.val).values()
         loss = fmean(cross_entropy(*self._outputs_and_labels(model, rows)).item() for rows in domains)
-        return self.average.observe(loss)
+        return self.average.observe(loss, step)
 
     def _classifier(self, model: nn.Module) -> nn.Module:
         """A self-supervised model gets a head that is fitted to the labeled images."""

@@ -1,10 +1,12 @@
 """One training step, for every trainer and every combination of parts."""
 
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from lowland.common.context import Context, Counts, Memory, Shifts
 from lowland.common.data.batches import Batch
@@ -13,15 +15,35 @@ from lowland.common.engine.network import ForwardOptions, Network
 from lowland.common.methods.closure import CleanPass, LossClosure, total
 from lowland.common.methods.kinds import Averaging, Refiner, Regularizer, Relabeler, Rule
 from lowland.common.objective import AuxiliaryLoss, LogitAdjustment, Objective, PseudoLabels
-from lowland.common.part import Method, kind_of
+from lowland.common.part import Method, is_static, kind_of
 from lowland.common.run_settings import RunSettings
 from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
-from lowland.common.training.parts import PartRunner
+from lowland.common.training.parts import PartRunner, on_device
 from lowland.common.utils.meter import Meter
-from lowland.common.utils.randomness import seed_for
+from lowland.common.utils.randomness import step_seed
 from lowland.common.utils.stateful import Stateful
 
-Contexts = dict[str, Context]
+
+class Schedule(NamedTuple):
+    """All that the host works out for a step."""
+
+    step: int
+    contexts: dict[str, Context]
+    lr: Tensor
+    of_average: Mapping[str, Tensor]
+
+    @property
+    def phase(self) -> Hashable:
+        """Steps of one phase dispatch the same operations, if every part is static."""
+        return tuple(
+            (context.phase, *((name, scalar.shape, scalar.dtype) for name, scalar in context.scalars.items()))
+            for context in self.contexts.values()
+        )
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        scalars = [self.of_average, *(context.scalars for context in self.contexts.values())]
+        return [self.lr, *(tensor for each in scalars for tensor in each.values())]
 
 
 class Gradients(NamedTuple):
@@ -61,7 +83,7 @@ class Step(Stateful):
         if averaging := method.one(Averaging):
             self.average = averaging.start(network.model)
         elif settings.ema:
-            self.average = ModelEma(network.model, settings.ema)
+            self.average = ModelEma(network.model)
         if self.average and "ema" in method.other_weights:
             ema = self.average.model
             network.other_weights["ema"] = {name: ema.get_parameter(name).detach() for name in network.weights}
@@ -70,44 +92,57 @@ class Step(Stateful):
             self.initial_weights = network.other_weights["initial"] = Memory(network.device)
 
     def __call__(self, batch: Batch, step: int) -> None:
-        contexts = self.schedule(step)
+        self.run(batch, self.schedule(step))
+
+    def schedule(self, step: int) -> Schedule:
+        if self.initial_weights == {}:  # not before now, since the head may have been fitted
+            self.initial_weights.update({name: w.detach().clone() for name, w in self.network.weights.items()})
+        if not step and (ema := self.network.other_weights.get("ema")):  # likewise
+            torch._foreach_copy_(list(ema.values()), [weight.detach() for weight in self.network.weights.values()])
+        lr = self.optimizer.scheduled_lr(step)
+        contexts = {name: part.context(step, lr) for name, part in self.parts.items()}
+        of_average = next((contexts[name].scalars for name in self.method.of(Averaging)), {})
+        if self.settings.ema and not self.method.averaging:
+            of_average = {"share": on_device(ModelEma.share_at(step, self.settings.ema), self.network)}
+        return Schedule(step, contexts, lr, of_average)
+
+    def run(self, batch: Batch, schedule: Schedule) -> None:
+        """The device's share of the step, which is what a CUDA graph holds."""
         if self.refiner:
-            (of_refiner,) = (contexts[name] for name in self.method.of(Refiner))
+            (of_refiner,) = (schedule.contexts[name] for name in self.method.of(Refiner))
             refined = self.refiner.relabel(batch, of_refiner)
             batch = refined.relabeled
-        gradients = self.gradient(batch, contexts)
-        self.update(gradients, step)
+        gradients = self.gradient(batch, schedule)
+        self.update(gradients, schedule.lr)
         if self.refiner:
             self.refiner.learn(refined, gradients.pseudo_labels, of_refiner)
         if self.average:
-            self.average.update(step)
+            self.average.update(schedule.of_average)
         if gradients.pseudo_labels:
             self.monitor.observe(gradients.pseudo_labels, batch.unlabeled_rows, self.meter)
+        for runner in self.parts.values():
+            if is_static(runner.part):
+                runner.memory.keep_addresses()
 
-    def schedule(self, step: int) -> Contexts:
-        if self.initial_weights == {}:  # not before now, since the head may have been fitted
-            self.initial_weights.update({name: w.detach().clone() for name, w in self.network.weights.items()})
-        return {name: part.context(step) for name, part in self.parts.items()}
-
-    def gradient(self, batch: Batch, contexts: Contexts) -> Gradients:
+    def gradient(self, batch: Batch, schedule: Schedule) -> Gradients:
         """∇L(θ + ε) + β ∇S(θ), where L is the sum of the losses, the rule picks ε, and S is the penalty."""
-        method, batch = self.method, self._smoothed(batch)
+        method, contexts, batch = self.method, schedule.contexts, self._smoothed(batch)
         ((main, objective),) = method.of(Objective).items()
-        clean = self._clean_pass(objective, batch, contexts[main].step)
+        clean = self._clean_pass(objective, batch, schedule.step)
 
         # The penalty comes first, so that the pseudo-labels can reuse its run of the clean pass.
         penalties = {name: part.penalty(clean, contexts[name]) for name, part in method.of(Regularizer).items()}
         shifts = Shifts()
         for name, adjustment in method.of(LogitAdjustment).items():
             shifts = shifts.plus(adjustment.shifts(batch, clean, contexts[name]))
-        goals = {
-            name: self.parts[name].goal(batch, clean, contexts[name]._replace(shifts=shifts))
-            for name in (main, *method.of(AuxiliaryLoss))
-        }
+        goals = {}
+        for name in (main, *method.of(AuxiliaryLoss)):
+            contexts[name].shifts = shifts
+            goals[name] = self.parts[name].goal(batch, clean, contexts[name])
 
         modules = {name: optimizer.network for name, optimizer in self.modules.items()}
         closure = LossClosure(clean, goals, self.settings.batch_size, modules, penalties)
-        rules = (partial(rule.gradient, context=contexts[name]) for name, rule in method.of(Rule).items())
+        rules = (partial(rule.gradient, closure, contexts[name]) for name, rule in method.of(Rule).items())
         gradient, terms = closure.whole_gradient(next(rules, None))
 
         loss = total(terms).detach()
@@ -117,16 +152,16 @@ class Step(Stateful):
         restarts = any(goal.restarts_optimizer for goal in goals.values())
         return Gradients(gradient, closure.module_gradients, loss, pseudo_labels, restarts)
 
-    def update(self, gradients: Gradients, step: int) -> None:
+    def update(self, gradients: Gradients, lr: Tensor) -> None:
         if gradients.restarts_optimizer:
             for optimizer in (self.optimizer, *self.modules.values()):
                 optimizer.restart()
-        self.meter.add("optimizer/gradient_norm", self.optimizer.step(gradients.model, gradients.loss, step))
+        self.meter.add("optimizer/gradient_norm", self.optimizer.step(gradients.model, gradients.loss, lr))
         # A module sees the whole batch in every process, so its gradients are averaged, and not added up.
         distributed = self.network.parallel.distributed
         for name, optimizer in self.modules.items():
             mean = distributed.all_reduce(gradients.modules[name]) / distributed.world_size
-            optimizer.step(optimizer.network.loss_scale.unscale(mean), gradients.loss, step)
+            optimizer.step(optimizer.network.loss_scale.unscale(mean), gradients.loss, lr)
 
     @property
     def networks(self) -> list[Network]:
@@ -142,6 +177,15 @@ class Step(Stateful):
         networks = [*self.networks, *(optimizer.network for optimizer in self.modules.values())]
         return any(network.loss_scale.diverged for network in networks)
 
+    def tensors(self) -> dict[str, list[Tensor]]:
+        """By holder, all that a step may write to. They are the tensors themselves, and not copies."""
+        optimizers = [self.optimizer, *self.modules.values(), *([self.refiner.optimizer] if self.refiner else [])]
+        unsaved = [[*each.network.model.buffers(), each.network.loss_scale.diverged] for each in optimizers]
+        by_holder = self.state_dict() | {"buffers": unsaved}
+        return {
+            name: [leaf for leaf in tree_leaves(own) if isinstance(leaf, Tensor)] for name, own in by_holder.items()
+        }
+
     def holders(self) -> dict[str, Any]:
         refiner = self.refiner and self.refiner.optimizer
         own = {"model": self.optimizer, "average": self.average, "refiner": refiner, "meter": self.meter}
@@ -155,7 +199,7 @@ class Step(Stateful):
     def _clean_pass(self, objective: Objective, batch: Batch, step: int) -> CleanPass:
         asked = [part.clean_options(self.network) for part in self.method.parts.values()]
         options = ForwardOptions(any(each.in_fp32 for each in asked), any(each.recompute_activations for each in asked))
-        seed = seed_for(self.settings.seed, "step", step)
+        seed = step_seed(self.settings.seed, "step", step)
         return CleanPass(self.network, objective.clean_views(batch), seed, options, objective.predictions)
 
     def _smoothed(self, batch: Batch) -> Batch:

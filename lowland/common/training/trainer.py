@@ -10,6 +10,7 @@ from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import FullBatchSampler, InfiniteSampler, oversample
 from lowland.common.data.split import Split, without_held_out_copies
+from lowland.common.data.views.device import DeviceViewLoader
 from lowland.common.data.views.loader import ViewLoader
 from lowland.common.objective import Objective
 from lowland.common.part import Method
@@ -30,6 +31,8 @@ class Trainer(ABC):
     Settings: ClassVar[type[RunSettings]]
     selection: ClassVar[str]
     """The name of its rule that picks the step with the best validation accuracy."""
+    crops: ClassVar[bool]
+    """Whether its weak view is DomainBed's crop and color jitter, and not FixMatch's shift."""
 
     def __init__(self, settings: RunSettings, method: Method, catalog: Catalog, split: Split | None = None) -> None:
         """A resumed run passes the `split` that it stored."""
@@ -54,29 +57,38 @@ class Trainer(ABC):
         """Raises InputError where the data does not allow what the settings ask."""
 
     @abstractmethod
-    def usual_views(self, channels: int) -> "Views":
-        """The augmentation of the task's protocol."""
-
-    @abstractmethod
     def groups(self, rows: Rows) -> dict[str, Rows]:
         """The rows in the groups that are batched and scored apart, by name."""
 
     def pipelines(self, channels: int) -> "Views":
-        from lowland.common.data.views.augment import custom_views  # it takes seconds to import
+        # It takes seconds to import.
+        from lowland.common.data.views.augment import Shift, Views, crop_and_jitter, custom_views, mirror
 
         data = self.settings.data
         if own := self.objective.augmentation(data, channels):
             return own
         if data.augment is not None:
             return custom_views(data.augment, data.image_size, data.strong_ops)
-        return self.usual_views(channels)
+        weak = crop_and_jitter(data.image_size, data.flip, channels) if self.crops else [*mirror(data.flip), Shift()]
+        return Views(weak, data.strong_ops, resize_first=not self.crops)
 
-    def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext) -> ViewLoader:
+    @property
+    def has_usual_views(self) -> bool:
+        """Only they can be made on the device."""
+        data = self.settings.data
+        return data.augment is None and self.objective.augmentation(data, self.catalog.channels) is None
+
+    def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext, gpu: bool) -> ViewLoader:
+        data = self.settings.data
+        if self.has_usual_views and (data.views == "device" or (data.views == "auto" and gpu)):
+            return DeviceViewLoader(self.catalog, preprocessing, data, distributed, self.crops)
         from lowland.common.data.views.augment import WorkerViewLoader
 
         return WorkerViewLoader(self.catalog, preprocessing, self.pipelines(preprocessing.channels), distributed)
 
-    def batches(self, preprocessing: Preprocessing, distributed: DistributedContext = SINGLE_PROCESS) -> Batches:
+    def batches(
+        self, preprocessing: Preprocessing, distributed: DistributedContext = SINGLE_PROCESS, gpu: bool = False
+    ) -> Batches:
         settings, split = self.settings, self.split
         self.require_workable(distributed.world_size)
         strong = bool(self.method.declaring("needs_strong_views"))
@@ -91,7 +103,7 @@ class Trainer(ABC):
             unlabeled = self._samplers(
                 "unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio
             )
-        batches = Batches(self.view_loader(preprocessing, distributed), labeled, unlabeled, strong)
+        batches = Batches(self.view_loader(preprocessing, distributed, gpu), labeled, unlabeled, strong)
         if settings.data.augment is not None:
             batches[0]  # a pipeline that cannot work says so before anything is written
         return batches
@@ -100,6 +112,8 @@ class Trainer(ABC):
         """Refuses what this split, or this installation, cannot serve."""
         if self.settings.track_curvature and find_spec("curvlinops") is None:
             raise InputError(needs_extra("track_curvature", "measure"))
+        if self.settings.data.views == "device" and not self.has_usual_views:
+            raise InputError("Only workers make the views of data.augment or of this objective. Set data.views=auto.")
         if (needing := self.method.declaring("needs_validation")) and not len(self.split.val):
             raise InputError(f"{needing[0]} needs validation images. Set data.val.")
         if self.method.declaring("takes_all_labeled"):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -45,10 +46,13 @@ class DistributedContext:
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replaces `tensor` with its sum over the processes."""
-        if self.launched:
-            with _watching_peers():
-                dist.all_reduce(tensor, group=self.cpu_group if tensor.is_cpu else None)
-        return tensor
+        return self.start_all_reduce(tensor)() if self.launched else tensor
+
+    def start_all_reduce(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Likewise, while other work goes on. The result waits for it, which on a GPU only the device does."""
+        with _watching_peers():
+            work = dist.all_reduce(tensor, group=self.cpu_group if tensor.is_cpu else None, async_op=True)
+        return partial(_finished, work, tensor)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every process's tensor, stacked. A gradient flows to this process's own, so gradients must be added up."""
@@ -60,7 +64,16 @@ class DistributedContext:
         return torch.stack(everyones)
 
     def any_process(self, flag: bool) -> bool:
-        return bool(self.all_reduce(torch.tensor(int(flag)))) if self.launched else flag
+        return self.start_any_process(flag)()
+
+    def start_any_process(self, flag: bool) -> Callable[[], bool]:
+        """Asks the others while work goes on. It never involves the device."""
+        if not self.launched:
+            return lambda: flag
+        flags = torch.zeros(self.world_size, 1, dtype=torch.uint8)
+        with _watching_peers():
+            work = dist.all_gather(list(flags), flags.new_full((1,), flag), self.cpu_group, async_op=True)
+        return lambda: bool(_finished(work, flags).any())
 
     def run_on_all(self, work: Callable[[], T], takes_part: bool = True) -> list[T]:
         """The results of the processes that take part, which should be small. Bad input in one is raised in all."""
@@ -113,6 +126,12 @@ def init_distributed() -> Iterator[DistributedContext]:
 def require_gpus(processes: int) -> None:
     if 0 < (gpus := torch.cuda.device_count()) < processes:
         raise InputError(f"{processes} processes need a GPU each, but this machine shows {gpus}. Start at most {gpus}.")
+
+
+def _finished(work: Any, result: Tensor) -> Tensor:
+    with _watching_peers():
+        work.wait()
+    return result
 
 
 def _attempt(work: Callable[[], T], takes_part: bool) -> list[T] | InputError:

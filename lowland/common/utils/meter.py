@@ -12,23 +12,32 @@ Metrics = dict[str, Any]
 class Meter:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._sums: dict[str, tuple[Tensor, Tensor | int]] = {}
+        self._sums: dict[str, tuple[Tensor, Tensor]] = {}  # written in place, for a captured step
 
-    def add(self, name: str, total: Tensor, count: Tensor | int = 1) -> None:
+    @torch.no_grad()
+    def add(self, name: str, total: Tensor | float, count: Tensor | int = 1) -> None:
         """Adds `count` observations whose sum is `total`."""
-        old_total, old_count = self._sums.get(name, (0, 0))
-        self._sums[name] = (total.detach() + old_total, count + old_count)
+        if not isinstance(total, Tensor):
+            total = torch.full((), total, device=self.device)
+        if name not in self._sums:
+            zeros = torch.zeros_like(total, dtype=torch.promote_types(total.dtype, torch.float32), device=self.device)
+            self._sums[name] = zeros, zeros.new_zeros(())
+        self._sums[name][0].add_(total)
+        self._sums[name][1].add_(count)
 
     def read(self) -> Metrics:
         """The mean of everything that was observed since the last reading."""
-        sums, self._sums = self._sums, {}
-        return {name: (total / count).tolist() for name, (total, count) in sums.items() if count}
+        means = {name: (total / count).tolist() for name, (total, count) in self._sums.items() if count}
+        for total, count in self._sums.values():
+            total.zero_()
+            count.zero_()
+        return means
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._sums)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._sums = {
-            name: (total.to(self.device), torch.as_tensor(count, device=self.device))
+            name: (total.to(self.device), torch.as_tensor(count).to(self.device, total.dtype))
             for name, (total, count) in state.items()
         }

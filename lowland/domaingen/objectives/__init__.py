@@ -12,7 +12,7 @@ from lowland.common.context import Context, Counts
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import AuxiliaryLoss, Goal, Objective, Terms
-from lowland.common.part import Method, Part, Schedule
+from lowland.common.part import Method, Part, Scheduled
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Power
 
@@ -73,7 +73,7 @@ class AnnealedPenalty(DomainPart, AuxiliaryLoss):
         """Returns a scalar, from the logits [L, C] of the labeled images. It may run several times a step."""
         raise NotImplementedError
 
-    def schedule(self, step: int, seed: int, counts: Counts) -> Schedule:
+    def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         return {"weight": self.weight if step >= self.from_step else 1}, step == self.from_step
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:

@@ -8,6 +8,7 @@ from lowland.domaingen.objectives import FeatureMatching
 class Coral(FeatureMatching):
     """Matches the means and covariances of the domains' features."""
 
+    static = True
     fewest_images = 2
 
     def distance(self, first: Tensor, second: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from lowland.domaingen.objectives import DomainObjective, domain_losses
 class GroupDro(DomainObjective):
     """Gives more and more weight to the domains whose loss is high."""
 
+    static = True
+
     eta: Annotated[NonNegativeFloat, Power(10, -3, -1)] = 0.01
     """Each step multiplies a domain's weight by exp(η loss)."""
 

@@ -13,6 +13,7 @@ from lowland.domaingen.objectives import AnnealedPenalty, by_domain
 class Irm(AnnealedPenalty):
     """Asks that no domain would gain from scaling the logits."""
 
+    static = True
     fewest_images = 2
 
     weight: Annotated[NonNegativeFloat, Power(10, -1, 5)] = 100.0

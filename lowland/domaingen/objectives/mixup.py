@@ -8,10 +8,11 @@ from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from lowland.common.context import Context
+from lowland.common.context import Context, Counts
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Terms
+from lowland.common.part import Scheduled
 from lowland.common.settings import Power
 from lowland.domaingen.objectives import DomainObjective, by_domain
 
@@ -19,21 +20,27 @@ from lowland.domaingen.objectives import DomainObjective, by_domain
 class Mixup(DomainObjective):
     """Trains on blends of two domains' images, and of their labels."""
 
+    static = True
+
     alpha: Annotated[PositiveFloat, Power(10, -1, 1)] = 0.2
     """Each pair of domains is blended in a proportion drawn from Beta(α, α)."""
 
+    def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
+        random = Random(seed)
+        ring = random.sample(range(counts.domains), counts.domains)
+        shares = [random.betavariate(self.alpha, self.alpha) for _ in ring]
+        return {"pairs": ring + ring[1:] + ring[:1], "shares": shares + [1 - share for share in shares]}, None
+
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
-        random, images, labels = Random(context.seed), batch.labeled, by_domain(batch.labels, batch)
-        ring = random.sample(range(len(images)), len(images))
-        pairs = [
-            (a, b, random.betavariate(self.alpha, self.alpha)) for a, b in zip(ring, ring[1:] + ring[:1], strict=True)
-        ]
+        pairs, shares = context.scalars["pairs"], context.scalars["shares"]
+        images = torch.stack(batch.labeled).index_select(0, pairs) * shares.view(-1, 1, 1, 1, 1)
+        labels = by_domain(batch.labels, batch).index_select(0, pairs)
 
         def terms(logits: Tensor) -> Terms:
-            losses = [
-                share * cross_entropy(own, labels[a]) + (1 - share) * cross_entropy(own, labels[b])
-                for own, (a, b, share) in zip(by_domain(logits, batch), pairs, strict=True)
+            each = [
+                cross_entropy(own, truth)
+                for own, truth in zip(by_domain(logits, batch).unbind() * 2, labels, strict=True)
             ]
-            return {"labeled": torch.stack(losses).mean()}
+            return {"labeled": torch.add(*(shares * torch.stack(each)).chunk(2)).mean()}
 
-        return Goal([share * images[a] + (1 - share) * images[b] for a, b, share in pairs], terms)
+        return Goal(torch.add(*images.chunk(2)).unbind(), terms)

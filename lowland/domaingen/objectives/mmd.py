@@ -9,6 +9,8 @@ from lowland.domaingen.objectives import FeatureMatching
 class Mmd(FeatureMatching):
     """Matches the distributions of the domains' features under Gaussian kernels."""
 
+    static = True
+
     def distance(self, first: Tensor, second: Tensor) -> Tensor:
         return _likeness(first, first) + _likeness(second, second) - 2 * _likeness(first, second)
 

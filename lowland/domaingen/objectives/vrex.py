@@ -13,6 +13,8 @@ from lowland.domaingen.objectives import AnnealedPenalty, domain_losses
 class Vrex(AnnealedPenalty):
     """Penalizes the variance of the domains' losses."""
 
+    static = True
+
     weight: Annotated[NonNegativeFloat, Power(10, -1, 5)] = 10.0
     """The weight of the penalty."""
 

@@ -31,7 +31,7 @@ def test_it_follows_torchs_plain_optimizers(name, kind, bias_decay):
     )
     for step in range(4):
         loss = model(images).square().sum()
-        length = ours.step(ours.network.gradient(loss), loss, step)
+        length = ours.step(ours.network.gradient(loss), loss, ours.scheduled_lr(step))
         copy.zero_grad()
         copy(images).square().sum().backward()
         assert length.item() == pytest.approx(torch.nn.utils.clip_grad_norm_(copy.parameters(), 0.5).item(), rel=1e-4)
@@ -56,7 +56,9 @@ def test_a_step_that_is_not_finite_is_skipped_and_flagged(name, spoil):
     network = Network(plain_net(3, 1))
     before = snapshot(network.model)
     loss = spoil(network.model(torch.ones(1, 1, 8, 8)).sum())
-    TorchOptimizer(network, OptimizerSettings(name=name), steps=1).step(network.gradient(loss), loss, 0)
+    TorchOptimizer(network, OptimizerSettings(name=name), steps=1).step(
+        network.gradient(loss), loss, torch.tensor(0.03)
+    )
     assert same_bits(before, snapshot(network.model))
     assert network.loss_scale.diverged
 
@@ -77,7 +79,7 @@ def test_sgd_on_a_parabola_turns_unstable_at_its_stated_edge(momentum):
         optimizer, weight = TorchOptimizer(network, settings, 1), torch.nn.init.ones_(network.model.weight)
         curvature = share_of_edge * 2 / optimizer.stability(0).lr
         for _ in range(300):
-            optimizer.step(curvature * weight.detach().flatten(), torch.zeros(()), 0)
+            optimizer.step(curvature * weight.detach().flatten(), torch.zeros(()), optimizer.scheduled_lr(0))
         return abs(weight.item())
 
     assert ends_at(0.98) < 0.1 < 10 < ends_at(1.02)
@@ -88,7 +90,7 @@ def test_adams_preconditioner_is_what_it_divides_by():
     optimizer = TorchOptimizer(network, DomainOptimizer(lr=0.1, momentum=0.0), 1)
     for gradient in torch.randn(3, network.size).double():
         before = network.flatten(network.weights.values())
-        optimizer.step(gradient, torch.zeros(()), 0)
+        optimizer.step(gradient, torch.zeros(()), optimizer.scheduled_lr(0))
     lr, preconditioner = optimizer.stability(0)
     moved = before - network.flatten(network.weights.values())
     torch.testing.assert_close(moved, lr * gradient / preconditioner, atol=0, rtol=1e-4)

@@ -33,9 +33,9 @@ def test_the_window_follows_its_rule_through_any_losses_and_any_resume():
         window = SwadAverage(model, Swad())
         for step, weight in enumerate(weights):
             torch.nn.init.constant_(model.weight, weight)
-            window.update(step)
+            window.update({})
             if (step + 1) % EVERY == 0:
-                window.observe(losses[step // EVERY])
+                window.observe(losses[step // EVERY], step + 1)
             if random.random() < 0.1:
                 state, window = window.state_dict(), SwadAverage(model, Swad())
                 window.load_state_dict(state)

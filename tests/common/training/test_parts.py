@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy, normalize
 from torch.nn.utils import parameters_to_vector
 
 import lowland
+from lowland.common.methods.kinds import Rule
 from lowland.common.objective import AuxiliaryLoss, Goal
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils.errors import InputError
@@ -84,9 +85,46 @@ def test_a_local_perturbation_takes_in_each_micro_batchs_share_of_every_pass_and
     assert_gradient(step, batch, sum(each) / 2)
 
 
-def test_with_no_unlabeled_images_a_loss_of_them_gets_no_rows():
+def test_with_no_unlabeled_images_a_loss_of_them_gets_no_rows_and_a_warning(capsys):
     step, model, batch = start("entmin", "data.labels=null")
-    assert_gradient(step, batch, flat_gradient(supervised(model, batch), model))
+    for _ in range(2):
+        assert_gradient(step, batch, flat_gradient(supervised(model, batch), model))
+    assert capsys.readouterr().err.count("entmin has no images") == 1
+
+
+def test_a_view_that_is_named_twice_gets_two_dropout_masks(monkeypatch):
+    class RDrop(AuxiliaryLoss):
+        def goal(self, batch, clean, context):
+            context.meter.add("mine/number", 0.5)
+            return Goal(batch.labeled * 2, lambda logits: {"gap": torch.dist(*logits.chunk(2))})
+
+    monkeypatch.setitem(PARTS, "rdrop", RDrop)
+    step, (batch,) = make_step(*tiny("ssl", "rdrop"))
+    step(batch, 0)
+    metrics = step.meter.read()
+    assert metrics["loss/gap"] > 0.01
+    assert metrics["mine/number"] == 0.5
+
+
+def test_what_a_rule_returns_is_left_as_it_is_and_its_memory_may_hold_numbers(monkeypatch):
+    class Keeps(Rule):
+        def gradient(self, closure, ctx):
+            ctx.memory["gradient"] = closure.gradient()
+            ctx.memory.update(copy=ctx.memory["gradient"].clone(), count=1)
+            return ctx.memory["gradient"]
+
+    monkeypatch.setitem(PARTS, "keeps", Keeps)
+    step, _, batch = start("keeps+decay", "optimizer.clip=0.01")
+    step(batch, 0)
+    step.load_state_dict(step.state_dict())
+    assert torch.equal(step.parts["keeps"].memory["gradient"], step.parts["keeps"].memory["copy"])
+
+
+def test_a_teacher_starts_from_the_model_as_it_is_at_the_first_step():
+    step, model, batch = start("teacher")
+    model[-1].reset_parameters()  # as model.fit_head changes it
+    teacher = step.schedule(0).contexts["teacher"].forward(batch.weak, "ema")
+    torch.testing.assert_close(teacher.constant, model(torch.cat(batch.weak)))
 
 
 @pytest.mark.parametrize("objective", ["erm", "fixmatch"])
@@ -244,7 +282,10 @@ def test_a_need_that_is_not_met_is_refused_when_the_recipe_loads(task, method, o
 @pytest.mark.parametrize(
     ("goal", "message"),
     [
-        (lambda batch, context: Goal(batch.labeled, lambda logits: {"each": logits.sum(1)}), "must be a scalar"),
+        (lambda batch, context: Goal(batch.labeled, lambda logits: {"each": logits.sum(1)}), "must be scalar tensors"),
+        (lambda batch, context: Goal(batch.labeled, lambda logits: logits.sum()), "must be scalar tensors by name"),
+        (lambda batch, context: Goal(batch.labeled[0], dict), "takes lists"),
+        (lambda batch, context: Goal(batch.labeled, dict, layers="layer3"), "takes lists"),
         (lambda batch, context: Goal(batch.labeled, dict, layers=["head"]), "layer 'head', which the model lacks"),
         (lambda batch, context: context.forward(batch.labeled, "ema").constant, "must declare them in needs_weights"),
         (lambda batch, context: context.network.features, "must declare needs_features"),

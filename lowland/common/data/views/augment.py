@@ -18,8 +18,8 @@ from lowland.common.data.images import Pixels
 from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import InfiniteSampler
-from lowland.common.data.views.loader import Samplers, ViewLoader, naming_faults
-from lowland.common.data.views.operations import GRAY, MAGNITUDES
+from lowland.common.data.views.loader import Samplers, ViewLoader
+from lowland.common.data.views.operations import CROP_AREA, GRAY, GRAY_CHANCE, JITTER, MAGNITUDES
 from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.randomness import seed_for
@@ -95,9 +95,9 @@ def mirror(flip: bool) -> list[Transform]:
 
 def crop_and_jitter(size: int, flip: bool, channels: int) -> list[Transform]:
     """DomainBed's augmentation. Shrinking averages over areas, as PIL's does; OpenCV's default would alias."""
-    crop = A.RandomResizedCrop((size, size), scale=(0.7, 1.0), area_for_downscale="image")
-    jitter = A.ColorJitter(brightness=0.3, contrast=0.3, saturation=0.3, hue=0.3, p=1)
-    return [crop, *mirror(flip), jitter, *([A.ToGray(p=0.1)] if channels == 3 else [])]
+    crop = A.RandomResizedCrop((size, size), scale=(CROP_AREA, 1.0), area_for_downscale="image")
+    jitter = A.ColorJitter(brightness=JITTER, contrast=JITTER, saturation=JITTER, hue=JITTER, p=1)
+    return [crop, *mirror(flip), jitter, *([A.ToGray(p=GRAY_CHANCE)] if channels == 3 else [])]
 
 
 def contrastive(size: int, flip: bool, channels: int) -> list[Transform]:
@@ -145,12 +145,12 @@ class WorkerViewLoader(ViewLoader):
         return prefetch(partial(self._of_step, samplers), steps, device, workers)
 
     def _of_step(self, samplers: Samplers, step: int) -> list[list[Tensor]]:
-        return [self._of_stream(sampler, step, strong) for sampler, strong in samplers]
+        return [self._of_sampler(sampler, step, strong) for sampler, strong in samplers]
 
-    def _of_stream(self, sampler: InfiniteSampler, step: int, strong: bool) -> list[Tensor]:
+    def _of_sampler(self, sampler: InfiniteSampler, step: int, strong: bool) -> list[Tensor]:
         rows, drawn = sampler.at(step), []
         for position in self.distributed.shard(len(rows)):
-            with naming_faults(self.catalog, rows[position]):
+            with self.catalog.naming_faults(rows[position]):
                 image = self.catalog.images.open(rows[position], at_least=2 * self.preprocessing.size)
                 pixels = self.preprocessing.pixels(image, self.pipelines.resize_first)
                 drawn.append(self.pipelines.draw(pixels, seed_for(sampler.seed, "views", step, position), strong))

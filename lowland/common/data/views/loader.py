@@ -2,17 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lowland.common.data.catalog import Catalog
+from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import InfiniteSampler
 from lowland.common.utils.distributed import DistributedContext
-from lowland.common.utils.errors import InputError
+from lowland.common.utils.randomness import seed_for
 
 Samplers: TypeAlias = Sequence[tuple[InfiniteSampler, bool]]
 """Each with whether it needs strong views."""
@@ -24,23 +26,20 @@ class ViewLoader(ABC):
     def __init__(self, catalog: Catalog, preprocessing: Preprocessing, distributed: DistributedContext) -> None:
         self.catalog = catalog
         self.preprocessing = preprocessing
-        self.distributed = DistributedContext(
-            distributed.rank, distributed.world_size
-        )  # without its process groups, which cannot be sent to a worker
+        # Without its process groups, which cannot be sent to a worker.
+        self.distributed = DistributedContext(distributed.rank, distributed.world_size)
+
+    def rows(self, sampler: InfiniteSampler, step: int) -> Rows:
+        """This process's."""
+        return sampler.at(step)[self.distributed.shard(sampler.size)]
+
+    def draws(self, sampler: InfiniteSampler, step: int, numbers: int) -> NDArray[np.float64]:
+        """So many uniform numbers for each of those rows."""
+        generator = np.random.default_rng(seed_for(sampler.seed, "views", step))
+        return generator.random((sampler.size, numbers))[self.distributed.shard(sampler.size)]
 
     @abstractmethod
     def views(
         self, samplers: Samplers, steps: range, device: torch.device, workers: int
     ) -> Iterator[list[list[Tensor]]]:
         """For each step and sampler, this process's weak views and then any strong ones, as [N, H, W, C] bytes."""
-
-
-@contextmanager
-def naming_faults(catalog: Catalog, row: int) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a user's transform may raise anything
-        raise InputError(
-            f"Cannot make a view of {catalog.name_of(row)}: {str(error).strip():.300}. "
-            "Check that the file is still there, and that any data.augment suits it."
-        ) from error

@@ -1,6 +1,6 @@
-"""FixMatch's operations on a batch of bytes shaped [N, H, W, C], with a magnitude for each image.
+"""FixMatch's and DomainBed's operations on a batch of bytes shaped [N, H, W, C], with a magnitude for each image.
 
-They give what PIL gives. An image's result never depends on the others in its batch.
+They give what PIL and albumentations give. An image's result never depends on the others in its batch.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 GRAY = 127
+CROP_AREA, JITTER, GRAY_CHANCE = 0.7, 0.3, 0.1  # DomainBed's
 
 # The range of each operation's magnitude.
 MAGNITUDES = {
@@ -112,6 +113,27 @@ def _rotate(pixels: Tensor, degrees: Tensor) -> Tensor:
     )
 
 
+def _jitter(dull: Tensor, pixels: Tensor, change: Tensor, rounding: float = 0) -> Tensor:
+    return (dull + rounding + (1 + change) * (pixels - dull)).clamp(0, 255).byte()
+
+
+def _mean_luminance(pixels: Tensor) -> Tensor:
+    return _luminance(pixels).sum((1, 2), keepdim=True, dtype=torch.int64) / pixels.shape[1] ** 2  # an exact sum
+
+
+def _hue(pixels: Tensor, turn: Tensor) -> Tensor:
+    """Turns each color by this share of the circle, and keeps its largest and its smallest channel."""
+    if pixels.shape[3] == 1:
+        return pixels
+    colors = pixels.float()
+    low, high = colors.aminmax(dim=3, keepdim=True)
+    (red, green, blue), chroma = colors.split(1, dim=3), high - low
+    of_others = torch.where(high == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = torch.where(high == red, green - blue, of_others) / chroma.clamp(min=1) + 6 * turn
+    places = (sixths + torch.arange(5, 0, -2, device=pixels.device)) % 6
+    return (high + 0.5 - chroma * (2 - (places - 2).abs()).clamp(0, 1)).byte()
+
+
 _OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "identity": lambda pixels, _: pixels,
     "autocontrast": _autocontrast,
@@ -127,4 +149,9 @@ _OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "shear_y": lambda pixels, slope: _warp(pixels, lambda x, y: (x, y + slope * x)),
     "translate_x": lambda pixels, share: _warp(pixels, lambda x, y: (x + share * pixels.shape[2], y)),
     "translate_y": lambda pixels, share: _warp(pixels, lambda x, y: (x, y + share * pixels.shape[1])),
+    "jitter_brightness": lambda pixels, change: ((1 + change) * pixels).clamp(max=255).byte(),
+    "jitter_contrast": lambda pixels, change: _jitter(_mean_luminance(pixels), pixels, change),
+    "jitter_saturation": lambda pixels, change: _jitter(_luminance(pixels), pixels, change, rounding=0.5),
+    "jitter_hue": _hue,
+    "gray": lambda pixels, _: _luminance(pixels).byte().expand_as(pixels),
 }

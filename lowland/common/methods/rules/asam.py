@@ -15,6 +15,8 @@ from lowland.common.settings import OneOf
 class Asam(Rule):
     """Like sam, but moves each weight in proportion to its size."""
 
+    static = True
+
     rho: Annotated[NonNegativeFloat, OneOf((0.1, 0.2, 0.5, 1.0, 2.0))] = 0.5
     """How far uphill, in units of each weight's size."""
 

@@ -15,6 +15,8 @@ from lowland.common.settings import Around
 class FisherSam(Rule):
     """Like sam, but moves less along the weights whose gradient is large."""
 
+    static = True
+
     gamma: Annotated[NonNegativeFloat, Around(3)] = 0.1
     """How far uphill."""
     eta: Annotated[NonNegativeFloat, Around(10)] = 1.0

@@ -3,18 +3,24 @@
 import torch
 from torch import Tensor
 
-from lowland.common.context import Context
+from lowland.common.context import Context, Counts
 from lowland.common.methods.closure import LossClosure
 from lowland.common.methods.inconsistency import PerturbationSettings
 from lowland.common.methods.kinds import Rule
+from lowland.common.part import Scheduled
 
 
 class IamS(Rule, PerturbationSettings):
     """Steps along the gradient at the perturbation that changes the predictions most."""
 
+    static = True
+
+    def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
+        return {}, counts.logs_after(step + 1)
+
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         search = self.search(closure.clean)
-        if context.logs and not search.logged:  # S itself costs one more pass
+        if context.phase and not search.logged:  # S itself costs one more pass, so only a logged step takes it
             with torch.no_grad():
                 search.log(search.inconsistency(), context.meter)
         return closure.gradient(search.perturbation)

@@ -19,6 +19,8 @@ from lowland.common.settings import Around, Decay
 class Ivon(Rule):
     """Trains a Gaussian over the weights, whose precision is a running estimate of the Hessian's diagonal."""
 
+    static = True
+
     hessian: Annotated[PositiveFloat, Around(3)] = 1.0
     """What the estimate h starts at."""
     sample_size: PositiveFloat | None = None
@@ -33,7 +35,7 @@ class Ivon(Rule):
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         deviation = self.noise_variance(context.counts, context.memory).sqrt()
-        noise = closure.forward.noise(context.seed)
+        noise = closure.forward.noise(context.seed_for())
         gradient = closure.gradient(deviation * noise)
         context.memory["estimate"] = gradient * noise / deviation
         return gradient
@@ -62,7 +64,7 @@ class IvonOptimizer(Optimizer):
         return Stability(self.lr_at(step) * (1 - beta) / (1 + beta), self._preconditioner())
 
     @torch.no_grad()
-    def _update(self, gradient: Tensor, lr: float, skip: Tensor) -> None:
+    def _update(self, gradient: Tensor, lr: Tensor, skip: Tensor) -> None:
         memory, network, beta1 = self.memory, self.network, self.settings.momentum
         change = (1 - self.rule.beta2) * (memory.pop("estimate") + self.decay - memory["h + d"])
         moved = {

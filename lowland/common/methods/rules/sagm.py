@@ -15,6 +15,8 @@ from lowland.common.settings import Around, OneOf
 class Sagm(Rule):
     """Averages the gradient with one taken uphill, and so lowers the loss and its sharpness together."""
 
+    static = True
+
     rho: Annotated[NonNegativeFloat, OneOf((0.01, 0.02, 0.03, 0.05, 0.1))] = 0.05
     """How far uphill."""
     alpha: Annotated[NonNegativeFloat, Around(3)] = 0.001

@@ -15,6 +15,8 @@ from lowland.common.settings import OneOf
 class Sam(Rule):
     """Steps along the gradient a little way uphill."""
 
+    static = True
+
     rho: Annotated[NonNegativeFloat, OneOf((0.01, 0.02, 0.03, 0.05, 0.1))] = 0.05
     """How far uphill."""
 

@@ -17,6 +17,7 @@ from lowland.common.utils.randomness import seeded
 class Sde(Rule):
     """Descends on all labeled images, with Gaussian noise that has the covariance of SGD at `batch_size`."""
 
+    static = True
     takes_all_labeled = True
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
@@ -27,7 +28,7 @@ class Sde(Rule):
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         network, logits = closure.network, closure.forward.logits
         sizes = closure.forward.rows
-        with seeded(context.seed, network.device):
+        with seeded(context.seed_for(), network.device):
             noise = torch.randn(len(logits), dtype=logits.dtype, device=network.device)
         shares = torch.cat([weights(each, closure.batch_size) for each in noise.split(sizes)]) / len(sizes)
         # The loss is a mean over rows, so scaling a row's gradient weighs its image.

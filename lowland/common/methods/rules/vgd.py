@@ -9,11 +9,12 @@ from lowland.common.context import Context, Counts, Memory
 from lowland.common.methods.closure import LossClosure
 from lowland.common.methods.kinds import Rule
 from lowland.common.settings import Around
-from lowland.common.utils.randomness import seed_for
 
 
 class Vgd(Rule):
     """Steps along the gradient at weights with random noise."""
+
+    static = True
 
     sigma: Annotated[NonNegativeFloat, Around(3)] = 0.003
     """The scale σ of each weight's noise."""
@@ -23,7 +24,7 @@ class Vgd(Rule):
     """The degrees of freedom of Student-t noise. `null` is Gaussian."""
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
-        noises = (closure.forward.noise(seed_for(context.seed, draw), self.degrees) for draw in range(self.draws))
+        noises = (closure.forward.noise(context.seed_for(draw), self.degrees) for draw in range(self.draws))
         gradients = (closure.gradient(self.sigma * noise) for noise in noises)
         return sum(gradients, next(gradients)) / self.draws
 

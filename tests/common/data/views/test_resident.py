@@ -8,8 +8,9 @@ from PIL import Image
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.views import operations
 from lowland.common.data.views.augment import OPERATIONS, WorkerViewLoader
+from lowland.common.data.views.batched import cut_out, operated, shifted
 from lowland.common.data.views.operations import GRAY, MAGNITUDES
-from lowland.common.data.views.resident import ResidentViewLoader, cut_out, fits, operated, shifted
+from lowland.common.data.views.resident import ResidentViewLoader, fits
 from lowland.common.training.build import build_step
 from lowland.common.utils.distributed import DistributedContext
 from tests.helpers import CPU, make_trainer, tiny

@@ -1,0 +1,155 @@
+"""Replays the whole step as a CUDA graph, one for each phase, once that graph has agreed with the eager step."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from statistics import fmean
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lowland.common.data.batches import Batch
+from lowland.common.engine.cuda_graph import CudaGraphs
+from lowland.common.engine.network import norm
+from lowland.common.part import Method, is_static
+from lowland.common.run_settings import RunSettings
+from lowland.common.training.step import Schedule, Step
+from lowland.common.utils.console import note, warn
+from lowland.common.utils.randomness import reseeded, seeding_with
+
+MOST_PHASES = 64
+# A replay may be this much further from an eager step than a second eager step is, since some kernels add in any order.
+SLACK, FLOOR = 4, 1e-3
+
+State = dict[str, list[Tensor]]
+
+
+def why_eager(settings: RunSettings, method: Method, device: torch.device) -> str | None:
+    """Why `cuda_graph: auto` makes no graph."""
+    if not CudaGraphs.supports(device):
+        return "there is no CUDA device"
+    if dynamic := [name for name, part in method.parts.items() if not is_static(part)]:
+        return f"{dynamic[0]} does not declare static = True"
+    if settings.model.is_user_code and settings.cuda_graph == "auto":
+        return f"{settings.model.name} may branch in Python. If it never does, set cuda_graph=true"
+    return None
+
+
+def explain_eager(asked: RunSettings, method: Method, device: torch.device) -> None:
+    """To whoever could have expected a graph."""
+    expected = asked.cuda_graph is True or (asked.cuda_graph == "auto" and CudaGraphs.supports(device))
+    if expected and (reason := why_eager(asked, method, device)):
+        note(f"The step is not a CUDA graph, because {reason}.")
+
+
+def runner_of(step: Step) -> Callable[[Batch, int], None]:
+    return CapturedStep(step) if step.settings.cuda_graph else step
+
+
+class CapturedStep:
+    """A phase runs eagerly the first time, is captured and checked the second time, and is replayed from then on."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.distributed = step.network.parallel.distributed
+        self.graphs: CudaGraphs | None = CudaGraphs(step.network.device)
+        self.replays: dict[Hashable, Callable[[int], None]] = {}
+        self._schedules: dict[Hashable, Schedule] = {}  # each phase's first, whose tensors its graph reads
+        self._batch: Batch | None = None  # which all graphs read
+
+    def __call__(self, batch: Batch, index: int) -> None:
+        schedule = self.step.schedule(index)
+        if schedule.phase in self.replays:
+            self._replay(batch, schedule)
+        elif self.graphs and schedule.phase in self._schedules:
+            self._capture_and_check(self.graphs, batch, schedule)
+        elif self.graphs and len(self._schedules) < MOST_PHASES:
+            self._schedules[schedule.phase] = schedule
+            self._batch = self._batch or tree_map_only(Tensor, torch.clone, batch)
+            self._warm_up(self.graphs, batch, schedule)
+        else:
+            self.step.run(batch, schedule)
+
+    def _replay(self, batch: Batch, schedule: Schedule) -> None:
+        inputs = _tensors((self._batch, self._schedules[schedule.phase].tensors))
+        for target, source in zip(inputs, _tensors((batch, schedule.tensors)), strict=True):
+            target.copy_(source)
+        self.replays[schedule.phase](schedule.step)
+
+    def _warm_up(self, graphs: CudaGraphs, batch: Batch, schedule: Schedule) -> int:
+        """Takes the step eagerly, and returns how often it entered `seeded`."""
+        seeds = []
+
+        def counted(seed: int, device: torch.device | None) -> AbstractContextManager[None]:
+            seeds.append(seed)
+            return reseeded(seed, device)
+
+        with graphs.warming_up(), seeding_with(counted):
+            self.step.run(batch, schedule)
+        return len(seeds)
+
+    def _capture_and_check(self, graphs: CudaGraphs, batch: Batch, schedule: Schedule) -> None:
+        """However it goes, the run has then taken this step once."""
+        state = self.step.tensors()
+        start = _copied(state)
+        draws = self._warm_up(graphs, batch, schedule)
+        if _addresses(self.step.tensors()) != _addresses(state):  # a part has made new memory, so it is not yet static
+            return
+        eager = _copied(state)
+        self._restore(state, start)
+        self._warm_up(graphs, batch, schedule)
+        noise = _distances(state, eager, start)
+
+        # It is captured on an earlier step's inputs, so whatever it wrongly keeps of them shows in the check.
+        inputs, fault = (self._batch, self._schedules[schedule.phase]), None
+        try:
+            self.replays[schedule.phase] = graphs.capture(lambda: self.step.run(*inputs), draws)  # type: ignore[arg-type]
+        except Exception as error:  # anything that a model or a part may raise there
+            cause = str(error.__context__ or error).strip().partition("\n")[0]
+            fault = f"Capturing the step as a CUDA graph failed ({cause:.200})"
+        self._restore(state, start)
+        if not self.distributed.any_process(bool(fault)):  # or the replay would wait for the others' collectives
+            self._replay(batch, schedule)
+            found = _distances(state, eager, start)
+            if wrong := [name for name in found if not found[name] <= SLACK * noise[name] + FLOOR]:
+                fault = f"The CUDA graph's replay differed from the eager step in '{wrong[0]}'"
+            if not self.distributed.any_process(bool(fault)):
+                return
+        warn(f"{fault or 'The CUDA graph failed in another process'}, so the run goes on without it, and is unharmed.")
+        self.graphs, self._batch = None, None
+        self.replays.clear()
+        self._restore(state, eager)
+
+    @torch.no_grad()
+    def _restore(self, state: State, values: State) -> None:
+        for part in self.step.parts.values():
+            part.memory.discard_writes()
+        for tensor, value in zip(_tensors(state), _tensors(values), strict=True):
+            tensor.copy_(value)
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _addresses(state: State) -> list[int]:
+    return [tensor.data_ptr() for tensor in _tensors(state)]
+
+
+def _copied(state: State) -> State:
+    return {name: [tensor.to("cpu", copy=True) for tensor in tensors] for name, tensors in state.items()}
+
+
+def _distances(found: State, expected: State, start: State) -> dict[str, float]:
+    """For each holder, from 0 to 1: how far apart two steps ended for how far they went, as a mean over its tensors."""
+    distances = {}
+    for name in found:
+        shares = []
+        for tensors in zip(found[name], expected[name], start[name], strict=True):
+            ours, theirs, before = (
+                each.to(tensors[0].device).double().nan_to_num(0, 0, 0).flatten() for each in tensors
+            )
+            if moved := float(norm(ours - before) + norm(theirs - before)):
+                shares.append(float(norm(ours - theirs)) / moved)
+        distances[name] = fmean(shares or [0])
+    return distances
