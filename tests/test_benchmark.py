@@ -1,11 +1,16 @@
 """The benchmark runs, and counts the arithmetic that the manual says each form saves. No test looks at a clock."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
+from scripts import gpu_check
 from scripts.benchmark import contender
 from scripts.benchmark.__main__ import METHODS
-from tests.helpers import tiny
+from tests.helpers import ROOT, tiny
+from tests.recorder import RecordedGraphs, use_recorder
 
 
 @pytest.mark.parametrize(("task", "method"), [(task, method) for task in METHODS for method in METHODS[task]])
@@ -25,3 +30,46 @@ def test_our_step_takes_no_more_arithmetic_than_its_baseline_and_each_cheaper_fo
     ours = [flops(form) for form in ["", *cheaper]]
     assert ours == sorted(set(ours), reverse=True)
     assert ours[0] <= flops("", baseline)
+
+
+def test_it_counts_all_reduces_and_what_a_replay_leaves_to_the_host(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    eager = contender.Contender(tiny("ssl", "fixmatch+iam"), None)
+    assert eager.operations() > 300
+    assert eager.all_reduces() == 2
+    use_recorder(monkeypatch)
+    captured = contender.Contender(tiny("ssl", "fixmatch+iam", "cuda_graph=true"), None)
+    assert captured.form() == "fp32, 1 graphs"
+    captured.runner.replays = dict.fromkeys(captured.runner.replays, int)  # a real one dispatches nothing
+    assert captured.operations() < 15
+
+
+def test_the_gpu_check_tells_a_good_graph_from_a_bad_one(monkeypatch):
+    run = f"{gpu_check.COMPARED[0]} batch_size=2"
+    assert gpu_check.against_eager(run) == "skipped: no CUDA device"
+    use_recorder(monkeypatch)
+    assert gpu_check.against_eager(run).startswith("ok: 1 graphs, 0.0e+00")
+    assert gpu_check.against_eager(run, spoil=True).startswith("ok: 0 graphs, 0.0e+00")
+
+    class RightOnce(RecordedGraphs):
+        def capture(self, work, draws):
+            replay = super().capture(work, draws)
+            return lambda step: replay(1)
+
+    use_recorder(monkeypatch, RightOnce)
+    assert gpu_check.against_eager(run).startswith("FAILED")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", gpu_check.COMPARED)
+def test_each_of_its_runs_replays(run, monkeypatch):
+    use_recorder(monkeypatch)
+    assert gpu_check.against_eager(run).startswith("ok")
+
+
+@pytest.mark.slow
+def test_the_whole_gpu_check_runs_without_a_gpu():
+    command = [sys.executable, "-m", "scripts.gpu_check"]
+    report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert report.count("fp32, 0 graphs") + report.count("bf16, 0 graphs") == len(gpu_check.TIMED)

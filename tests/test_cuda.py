@@ -9,6 +9,7 @@ import lowland
 from lowland.common.training.build import build_step
 from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.registry import PARTS
+from scripts import gpu_check
 from tests.common.engine.test_synced_batchnorm import check_batchnorm
 from tests.helpers import (
     CHEAP,
@@ -53,6 +54,15 @@ def test_dropout_masks_are_replayed(precision, compiled):
     step, (batch,) = make_step(*arguments, device=GPU)
     step(batch, 0)
     assert step.meter.read()["inconsistency/S"] == pytest.approx(0, abs=1e-7 if compiled else 0)
+
+
+@pytest.mark.parametrize("run", [*gpu_check.COMPARED, f"{gpu_check.COMPARED[0]} compile=true"])
+def test_a_graph_follows_the_eager_step(run):
+    assert gpu_check.against_eager(run).startswith("ok")
+
+
+def test_a_failed_capture_leaves_the_device_usable():
+    assert gpu_check.against_eager(gpu_check.COMPARED[0], spoil=True).startswith("ok")
 
 
 def test_the_views_are_the_cpus():
@@ -116,7 +126,7 @@ def test_both_trainers_learn_and_resume(task, precision, tmp_path, monkeypatch):
 
 def test_nccl_gives_the_result_of_one_process(tmp_path):
     """On two GPUs where there are two. With one, the collectives still run."""
-    arguments = tiny("domaingen", EVERYTHING, PLAIN, "optimizer.name=sgd", "evaluate_every=4")
+    arguments = tiny("domaingen", EVERYTHING, PLAIN, "optimizer.name=sgd", "evaluate_every=4", "cuda_graph=true")
     lowland.train(*arguments, out=tmp_path / "alone")
     torchrun = [
         sys.executable,
@@ -126,8 +136,8 @@ def test_nccl_gives_the_result_of_one_process(tmp_path):
         f"--master-port={free_port()}",
     ]
     command = [*torchrun, f"--nproc-per-node={min(2, torch.cuda.device_count())}", "-m", "lowland", "train", *arguments]
-    subprocess.run([*command, "micro_batch=1", "--out", tmp_path / "team"], check=True, timeout=300)
-    torch.testing.assert_close(weights_of(tmp_path / "team"), weights_of(tmp_path / "alone"), atol=1e-3, rtol=0)
+    subprocess.run([*command, "micro_batch=1", "--out", tmp_path / "launched"], check=True, timeout=300)
+    torch.testing.assert_close(weights_of(tmp_path / "launched"), weights_of(tmp_path / "alone"), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -26,6 +26,7 @@ from lowland.common.data.views.resident import draws_for, views_of
 from lowland.common.engine.network import AUTOCAST
 from lowland.common.utils import hardware
 from scripts.benchmark import baselines, contender
+from scripts.benchmark.loading import race_loading
 
 # For each method, its baseline and then the overrides of its cheaper forms.
 METHODS: dict[str, dict[str, tuple[Callable[..., Any], list[str]]]] = {
@@ -57,7 +58,7 @@ class Entry(NamedTuple):
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--only", choices=[*METHODS, "views"])
+    parser.add_argument("--only", choices=[*METHODS, "views", "loading"])
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_intermixed_args()
 
@@ -66,6 +67,12 @@ def main() -> None:
     print(f"`precision: auto` is {hardware.best_precision(device)} here.")
     if arguments.only in (None, "views"):
         race_views(device, arguments.rounds)
+    if arguments.only in (None, "loading"):
+        with TemporaryDirectory() as folder:
+            source = f"data.source={made_up_images(Path(folder), 'domaingen')}"
+            race_loading(
+                [*RECIPES["cuda"]["domaingen"], source, *arguments.overrides * bool(arguments.only)], arguments.rounds
+            )
     for task in METHODS:
         if arguments.only in (None, task):
             with TemporaryDirectory() as folder:
@@ -80,23 +87,25 @@ def race_steps(task: str, recipe: list[str], overrides: list[str], rounds: int) 
     for method, (baseline, cheaper) in METHODS[task].items():
         entries.append(Entry(method, "plain PyTorch", "fp32", baseline))
         entries += [Entry(method, form, precision) for form in ["", *cheaper] for precision in rates]
+        if device.type == "cuda":
+            entries.append(Entry(method, "cuda_graph=false", hardware.best_precision(device)))
 
     with ExitStack() as stack:
         pools = {entry: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for entry in entries}
         for entry, pool in pools.items():
             shared = [word for word in recipe if entry.method == "sft" or not word.startswith("sft.")]
-            own = ["compile=false"] if entry.baseline else [*entry.form.split(), *overrides]
+            own = ["compile=false", "cuda_graph=false"] if entry.baseline else [*entry.form.split(), *overrides]
             words = [*shared, f"method={entry.method}", f"precision={entry.precision}", *own]
             pool.submit(contender.start, words, entry.baseline).result()
 
         def ask(question: str) -> dict[Entry, Any]:
             return {entry: pool.submit(contender.answer, question).result() for entry, pool in pools.items()}
 
-        first, samples = ask("time"), []
+        samples = []
         for _ in range(rounds):
             rates = {precision: max(best, multiply_rate(device, precision)) for precision, best in rates.items()}
             samples.append(ask("time"))
-        footprints = ask("footprint")
+        footprints, all_reduces = ask("footprint"), ask("all_reduces")
 
     print("\nThe multiply rate:", ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in rates.items()))
 
@@ -104,7 +113,7 @@ def race_steps(task: str, recipe: list[str], overrides: list[str], rounds: int) 
         "\n| Method | Form | Precision | Seconds a step | Range | Speed-up | Of the multiply rate | Tensors, MB ",
         end="",
     )
-    print("| Process, MB | Waiting for data | Warm-up step, s |\n" + "|---" * 11 + "|")
+    print("| Process, MB | Waiting for data | Warm-up, s | Operations | All-reduces | GPU busy |\n" + "|---" * 14 + "|")
     for entry in entries:
         seconds, footprint = [sample[entry] for sample in samples], footprints[entry]
         if entry.baseline:
@@ -118,7 +127,10 @@ def race_steps(task: str, recipe: list[str], overrides: list[str], rounds: int) 
             f"{footprint.tensor_bytes / 1e6:,.0f}",
             f"{footprint.process_bytes / 1e6:,.0f}",
             "" if entry.baseline else f"{footprint.share_waiting(median(seconds)):.1%}",
-            f"{first[entry]:.0f}",
+            f"{footprint.warm_up:.0f}",
+            f"{footprint.operations:,.0f}",
+            "" if entry.baseline else f"{all_reduces[entry]:g}",
+            "" if footprint.busy is None else f"{footprint.busy / median(seconds):.0%}",
         ]
         print("|", " | ".join(cells), "|", flush=True)
 
@@ -155,7 +167,7 @@ def multiply_rate(device: torch.device, precision: str) -> float:
 
 def made_up_images(root: Path, task: str) -> Path:
     random = np.random.default_rng(0)
-    domains, side, each = ([""], 32, 200) if task == "ssl" else ("abcd", 227, 5)
+    domains, side, each = ([""], 32, 200) if task == "ssl" else ("abcd", 227, 45)
     for folder in (root / domain / str(label) for domain in domains for label in range(10)):
         folder.mkdir(parents=True)
         for index in range(each):

@@ -2,24 +2,32 @@
 
 import resource
 import time
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate, count
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from lowland.common.data.batches import Batch
-from lowland.common.data.views.resident import ResidentViewLoader
+from lowland.common.data.views.augment import WorkerViewLoader
 from lowland.common.methods.sft import Sft
 from lowland.common.training.build import build_step
+from lowland.common.training.capture import CapturedStep, runner_of
 from lowland.common.utils import hardware
+from lowland.common.utils.distributed import DistributedContext
 from lowland.recipes import load_recipe
 
 SHORTEST_SAMPLE = 0.5  # seconds
 LOADED_BATCHES = 64
+QUEUED_STEPS = 64
+STEPS_TO_CAPTURE = 64  # in which all six phases of sft come up twice
 
 
 class Footprint(NamedTuple):
@@ -30,6 +38,9 @@ class Footprint(NamedTuple):
     loading: float
     """Seconds a batch."""
     in_workers: bool
+    warm_up: float
+    operations: float
+    busy: float | None
 
     def share_waiting(self, step: float) -> float:
         """Workers load while the step runs."""
@@ -45,36 +56,104 @@ class Contender:
         self.batches = batches.load(range(settings.steps), self.device, int(step.settings.workers))
         self.period = sft.every if sft else 1
         self.batch = next(self.batches)
-        self.in_workers = bool(step.settings.workers) and not isinstance(batches.view_loader, ResidentViewLoader)
+        self.in_workers = bool(step.settings.workers) and isinstance(batches.view_loader, WorkerViewLoader)
         torch.backends.cudnn.benchmark = True
+        self.step, self.runner, numbers = step, runner_of(step), count()
         if baseline:
-            self.update = baseline(step.network.model.to(memory_format=torch.contiguous_format))
+            self.update = self.eager = baseline(step.network.model.to(memory_format=torch.contiguous_format))
         else:
             hardware.keep_freed_memory()
-            numbers = count()
-            self.update = lambda batch: step(batch, next(numbers))
+            self.update = lambda batch: self.runner(batch, next(numbers))
+            self.eager = lambda batch: step(batch, next(numbers))
+        started = time.perf_counter()
+        for _ in range(STEPS_TO_CAPTURE if step.settings.cuda_graph else 1):
+            self.update(self.batch)
+        wait_for(self.device)
+        self.warm_up = time.perf_counter() - started
+
+    def form(self) -> str:
+        graphs = len(self.runner.replays) if isinstance(self.runner, CapturedStep) else 0
+        settings = self.step.settings
+        return f"{settings.precision}, {'compiled, ' * bool(settings.compile)}{graphs} graphs"
 
     def time(self) -> float:
         """Seconds a step, on a batch that is there already."""
-        started, steps = time.perf_counter(), 0
-        while steps % self.period or time.perf_counter() - started < SHORTEST_SAMPLE:
-            self.update(self.batch)
-            steps += 1
-        wait_for(self.device)
-        return (time.perf_counter() - started) / steps
+        return self._seconds(lambda: self.update(self.batch), SHORTEST_SAMPLE)
+
+    def time_with_data(self) -> float:
+        """Once the batches that were made ahead are used up."""
+        for _ in range(LOADED_BATCHES):
+            next(self.batches)
+        return self._seconds(lambda: self.update(next(self.batches)), 4 * SHORTEST_SAMPLE)
+
+    def operations(self) -> float:
+        """What the host dispatches in a step. Counting turns compiled code off, but not a replay."""
+        with torch.compiler.set_stance("force_eager"), Operations() as operations:
+            for _ in range(self.period):
+                self.update(self.batch)
+        return operations.total / self.period
+
+    def all_reduces(self) -> float:
+        """Of gradients, counted in a group of one process. This ends the timing, since the group stays."""
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        alone = DistributedContext(cpu_group=torch.distributed.group.WORLD)
+        for network in self.step.networks:
+            network.parallel = replace(network.parallel, distributed=alone)
+        with torch.compiler.set_stance("force_eager"), Operations() as operations:
+            for _ in range(self.period):
+                self.eager(self.batch)
+        torch.distributed.destroy_process_group()
+        return operations.by_name["c10d::allreduce_"] / self.period
+
+    def busy(self) -> float | None:
+        """Seconds a step in which a GPU runs kernels."""
+        if self.device.type != "cuda":
+            return None
+        with profile(activities=[ProfilerActivity.CUDA]) as recording:
+            for _ in range(4 * self.period):
+                self.update(self.batch)
+            wait_for(self.device)
+        kernels = [each for each in recording.key_averages() if each.device_type == DeviceType.CUDA]
+        return sum(each.self_device_time_total for each in kernels) / 1e6 / (4 * self.period)
 
     def footprint(self) -> Footprint:
         process_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        tensor_bytes = _peak_bytes(lambda: self.update(self.batch), self.device)
+        tensor_bytes = _peak_bytes(lambda: self.eager(self.batch), self.device)
         with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
             for _ in range(self.period):
-                self.update(self.batch)
+                self.eager(self.batch)
         started = time.perf_counter()
         for _ in range(LOADED_BATCHES):
             next(self.batches)
         wait_for(self.device)
         loading = (time.perf_counter() - started) / LOADED_BATCHES
-        return Footprint(counter.get_total_flops() / self.period, tensor_bytes, process_bytes, loading, self.in_workers)
+        sizes = counter.get_total_flops() / self.period, tensor_bytes, process_bytes
+        return Footprint(*sizes, loading, self.in_workers, self.warm_up, self.operations(), self.busy())
+
+    def _seconds(self, work: Callable[[], None], at_least: float) -> float:
+        wait_for(self.device)
+        started, steps = time.perf_counter(), 0
+        while steps % self.period or time.perf_counter() - started < at_least:
+            work()
+            steps += 1
+            if steps % QUEUED_STEPS == 0:  # or the host, which a replay hardly holds up, would queue minutes of work
+                wait_for(self.device)
+        wait_for(self.device)
+        return (time.perf_counter() - started) / steps
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_name = Counter[str]()
+
+    @property
+    def total(self) -> int:
+        return self.by_name.total()
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.by_name[operation.name()] += 1
+        return operation(*args, **(kwargs or {}))
 
 
 _in_this_process: list[Contender] = []

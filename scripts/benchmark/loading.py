@@ -1,0 +1,55 @@
+"""The host's time for a batch of large images, by where its views are made."""
+
+import os
+import time
+from statistics import median
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from lowland.common.data.batches import Batches
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.recipes import load_recipe
+from scripts.benchmark.contender import Operations
+
+BATCHES = 10
+
+
+def race_loading(arguments: list[str], rounds: int) -> None:
+    """On one core and with no workers. Torch's operations are counted and not timed, since a GPU would run them."""
+    trainers = {way: load_recipe(*arguments, f"data.views={way}").trainer() for way in ("workers", "device")}
+    size = trainers["device"].settings.data.image_size
+    batches = {way: trainer.batches(Preprocessing(size, (0.5,) * 3, (0.5,) * 3)) for way, trainer in trainers.items()}
+    rows = {"workers": "workers", "device, first pass": "device", "device, cached": "device"}
+    threads, samples = torch.get_num_threads(), []
+    torch.set_num_threads(1)
+    for _ in range(rounds):
+        with TemporaryDirectory() as cache, patch.dict(os.environ, XDG_CACHE_HOME=cache):
+            samples.append({name: _host_seconds(batches[way]) for name, way in rows.items()})
+    torch.set_num_threads(threads)
+
+    print(
+        f"\n| Views of {batches['device'].images_per_step} images | Host, ms | Share | Operations |\n|---|---|---|---|"
+    )
+    seconds = {name: median(sample[name] for sample in samples) for name in rows}
+    for name, way in rows.items():
+        with TemporaryDirectory() as cache, patch.dict(os.environ, XDG_CACHE_HOME=cache), Operations() as operations:
+            _load(batches[way])
+        share = seconds[name] / seconds["workers"]
+        print(f"| {name} | {1000 * seconds[name]:.1f} | {share:.0%} | {operations.total / BATCHES:.0f} |", flush=True)
+
+
+def _load(batches: Batches) -> None:
+    for _ in batches.load(range(BATCHES), torch.device("cpu"), workers=0):
+        pass
+
+
+def _host_seconds(batches: Batches) -> float:
+    with profile(activities=[ProfilerActivity.CPU]) as recording:
+        started = time.perf_counter()
+        _load(batches)
+        seconds = time.perf_counter() - started
+    in_torch = sum(each.self_cpu_time_total for each in recording.key_averages() if each.key.startswith("aten::"))
+    return (seconds - in_torch / 1e6) / BATCHES
