@@ -146,6 +146,7 @@ class Operations(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.by_name = Counter[str]()
+        self.seconds = 0.0
 
     @property
     def total(self) -> int:
@@ -153,7 +154,10 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.by_name[operation.name()] += 1
-        return operation(*args, **(kwargs or {}))
+        started = time.perf_counter()
+        result = operation(*args, **(kwargs or {}))
+        self.seconds += time.perf_counter() - started
+        return result
 
 
 _in_this_process: list[Contender] = []

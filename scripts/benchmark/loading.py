@@ -7,7 +7,6 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from lowland.common.data.batches import Batches
 from lowland.common.data.preprocessing import Preprocessing
@@ -18,7 +17,7 @@ BATCHES = 10
 
 
 def race_loading(arguments: list[str], rounds: int) -> None:
-    """On one core and with no workers. Torch's operations are counted and not timed, since a GPU would run them."""
+    """On one core and with no workers. Torch's operations are counted, and neither run nor timed: they are a GPU's."""
     trainers = {way: load_recipe(*arguments, f"data.views={way}").trainer() for way in ("workers", "device")}
     size = trainers["device"].settings.data.image_size
     batches = {way: trainer.batches(Preprocessing(size, (0.5,) * 3, (0.5,) * 3)) for way, trainer in trainers.items()}
@@ -27,29 +26,23 @@ def race_loading(arguments: list[str], rounds: int) -> None:
     torch.set_num_threads(1)
     for _ in range(rounds):
         with TemporaryDirectory() as cache, patch.dict(os.environ, XDG_CACHE_HOME=cache):
-            samples.append({name: _host_seconds(batches[way]) for name, way in rows.items()})
+            samples.append({name: _host_work(batches[way]) for name, way in rows.items()})
     torch.set_num_threads(threads)
 
     print(
         f"\n| Views of {batches['device'].images_per_step} images | Host, ms | Share | Operations |\n|---|---|---|---|"
     )
-    seconds = {name: median(sample[name] for sample in samples) for name in rows}
-    for name, way in rows.items():
-        with TemporaryDirectory() as cache, patch.dict(os.environ, XDG_CACHE_HOME=cache), Operations() as operations:
-            _load(batches[way])
+    seconds = {name: median(sample[name][0] for sample in samples) for name in rows}
+    for name, (_, operations) in samples[0].items():
         share = seconds[name] / seconds["workers"]
-        print(f"| {name} | {1000 * seconds[name]:.1f} | {share:.0%} | {operations.total / BATCHES:.0f} |", flush=True)
+        print(f"| {name} | {1000 * seconds[name]:.1f} | {share:.0%} | {operations:.0f} |", flush=True)
 
 
-def _load(batches: Batches) -> None:
-    for _ in batches.load(range(BATCHES), torch.device("cpu"), workers=0):
-        pass
-
-
-def _host_seconds(batches: Batches) -> float:
-    with profile(activities=[ProfilerActivity.CPU]) as recording:
+def _host_work(batches: Batches) -> tuple[float, float]:
+    """A batch's seconds outside torch's operations, and their number."""
+    with Operations() as operations:
         started = time.perf_counter()
-        _load(batches)
+        for _ in batches.load(range(BATCHES), torch.device("meta"), workers=0):
+            pass
         seconds = time.perf_counter() - started
-    in_torch = sum(each.self_cpu_time_total for each in recording.key_averages() if each.key.startswith("aten::"))
-    return (seconds - in_torch / 1e6) / BATCHES
+    return (seconds - operations.seconds) / BATCHES, operations.total / BATCHES

@@ -1,18 +1,20 @@
 """Decoded images on the disk, so that each is decoded once for all steps, processes and runs."""
 
 import hashlib
+import math
 import os
 import shutil
+import struct
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import PIL
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Pixels, Rows
@@ -21,7 +23,10 @@ from lowland.common.utils.stored import cache_folder
 
 MOST_BYTES = 32 * 2**30  # of all data sets together
 DECODING = 1  # raise it whenever an image would decode to other pixels
-HEADER = 3  # words: the image's own height and width, and a checksum
+HEADER = struct.Struct("<IIQ")  # the image's own height and width, and a checksum
+NO_FILE = -1  # a descriptor on which every call fails
+
+Record: TypeAlias = tuple[tuple[int, int], Pixels]
 
 
 class Decoded(NamedTuple):
@@ -40,7 +45,7 @@ class PixelCache:
         self.preprocessing = preprocessing
         self.side = side
         self.shape = side or preprocessing.size, side or preprocessing.size, preprocessing.channels
-        self.record_bytes = 8 * HEADER + int(np.prod(self.shape))
+        self.record_bytes = HEADER.size + math.prod(self.shape)
         about = repr((DECODING, PIL.__version__, preprocessing.shape, side)).encode()
         name = hashlib.sha256(about + catalog.hashes.tobytes()).hexdigest()[:32]
         self.path = cache_folder() / f"pixels-{name}.bin"
@@ -49,40 +54,49 @@ class PixelCache:
 
     def read(self, rows: Rows) -> Decoded:
         """What the file lacks, or has damaged, is decoded. So with no file, or a full disk, it is only slower."""
-        pixels, headers = np.empty((len(rows), *self.shape), np.uint8), np.zeros((len(rows), HEADER), np.uint64)
-        places, file = (rows * self.record_bytes).tolist(), None
         with ExitStack() as stack:
+            file = NO_FILE
             with suppress(OSError):
                 file = stack.enter_context(self.path.open("r+b", buffering=0)).fileno()
-                for header, image, place in zip(headers, pixels, places, strict=True):
-                    os.preadv(file, [header.data, image.data], place)
-            for index in np.flatnonzero((headers[:, 0] == 0) | (headers[:, 2] != _checksums(rows, headers, pixels))):
-                one = slice(index, index + 1)
-                headers[index, :2] = self._decode(rows[index], pixels[index])
-                headers[one, 2] = _checksums(rows[one], headers[one], pixels[one])
-                if file is not None:
-                    with suppress(OSError):
-                        os.pwritev(file, [headers[index], pixels[index]], places[index])
-        return Decoded(torch.from_numpy(pixels), torch.from_numpy(headers[:, :2].astype(np.int64)))
+            records = [self._stored(file, row) or self._decode(file, row) for row in rows.tolist()]
+        sizes = np.array([size for size, _ in records], np.int64).reshape(-1, 2)
+        # No larger than the batch needs, since these bytes are copied three more times on their way to a GPU.
+        side = min(self.side, sizes.max(initial=1)) if self.side else self.preprocessing.size
+        pixels = np.zeros((len(rows), side, side, self.preprocessing.channels), np.uint8)
+        for into, (_, image) in zip(pixels, records, strict=True):
+            into[: image.shape[0], : image.shape[1]] = image
+        return Decoded(torch.from_numpy(pixels), torch.from_numpy(sizes))
 
-    def _decode(self, row: int, into: Pixels) -> tuple[int, int]:
+    def _kept_shape(self, height: int, width: int) -> tuple[int, int, int]:
+        return (min(height, self.side), min(width, self.side), self.shape[2]) if self.side else self.shape
+
+    def _stored(self, file: int, row: int) -> Record | None:
+        place = row * self.record_bytes
+        try:
+            height, width, checksum = HEADER.unpack(os.pread(file, HEADER.size, place))
+            shape = self._kept_shape(height, width)
+            content = os.pread(file, math.prod(shape), place + HEADER.size) if height else b""
+        except (OSError, struct.error):
+            return None
+        if checksum != _checksum(row, height, width, content):
+            return None
+        return (height, width), np.ndarray(shape, np.uint8, content)
+
+    def _decode(self, file: int, row: int) -> Record:
         with self.catalog.naming_faults(row):
             image = self.catalog.images.open(row, at_least=2 * self.preprocessing.size)
-            height, width = image.height, image.width
-            if self.side:
-                into.fill(0)
-                image = image.resize((min(width, self.side), min(height, self.side)), Image.Resampling.BOX)
-            decoded = self.preprocessing.pixels(image, resize=not self.side)
-        into[: decoded.shape[0], : decoded.shape[1]] = decoded
-        return height, width
+            size = image.height, image.width
+            if self.side and max(size) > self.side:
+                image = image.resize(self._kept_shape(*size)[1::-1], Image.Resampling.BOX)
+            pixels = self.preprocessing.pixels(image, resize=not self.side)
+        with suppress(OSError):
+            os.pwritev(file, [HEADER.pack(*size, _checksum(row, *size, pixels.data)), pixels], row * self.record_bytes)
+        return size, pixels
 
 
-def _checksums(rows: Rows, headers: NDArray[np.uint64], pixels: Pixels) -> NDArray[np.uint64]:
+def _checksum(row: int, height: int, width: int, content: bytes | memoryview) -> int:
     """It finds a record that was never written, or only in part, at the speed of memory."""
-    flat = pixels.reshape(len(pixels), int(np.prod(pixels.shape[1:])))
-    whole = flat.shape[1] // 8 * 8
-    words = flat[:, :whole].view(np.uint64), flat[:, whole:], headers[:, :2], rows[:, None] + 1
-    return np.sum([each.sum(1, dtype=np.uint64) for each in words], axis=0)
+    return xxh3_64_intdigest(content, seed=row) ^ (height << 32 | width)
 
 
 def _make_room(path: Path, size: int) -> None:

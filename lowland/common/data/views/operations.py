@@ -35,7 +35,7 @@ MAGNITUDES = {
 def to_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
     """A copy that never waits for the device."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def apply(name: str, pixels: Tensor, magnitudes: Tensor) -> Tensor:
