@@ -1,7 +1,6 @@
 """The static step, recorded and replayed on the CPU, and what happens when that goes wrong."""
 
 import io
-from collections import Counter
 
 import pytest
 import torch
@@ -220,6 +219,5 @@ def test_around_its_replay_a_step_of_cifar_10_dispatches_few_operations_data_inc
     with Operations() as operations:
         for _, (index, batch) in zip(range(64), loaded, strict=False):
             captured(batch, index)
-    print(len(operations.seen) / 64, Counter(operation for operation, _ in operations.seen).most_common(8))
     assert captured.replays
     assert len(operations.seen) / 64 < 60
