@@ -1,7 +1,7 @@
 """Checks the CUDA graph and the device's views, and times five steps with their data. It prints Markdown.
 
-Each row has a process of its own, so that one which crashes or hangs costs only itself. They warm up side by side,
-and are timed in turn. Without a GPU, they run at toy sizes, which checks only this script.
+The quick checks share a process. Every other row has its own, so that a crash or a hang costs only that row. They warm
+up side by side, and are timed in turn. Without a GPU, they run at toy sizes, which checks only this script.
 """
 
 import os
@@ -73,7 +73,7 @@ def against_eager(run: str, spoil: bool = False) -> str:
     noise, difference = (float((weights[0] - other).abs().max()) for other in weights[1:])
     passed = bool(captured.replays) != spoil and difference <= 10 * noise + 1e-5
     graphs = f"{len(captured.replays)} graphs, {difference:.1e} from the eager weights, which repeat to {noise:.1e}"
-    return f"{'ok' if passed else 'FAILED'}: {graphs}"
+    return f"{'ok' if passed else 'FAILED'}: {graphs}. {captured.fault}".strip()
 
 
 def with_nccl(folder: Path) -> str:
@@ -110,16 +110,26 @@ def main() -> int:
         folder = Path(scratch)
         os.environ["XDG_CACHE_HOME"] = scratch
         sources = {task: f"data.source={made_up_images(folder / task, task)}" for task in ("ssl", "domaingen")}
+        pids: dict[Future[Any], Future[int]] = {}
 
         def new_process() -> Callable[..., Future[Any]]:
             pool = ProcessPoolExecutor(1, get_context("spawn"), initializer=os.setsid)
-            stack.callback(_end, pool.submit(os.getpid))
-            return pool.submit
+            pid = pool.submit(os.getpid)
+            stack.callback(_end, pid)
+
+            def submit(*arguments: Any, **keywords: Any) -> Future[Any]:
+                future = pool.submit(*arguments, **keywords)
+                pids[future] = pid
+                return future
+
+            return submit
 
         def outcome(future: Future[Any], by: float) -> str:
             try:
                 return future.result(max(1, started + by - time.monotonic()))
             except Exception as error:  # it goes in the report
+                if not future.done():  # or it would slow the timed steps
+                    _end(pids[future])
                 return f"FAILED: {type(error).__name__} {' '.join(str(error).split()):.200}".replace("|", "/")
 
         plain = new_process()

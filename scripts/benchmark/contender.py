@@ -73,6 +73,8 @@ class Contender:
 
     def form(self) -> str:
         graphs = len(self.runner.replays) if isinstance(self.runner, CapturedStep) else 0
+        if isinstance(self.runner, CapturedStep) and self.runner.fault:
+            return f"FAILED: {self.runner.fault}"
         settings = self.step.settings
         return f"{settings.precision}, {'compiled, ' * bool(settings.compile)}{graphs} graphs"
 

@@ -33,8 +33,9 @@ class CudaGraphs:
         """Returns what replays `work` with the seeds of a given step. It enters `seeded` as often as `draws` says."""
         graph, seeds = torch.cuda.CUDAGraph(), list[int]()
         generators = [torch.Generator(self.device) for _ in range(draws)]
-        for generator in generators:
-            graph.register_generator_state(generator)
+        if torch.__version__ < "2.14":  # which registers them on first use, and warns of this call
+            for generator in generators:
+                graph.register_generator_state(generator)
 
         @contextmanager
         def next_generator(seed: int, _: torch.device | None) -> Iterator[None]:

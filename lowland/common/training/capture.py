@@ -19,7 +19,8 @@ from lowland.common.utils.randomness import reseeded, seeding_with
 
 MOST_PHASES = 64
 # A replay may be this much further from an eager step than a second eager step is, since some kernels add in any order.
-SLACK, FLOOR = 4, 1e-3
+# That noise comes in rare, large jumps where activations are rounded, so the floor is high.
+SLACK, FLOOR = 4, 0.05
 
 State = dict[str, list[Tensor]]
 
@@ -54,6 +55,8 @@ class CapturedStep:
         self.distributed = step.network.parallel.distributed
         self.graphs: CudaGraphs | None = CudaGraphs(step.network.device)
         self.replays: dict[Hashable, Callable[[int], None]] = {}
+        self.fault = ""
+        """Why it has given up its graphs."""
         self._schedules: dict[Hashable, Schedule] = {}  # each phase's first, whose tensors its graph reads
         self._batch: Batch | None = None  # which all graphs read
 
@@ -115,7 +118,8 @@ class CapturedStep:
                 fault = f"The CUDA graph's replay differed from the eager step in '{wrong[0]}'"
             if not self.distributed.any_process(bool(fault)):
                 return
-        warn(f"{fault or 'The CUDA graph failed in another process'}, so the run goes on without it, and is unharmed.")
+        self.fault = fault or "The CUDA graph failed in another process"
+        warn(f"{self.fault}, so the run goes on without it, and is unharmed.")
         self.graphs, self._batch = None, None
         self.replays.clear()
         self._restore(state, eager)

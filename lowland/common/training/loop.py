@@ -173,7 +173,8 @@ class Loop:
             smaller = max(
                 1, (self.settings.micro_batch or self.settings.batch_size // self.distributed.world_size) // 2
             )
-            raise TrainingError(f"The GPU ran out of memory. With micro_batch={smaller}, {resume}.") from error
+            less = "cuda_graph=false or " * bool(self.settings.cuda_graph) + f"micro_batch={smaller}"
+            raise TrainingError(f"The GPU ran out of memory. With {less}, {resume}.") from error
         except OSError as error:
             raise TrainingError(
                 f"The run in {self.folder.path} stopped: {error}. Once that is mended, {resume}."
