@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from lowland.common.methods.inconsistency import local_inconsistency
     from lowland.common.methods.projection import project_labels, projection_cross_entropy
     from lowland.inference.classifier import load
+    from lowland.inference.evaluate import evaluate
     from lowland.training import train
 
-__all__ = ["load", "local_inconsistency", "project_labels", "projection_cross_entropy", "train"]
+__all__ = ["evaluate", "load", "local_inconsistency", "project_labels", "projection_cross_entropy", "train"]
 
 _HOMES = {
+    "evaluate": "lowland.inference.evaluate",
     "load": "lowland.inference.classifier",
     "local_inconsistency": "lowland.common.methods.inconsistency",
     "project_labels": "lowland.common.methods.projection",

@@ -1,8 +1,8 @@
 """`lowland check`: what a recipe's data holds, and what is wrong with it, without training."""
 
-import hashlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from lowland.common.data.catalog import SPLITS, Catalog, read_catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.split import Split, with_labels
+from lowland.common.data.units import pixel_hash
 from lowland.common.runs.pictures import save_view_sheet
 from lowland.common.training.build import build_step
 from lowland.common.utils import hardware
@@ -69,18 +70,15 @@ def _print_list(title: str, lines: list[str], most: int | None = None) -> None:
 def _duplicates(catalog: Catalog, split: Split) -> list[str]:
     """By their pixels, so that a copy in another lossless format counts."""
 
-    def digest(row: int) -> bytes:
-        return hashlib.sha256(catalog.images.open(row).convert("RGB").tobytes()).digest()
-
     roles = {"training": split.unlabeled, "validation": split.val, "test": split.test}
-    rows_of: dict[bytes, list[tuple[str, int]]] = defaultdict(list)
+    rows_of: dict[int, list[tuple[str, int]]] = defaultdict(list)
     with (
         progress("looking for duplicates", sum(map(len, roles.values())), "images") as bar,
         ThreadPoolExecutor(hardware.cores()) as pool,
     ):
         for role, rows in roles.items():
             for chunk in np.array_split(rows, 1 + len(rows) // 256):
-                for row, found in zip(chunk, pool.map(digest, chunk), strict=True):
+                for row, found in zip(chunk, pool.map(partial(pixel_hash, catalog), chunk), strict=True):
                     rows_of[found].append((role, row))
                 bar.advance(len(chunk))
     return [

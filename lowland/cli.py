@@ -5,6 +5,7 @@ import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from lowland.common.utils.errors import InputError, Stopped, TrainingError
@@ -68,9 +69,16 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         "--nproc", type=_count, default=1, metavar="N", help="processes that share each batch, one a GPU"
     )
 
+    suggest = command(_suggest, "choose the images to label first or next, as a manifest on stdout")
+    suggest.add_argument("recipe", metavar="RUN|RECIPE", help="the folder of a finished run, or a recipe")
+    suggest.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as data.source=photos")
+    suggest.add_argument("--count", type=_count, required=True, metavar="N", help="how many")
+    suggest.add_argument("--trust-code", action="store_true", help="allow the module:name code that the run names")
+
     sweep = command(_sweep, "train for each listed value, seed and held-out domain, and print the table")
     recipe_arguments(sweep, "KEY=A,B", "such as method=erm,sam,sft")
     sweep.add_argument("--seeds", type=_count, default=1, metavar="N", help="how many, from the recipe's seed up")
+    sweep.add_argument("--folds", type=_count, metavar="K", help="cross-validate, in place of a test cut")
     sweep.add_argument("--search", type=_count, default=1, metavar="N", help="random draws; the first is the recipe")
     sweep.add_argument("--cross-domain", action="store_true", help="add the runs that `--select cross-domain` needs")
     sweep.add_argument("--dry-run", action="store_true", help="only count the runs and estimate their time")
@@ -106,10 +114,14 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
 
     evaluate = run_command(_evaluate, "score a run's model on its test images, or on others")
     evaluate.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as data.test=photos/new")
+    evaluate.add_argument("--html", type=Path, metavar="PATH", help="also write a page, with pictures of the mistakes")
 
     predict = run_command(_predict, "classify images, as CSV on stdout")
     predict.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="image files, or folders of them")
     predict.add_argument("--top", type=_count, default=1, metavar="K", help="rows for each image, likeliest first")
+    predict.add_argument(
+        "--accuracy", type=_share, metavar="A", help="leave the label empty where needed for the rest to be this right"
+    )
 
     export = run_command(_export, "write a run's model in a form that runs without Lowland")
     export.add_argument("--format", choices=["onnx", "timm"], required=True)
@@ -145,6 +157,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise ArgumentTypeError(f"must lie between 0 and 1, as 0.95 does, but is '{text}'")
+
+
 def _demo(arguments: Namespace) -> None:
     from lowland.demo import demo
 
@@ -176,6 +195,12 @@ def _train(arguments: Namespace) -> None:
         print(result)
 
 
+def _suggest(arguments: Namespace) -> None:
+    from lowland.inference.suggest import suggest
+
+    suggest(arguments.recipe, arguments.overrides, arguments.count, arguments.trust_code)
+
+
 def _sweep(arguments: Namespace) -> None:
     from lowland.recipes.naming import home_of
     from lowland.report import report
@@ -183,7 +208,8 @@ def _sweep(arguments: Namespace) -> None:
     from lowland.sweep.plan import plan
 
     out = arguments.out or home_of(arguments.recipe)
-    jobs = plan(arguments.recipe, arguments.overrides, out, arguments.seeds, arguments.search, arguments.cross_domain)
+    repeats = arguments.seeds, arguments.search, arguments.cross_domain, arguments.folds
+    jobs = plan(arguments.recipe, arguments.overrides, out, *repeats)
     sweep(jobs, out, Resources(arguments.nproc, arguments.jobs, arguments.slurm), arguments.dry_run)
     if not arguments.dry_run:
         print(report([out]))
@@ -196,16 +222,18 @@ def _report(arguments: Namespace) -> None:
 
 
 def _evaluate(arguments: Namespace) -> None:
-    from lowland.inference.evaluate import evaluate
+    from lowland.inference.evaluate import print_evaluation
 
-    evaluate(arguments.folder, arguments.overrides, arguments.trust_code)
+    print_evaluation(arguments.folder, arguments.overrides, arguments.trust_code, arguments.html)
 
 
 def _predict(arguments: Namespace) -> None:
     from lowland.inference.classifier import load
-    from lowland.inference.predict import predict
+    from lowland.inference.predict import least_confidence, predict
 
-    predict(load(arguments.folder, trust_code=arguments.trust_code), arguments.paths, arguments.top)
+    model = load(arguments.folder, trust_code=arguments.trust_code)
+    least = least_confidence(arguments.folder, arguments.accuracy) if arguments.accuracy else 0.0
+    predict(model, arguments.paths, arguments.top, least)
 
 
 def _export(arguments: Namespace) -> None:

@@ -1,5 +1,6 @@
 """From a recipe to a finished run: starts it, resumes it, or finds it done."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -7,14 +8,19 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import cloudpickle
+from torch import nn
+
 from lowland.common.data.catalog import Catalog, read_catalog
+from lowland.common.models.passed_model import pickled
 from lowland.common.runs.run_folder import Result, RunFolder
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note, warn
 from lowland.common.utils.distributed import DistributedContext, init_distributed
 from lowland.common.utils.errors import InputError
+from lowland.common.utils.passed import PYTHON, all_passed, passing
 from lowland.recipes import Recipe, load_recipe, stored_recipe
-from lowland.recipes.keys import SETTLED_KEYS, flatten, split_overrides
+from lowland.recipes.keys import SETTLED_KEYS, as_overrides, flatten, split_overrides
 from lowland.recipes.naming import home_of, run_path
 
 if TYPE_CHECKING:
@@ -30,18 +36,36 @@ class Found(NamedTuple):
 
 
 def train(
-    recipe: str | PathLike[str], *overrides: str, out: str | PathLike[str] | None = None, nproc: int = 1
+    recipe: str | PathLike[str],
+    *overrides: str | Mapping[str, Any],
+    labeled: Any = None,
+    unlabeled: Any = None,
+    model: nn.Module | None = None,
+    out: str | PathLike[str] | None = None,
+    nproc: int = 1,
 ) -> Result:
-    """Trains by `recipe`, a bundled name or a YAML file, with KEY=VALUE `overrides`, as `lowland train` does.
+    """Trains by `recipe`, a bundled name or a YAML file, as `lowland train` does.
+
+    `overrides` are KEY=VALUE texts, or dicts of keys and values. `labeled` and `unlabeled` stand for `data.source` and
+    `data.unlabeled`: each is a torch Dataset of (image, label) pairs or of images, or a Hugging Face Dataset. A copy
+    of `model` stands for `model.name`.
 
     The run goes to the folder `out`, by default one under `runs/` that is named after the arguments. An unfinished
     run there is resumed, and a finished one gives its result. `nproc` processes share each batch. A mistake in the
     arguments raises ValueError.
     """
-    loaded = load_recipe(str(recipe), *overrides)
+    texts = [text for each in overrides for text in (as_overrides(each) if isinstance(each, Mapping) else [each])]
+    given = {"data.source": (f"{PYTHON}labeled", labeled), "data.unlabeled": (f"{PYTHON}unlabeled", unlabeled)}
+    given |= {"model.name": pickled(model)} if model is not None else {}
+    given = {key: (name, value) for key, (name, value) in given.items() if value is not None}
+    if twice := given.keys() & split_overrides(texts).keys():
+        raise InputError(f"{min(twice)} is given both as a key and as an object. Drop one of them.")
+    texts += [f"{key}={name}" for key, (name, _) in given.items()]
+    loaded = load_recipe(str(recipe), *texts)
     if out is None:
-        out = home_of(str(recipe)) / run_path(loaded, split_overrides(overrides))
-    return run(loaded, Path(out).expanduser(), nproc)
+        out = home_of(str(recipe)) / run_path(loaded, split_overrides(texts))
+    with passing(dict(given.values())):
+        return run(loaded, Path(out).expanduser(), nproc)
 
 
 def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = None) -> Result:
@@ -51,7 +75,7 @@ def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = No
         from lowland.launch import launch
 
         recipe.require_divisible(nproc)
-        launch(partial(run, recipe, path), nproc)
+        launch(partial(_run_launched, recipe, path, cloudpickle.dumps(all_passed())), nproc)
         return folder.read_result()
 
     with init_distributed() as distributed, ExitStack() as held:
@@ -85,6 +109,11 @@ def continuing(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
             "Choose another folder with --out."
         )
     return settled
+
+
+def _run_launched(recipe: Recipe, path: Path, objects: bytes) -> None:
+    with passing(cloudpickle.loads(objects)):
+        run(recipe, path)
 
 
 def _open(folder: RunFolder, recipe: Recipe, catalog: Catalog | None, held: ExitStack) -> Found | Result:

@@ -7,8 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from lowland.common.runs.run_folder import RunFolder
-from lowland.common.runs.tracking import read_metrics
+from lowland.common.runs.run_folder import RunFolder, read_metrics
 from lowland.recipes import load_recipe
 
 

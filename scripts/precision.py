@@ -60,7 +60,7 @@ def main() -> None:
     step, batches = build_step(recipe.trainer(), device)
     model = step.network.model
     if arguments.weights:
-        model.load_state_dict(RunFolder(arguments.weights).read_model()[0])
+        model.load_state_dict(RunFolder(arguments.weights).read_model().weights)
 
     contenders = {
         "precision=bf16": (Network(model, "bf16"), iam.needs_fp32(step.network)),

@@ -15,6 +15,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from lowland.cli import main  # noqa: E402
+from tests.helpers import write_backbone  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +27,12 @@ def on_the_cpu(request, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     elif not has_gpu:
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """What lets a dinov2 recipe run in a moment, with no download."""
+    return write_backbone(tmp_path_factory.mktemp("backbone")), "data.image_size=16", "precision=fp32", "workers=0"
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Small models, data and runs for the tests."""
 
+import csv
 import json
 import re
 import socket
@@ -18,6 +19,7 @@ from lowland.common.context import Context, Counts, Memory
 from lowland.common.methods.inconsistency import PerturbationSearch
 from lowland.common.training.build import build_step
 from lowland.common.training.step import Step
+from lowland.common.utils.randomness import seeded
 from lowland.recipes import load_recipe
 from tests.parts import OWN
 
@@ -134,6 +136,30 @@ def write_images(root, folders, count=6, seed=0, size=12):
             pixels = color + random.integers(0, 56, (size, size, 3))
             Image.fromarray(pixels.astype(np.uint8)).save(root / folder / f"{index:03}.png")
     return root
+
+
+def write_backbone(folder, architecture="test_vit", **model_args):
+    """A small model in timm's format, with a normalization of its own. It stands in for a pretrained one."""
+    import timm
+
+    model_args = model_args or {"img_size": 16, "patch_size": 4, "depth": 2}
+    with seeded(0):
+        model = timm.create_model(architecture, **model_args)
+    model.pretrained_cfg |= {"mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.4)}
+    timm.models.save_for_hf(model, folder, model_args=model_args, safe_serialization=True)
+    return f"model.name=local-dir:{folder}"
+
+
+def write_manifest(path, rows):
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def rows_of(text):
+    return list(csv.DictReader(text.splitlines()))
 
 
 def write_files(page, folder):

@@ -3,7 +3,6 @@
 What each prints is held against its arguments and against the files that it has left.
 """
 
-import csv
 import json
 import re
 import shlex
@@ -17,7 +16,7 @@ from lowland.cli import _parse
 from lowland.recipes import load_recipe
 from lowland.recipes.keys import COMPUTE_KEYS, parse_value, split_overrides
 from lowland.recipes.naming import home_of, run_path
-from tests.helpers import PAGES, domain_folders, write_files, write_images
+from tests.helpers import PAGES, domain_folders, rows_of, write_files, write_images
 
 CLASSES = ("cat", "dog")
 SMALL = {
@@ -40,7 +39,7 @@ def commands_of(page):
     return [shlex.split(line) for line in re.findall(r"^(?:lowland|scripts/run) (\w[^#>\n]*)", text, re.MULTILINE)]
 
 
-def shrunk(words, data):
+def shrunk(words, data, backbone):
     """Processes and Slurm have tests of their own, so here their options are only parsed."""
     arguments = _parse(words)
     for option, smaller in SMALLER_OPTIONS.items():
@@ -50,13 +49,15 @@ def shrunk(words, data):
         words = [*words[: words.index("--slurm")], "--dry-run"]
     if words[0] == "measure":
         return words + SMALL_MEASURE
-    if "recipe" not in arguments:
+    if "recipe" not in arguments or Path(arguments.recipe).is_dir():
         return words
 
     given = split_overrides(arguments.overrides)
     recipe = load_recipe(arguments.recipe, "data.source=digits").settings
     name = given.get("model.name", recipe.model.name)
     small = SMALL | {"model.name": "test_vit" if "vit" in name else "test_resnet" if "resnet" in name else "cnn-1"}
+    if recipe.model.frozen:
+        small |= {"steps": recipe.steps, "model.name": backbone, "model.pretrained": "true"}
     if not Path(given.get("data.source", "none")).exists():
         small["data.source"] = data / recipe.task
     if parse_value("data.labels", given.get("data.labels", str(recipe.data.labels or "null")).split(",")[0]):
@@ -94,7 +95,16 @@ def check_train(arguments, out):
     recipe = load_recipe(arguments.recipe, *arguments.overrides)
     folder = arguments.out or home_of(arguments.recipe) / run_path(recipe, split_overrides(arguments.overrides))
     (result,) = results_in(folder)
-    assert out.startswith(f"{recipe.settings.method}: test accuracy {result['accuracy']:.2%}, ")
+    folds = result.get("cross_validation", {})
+    score = (
+        f"test accuracy {result['accuracy']:.2%}, " if result["class_accuracy"] else f"accuracy {folds['accuracy']:.1%}"
+    )
+    assert out.startswith(f"{recipe.settings.method}: ")
+    assert score in out
+
+
+def check_suggest(arguments, out):
+    assert len({row["path"] for row in rows_of(out) if Path(row["path"]).is_file()}) == arguments.count
 
 
 def check_sweep(arguments, out):
@@ -124,21 +134,24 @@ def check_check(arguments, out):
 
 def check_evaluate(arguments, out):
     (result,), given = results_in(arguments.folder), split_overrides(arguments.overrides)
-    expected = result["accuracy"]
+    role, expected = "test", result["accuracy"]
     if "data.test" in given:
         paths = sorted(Path(given["data.test"]).rglob("*.png"))
         guesses = lowland.load(arguments.folder).predict(paths)
         expected = sum(label == path.parent.name for path, (label, _) in zip(paths, guesses, strict=True)) / len(paths)
-    assert out.startswith(f"test accuracy {expected:.2%}")
+    elif expected is None:
+        role, expected = "cross-validated", result["cross_validation"]["accuracy"]
+    assert out.startswith(f"{role} accuracy {expected:.2%}")
+    assert not arguments.html or f"{role} accuracy {expected:.2%}" in arguments.html.read_text()
 
 
 def check_predict(arguments, out):
     paths = sorted(path for folder in arguments.paths for path in folder.rglob("*.png"))
-    rows = list(csv.DictReader(out.splitlines()))[:: min(arguments.top, len(CLASSES))]
+    rows = rows_of(out)[:: min(arguments.top, len(CLASSES))]
     guesses = lowland.load(arguments.folder).predict(paths)
-    assert [(Path(row["path"]), row["label"]) for row in rows] == [
-        (p, g.label) for p, g in zip(paths, guesses, strict=True)
-    ]
+    assert [Path(row["path"]) for row in rows] == paths
+    for row, (label, _) in zip(rows, guesses, strict=True):
+        assert row["label"] == label or (arguments.accuracy and not row["label"])
 
 
 def check_export(arguments, out):
@@ -160,7 +173,7 @@ CHECKS = {name.removeprefix("check_"): check for name, check in list(globals().i
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.stem)
-def test_a_pages_commands_work(page, cli, tmp_path, monkeypatch):
+def test_a_pages_commands_work(page, backbone, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     write_files(page, tmp_path)
@@ -175,5 +188,5 @@ def test_a_pages_commands_work(page, cli, tmp_path, monkeypatch):
     for seed, folder in enumerate(("labeled", "rest", "new", "later")):
         write_images(Path("photos", folder), CLASSES, seed=seed)
     for words in commands_of(page):
-        words = shrunk(words, data)
+        words = shrunk(words, data, backbone[0].removeprefix("model.name="))
         CHECKS[words[0]](_parse(words), cli(*words).out)

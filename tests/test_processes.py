@@ -45,6 +45,8 @@ SAME_AS_ALONE = {
     "fixmatch+iam": tiny("ssl", "fixmatch+iam", *SGD, PLAIN, "fixmatch.threshold=0.13", "data.val=0.0125"),
     "sam": tiny("domaingen", "sam", *SGD, PLAIN),
     "fitted head": tiny("ssl", "sft", *SGD, PLAIN, "model.fit_head=true"),
+    "frozen": tiny("ssl", "fixmatch", *SGD, PLAIN, "model={frozen: true, fit_head: propagate}", "calibrate=true"),
+    "lora": tiny("domaingen", "sam", *SGD, PLAIN, "model={lora: 2, fit_head: probe}", "calibrate=true"),
     "sft+iam": tiny("domaingen", "sft+iam", *SGD, PLAIN),
     "cheap forms": tiny("ssl", "fixmatch+iam+sft", *SGD, PLAIN, *CHEAP, "batch_size=8", "fixmatch.threshold=0.13"),
     "synchronized": tiny(

@@ -141,7 +141,7 @@ class Method:
         """The first declared need that the recipe does not meet, or else the first objection of a part."""
         unmet = (self._unmet_need(name, part, settings) for name, part in self.parts.items())
         own = (part.objection(self, settings) for part in self.parts.values())
-        return next(filter(None, unmet), None) or next(filter(None, own), None)
+        return settings.objection() or next(filter(None, unmet), None) or next(filter(None, own), None)
 
     def _unmet_need(self, name: str, part: Part, settings: RunSettings) -> str | None:
         # Without domains, a refiner compares the labeled images with the pseudo-labeled ones.
@@ -151,6 +151,8 @@ class Method:
             )
         if part.uses_labels and not self.objective.uses_labels:
             return f"{name} needs labels, and a self-supervised objective has none. Drop one of the two."
+        if part is self.objective and not part.uses_labels and settings.model.frozen:
+            return f"{name} trains the trunk alone, and model.frozen the head alone. Drop one of the two."
         if kind_of(part) == "adjustment" and not self.objective.takes_shifts:
             objective = next(name for name, other in self.parts.items() if other is self.objective)
             return f"{objective} takes no logit adjustment. Drop one of the two."

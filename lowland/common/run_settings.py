@@ -22,8 +22,8 @@ class RunSettings(Settings):
     """Your own parts, each as `NAME: module:Class`. `method` can then name them, and `NAME` is their section."""
     seed: NonNegativeInt = 0
     """Seeds the weights, the order and the augmentation, and the split unless `data.split_seed` is set."""
-    steps: PositiveInt = 2**20
-    """The number of updates."""
+    steps: NonNegativeInt = 2**20
+    """The number of updates. With 0, the model is its fitted head."""
     batch_size: PositiveInt = 64
     """Labeled images a step, over all processes."""
     micro_batch: PositiveInt | None = None
@@ -50,8 +50,13 @@ class RunSettings(Settings):
     """Steps between lines of the log. A line holds the means since the last one."""
     evaluate_every: PositiveInt = 1024
     """Steps between evaluations."""
+    evaluate_start: bool = False
+    """Whether step 0 is evaluated too, and is the result where no later step does as well on the validation images."""
     checkpoint_every: PositiveInt = 1024
     """Steps between checkpoints."""
+    calibrate: bool = False
+    """Whether the saved model's confidences are calibrated, on the validation images or, under `model.frozen`, by
+    cross-validation. `predict --accuracy` needs it."""
     track_curvature: bool = False
     """Whether each evaluation also logs the Hessian's top eigenvalue, its stability threshold and the trajectory
     bound. It changes no result, and needs the `measure` extra."""
@@ -62,6 +67,21 @@ class RunSettings(Settings):
     @property
     def split_seed(self) -> int:
         return self.seed if self.data.split_seed is None else self.data.split_seed
+
+    def objection(self) -> str | None:
+        """Why these keys have no meaning together, if they have none."""
+        model, data = self.model, self.data
+        if len(ways := [f"model.{key}" for key in ("frozen", "lora", "prompts") if getattr(model, key)]) > 1:
+            return f"{ways[0]} and {ways[1]} each say which weights train. Turn one of them off."
+        if model.frozen and data.augment is not None:
+            return "Under model.frozen, each image is embedded once, so data.augment would do nothing. Drop one."
+        if not self.steps and not model.fit_head:
+            return "With steps=0, nothing would be learned. Raise steps, or set model.fit_head."
+        if not self.steps and self.method != "erm":
+            return f"With steps=0, method={self.method} would do nothing. Give it some, such as steps=200."
+        if data.fold >= (data.folds or 1):
+            return f"data.fold={data.fold} counts from 0, and must be below data.folds."
+        return None
 
     def micro_batches(self, processes: int, images: int) -> int:
         """In each process, where a step has this many labeled `images` of a domain."""

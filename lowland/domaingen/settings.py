@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lowland.common.data.settings import DataSettings
+from lowland.common.data.settings import DataSettings, ImageSize
 from lowland.common.engine.optimizer import OptimizerSettings
 from lowland.common.models.settings import ModelSettings
 from lowland.common.run_settings import RunSettings
@@ -16,12 +16,13 @@ class DomainData(DataSettings):
 
     labels: PositiveInt | None = None
     """Keep this many labels in each source domain and hide the rest. `null` keeps all."""
-    val: Fraction = 0.2
-    """The fraction of each domain in its "out" part, which selects the model."""
+    val: Fraction | None = 0.2
+    """The fraction of each domain in its "out" part, which selects the model. `null` trains on all, and takes the
+    last step."""
     test: Fraction | None = 0.1
     """With no domain held out, the fraction of each domain's "in" part that is kept for testing."""
-    image_size: Annotated[int, Field(ge=8, le=4096)] = 224
-    """The side of the square that images are resized to."""
+    image_size: ImageSize = 224
+    """What images are resized to: the side of a square, or `[H, W]`."""
     test_domain: Name | Annotated[list[Name], Field(min_length=1)] | None = None
     """The domain to hold out, or a list of them. `null` trains on all, and in a sweep holds out each in turn."""
 
@@ -49,8 +50,8 @@ class DomainOptimizer(OptimizerSettings):
 
 
 class DomainSettings(RunSettings):
-    steps: PositiveInt = 5001
-    """The number of updates."""
+    steps: NonNegativeInt = 5001
+    """The number of updates. With 0, the model is its fitted head."""
     batch_size: Annotated[PositiveInt, Power(2, 3, 5.5)] = 32
     """Labeled images a step, from each source domain."""
     ema: Decay | None = None
@@ -60,3 +61,8 @@ class DomainSettings(RunSettings):
     data: DomainData
     model: DomainModel = DomainModel()
     optimizer: DomainOptimizer = DomainOptimizer()
+
+    def objection(self) -> str | None:
+        if self.data.folds and self.data.held_out:
+            return "Both the folds and data.test_domain say what to test on. Drop one of them."
+        return super().objection()

@@ -7,7 +7,15 @@ import numpy as np
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.sources.base import UNKNOWN
-from lowland.common.data.split import Split, hold_out, keep_labels, require_every_class, with_labels
+from lowland.common.data.split import (
+    Split,
+    has_groups,
+    held_out_fold,
+    hold_out,
+    keep_labels,
+    require_every_class,
+    with_labels,
+)
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
@@ -52,15 +60,24 @@ class DomainTrainer(Trainer):
         self._check_domains()
         self._check_classes()
         roles: dict[str, list[Rows]] = {role: [] for role in Split.roles()}
-        for index, (name, rows) in enumerate(self.groups(labeled_rows(catalog)).items()):
-            inside, outside = in_and_out(in_folder_order(catalog, rows), data.val, domain_seed(seed, index))
+        known, never_labeled = labeled_rows(catalog), self._never_labeled()
+        fold = known[:0]
+        if data.folds:
+            fold = held_out_fold(catalog, np.concatenate([known, *never_labeled]), known, data.folds, data.fold, seed)
+            roles["test"].append(np.intersect1d(fold, known))
+        for index, (name, rows) in enumerate(self.groups(np.setdiff1d(known, fold)).items()):
+            if data.val and has_groups(catalog):
+                outside = hold_out(catalog, rows, data.val, domain_seed(seed, index), "val")
+                inside = np.setdiff1d(rows, outside)
+            else:
+                inside, outside = in_and_out(in_folder_order(catalog, rows), data.val or 0, domain_seed(seed, index))
             if name in data.held_out:
                 roles["test"].append(inside)
                 roles["oracle"].append(outside)
                 continue
-            if not len(outside):
+            if data.val and not len(outside):
                 raise InputError(f"data.val={data.val} of the {len(rows)} images in '{name}' leaves none. Raise it.")
-            if data.test and not data.held_out:
+            if data.test and not (data.held_out or data.folds):
                 roles["test"].append(hold_out(catalog, inside, data.test, seed_for(seed, name), "test"))
                 inside = np.setdiff1d(inside, roles["test"][-1])
             roles["val"].append(outside)
@@ -68,7 +85,7 @@ class DomainTrainer(Trainer):
             if data.labels:
                 inside = keep_labels(catalog, inside, data.labels, seed_for(seed, name), f" in '{name}'")
             roles["labeled"].append(inside)
-        roles["unlabeled"] += self._never_labeled()
+        roles["unlabeled"] += [np.setdiff1d(rows, fold) for rows in never_labeled] if data.folds else never_labeled
         return Split(**{role: np.concatenate([np.empty(0, np.int64), *rows]) for role, rows in roles.items()})
 
     def groups(self, rows: Rows) -> dict[str, Rows]:

@@ -1,7 +1,6 @@
 """A run's selected model, with its class names and preprocessing."""
 
 from collections.abc import Iterable
-from io import BytesIO
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -12,16 +11,20 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from lowland.common.data.decoding import decode, plain
+from lowland.common.data.decoding import open_image
 from lowland.common.data.images import Pixels
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.data.scan import fault_of
+from lowland.common.evaluation.embedding import Embedding
 from lowland.common.evaluation.outputs import chunk_size
 from lowland.common.models.backbones import build_model
+from lowland.common.models.heads import last_linear, with_head
+from lowland.common.models.layers import FEATURES, capturing
+from lowland.common.models.passed_model import was_made_here
 from lowland.common.models.running import evaluating
 from lowland.common.models.settings import ModelSettings
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils.errors import InputError
+from lowland.common.utils.passed import PYTHON, passing
 from lowland.common.utils.randomness import seeded
 from lowland.common.utils.stored import read_json
 from lowland.recipes import stored_recipe
@@ -61,57 +64,75 @@ class Classifier(nn.Module):
 
     def predict(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> list[Prediction]:
         """The likeliest class of each image. A tensor is taken to be a batch that is already prepared."""
-        if isinstance(images, Tensor):
-            batches: Iterable[Tensor] = [images.to(self._mean.device)]
-        else:
-            single = isinstance(images, str | PathLike | Image.Image) or _is_one_array(images)
-            rest, size = iter([images] if single else images), chunk_size(self._preprocessing)  # type: ignore[arg-type]
-            batches = map(self.prepare, iter(lambda: list(islice(rest, size)), []))  # type: ignore[arg-type]
         predictions: list[Prediction] = []
         with evaluating([self]):
-            for batch in batches:
+            for batch in self._batches(images):
                 confidences, labels = self(batch).softmax(1).max(1)
                 predictions += map(Prediction, [self.classes[label] for label in labels.tolist()], confidences.tolist())
         return predictions
+
+    def features(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> Tensor:
+        """The head's input for each image, as [N, D]. It takes what `predict` takes."""
+        head = self._head()
+        features = [self._mean.new_empty(0, self._model.get_parameter(f"{head}.weight").shape[1])]
+        with evaluating([self]):
+            for batch in self._batches(images):
+                with capturing(self._model, [FEATURES], head, len(batch)) as outputs:
+                    self(batch)
+                features.append(outputs[FEATURES])
+        return torch.cat(features)
+
+    def _batches(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> Iterable[Tensor]:
+        if isinstance(images, Tensor):
+            return [images.to(self._mean.device)]
+        single = isinstance(images, str | PathLike | Image.Image) or _is_one_array(images)
+        rest, size = iter([images] if single else images), chunk_size(self._preprocessing)  # type: ignore[arg-type]
+        return map(self.prepare, iter(lambda: list(islice(rest, size)), []))  # type: ignore[arg-type]
+
+    def _head(self) -> str:
+        if (head := last_linear(self._model, self._preprocessing.shape)) is None:
+            raise InputError(
+                f"'{self._settings.name}' has no features to read, since its last step is no nn.Linear. "
+                "A timm model gets one when it trains with model.fit_head=true."
+            )
+        return head
+
+    def _embedding(self) -> Embedding:
+        return Embedding(with_head(self._model, self._head(), nn.Identity()), self._preprocessing)
+
+    @torch.no_grad()
+    def _logits_of(self, features: Tensor) -> Tensor:
+        return self._model.get_submodule(self._head())(features.to(self._mean.device)).cpu()
 
 
 def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:
     """The selected model of the run in the folder `run`, on the CPU and in evaluation mode.
 
     A run whose model is a `module:function` is refused without `trust_code`, since loading it runs that code.
+    So is one whose model was passed to `train` in another process.
     """
     folder = RunFolder(Path(run).expanduser())
     folder.require_model()
     settings = stored_recipe(folder).settings.model.model_copy(update={"pretrained": False})
-    if settings.is_user_code and not trust_code:
+    pickle = {settings.name: folder.read_pickle()} if settings.name.startswith(PYTHON) else {}
+    if settings.is_user_code and not (trust_code or any(map(was_made_here, pickle.values()))):
         raise InputError(
-            f"Loading {folder.path} would run the code in '{settings.name}'. "
+            f"Loading {folder.path} would run the code in '{folder.pickle if pickle else settings.name}'. "
             "If you trust it, add --trust-code (in Python, trust_code=True)."
         )
     classes = read_json(folder.split)["classes"]
-    weights, preprocessing = folder.read_model()
-    with seeded(0):  # so that the caller's random state stays as it is
-        model, _ = build_model(settings, len(classes), preprocessing.channels, preprocessing.size)
+    weights, preprocessing, timm_args = folder.read_model()
+    linear_head = any(name.startswith("trunk.") for name in weights)
+    with seeded(0), passing(pickle):  # so that the caller's random state stays as it is
+        model, _ = build_model(
+            settings, len(classes), preprocessing.channels, preprocessing.size, linear_head, timm_args
+        )
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()
         raise InputError(f"{folder.model} does not fit '{settings.name}' as it is now: {cause:.200}") from error
     return Classifier(model, settings, preprocessing, classes).eval()
-
-
-def open_image(image: ImageLike) -> Image.Image:
-    if isinstance(image, np.ndarray):
-        if image.dtype != np.uint8:
-            raise InputError(f"An image array must hold bytes (uint8), not {image.dtype}.")
-        image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
-    if isinstance(image, Image.Image):
-        return plain(image)
-    path = Path(image)
-    try:
-        return decode(BytesIO(path.read_bytes()))
-    except Exception as error:  # a decoder may raise anything at a damaged file
-        raise InputError(f"Cannot read {path} ({fault_of(error)}).") from error
 
 
 def _is_one_array(images: object) -> bool:

@@ -1,7 +1,10 @@
 """`lowland evaluate`: scores a run's model on its own test images, or on others."""
 
 from contextlib import suppress
+from dataclasses import replace
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from rich.table import Column, Table
@@ -11,49 +14,79 @@ from lowland.common.data.images import Rows
 from lowland.common.data.reading import read_source
 from lowland.common.data.settings import absolute
 from lowland.common.data.split import with_labels
-from lowland.common.evaluation.outputs import confusions
 from lowland.common.evaluation.scores import accuracy, balanced_accuracy, class_accuracy, mean_accuracy
-from lowland.common.runs.run_folder import RunFolder
+from lowland.common.runs.run_folder import Result, RunFolder
 from lowland.common.utils import hardware
-from lowland.common.utils.console import stdout, warn
+from lowland.common.utils.console import note, stdout, warn
 from lowland.common.utils.errors import InputError
+from lowland.common.utils.passed import PYTHON, passing
 from lowland.inference.classifier import load
-from lowland.inference.own_data import trainer_of
+from lowland.inference.own_data import require_only_locations, trainer_of
+from lowland.inference.predictions import Predictions, held_out_predictions, predictions_of
 from lowland.recipes import Recipe, trusted_recipe
-from lowland.recipes.keys import LOCATION_KEYS, split_overrides
-
-ALLOWED = (*LOCATION_KEYS, "data.layout", "data.columns", "data.skip_unreadable", "workers")
+from lowland.recipes.keys import split_overrides
 
 
-def evaluate(run: Path, overrides: list[str], trust_code: bool) -> None:
-    if places := [word for word in overrides if "=" not in word]:
-        raise InputError(f"To score other images, write data.test={places[0]}.")
-    changes = split_overrides(overrides)
-    if fixed := [key for key in changes if not any(f"{key}.".startswith(f"{allowed}.") for allowed in ALLOWED)]:
-        raise InputError(f"{fixed[0]} cannot change for a trained model. evaluate takes: {', '.join(ALLOWED)}.")
-    model, folder, device = load(run, trust_code=trust_code), RunFolder(run), hardware.best_device()
-    other = changes.pop("data.test", None)
-    changed = [f"{key}={text}" for key, text in ({"workers": "auto"} | changes).items()]
-    recipe = trusted_recipe(folder, *changed, trust_code=trust_code)
-    catalog, sets = _other_images(recipe, other, model.classes) if other else _own_images(recipe, folder)
-    if not sets:
-        raise InputError("There are no labeled test images. Name some with data.test=FOLDER.")
-    if other:
-        _warn_if_trained_on(catalog, recipe, folder)
+def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool = False) -> Result:
+    """The run's result, with the accuracies of its model on `dataset`, or else on its own test images.
 
-    workers = int(recipe.settings.resolved(device).workers)
-    (by_set,) = confusions([model._model.to(device)], catalog, model._preprocessing, sets, workers)
+    `dataset` is what `train` takes as `labeled`, or a place that `data.test` could name.
+    """
+    folder, name = RunFolder(Path(run).expanduser()), f"{PYTHON}test"
+    other = dataset if dataset is None or isinstance(dataset, str | PathLike) else name
+    with passing({name: dataset}):
+        tested, _ = predictions(folder, [] if other is None else [f"data.test={other}"], trust_code, held_out=False)
+    counts, classes = list(tested.confusions().values()), tested.catalog.classes
+    return replace(
+        folder.read_result(),
+        accuracy=mean_accuracy(counts),
+        balanced_accuracy=balanced_accuracy(counts, classes),
+        class_accuracy=class_accuracy(counts, classes),
+    ).of_run(folder.path)
+
+
+def print_evaluation(run: Path, overrides: list[str], trust_code: bool, page: Path | None) -> None:
+    if page and page.exists():
+        raise InputError(f"{page} exists already. Remove it, or choose another --html.")
+    tested, others = predictions(RunFolder(run), overrides, trust_code, held_out=True)
+    by_set, classes = tested.confusions(), tested.catalog.classes
     counts = list(by_set.values())
     table = Table("", Column("images", justify="right"), Column("accuracy", justify="right"), box=None, pad_edge=False)
     if len(counts) > 1:
         for name, confusion in by_set.items():
             table.add_row(f"domain {name}", f"{int(confusion.sum()):,}", f"{accuracy(confusion):.2%}")
-    for name, score in class_accuracy(counts, model.classes).items():
-        size = sum(int(confusion[model.classes.index(name)].sum()) for confusion in counts)
+    for name, score in class_accuracy(counts, classes).items():
+        size = sum(int(confusion[classes.index(name)].sum()) for confusion in counts)
         table.add_row(f"class {name}", f"{size:,}", f"{score:.2%}")
-    over = " (the mean over domains)" if len(counts) > 1 else ""
-    balanced = balanced_accuracy(counts, model.classes)
-    stdout.print(f"test accuracy {mean_accuracy(counts):.2%}{over}, balanced accuracy {balanced:.2%}\n", table)
+    stdout.print(f"{tested.summary()}\n", table)
+    if page:
+        from lowland.inference.page import write_page
+
+        write_page(page, str(run), tested, others)
+        note(f"Wrote {page}")
+
+
+def predictions(
+    folder: RunFolder, overrides: list[str], trust_code: bool, held_out: bool
+) -> tuple[Predictions, Predictions | None]:
+    """Those to score, and any others that the run has stored. These stand in for a test set if `held_out` allows."""
+    if places := [word for word in overrides if "=" not in word]:
+        raise InputError(f"To score other images, write data.test={places[0]}.")
+    changes = split_overrides(overrides)
+    require_only_locations(changes, "evaluate")
+    model, device = load(folder.path, trust_code=trust_code), hardware.best_device()
+    other = changes.pop("data.test", None)
+    changed = [f"{key}={text}" for key, text in ({"workers": "auto"} | changes).items()]
+    recipe = trusted_recipe(folder, *changed, trust_code=trust_code)
+    catalog, sets = _other_images(recipe, other, model.classes) if other else _own_images(recipe, folder)
+    stored = held_out_predictions(folder, catalog) if held_out and not other else None
+    if stored and not sets:
+        return stored, None
+    if not sets:
+        raise InputError("There are no labeled test images. Name some with data.test=FOLDER.")
+    if other:
+        _warn_if_trained_on(catalog, recipe, folder)
+    return predictions_of(model.to(device), catalog, sets, int(recipe.settings.resolved(device).workers)), stored
 
 
 def _own_images(recipe: Recipe, folder: RunFolder) -> tuple[Catalog, dict[str, Rows]]:

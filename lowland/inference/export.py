@@ -5,10 +5,13 @@ import logging
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, cast
 
 import safetensors.torch
 import torch
 
+from lowland.common.models.backbones import timm_args_of
+from lowland.common.models.heads import WithLinearHead
 from lowland.common.utils.errors import InputError, needs_extra
 from lowland.inference.classifier import Classifier
 
@@ -28,12 +31,12 @@ def export(model: Classifier, form: str, out: Path) -> None:
 def _onnx(model: Classifier) -> bytes:
     if not find_spec("onnxscript"):
         raise InputError(needs_extra("Export to ONNX", "onnx"))
-    size, channels = model._preprocessing.size, model._preprocessing.channels
+    channels, height, width = model._preprocessing.shape
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's notes on its own internals
         program = torch.onnx.export(
             model,
-            (torch.zeros(2, channels, size, size),),
+            (torch.zeros(2, channels, height, width),),
             input_names=["images"],
             output_names=["logits"],
             dynamic_shapes=[{0: "batch"}],
@@ -44,7 +47,7 @@ def _onnx(model: Classifier) -> bytes:
         "color": "RGB" if channels == 3 else "gray",
         "orientation": "upright, by the EXIF tag",
         "transparency": "on white",
-        "size": [size, size],
+        "size": [height, width],
         "resize": "squash, bilinear with antialiasing",
         "layout": "NCHW",
         "range": [0, 1],
@@ -59,18 +62,20 @@ def _onnx(model: Classifier) -> bytes:
 def _timm(model: Classifier) -> dict[str, bytes]:
     """What `timm.create_model("local-dir:PATH", pretrained=True)` reads."""
     settings, preprocessing = model._settings, model._preprocessing
-    published = getattr(model._model, "pretrained_cfg", None)
-    if published is None or settings.is_user_code or settings.prompts:
+    timm_args = timm_args_of(model._model)
+    if not timm_args or settings.is_user_code or settings.prompts:
         what = "has prompt tokens, which timm lacks" if settings.prompts else "is not one of timm's models"
         raise InputError(f"'{settings.name}' {what}. Use --format onnx.")
-    size, channels = preprocessing.size, preprocessing.channels
+    if isinstance(model._model, WithLinearHead):
+        raise InputError(f"This run gave '{settings.name}' a linear head, which timm's lacks. Use --format onnx.")
+    published = cast(dict[str, Any], model._model.pretrained_cfg)
     config = {
-        "architecture": published["architecture"],
+        "architecture": timm_args["architecture"],
         "num_classes": len(model.classes),
         "label_names": model.classes,
-        "model_args": {"in_chans": channels} | ({"img_size": size} if published.get("fixed_input_size") else {}),
+        "model_args": timm_args["model_args"],
         "pretrained_cfg": {
-            "input_size": [channels, size, size],
+            "input_size": preprocessing.shape,
             "interpolation": "bilinear",
             "crop_pct": 1.0,
             "crop_mode": "squash",
@@ -78,7 +83,7 @@ def _timm(model: Classifier) -> dict[str, bytes]:
             "std": preprocessing.std,
             "classifier": published["classifier"],
             # timm would take a gray model's first layer for an RGB one, and try to convert it.
-            "first_conv": published["first_conv"] if channels == 3 else None,
+            "first_conv": published["first_conv"] if preprocessing.channels == 3 else None,
         },
     }
     weights = {name: tensor.contiguous() for name, tensor in model._model.state_dict().items()}

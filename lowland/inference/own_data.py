@@ -1,10 +1,19 @@
 """The data that a finished run was trained on."""
 
+from collections.abc import Iterable
+
 from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils.errors import InputError
 from lowland.recipes import Recipe
+from lowland.recipes.keys import LOCATION_KEYS
+
+
+def require_only_locations(keys: Iterable[str], command: str, also: tuple[str, ...] = ()) -> None:
+    allowed = (*LOCATION_KEYS, "data.layout", "data.columns", "data.skip_unreadable", "workers", *also)
+    if fixed := [key for key in keys if not any(f"{key}.".startswith(f"{each}.") for each in allowed)]:
+        raise InputError(f"{fixed[0]} cannot change for a trained model. {command} takes: {', '.join(allowed)}.")
 
 
 def trainer_of(recipe: Recipe, folder: RunFolder, catalog: Catalog | None = None) -> Trainer:

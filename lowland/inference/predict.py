@@ -1,6 +1,7 @@
 """`lowland predict`: rows of CSV for files and folders of images, written as they are made."""
 
 import csv
+import math
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,15 +12,17 @@ from torch import Tensor
 
 from lowland.common.data.sources.folders import walk
 from lowland.common.evaluation.outputs import chunk_size
+from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils import hardware
+from lowland.common.utils.console import note, warn
 from lowland.common.utils.errors import InputError, some
 from lowland.common.utils.progress import progress
 from lowland.formatting import for_csv
 from lowland.inference.classifier import Classifier
 
 
-def predict(model: Classifier, places: list[Path], top: int) -> None:
-    """An unreadable image stops no other, and is named at the end."""
+def predict(model: Classifier, places: list[Path], top: int, least: float = 0.0) -> None:
+    """Below the `least` confidence, the label is empty. An unreadable image stops no other, and is named at the end."""
     paths = [path for place in places for path in _images_in(place)]
     model.to(hardware.best_device())
     size, faults = chunk_size(model._preprocessing), []
@@ -45,11 +48,28 @@ def predict(model: Classifier, places: list[Path], top: int) -> None:
                     read, best.values.tolist(), best.indices.tolist(), strict=True
                 ):
                     for label, confidence in zip(labels, confidences, strict=True):
-                        writer.writerow([_path_as_text(path), for_csv(model.classes[label]), f"{confidence:.6f}"])
+                        name = for_csv(model.classes[label]) if confidences[0] >= least else ""
+                        writer.writerow([_path_as_text(path), name, f"{confidence:.6f}"])
                 sys.stdout.flush()
             bar.advance(len(chunk))
     if faults:
         raise InputError(f"Cannot read {some(sorted(faults), 20)}. All other images have their rows.")
+
+
+def least_confidence(run: Path, accuracy: float) -> float:
+    """The one at which the labels that remain should be this accurate, by the run's held-out predictions."""
+    if not (held_out := RunFolder(run.expanduser()).read_held_out()):
+        raise InputError(
+            f"--accuracy needs held-out predictions, and {run} has none. Train with calibrate=true, as the dinov2 "
+            "recipes do, and with at least two labels in each class."
+        )
+    images = f"{len(held_out.rows):,} held-out images"
+    if (least := held_out.least_confidence(accuracy)) is None:
+        warn(f"The run's {images} support an accuracy of {accuracy} at no confidence. Lower it, or label more images.")
+        return math.inf
+    kept = (held_out.confidence >= least).mean()
+    note(f"Abstaining below a confidence of {least:.3f}, which keeps {kept:.0%} of {images}.")
+    return least
 
 
 def _images_in(place: Path) -> list[str]:

@@ -187,6 +187,8 @@ def _end_bound(subject: Subject, step: int) -> Estimate:
     trainer, settings = subject.trainer, subject.trainer.settings
     if trainer.fits_head or not trainer.objective.uses_labels:
         raise Unmeasurable("its head was fitted, not descended to")
+    if settings.model.lora or settings.model.frozen:
+        raise Unmeasurable("the saved model is not the network that was trained")
     try:
         start, _ = initial_model(trainer, settings.model)
     except InputError as error:

@@ -1,6 +1,8 @@
 """Dotted keys, such as `data.labels`, over nested sections."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
+from os import PathLike
 from typing import Any
 
 from lowland.common.utils.errors import InputError
@@ -48,6 +50,18 @@ def split_overrides(overrides: Iterable[str]) -> dict[str, str]:
             raise InputError(f"'{override}' is not an override. Write KEY=VALUE, as in steps=1000, with no spaces.")
         texts[key] = text
     return texts
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    """KEY=VALUE texts that parse to these values."""
+
+    def text_of(key: str, value: Any) -> str:
+        value = str(value) if isinstance(value, PathLike) else value
+        if isinstance(value, str) and not value.startswith(("[", "{", '"', "'")) and parse_value(key, value) == value:
+            return value
+        return json.dumps(value, ensure_ascii=False, default=lambda other: getattr(other, "tolist", other.__str__)())
+
+    return [f"{key}={text_of(key, value)}" for key, value in flatten(dict(values)).items()]
 
 
 def parse_value(key: str, text: str) -> Any:

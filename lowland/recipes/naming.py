@@ -24,10 +24,11 @@ def run_path(recipe: Recipe, overrides: dict[str, str], varied: Container[str] =
     row = {
         key: text
         for key, text in overrides.items()
-        if recipe.uses(key) and key not in ("seed", "data.test_domain")
+        if recipe.uses(key) and key not in ("seed", "data.test_domain", "data.fold")
         if key.split(".")[0] != "parts" or (key in varied and settings.parts)  # `method` names them already
     }
-    run = {"seed": str(settings.seed), "test": "+".join(held_out), "draw": str(draw or "")}
+    fold = str(settings.data.fold) if settings.data.folds else ""
+    run = {"seed": str(settings.seed), "test": "+".join(held_out), "fold": fold, "draw": str(draw or "")}
     return Path(
         _folder_name(row | {"method": settings.method}, in_full=varied),
         _folder_name({key: text for key, text in run.items() if text}),

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lowland.common.runs.run_folder import Measured, RunFolder
-from lowland.common.runs.tracking import read_metrics
+from lowland.common.runs.run_folder import Measured, RunFolder, read_metrics
 from lowland.common.utils.meter import Metrics
 from lowland.common.utils.stored import read_json
 from lowland.recipes import build_recipe, stored_recipe
@@ -70,6 +69,7 @@ def _read_run(folder: RunFolder) -> Record | None:
     settings = recipe.settings
     protocol: dict[str, Any] = recipe.protocol() | {"data": about["fingerprint"], "suite": "Lowland"}
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
+    trial = trial * (settings.data.folds or 1) + protocol.pop("data.fold")
     for key in LOGGING_KEYS:
         del protocol[key]
     # These two may change within a run, but BatchNorm and local perturbations feel them.
@@ -80,8 +80,9 @@ def _read_run(folder: RunFolder) -> Record | None:
     result = folder.read_result() if folder.result.exists() else None
     protocol["processes"] = "auto" if not result else result.processes if feels_processes else "any"
     lines = read_metrics(folder.metrics) if result else []
-    if recipe.method.averaging or (result and result.selection in settings.parts):  # its average is the result
-        lines = lines[-1:]
+    if result and (recipe.method.averaging or result.selection in settings.parts):  # its average is the result
+        lines = [line for line in lines if line["step"] == result.step]
+    lines.sort(key=lambda line: not line["step"])  # step 0 loses a tie, as it does in training
     return Record(
         dataset=about["dataset"],
         method=settings.method,

@@ -44,8 +44,8 @@ class SimClr(Objective):
         from lowland.common.data.views.augment import Views, contrastive, custom_views  # it takes seconds to import
 
         if data.augment is not None:
-            return custom_views(data.augment, data.image_size, None)
-        return Views(contrastive(data.image_size, data.flip, channels), strong_ops=None, resize_first=False)
+            return custom_views(data.augment, data.size, None)
+        return Views(contrastive(data.size, data.flip, channels), strong_ops=None, resize_first=False)
 
     def projector(self, features: int) -> nn.Module:
         return nn.Sequential(nn.Linear(features, features), nn.ReLU(), nn.Linear(features, EMBEDDING))

@@ -4,7 +4,7 @@ import numpy as np
 
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.data.split import Split, hold_out, keep_labels, require_every_class, with_labels
+from lowland.common.data.split import Split, held_out_fold, hold_out, keep_labels, require_every_class, with_labels
 from lowland.common.data.views.loader import ViewLoader
 from lowland.common.data.views.resident import ResidentViewLoader, fits
 from lowland.common.run_settings import RunSettings
@@ -24,9 +24,14 @@ class SslTrainer(Trainer):
         require_every_class(catalog, with_labels(catalog, train))
         given = self._given_labels(train)
 
-        held = {}
+        held = {split: with_labels(catalog, catalog.rows(split)) for split in ("test", "val")}
+        further = catalog.rows("unlabeled")
+        if data.folds:
+            known = given if len(given) else with_labels(catalog, train)
+            fold = held_out_fold(catalog, np.concatenate([train, further]), known, data.folds, data.fold, seed)
+            held["test"] = np.intersect1d(fold, known)
+            train, further, given = (np.setdiff1d(rows, fold) for rows in (train, further, given))
         for split, wanted in (("test", data.test), ("val", data.val)):
-            held[split] = with_labels(catalog, catalog.rows(split))
             if isinstance(wanted, float) and not len(held[split]):
                 held[split] = hold_out(catalog, np.setdiff1d(with_labels(catalog, train), given), wanted, seed, split)
                 train = np.setdiff1d(train, held[split])
@@ -34,7 +39,7 @@ class SslTrainer(Trainer):
         labeled = given if len(given) else with_labels(catalog, train)
         if isinstance(data.labels, int):
             labeled = keep_labels(catalog, labeled, data.labels, seed)
-        pool = np.concatenate([train, catalog.rows("unlabeled")])
+        pool = np.concatenate([train, further])
         return Split(labeled, pool, held["val"], held["test"], oracle=train[:0])
 
     def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext, gpu: bool) -> ViewLoader:

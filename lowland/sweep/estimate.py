@@ -1,50 +1,78 @@
 """How long a sweep will take, from a few real steps of each method on this machine."""
 
 import time
+from collections import defaultdict
+from typing import NamedTuple
 
-import torch
+from torch import nn
 
-from lowland.common.evaluation.outputs import confusions
-from lowland.common.runs.tracking import read_metrics
-from lowland.common.training.build import build_step
+from lowland.common.evaluation.embedding import Embedding
+from lowland.common.evaluation.outputs import EvalLoader, chunk_size, shared_outputs
+from lowland.common.models.heads import with_head
+from lowland.common.runs.run_folder import read_metrics
+from lowland.common.training.build import build_step, trunk_of
+from lowland.common.training.fit_head import rows_to_fit
 from lowland.common.training.stopwatch import Stopwatch
 from lowland.common.utils import hardware
+from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.common.utils.progress import progress
 from lowland.sweep.plan import Job
 
 TIMED_SECONDS = 2
-EVALUATED_IMAGES = 256
+
+
+class Rates(NamedTuple):
+    """In seconds."""
+
+    of_batch_image: float
+    """A step, for each image of `batch_size`."""
+    of_evaluation: float
+    embedding: Embedding | None
+    """What the run embeds its images with, if it does."""
+    of_embedded_image: float
 
 
 def estimate_seconds(jobs: list[Job]) -> float:
-    """It is rough: it leaves out compilation and `swad.every`, and takes time to be proportional to the batch size."""
-    rates: dict[str, tuple[float, float]] = {}
+    """It is rough: it leaves out compilation, `swad.every` and fitting, and takes time to grow with the batch size."""
+    rates: dict[str, Rates] = {}
+    embedded: dict[str, set[int]] = defaultdict(set)
     total = 0.0
     with progress("timing", len(jobs), "runs") as bar:
         for job in jobs:
             cost = _what_sets_the_cost(job)
             if cost not in rates:
                 rates[cost] = _time(job)
-            per_image, per_evaluation = rates[cost]
-            settings = job.recipe.settings
+            rate, settings = rates[cost], job.recipe.settings
             left = settings.steps - max((line["step"] for line in read_metrics(job.folder.metrics)), default=0)
-            total += left * settings.batch_size * per_image + -(-left // settings.evaluate_every) * per_evaluation
+            evaluations = -(-left // settings.evaluate_every) + settings.evaluate_start
+            total += left * settings.batch_size * rate.of_batch_image + evaluations * rate.of_evaluation
+            if rate.embedding:
+                trainer, seen = job.trainer(), embedded[rate.embedding.fingerprint]
+                rows = trainer.split.rows if settings.model.frozen else rows_to_fit(trainer)
+                new = set(rate.embedding.missing(job.catalog.hashes[rows]).tolist()) - seen
+                total += len(new) * rate.of_embedded_image
+                seen |= new
             bar.advance()
     return total
 
 
 def _what_sets_the_cost(job: Job) -> str:
     keys = job.cell.protocol()
-    same_cost = ("seed", "steps", "data.test_domain")
+    same_cost = ("seed", "steps", "data.test_domain", "data.fold")
     shape = {key: value for key, value in keys.items() if key not in same_cost and not isinstance(value, float)}
     return repr((shape, keys["model.freeze_share"], isinstance(keys.get("data.test_domain"), list)))
 
 
-def _time(job: Job) -> tuple[float, float]:
-    """Seconds a step for each image of `batch_size`, and seconds an evaluation."""
+def _time(job: Job) -> Rates:
     device, trainer = hardware.best_device(), job.trainer()
-    trainer.settings = trainer.settings.model_copy(update={"compile": False})
+    trainer.settings = trainer.settings.model_copy(update={"compile": False, "steps": max(1, trainer.settings.steps)})
     step, batches = build_step(trainer, device)
+    network, trunk, embedding = step.network, trunk_of(batches), None
+    if trunk:
+        embedding = trunk.embedding
+    elif isinstance(trainer.settings.model.fit_head, str) and trainer.fits_head:
+        embedding = Embedding(with_head(network.model, network.head, nn.Identity()), batches.preprocessing)
+
     stopwatch, deadline = Stopwatch(device, batches.images_per_step), float("inf")
     for index, batch in enumerate(stopwatch.watch(batches.load(range(200), device, int(step.settings.workers)))):
         step(batch, index % step.settings.steps)
@@ -54,9 +82,9 @@ def _time(job: Job) -> tuple[float, float]:
     with stopwatch.paused():
         per_step = stopwatch.read()["time/seconds_per_step"]
 
-    models: list[torch.nn.Module] = [step.network.model] * (2 if step.average else 1)
-    sample = {"sample": trainer.split.labeled[:1].repeat(EVALUATED_IMAGES)}
-    started = time.monotonic()
-    confusions(models, job.catalog, batches.preprocessing, sample, workers=0)
-    scored = sum(map(len, trainer.scored_sets().values()))
-    return per_step / step.settings.batch_size, (time.monotonic() - started) * scored / EVALUATED_IMAGES
+    views = EvalLoader(job.catalog.images, batches.preprocessing)
+    rows, started = trainer.split.labeled[:1].repeat(chunk_size(views.preprocessing)), time.monotonic()
+    shared_outputs(trunk.embedding.trunk if trunk else network.model, views, rows, 0, SINGLE_PROCESS)
+    per_image = (time.monotonic() - started) / len(rows)
+    scored = 0 if trunk else sum(map(len, trainer.scored_sets().values())) * (2 if step.average else 1)
+    return Rates(per_step / step.settings.batch_size, per_image * scored, embedding, per_image)

@@ -44,8 +44,13 @@ class Job:
         return self.recipe.trainer(self.catalog)
 
 
-def plan(name: str, overrides: list[str], out: Path, seeds: int, draws: int, cross_domain: bool) -> list[Job]:
+def plan(
+    name: str, overrides: list[str], out: Path, seeds: int, draws: int, cross_domain: bool, folds: int | None = None
+) -> list[Job]:
     """Seed by seed, so that a sweep that is stopped early still has whole tables."""
+    if folds and cross_domain:
+        raise InputError("--folds tests on folds, and --cross-domain on held-out domains. Drop one of them.")
+    overrides = [*overrides, f"data.folds={folds}"] if folds else overrides
     listed = {key: _alternatives(text) for key, text in split_overrides(overrides).items()}
     varied = [key for key, texts in listed.items() if len(texts) > 1]
     if idle := [key for key in varied if key in IDLE_KEYS]:
@@ -64,9 +69,8 @@ def plan(name: str, overrides: list[str], out: Path, seeds: int, draws: int, cro
         if data_key not in catalogs:
             catalogs[data_key] = read_catalog(recipe.settings.data)
         seed = recipe.settings.seed + trial
-        for held_out in _held_out_sets(recipe, catalogs[data_key], cross_domain):
-            test_domain = {"data.test_domain": held_out[0] if len(held_out) == 1 else held_out} if held_out else {}
-            cell = recipe.changed({"seed": seed} | test_domain)
+        for tested in _test_sets(recipe, catalogs[data_key], cross_domain, "data.fold" in listed):
+            cell = recipe.changed({"seed": seed} | tested)
             path = out / run_path(cell, texts, varied, draw)
             job = Job(RunFolder(path), cell, draw, draw_settings(cell, draw, pinned=listed), catalogs[data_key])
             jobs.setdefault(path, job)  # `method=erm,sam sam.rho=A,B` has only one erm
@@ -114,6 +118,14 @@ def _alternatives(text: str) -> list[str]:
     if len(words) > 1 and not all(word.strip() for word in words):
         raise InputError(f"The list '{text}' has an empty value. Write A,B with no spaces, and null for none.")
     return [word.strip() for word in words]
+
+
+def _test_sets(recipe: Recipe, catalog: Catalog, cross_domain: bool, one_fold: bool) -> list[dict[str, Any]]:
+    """The keys that make a run test on each fold, or on each held-out domain."""
+    if folds := recipe.settings.data.folds:
+        return [{}] if one_fold else [{"data.fold": fold} for fold in range(folds)]
+    sets = _held_out_sets(recipe, catalog, cross_domain)
+    return [{"data.test_domain": names[0] if len(names) == 1 else names} if names else {} for names in sets]
 
 
 def _held_out_sets(recipe: Recipe, catalog: Catalog, cross_domain: bool) -> Iterator[list[str]]:

@@ -19,7 +19,7 @@ BATCHES = 10
 def race_loading(arguments: list[str], rounds: int) -> None:
     """On one core and with no workers. Torch's operations are counted, and neither run nor timed: they are a GPU's."""
     trainers = {way: load_recipe(*arguments, f"data.views={way}").trainer() for way in ("workers", "device")}
-    size = trainers["device"].settings.data.image_size
+    size = trainers["device"].settings.data.size
     batches = {way: trainer.batches(Preprocessing(size, (0.5,) * 3, (0.5,) * 3)) for way, trainer in trainers.items()}
     rows = {"workers": "workers", "device, first pass": "device", "device, cached": "device"}
     threads, samples = torch.get_num_threads(), []

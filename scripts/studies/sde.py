@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from lowland.common.curvature.formulas import end_bound
 from lowland.common.curvature.landscape import Landscape
+from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.training.monitors.curvature import CurvatureMonitor
 from scripts.studies import CPU, save, start
 
@@ -17,11 +18,8 @@ RUNS = {"SGD": ("erm", BATCH_SIZE), "sde": ("sde", BATCH_SIZE), "full batches": 
 def curves(method: str, batch_size: int, seed: int) -> dict[str, list[float]]:
     overrides = f"data.labels={LABELED}", f"optimizer.lr={RATE}", f"steps={STEPS}", f"evaluate_every={EVERY}"
     trainer, step, batches = start(*overrides, f"method={method}", f"batch_size={batch_size}", f"seed={seed}")
-    model, split, watch = (
-        step.network.model,
-        trainer.split,
-        CurvatureMonitor(trainer, batches.preprocessing, step.optimizer, step.counts, step.memory_of("rule")),
-    )
+    model, split, views = step.network.model, trainer.split, EvalLoader(trainer.catalog.images, batches.preprocessing)
+    watch = CurvatureMonitor(trainer, views, step.optimizer, step.counts, step.memory_of("rule"))
     trained, test = (
         Landscape.of(model, trainer.catalog, batches.preprocessing, rows) for rows in (split.labeled, split.test)
     )

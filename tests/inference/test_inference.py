@@ -1,5 +1,3 @@
-import csv
-import io
 import json
 import shutil
 
@@ -13,7 +11,7 @@ from PIL import Image
 import lowland
 from lowland.common.data.catalog import read_catalog
 from lowland.recipes import load_recipe
-from tests.helpers import TINY, domain_folders, tiny, write_images
+from tests.helpers import TINY, domain_folders, rows_of, tiny, write_images
 
 CLASSES = ["=cat", "dog, big", "émeu"]
 QUICK = ("method=erm", "steps=60", "batch_size=8", "evaluate_every=30", "precision=fp32", "model.pretrained=false")
@@ -37,10 +35,6 @@ def run(data, tmp_path_factory):
         out=out,
     )
     return out
-
-
-def rows_of(text):
-    return list(csv.DictReader(io.StringIO(text)))
 
 
 @pytest.mark.parametrize("task", ["ssl", "domaingen"])

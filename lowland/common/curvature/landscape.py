@@ -15,7 +15,7 @@ from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.engine.passes import Pass
-from lowland.common.evaluation.outputs import EvalLoader
+from lowland.common.evaluation.outputs import EvalLoader, Inputs
 
 VALUES_AT_ONCE = 2**19  # of the images
 
@@ -48,8 +48,12 @@ class Landscape:
 
     @classmethod
     def of(cls, model: nn.Module, catalog: Catalog, preprocessing: Preprocessing, rows: Rows) -> Self:
+        return cls.of_inputs(model, catalog, EvalLoader(catalog.images, preprocessing), rows)
+
+    @classmethod
+    def of_inputs(cls, model: nn.Module, catalog: Catalog, views: Inputs, rows: Rows) -> Self:
         device = next(model.parameters()).device
-        images = torch.cat(list(EvalLoader(catalog.images, preprocessing).load(rows, device, workers=0)))
+        images = torch.cat(list(views.load(rows, device, workers=0)))
         return cls(model, images, torch.from_numpy(catalog.labels[rows]).to(device))
 
     @cached_property

@@ -4,7 +4,7 @@ A batch is a function of the seed and the step, and an image's views of its posi
 nothing, and a resumed run needs no stored position.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,22 +53,19 @@ class Batches:
 
     def __getitem__(self, step: int) -> Batch:
         """The step's batch as bytes on the CPU, shaped [N, H, W, C]."""
-        return next(self._bytes(range(step, step + 1), torch.device("cpu"), workers=0))
+        return next(self._batches(self.view_loader.views, range(step, step + 1), torch.device("cpu"), workers=0))
 
     def load(self, steps: range, device: torch.device, workers: int) -> Generator[Batch]:
         """The batches of `steps`, ready for the model."""
-        for batch in self._bytes(steps, device, workers):
-            labeled, weak, strong = (
-                [self.preprocessing.inputs(pixels, device) for pixels in views]
-                for views in (batch.labeled, batch.weak, batch.strong)
-            )
-            yield batch._replace(labeled=labeled, weak=weak, strong=strong)
+        return self._batches(self.view_loader.inputs, steps, device, workers)
 
-    def _bytes(self, steps: range, device: torch.device, workers: int) -> Generator[Batch]:
+    def _batches(
+        self, make: Callable[..., Iterator[list[list[Tensor]]]], steps: range, device: torch.device, workers: int
+    ) -> Generator[Batch]:
         samplers = [(sampler, False) for sampler in self.labeled] + [
             (sampler, self.strong) for sampler in self.unlabeled
         ]
-        for step, views in zip(steps, self.view_loader.views(samplers, steps, device, workers), strict=True):
+        for step, views in zip(steps, make(samplers, steps, device, workers), strict=True):
             labeled, unlabeled = views[: len(self.labeled)], views[len(self.labeled) :]
             rows = _rows(self.labeled, step)
             yield Batch(

@@ -35,6 +35,9 @@ class Catalog:
     domain_names: list[str]
     channels: int
     faults: dict[int, str]
+    groups: Rows
+    """By `data.group`, or UNKNOWN."""
+    group_names: list[str]
 
     def rows(self, *splits: str) -> Rows:
         return np.flatnonzero(np.isin(self.splits, [SPLITS.index(split) for split in splits]))
@@ -66,11 +69,14 @@ class Catalog:
         digest = hashlib.sha256(json.dumps([self.classes, self.domain_names]).encode())
         for column in (self.hashes, self.splits, self.labels, self.domains):
             digest.update(column.astype("<i8").tobytes())
+        if (self.groups != UNKNOWN).any():
+            digest.update(self.groups.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 
 
-def read_catalog(data: DataSettings) -> Catalog:
-    source = read_source(data.source, data)
+def read_catalog(data: DataSettings, labeled: bool = True) -> Catalog:
+    """Unless `labeled`, the source need have no labels, and its folders are no classes."""
+    source = read_source(data.source, data, labeled)
     if "train" not in source:
         raise InputError(f"{data.source} has no training images, only: {', '.join(source)}.")
     by_split = {split: [source[split]] if split in source else [] for split in SPLITS}
@@ -80,8 +86,15 @@ def read_catalog(data: DataSettings) -> Catalog:
     if data.unlabeled:
         by_split["unlabeled"] += _unlabeled_splits(read_source(data.unlabeled, data, labeled=False))
 
+    if data.group and source["train"].groups is None:
+        raise InputError(
+            f"data.group: {data.source} has no column '{data.group}'. Name a column of a manifest or table."
+        )
+    for split in (split for split, parts in by_split.items() if data.group and any(not part.groups for part in parts)):
+        warn(f"The {split} images have no column '{data.group}', so data.group cannot keep them apart from others.")
+
     classes = source["train"].labels.names
-    if len(classes) < 2:
+    if len(classes) < 2 and labeled:
         raise InputError(
             f"A classifier needs at least 2 classes, but {data.source} has {some(classes) or 'no labels'}. "
             "Check the path, or name the labels' column in data.columns.label."
@@ -110,7 +123,8 @@ def join(name: str, by_split: dict[str, list[SourceSplit]], classes: list[str], 
     splits = np.concatenate([np.full(len(content.images), SPLITS.index(split)) for split, content in listed])
     splits[list(faults)] = UNKNOWN
     domains = [content.domains or Categories.unknown(len(content.images)) for _, content in listed]
-    domain_names = sorted({name for column in domains for name in column.used()})
+    groups = [content.groups or Categories.unknown(len(content.images)) for _, content in listed]
+    domain_names, group_names = (sorted({name for one in each for name in one.used()}) for each in (domains, groups))
     catalog = Catalog(
         name=name,
         images=images,
@@ -122,6 +136,8 @@ def join(name: str, by_split: dict[str, list[SourceSplit]], classes: list[str], 
         domain_names=domain_names,
         channels=1 if all(content.gray for _, content in listed) else 3,
         faults=faults,
+        groups=np.concatenate([column.numbered_as(group_names) for column in groups]),
+        group_names=group_names,
     )
     if faults and not skip_unreadable:
         raise InputError(

@@ -1,10 +1,15 @@
 """From an image file, as people keep them, to upright 8-bit pixels."""
 
 import warnings
+from io import BytesIO
+from os import PathLike
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps
+
+from lowland.common.utils.errors import InputError
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
@@ -37,3 +42,21 @@ def plain(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def open_image(image: str | PathLike[str] | Image.Image | np.ndarray) -> Image.Image:
+    if isinstance(image, np.ndarray):
+        if image.dtype != np.uint8:
+            raise InputError(f"An image array must hold bytes (uint8), not {image.dtype}.")
+        image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+    if isinstance(image, Image.Image):
+        return plain(image)
+    path = Path(image)
+    try:
+        return decode(BytesIO(path.read_bytes()))
+    except Exception as error:  # a decoder may raise anything at a damaged file
+        raise InputError(f"Cannot read {path} ({fault_of(error)}).") from error
+
+
+def fault_of(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__

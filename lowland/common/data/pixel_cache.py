@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest
 
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Pixels, Rows
-from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.preprocessing import Preprocessing, sides
 from lowland.common.utils.stored import cache_folder
 
 MOST_BYTES = 32 * 2**30  # of all data sets together
@@ -31,7 +31,7 @@ Record: TypeAlias = tuple[tuple[int, int], Pixels]
 
 class Decoded(NamedTuple):
     pixels: Tensor
-    """[N, side, side, C] bytes."""
+    """[N, H, W, C] bytes."""
     sizes: Tensor
     """[N, 2], each image's height and width before it was resized."""
 
@@ -40,11 +40,11 @@ class PixelCache:
     """A record for each row, written when the row is first read. Processes need no lock, since all write the same."""
 
     def __init__(self, catalog: Catalog, preprocessing: Preprocessing, side: int | None = None) -> None:
-        """Images are squashed to the model's square or, given a `side`, only shrunk to fit its top left corner."""
+        """Images are squashed to the model's size or, given a `side`, only shrunk to fit its top left corner."""
         self.catalog = catalog
         self.preprocessing = preprocessing
         self.side = side
-        self.shape = side or preprocessing.size, side or preprocessing.size, preprocessing.channels
+        self.shape = *sides(side or preprocessing.size), preprocessing.channels
         self.record_bytes = HEADER.size + math.prod(self.shape)
         about = repr((DECODING, PIL.__version__, preprocessing.shape, side)).encode()
         name = hashlib.sha256(about + catalog.hashes.tobytes()).hexdigest()[:32]
@@ -61,8 +61,8 @@ class PixelCache:
             records = [self._stored(file, row) or self._decode(file, row) for row in rows.tolist()]
         sizes = np.array([size for size, _ in records], np.int64).reshape(-1, 2)
         # No larger than the batch needs, since these bytes are copied three more times on their way to a GPU.
-        side = min(self.side, sizes.max(initial=1)) if self.side else self.preprocessing.size
-        pixels = np.zeros((len(rows), side, side, self.preprocessing.channels), np.uint8)
+        size = min(self.side, int(sizes.max(initial=1))) if self.side else self.preprocessing.size
+        pixels = np.zeros((len(rows), *sides(size), self.preprocessing.channels), np.uint8)
         for into, (_, image) in zip(pixels, records, strict=True):
             into[: image.shape[0], : image.shape[1]] = image
         return Decoded(torch.from_numpy(pixels), torch.from_numpy(sizes))
@@ -84,13 +84,14 @@ class PixelCache:
 
     def _decode(self, file: int, row: int) -> Record:
         with self.catalog.naming_faults(row):
-            image = self.catalog.images.open(row, at_least=2 * self.preprocessing.size)
+            image = self.catalog.images.open(row, at_least=2 * self.preprocessing.longer_side)
             size = image.height, image.width
             if self.side and max(size) > self.side:
                 image = image.resize(self._kept_shape(*size)[1::-1], Image.Resampling.BOX)
             pixels = self.preprocessing.pixels(image, resize=not self.side)
         with suppress(OSError):
-            os.pwritev(file, [HEADER.pack(*size, _checksum(row, *size, pixels.data)), pixels], row * self.record_bytes)
+            header = HEADER.pack(*size, _checksum(row, *size, pixels.data))
+            os.pwritev(file, [header, pixels.data], row * self.record_bytes)
         return size, pixels
 
 

@@ -1,7 +1,9 @@
 """What every image goes through on its way into a model, in training and after it."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -10,10 +12,17 @@ from torch import Tensor
 
 from lowland.common.data.images import Pixels
 
+Size: TypeAlias = int | tuple[int, int]
+"""The side of a square, or a height and a width."""
+
+
+def sides(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
 
 @dataclass(frozen=True)
 class Preprocessing:
-    size: int
+    size: Size
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
@@ -24,18 +33,22 @@ class Preprocessing:
     @property
     def shape(self) -> tuple[int, int, int]:
         """Of one image, as the model takes it."""
-        return self.channels, self.size, self.size
+        return self.channels, *sides(self.size)
 
     @property
     def bytes(self) -> int:
         """Of one image's pixels."""
-        return self.size**2 * self.channels
+        return math.prod(self.shape)
+
+    @property
+    def longer_side(self) -> int:
+        return max(sides(self.size))
 
     def pixels(self, image: Image.Image, resize: bool = True) -> Pixels:
-        """The image as [H, W, C], squashed to the model's square if `resize`."""
+        """The image as [H, W, C], squashed to the model's size if `resize`."""
         image = image.convert("L" if self.channels == 1 else "RGB")
-        if resize and image.size != (self.size, self.size):
-            image = image.resize((self.size, self.size), Image.Resampling.BILINEAR)
+        if resize and (image.height, image.width) != sides(self.size):
+            image = image.resize(sides(self.size)[::-1], Image.Resampling.BILINEAR)
         return np.atleast_3d(np.asarray(image))
 
     def inputs(self, pixels: Tensor, device: torch.device) -> Tensor:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowland.common.data.decoding import decode
+from lowland.common.data.decoding import decode, fault_of
 from lowland.common.data.images import Images, Rows
 from lowland.common.utils import hardware
 from lowland.common.utils.progress import progress
@@ -43,10 +43,6 @@ def scan(images: Images) -> Scan:
         with replacing(path) as file:
             file.write(json.dumps([result.hashes.tolist(), list(result.faults.items())]).encode())
     return result
-
-
-def fault_of(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
 def _decode_all(images: Images) -> Scan:

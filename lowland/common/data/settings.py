@@ -7,10 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
+from lowland.common.data.preprocessing import Size
 from lowland.common.data.sources.columns import Columns
 from lowland.common.data.sources.digits import BUILT_IN
 from lowland.common.data.sources.folders import Layout
 from lowland.common.settings import Fraction, Name, Settings
+from lowland.common.utils.passed import PYTHON
 
 ON_THE_HUB = {
     "cifar10": "uoft-cs/cifar10",
@@ -26,7 +28,7 @@ ON_THE_HUB = {
 
 def is_path(location: str) -> bool:
     """A known name wins over a folder of that name, which `./name` reaches."""
-    return not (location in BUILT_IN or location in ON_THE_HUB or location.startswith("hf:"))
+    return not (location in BUILT_IN or location in ON_THE_HUB or location.startswith(("hf:", PYTHON)))
 
 
 def absolute(location: str) -> str:
@@ -38,6 +40,12 @@ Location = Annotated[Name, AfterValidator(absolute)]
 # Not a `Name`: here a number is a fraction, and one out of range must not pass for a folder.
 Holdout = Fraction | Annotated[str, AfterValidator(absolute)] | None
 
+Side = Annotated[int, Field(ge=8, le=4096)]
+ImageSize = Annotated[
+    Side | Annotated[list[Side], Field(min_length=2, max_length=2)],
+    AfterValidator(lambda size: size[0] if isinstance(size, list) and size[0] == size[1] else size),
+]
+
 
 class DataSettings(Settings):
     usual_layout: ClassVar[Layout] = "class"
@@ -47,6 +55,8 @@ class DataSettings(Settings):
     layout: Layout | None = None
     """What the levels of an image folder are: `class` or `domain/class`. `null` is the task's usual one."""
     columns: Columns = Columns()
+    group: Name | None = None
+    """A column, such as `patient_id`, whose values each stay within one role or fold."""
     skip_unreadable: bool = False
     """Whether to leave out images that cannot be read, and list them in `split.json`. Otherwise they stop the run."""
     labels: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
@@ -63,8 +73,12 @@ class DataSettings(Settings):
     model, and is not counted in `labels`."""
     test: Holdout = None
     """Likewise, for the test images."""
-    image_size: Annotated[int, Field(ge=8, le=4096)] = 32
-    """The side of the square that images are resized to."""
+    folds: Annotated[int, Field(ge=2)] | None = None
+    """Cuts the labeled training images into this many folds, and tests on one. `sweep --folds` sets it."""
+    fold: NonNegativeInt = 0
+    """That one, counted from 0."""
+    image_size: ImageSize = 32
+    """What images are resized to: the side of a square, or `[H, W]`."""
     balanced: bool = False
     """Whether labeled batches draw every class equally often, however rare it is."""
     augment: list[str | dict[str, Any]] | None = None
@@ -77,10 +91,14 @@ class DataSettings(Settings):
     strong_ops: NonNegativeInt = 2
     """RandAugment operations in a strong view."""
 
+    @property
+    def size(self) -> Size:
+        return self.image_size if isinstance(self.image_size, int) else (self.image_size[0], self.image_size[1])
+
     def what_is_read(self) -> tuple[Any, ...]:
         """Equal for all settings that give the same catalog."""
         sources = [place if isinstance(place, str) else None for place in (self.val, self.test)]
-        return self.source, self.unlabeled, *sources, self.layout, self.columns, self.skip_unreadable
+        return self.source, self.unlabeled, *sources, self.layout, self.columns, self.group, self.skip_unreadable
 
     @field_validator("labels", mode="before")
     @classmethod

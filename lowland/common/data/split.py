@@ -10,6 +10,7 @@ import numpy as np
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.units import cut_units, deal_folds, units_of
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 from lowland.common.utils.randomness import seed_for
@@ -28,6 +29,11 @@ class Split:
     @classmethod
     def roles(cls) -> list[str]:
         return [role.name for role in fields(cls)]
+
+    @property
+    def rows(self) -> Rows:
+        """Of any role."""
+        return np.concatenate([self.unlabeled, self.val, self.test, self.oracle])
 
 
 def with_labels(catalog: Catalog, rows: Rows) -> Rows:
@@ -67,12 +73,56 @@ def in_turns(catalog: Catalog, rows: Rows, seed: int) -> Rows:
 def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, split: str) -> Rows:
     """`fraction` of each class of the labeled `rows`, rounded up, but never a class's last image."""
     labels = catalog.labels[rows]
+    if has_groups(catalog):
+        held = rows[cut_units(units_of(catalog, rows, rows), labels, fraction, _legacy_generator(seed, split))]
+        if not len(held):
+            raise InputError(
+                f"data.{split}={fraction} cannot be cut, since each group has a whole class. Set it to null."
+            )
+        return held
     sizes = np.bincount(labels)[labels]
     places = _places_within_class(labels, _legacy_generator(seed, split))
     held = rows[places < np.minimum(np.ceil(np.round(fraction * sizes, 6)), sizes - 1)]
     if not len(held):
         raise InputError(f"data.{split}={fraction} cannot be cut from classes of one image each. Set it to null.")
     return held
+
+
+def has_groups(catalog: Catalog) -> bool:
+    return bool((catalog.groups != UNKNOWN).any())
+
+
+def folds_of(catalog: Catalog, pool: Rows, labeled: Rows, folds: int, seed: int) -> tuple[Rows, Rows]:
+    """The fold and the unit of each row of `pool`. Those that are not `labeled` have the fold of their unit, if any."""
+    units, is_labeled = units_of(catalog, pool, labeled), np.isin(pool, labeled)
+    of_unit = np.full(len(pool), UNKNOWN)
+    labels = catalog.labels[pool[is_labeled]]
+    of_unit[units[is_labeled]] = deal_folds(units[is_labeled], labels, folds, _legacy_generator(seed, "folds"))
+    return of_unit[units], units
+
+
+def held_out_fold(catalog: Catalog, pool: Rows, labeled: Rows, folds: int, fold: int, seed: int) -> Rows:
+    """The rows of `pool` that a run on this fold must not train on."""
+    numbers, _ = folds_of(catalog, pool, labeled, folds, seed)
+    if len(np.unique(numbers[numbers != UNKNOWN])) < folds:
+        raise InputError(
+            f"The {len(labeled):,} labeled images cannot fill {folds} folds, where copies and groups stay together "
+            "and every class keeps an image to train on. Use fewer folds."
+        )
+    return pool[numbers == fold]
+
+
+def without_shared_groups(catalog: Catalog, split: Split) -> Split:
+    """A group that has several roles keeps only the first of test, validation and training."""
+    kept: dict[str, Rows] = {}
+    taken = np.empty(0, np.int64)
+    for roles in (("test", "oracle"), ("val",), ("unlabeled", "labeled")):
+        kept |= {role: (rows := getattr(split, role))[~np.isin(catalog.groups[rows], taken)] for role in roles}
+        taken = np.setdiff1d(np.concatenate([taken, *(catalog.groups[kept[role]] for role in roles)]), UNKNOWN)
+    if dropped := len(split.val) + len(split.unlabeled) - len(kept["val"]) - len(kept["unlabeled"]):
+        warn(f"Leaving out {dropped:,} images whose data.group also has images that are held out from them.")
+        require_every_class(catalog, kept["labeled"])
+    return Split(**kept)
 
 
 def without_held_out_copies(catalog: Catalog, split: Split) -> Split:

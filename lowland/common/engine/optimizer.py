@@ -6,10 +6,11 @@ from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from lowland.common.engine.network import Network, norm
+from lowland.common.models.depths import depths
 from lowland.common.settings import Around, Decay, Settings
 from lowland.common.utils.stateful import Stateful
 
@@ -25,6 +26,8 @@ class OptimizerSettings(Settings):
     """The peak learning rate."""
     weight_decay: Annotated[NonNegativeFloat, Around(3)] = 5e-4
     """On kernels only: biases and normalization layers are left alone."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Each block's learning rate, over that of the block after it. The head has the whole rate."""
     momentum: Decay = 0.9
     """SGD's momentum, or Adam's β1."""
     schedule: Literal["constant", "cosine", "fixmatch"] = "fixmatch"
@@ -94,13 +97,16 @@ class ParameterGroup(NamedTuple):
     weight_decay: float
 
 
-def parameter_groups(network: Network, settings: OptimizerSettings, lr_factor: float = 1.0) -> list[ParameterGroup]:
-    """One for each weight decay. Checkpoints rely on their order."""
-    weights = network.weights.values()
-    return [
-        ParameterGroup([weight for weight in weights if settings.decay_of(weight) == decay], lr_factor, decay)
-        for decay in sorted({settings.decay_of(weight) for weight in weights})
-    ]
+def lr_factors(network: Network, settings: OptimizerSettings) -> list[float]:
+    """For each trainable weight."""
+    below_head = depths(network.model) if settings.layer_decay < 1 else {}
+    return [settings.layer_decay ** below_head.get(name, 0) for name in network.weights]
+
+
+def parameter_groups(network: Network, settings: OptimizerSettings, factors: list[float]) -> list[ParameterGroup]:
+    """One for each weight decay and factor on the learning rate. Checkpoints rely on their order."""
+    kinds = {w: (factor, settings.decay_of(w)) for w, factor in zip(network.weights.values(), factors, strict=True)}
+    return [ParameterGroup([w for w in kinds if kinds[w] == kind], *kind) for kind in sorted(set(kinds.values()))]
 
 
 class TorchOptimizer(Optimizer):
@@ -108,7 +114,7 @@ class TorchOptimizer(Optimizer):
         self, network: Network, settings: OptimizerSettings, steps: int, groups: list[ParameterGroup] | None = None
     ) -> None:
         super().__init__(network, settings, steps)
-        self.groups = groups or parameter_groups(network, settings)
+        self.groups = groups or parameter_groups(network, settings, lr_factors(network, settings))
         self._torch = _fused_optimizer(self.groups, settings)
 
     def holders(self) -> dict[str, Any]:
@@ -120,11 +126,15 @@ class TorchOptimizer(Optimizer):
 
     def stability(self, step: int) -> Stability:
         beta = self.settings.momentum
+        factors = {weight: group.lr_factor for group in self.groups for weight in group.weights}
+        slowing = 1 / self.network.flatten(torch.full_like(w, factors[w]) for w in self.network.weights.values())
         if self.settings.name == "sgd":
-            return Stability(self.lr_at(step) * (1 + 2 * beta) / (1 + beta))
+            rate = self.lr_at(step) * (1 + 2 * beta) / (1 + beta)
+            return Stability(rate, None if self.settings.layer_decay == 1 else slowing)
         states = [self._torch.state[weight] for weight in self.network.weights.values()]
         squares = self.network.flatten(state["exp_avg_sq"] for state in states) / (1 - BETA2 ** states[0]["step"])
-        return Stability(self.lr_at(step) * (1 - beta) / (1 + beta), squares.sqrt() + self._torch.defaults["eps"])
+        preconditioner = slowing * (squares.sqrt() + self._torch.defaults["eps"])
+        return Stability(self.lr_at(step) * (1 - beta) / (1 + beta), preconditioner)
 
     def _update(self, gradient: Tensor, lr: Tensor, skip: Tensor) -> None:
         for weight, piece in zip(self.network.weights.values(), self.network.unflatten(gradient), strict=True):

@@ -20,8 +20,22 @@ def first_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
     return _fit(features, labels, classes, deviation.where(deviation > 0, torch.inf), FIRST_HEAD_PENALTY)
 
 
+def logistic_head(features: Tensor, labels: Tensor, classes: int, balanced: bool = False) -> nn.Linear:
+    """On centered features of unit length on average, with a penalty that has a floor for many labels."""
+    length = features.double().var(0, correction=0).sum().sqrt()
+    weights = 1 / labels.bincount(minlength=classes).clamp(min=1).double() if balanced else None
+    return _fit(features, labels, classes, length.where(length > 0, torch.inf), 0.1 / len(labels) + 3e-4, weights)
+
+
 @torch.enable_grad()
-def _fit(features: Tensor, labels: Tensor, classes: int, deviation: Tensor, penalty: float) -> nn.Linear:
+def _fit(
+    features: Tensor,
+    labels: Tensor,
+    classes: int,
+    deviation: Tensor,
+    penalty: float,
+    class_weights: Tensor | None = None,
+) -> nn.Linear:
     """Minimizes the mean cross-entropy plus `penalty` ‖W‖² / 2 on scaled features, and folds their scaling in."""
     mean = features.double().mean(0)
     inputs = (features - mean) / deviation
@@ -30,7 +44,7 @@ def _fit(features: Tensor, labels: Tensor, classes: int, deviation: Tensor, pena
 
     def loss() -> Tensor:
         solver.zero_grad()
-        value = cross_entropy(inputs @ weight.T + bias, labels) + penalty * weight.square().sum() / 2
+        value = cross_entropy(inputs @ weight.T + bias, labels, class_weights) + penalty * weight.square().sum() / 2
         value.backward()
         return value
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -18,7 +19,12 @@ from lowland.common.utils.progress import progress
 
 def chunk_size(preprocessing: Preprocessing) -> int:
     """How many images to score at once."""
-    return int(np.clip(2**18 // preprocessing.size**2, 32, 256))
+    return int(np.clip(2**18 * preprocessing.channels // preprocessing.bytes, 32, 256))
+
+
+class Inputs(Protocol):
+    def load(self, rows: Rows, device: torch.device, workers: int) -> Iterator[Tensor]:
+        """What a model takes for `rows`, a chunk at a time."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class EvalLoader:
 
 
 def outputs(
-    function: Callable[[Tensor], Tensor], views: EvalLoader, rows: Rows, device: torch.device, workers: int
+    function: Callable[[Tensor], Tensor], views: Inputs, rows: Rows, device: torch.device, workers: int
 ) -> Tensor:
     """`function` of the images in `rows`, which must not be empty.
 
@@ -57,7 +63,7 @@ def outputs(
 def confusions(
     models: list[nn.Module],
     catalog: Catalog,
-    preprocessing: Preprocessing,
+    views: Inputs,
     sets: dict[str, Rows],
     workers: int,
     distributed: DistributedContext = SINGLE_PROCESS,
@@ -75,7 +81,7 @@ def confusions(
     count, cells = len(catalog.classes), torch.empty(len(models), 0, dtype=torch.long)
     if len(rows):
         with evaluating(models):
-            guessed = outputs(guesses, EvalLoader(catalog.images, preprocessing), rows, device, workers)
+            guessed = outputs(guesses, views, rows, device, workers)
         cells = torch.from_numpy(catalog.labels[rows]) * count + guessed.T
     return [
         {
@@ -87,7 +93,7 @@ def confusions(
 
 
 def shared_outputs(
-    model: nn.Module, views: EvalLoader, rows: Rows, workers: int, distributed: DistributedContext
+    model: nn.Module, views: Inputs, rows: Rows, workers: int, distributed: DistributedContext
 ) -> Tensor:
     """The model's outputs for all of `rows`, on the CPU. Each process works out its share."""
     device, share = next(model.parameters()).device, distributed.shard(len(rows))

@@ -57,6 +57,8 @@ class Sft(Refiner):
     """A smaller network for the refiner, named as in `model.name`. `null` is the model's own architecture."""
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
+        if self.model and settings.model.frozen:
+            return "Under model.frozen, the refiner is a second head on the same features. Drop sft.model."
         losses = [method.objective, *method.of(AuxiliaryLoss).values()]
         if self.train_on == "one" and any(loss.uses_unlabeled or loss.compares_domains for loss in losses):
             return (

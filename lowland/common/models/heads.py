@@ -1,21 +1,39 @@
 """A model's head: the linear layer whose output is the logits."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from lowland.common.models.freezing import copy_model
 from lowland.common.models.running import dry_run
 from lowland.common.utils.errors import InputError
 
 
+class WithLinearHead(nn.Module):
+    """A timm model with one linear layer in place of its own head, such as a convolution or a pair of heads."""
+
+    def __init__(self, trunk: nn.Module, image_shape: tuple[int, int, int], classes: int) -> None:
+        super().__init__()
+        trunk.reset_classifier(0)  # type: ignore[operator]
+        self.trunk = trunk
+        self.head = nn.Linear(dry_run(trunk, image_shape)[0].shape[1], classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.trunk(images))
+
+
+def last_linear(model: nn.Module, image_shape: tuple[int, int, int]) -> str | None:
+    """The name of the layer that puts out the logits, if it is an nn.Linear."""
+    logits, outputs = dry_run(model, image_shape)
+    layers = model.named_modules()
+    return next((name for name, layer in layers if isinstance(layer, nn.Linear) and outputs.get(layer) is logits), None)
+
+
 def find_head(model: nn.Module, image_shape: tuple[int, int, int], needed_by: str, with_bias: bool = False) -> str:
     """Its name among the model's modules."""
-    logits, outputs = dry_run(model, image_shape)
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) and outputs.get(layer) is logits:
-            if with_bias and layer.bias is None:
-                raise InputError(f"{needed_by} fits a linear head with a bias. Give the model's head one, or drop it.")
-            return name
-    raise InputError(f"{needed_by} needs a model whose last step is an nn.Linear. Drop it, or change model.name.")
+    if (name := last_linear(model, image_shape)) is None:
+        raise InputError(f"{needed_by} needs a model whose last step is an nn.Linear. Drop it, or change model.name.")
+    if with_bias and model.get_submodule(name).bias is None:
+        raise InputError(f"{needed_by} fits a linear head with a bias. Give the model's head one, or drop it.")
+    return name
 
 
 def with_head(model: nn.Module, name: str, head: nn.Module) -> nn.Module:

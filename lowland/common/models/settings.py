@@ -2,23 +2,33 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeInt
+from pydantic import AfterValidator, NonNegativeInt, field_validator, model_validator
 
 from lowland.common.settings import Decay, Settings
 from lowland.common.utils.user_code import is_reference
 
+HUB, LOCAL = "hf-hub:", "local-dir:"
+
 
 class ModelSettings(Settings):
     name: str = "wrn-28-2"
-    """`wrn-DEPTH-WIDTH`, `cnn-WIDTH`, a timm name, or `module:function`, called with `(num_classes, in_chans)`."""
+    """`wrn-DEPTH-WIDTH`, `cnn-WIDTH`, a timm name, `hf-hub:OWNER/NAME` or `local-dir:PATH` in timm's format, or
+    `module:function`, called with `(num_classes, in_chans)`."""
     pretrained: bool = False
-    """Whether a timm model starts from its published weights, with a fresh head."""
+    """Whether a timm model starts from its published weights, with a fresh head. Unless it is set, one from
+    `hf-hub:` or `local-dir:` does."""
     start_from: Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))] | None = None
     """The folder of a finished run of the same model, whose weights this one starts from, with a fresh head."""
-    fit_head: bool = False
-    """Whether the head is first fitted to the features of some labeled images, which gives a short run a head start."""
+    fit_head: bool | Literal["probe", "propagate"] = False
+    """How the head is fitted before the first step. `true` is a quick fit to some labeled images, `probe` a logistic
+    regression on all of them, and `propagate` also learns from the unlabeled ones."""
+    frozen: bool = False
+    """Whether only the head trains. Each image is then embedded once, with no augmentation, and a strong view drops
+    half of its features."""
+    lora: NonNegativeInt = 0
+    """The rank of LoRA. With any, only its updates and the head train, and the saved model has them merged in."""
     dropout: Decay = 0.0
     """Dropout before the head."""
     freeze_share: Decay = 0.0
@@ -27,6 +37,26 @@ class ModelSettings(Settings):
     """Whether BatchNorm keeps the statistics that it starts with. Its scale and shift still train."""
     prompts: NonNegativeInt = 0
     """Learned tokens for each layer of a timm ViT. With any, only they and the head train (visual prompt tuning)."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _repositories_are_pretrained(cls, keys: Any) -> Any:
+        in_repository = isinstance(keys, dict) and str(keys.get("name")).startswith((HUB, LOCAL))
+        return {"pretrained": True} | keys if in_repository else keys
+
+    @field_validator("name")
+    @classmethod
+    def _absolute(cls, name: str) -> str:
+        return f"{LOCAL}{Path(name.removeprefix(LOCAL)).expanduser().resolve()}" if name.startswith(LOCAL) else name
+
+    @property
+    def is_in_repository(self) -> bool:
+        return self.name.startswith((HUB, LOCAL))
+
+    @property
+    def head_needed_by(self) -> str | None:
+        """The first key that needs the head to be one linear layer."""
+        return next((f"model.{key}" for key in ("fit_head", "frozen", "lora") if getattr(self, key)), None)
 
     @property
     def is_user_code(self) -> bool:

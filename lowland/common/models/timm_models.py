@@ -1,45 +1,105 @@
-"""timm's models, with our messages for what can go wrong."""
+"""timm's models, by name or from a repository, with our messages for what can go wrong."""
 
+from collections.abc import Callable
 from difflib import get_close_matches
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import timm
+from timm.models import load_model_config_from_hf
+from timm.models._hub import load_model_config_from_path
 from torch import nn
 
+from lowland.common.data.preprocessing import Size
+from lowland.common.models.settings import HUB, LOCAL, ModelSettings
 from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.hub import from_hub
 
+T = TypeVar("T")
 
-def timm_model(name: str, pretrained: bool, dropout: float, classes: int, channels: int, size: int) -> nn.Module:
-    published = _published_settings(name)
-    options: dict[str, Any] = {"num_classes": classes, "in_chans": channels, "drop_rate": dropout}
-    if published.fixed_input_size:
-        options["img_size"] = size
-    if not pretrained:
-        return timm.create_model(name, **options)
-    if not published.has_weights:
-        raise InputError(f"timm has no pretrained weights for '{name}'. Set model.pretrained=false.")
-    model = from_hub(
-        lambda: timm.create_model(name, pretrained=True, **options),
-        what=f"the weights of '{name}'",
-        otherwise="set model.pretrained=false",
-    )
-    # timm keeps the published head when the number of classes happens to match it.
-    for layer in model.get_classifier().modules() if classes == published.num_classes else ():  # type: ignore[operator]
-        if isinstance(layer, nn.Linear | nn.Conv2d):
-            layer.reset_parameters()
+
+class Published(NamedTuple):
+    architecture: str
+    model_args: dict[str, Any]
+    config: dict[str, Any]
+    """timm's `pretrained_cfg`."""
+
+
+def timm_model(settings: ModelSettings, classes: int, channels: int, size: Size, stored: dict[str, Any]) -> nn.Module:
+    """Its `timm_args` are what it takes to build it again, and are `stored` for a repository, which may be gone."""
+    name = stored.get("architecture", settings.name)
+    published = _from_repository(name) if name.startswith((HUB, LOCAL)) else _registered(name)
+    if settings.pretrained:
+        channels = published.config.get("input_size", [3])[0]
+    model_args = published.model_args | stored.get("model_args", {}) | {"in_chans": channels}
+    if published.config.get("fixed_input_size") or "img_size" in model_args:
+        model_args["img_size"] = size
+    options = model_args | {"num_classes": classes, "drop_rate": settings.dropout}
+    model = _pretrained(name, published, options) if settings.pretrained else _untrained(name, published, options)
+    model.timm_args = {"architecture": published.architecture, "model_args": model_args}  # type: ignore[assignment]
     return model
 
 
-def _published_settings(name: str) -> Any:
+def _untrained(name: str, published: Published, options: dict[str, Any]) -> nn.Module:
+    if name.startswith((HUB, LOCAL)):
+        return timm.create_model(published.architecture, pretrained_cfg=published.config, **options)
+    return timm.create_model(name, **options)
+
+
+def _pretrained(name: str, published: Published, options: dict[str, Any]) -> nn.Module:
+    if not any(map(published.config.get, ("url", "file", "hf_hub_id"))):
+        raise InputError(f"timm has no pretrained weights for '{name}'. Set model.pretrained=false.")
+    model = _read(name, "weights", lambda: timm.create_model(name, pretrained=True, **options))
+    if options["num_classes"] == published.config.get("num_classes"):  # timm then keeps the published head
+        heads = model.get_classifier()  # type: ignore[operator]
+        for layer in nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                layer.reset_parameters()
+    return model
+
+
+def _registered(name: str) -> Published:
     architecture = name.split(".")[0]
     if not timm.is_model(architecture):
         near = get_close_matches(name, ["cnn-32", "wrn-28-2", *timm.list_models()], n=1)
         raise InputError(
-            f"Unknown model '{name}'. {suggest(name, near) + ' ' if near else ''}"
-            "A model is wrn-DEPTH-WIDTH, cnn-WIDTH, a timm name, or module:function."
+            f"Unknown model '{name}'. {suggest(name, near) + ' ' if near else ''}A model is wrn-DEPTH-WIDTH, "
+            "cnn-WIDTH, a timm name, hf-hub:OWNER/NAME, local-dir:PATH, or module:function."
         )
     tagged = timm.list_pretrained(f"{architecture}.*")
     if name != architecture and name not in tagged:
         raise InputError(f"timm has no '{name}'. {suggest(name, tagged or [architecture])}")
-    return timm.get_pretrained_cfg(name)
+    config = timm.get_pretrained_cfg(name)
+    return Published(architecture, {}, config.to_dict() if config else {})
+
+
+def _from_repository(name: str) -> Published:
+    def read() -> Any:
+        if name.startswith(HUB):
+            return load_model_config_from_hf(name.removeprefix(HUB))
+        return load_model_config_from_path(Path(name.removeprefix(LOCAL)))
+
+    try:
+        config, architecture, model_args = _read(name, "config.json", read)
+    except KeyError:
+        raise InputError(
+            f"'{name}' is not in timm's format: its config.json names no `architecture`. "
+            "timm's own copies are at hf-hub:timm/NAME. For any other model, use module:function."
+        ) from None
+    usual = _registered(architecture).config
+    return Published(architecture, model_args, {"fixed_input_size": usual.get("fixed_input_size", False)} | config)
+
+
+def _read(name: str, what: str, read: Callable[[], T]) -> T:
+    if not name.startswith(LOCAL):
+        otherwise = "change model.name" if name.startswith(HUB) else "set model.pretrained=false"
+        return from_hub(read, f"the {what} of '{name}'", otherwise)
+    try:
+        return read()
+    except KeyError:
+        raise
+    except Exception as error:  # each kind of file has errors of its own
+        raise InputError(
+            f"Cannot read the {what} of '{name}': {str(error).splitlines()[0]:.200}. "
+            "Name a folder with timm's config.json and model.safetensors."
+        ) from error

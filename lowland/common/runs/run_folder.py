@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 import safetensors.torch
@@ -18,10 +18,23 @@ from torch import Tensor
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.split import Split
+from lowland.common.evaluation.calibration import HeldOut
 from lowland.common.runs.checkpoints import Checkpoints
 from lowland.common.utils.console import duration, warn
 from lowland.common.utils.errors import InputError
+from lowland.common.utils.meter import Metrics
 from lowland.common.utils.stored import FORMAT, PARTIAL, read_json, replacing, without_format, write_json
+
+
+class CrossValidation(TypedDict):
+    accuracy: float
+    """On the labeled training images, each by a model that was trained without its fold."""
+    interval: list[float]
+    """At 95%."""
+    labels_alone: float
+    """The accuracy of a logistic regression on the labeled images, in the same folds."""
+    images: int
+    folds: int
 
 
 @dataclass(frozen=True)
@@ -45,10 +58,31 @@ class Result:
     versions: dict[str, str]
     hardware: str
     processes: int
+    cross_validation: CrossValidation | None = None
+    """Of a frozen model."""
+
+    @property
+    def path(self) -> Path:
+        """The run's folder."""
+        return vars(self)["path"]  # no field, since two results are equal wherever they lie
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The logged numbers: a dict for each logged step."""
+        return [without_format(line, self.path) for line in read_metrics(RunFolder(self.path).metrics)]
+
+    def of_run(self, path: Path) -> Self:
+        vars(self)["path"] = path
+        return self
 
     def __str__(self) -> str:
         scores = {"test": self.accuracy, "balanced": self.balanced_accuracy, "validation": self.val_accuracy}
         words = [f"{role} accuracy {score:.2%}" for role, score in scores.items() if score is not None]
+        if folds := self.cross_validation:
+            words.append(
+                f"cross-validated accuracy {folds['accuracy']:.1%} (95% interval {folds['interval'][0]:.1%} to "
+                f"{folds['interval'][1]:.1%}; labels alone {folds['labels_alone']:.1%})"
+            )
         picked = f"at step {self.step:,} (selection: {self.selection})"
         return f"{self.method}: {', '.join(words) or 'not scored'} {picked}, in {duration(self.seconds)}"
 
@@ -60,6 +94,19 @@ class Measured(TypedDict):
     images: int
     """The most that it took of each domain."""
     probes: int
+
+
+class SavedModel(NamedTuple):
+    weights: dict[str, Tensor]
+    preprocessing: Preprocessing
+    timm_args: dict[str, Any] | None = None
+    """For a model from a repository, all that timm needs to build it without that."""
+
+
+def read_metrics(path: Path) -> list[Metrics]:
+    """The whole lines of a log, which may still be growing."""
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
 def folders_below(root: Path) -> list[Path]:
@@ -79,7 +126,9 @@ class RunFolder:
         self.split = path / "split.json"
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model.safetensors"
+        self.pickle = path / "model.pkl"
         self.result = path / "result.json"
+        self.held_out = path / "held_out.json"
         self.measures = path / "measures.json"
         self.checkpoints = Checkpoints(path)
         self.plan = path / "plan.json"
@@ -146,14 +195,17 @@ class RunFolder:
             )
         return Split(**{role: np.array(stored[role], np.int64) for role in Split.roles()})
 
-    def finish(self, weights: dict[str, Tensor], preprocessing: Preprocessing, result: Result) -> None:
+    def finish(self, model: SavedModel, result: Result, held_out: HeldOut | None) -> None:
         # One key, because several come out in any order. Hugging Face tools claim the key `format` for themselves.
-        metadata = {"lowland": json.dumps({"format": FORMAT} | asdict(preprocessing))}
+        about = asdict(model.preprocessing) | ({"timm": model.timm_args} if model.timm_args else {})
+        metadata = {"lowland": json.dumps({"format": FORMAT} | about)}
         with replacing(self.model) as file:
-            packed = {name: each.to("cpu", copy=True).contiguous() for name, each in weights.items()}
+            packed = {name: each.to("cpu", copy=True).contiguous() for name, each in model.weights.items()}
             file.write(safetensors.torch.save(packed, metadata))
         self.checkpoints.previous.unlink(missing_ok=True)
-        write_json(self.result, asdict(result))
+        if held_out:
+            write_json(self.held_out, {key: np.asarray(value).tolist() for key, value in vars(held_out).items()})
+        write_json(self.result, {k: value for k, value in asdict(result).items() if value or k != "cross_validation"})
 
     def require_model(self) -> None:
         if not self.config.is_file():
@@ -163,17 +215,35 @@ class RunFolder:
                 f"{self.path} has no {self.model.name} yet. Finish it: lowland train {self.config} --out {self.path}"
             )
 
-    def read_model(self) -> tuple[dict[str, Tensor], Preprocessing]:
+    def read_model(self) -> SavedModel:
         try:
             with safetensors.safe_open(self.model, "pt") as file:
                 stored = without_format(json.loads((file.metadata() or {}).get("lowland", "{}")), self.model)
             weights = safetensors.torch.load_file(self.model)
         except safetensors.SafetensorError as error:
             raise InputError(f"{self.model} is damaged ({error}). Restore it from a copy.") from error
-        return weights, Preprocessing(stored["size"], tuple(stored["mean"]), tuple(stored["std"]))
+        size = stored["size"] if isinstance(stored["size"], int) else tuple(stored["size"])
+        return SavedModel(weights, Preprocessing(size, tuple(stored["mean"]), tuple(stored["std"])), stored.get("timm"))
+
+    def write_pickle(self, content: bytes) -> None:
+        with replacing(self.pickle) as file:
+            file.write(content)
+
+    def read_pickle(self) -> bytes:
+        """The module that was passed to `train`, with the weights that it had then."""
+        try:
+            return self.pickle.read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot read {self.pickle}: {error.strerror}. Restore it from a copy.") from error
+
+    def read_held_out(self) -> HeldOut | None:
+        if not self.held_out.exists():
+            return None
+        stored = read_json(self.held_out)
+        return HeldOut(stored.pop("temperature"), **{key: np.array(values) for key, values in stored.items()})
 
     def read_result(self) -> Result:
-        return Result(**read_json(self.result))
+        return Result(**read_json(self.result)).of_run(self.path)
 
     def read_measures(self) -> dict[str, Measured]:
         return read_json(self.measures) if self.measures.exists() else {}

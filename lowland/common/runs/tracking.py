@@ -73,9 +73,3 @@ def _summary(name: str, value: float | list[float]) -> Any:
     return summary.histogram_raw(
         name, -0.5, len(value) - 0.5, 1, value @ classes, value @ classes**2, classes + 0.5, value
     )
-
-
-def read_metrics(path: Path) -> list[Metrics]:
-    """The whole lines of a log, which may still be growing."""
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n")]

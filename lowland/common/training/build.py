@@ -8,40 +8,48 @@ from torch import nn
 
 from lowland.common.context import Counts
 from lowland.common.data.batches import Batches
+from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.views.device import DeviceViewLoader
 from lowland.common.engine.compilation import worth_compiling
 from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.methods.kinds import Refiner
+from lowland.common.models.backbones import whole_patches
 from lowland.common.models.heads import find_head
 from lowland.common.models.settings import ModelSettings
 from lowland.common.training.capture import why_eager
-from lowland.common.training.initial_model import initial_model
+from lowland.common.training.frozen import HEAD, FeatureViewLoader, FrozenTrunk
+from lowland.common.training.initial_model import head_needed_by, initial_model
 from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
 from lowland.common.training.step import Step
 from lowland.common.training.trainer import Trainer
+from lowland.common.utils.console import warn
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.hardware import Precision
 from lowland.common.utils.randomness import seed_for, seeded
 
 
 def build_step(
-    trainer: Trainer, device: torch.device, distributed: DistributedContext = SINGLE_PROCESS, resuming: bool = False
+    trainer: Trainer,
+    device: torch.device,
+    distributed: DistributedContext = SINGLE_PROCESS,
+    resuming: bool = False,
+    trunk: FrozenTrunk | None = None,
 ) -> tuple[Step, Batches]:
+    """A frozen model's `trunk` is given where the caller has it already."""
     settings, method, catalog, split = trainer.settings.resolved(device), trainer.method, trainer.catalog, trainer.split
-    # A checkpoint has all the weights, so the run that this one started from may be gone.
-    wanted = settings.model.model_copy(update={"start_from": None}) if resuming else settings.model
-    model, preprocessing = initial_model(trainer, wanted)
-    head, objective = "", trainer.objective
-    if method.declaring("needs_features") or not objective.uses_labels:
-        head = find_head(model, preprocessing.shape, f"method={settings.method}", with_bias=not objective.uses_labels)
-    if trainer.fits_head:
-        head = find_head(model, preprocessing.shape, "model.fit_head", with_bias=True)
-    if not objective.uses_labels:
-        with seeded(seed_for(settings.seed, "projector")):
-            model.set_submodule(head, objective.projector(model.get_parameter(f"{head}.weight").shape[1]))
-    model.to(device)
+    wanted = settings.model
+    if resuming and not wanted.frozen:  # a checkpoint has all the weights, so the run that it started from may be gone
+        wanted = wanted.model_copy(update={"start_from": None})
+    if not trunk:
+        model, head, preprocessing = _model_to_train(trainer, wanted, device)
+        trunk = FrozenTrunk(model, head, catalog, preprocessing) if wanted.frozen else None
+    if trunk:
+        model, head, shape = _new_head(trainer, trunk, "head"), HEAD, trunk.shape
+        batches = trainer.batches_from(FeatureViewLoader(trunk, distributed))
+    else:
+        shape = preprocessing.shape
+        batches = trainer.batches(preprocessing, distributed, gpu=device.type == "cuda")
 
-    batches = trainer.batches(preprocessing, distributed, gpu=device.type == "cuda")
     if settings.data.views == "auto":
         views = "device" if isinstance(batches.view_loader, DeviceViewLoader) else "workers"
         settings = settings.model_copy(update={"data": settings.data.model_copy(update={"views": views})})
@@ -58,14 +66,16 @@ def build_step(
         breaks_graph = parallel.sync_batchnorm and not settings.model.freeze_batchnorm
         # Outside a CUDA graph, the guards of compiled code cost a GPU's host more than its kernels save.
         pays = not breaks_graph and (graphed or device.type == "cpu")
-        worth_it = pays and worth_compiling(model, preprocessing.shape, images, device)
+        worth_it = pays and worth_compiling(model, shape, images, device)
         settings = settings.model_copy(update={"compile": worth_it})
 
     def network(model: nn.Module, head: str, origin: ModelSettings) -> Network:
         precision, compiled = cast(Precision, settings.precision), bool(settings.compile)
-        return Network(model, precision, compiled, parallel, head, preprocessing.shape, origin.pretrained)
+        return Network(model, precision, compiled, parallel, head, shape, origin.pretrained)
 
     def refiner_network(name: str | None) -> Network:
+        if trunk:
+            return network(_new_head(trainer, trunk, "refiner"), HEAD, wanted)
         origin = wanted.named(name)
         own, _ = initial_model(trainer, origin, "refiner", preprocessing.channels)
         own_head = find_head(own, preprocessing.shape, "model.fit_head", with_bias=True) if origin.fit_head else ""
@@ -80,3 +90,33 @@ def build_step(
     sizes = len(catalog.classes), len(split.labeled), len(split.unlabeled), len(catalog.labels)
     counts = Counts(*sizes, len(domains), settings.steps, tuple(by_class.tolist()), settings.logs_after)
     return Step(settings, method, counts, network(model, head, wanted), relabeler, monitor), batches
+
+
+def trunk_of(batches: Batches) -> FrozenTrunk | None:
+    return batches.view_loader.trunk if isinstance(batches.view_loader, FeatureViewLoader) else None
+
+
+def _model_to_train(
+    trainer: Trainer, wanted: ModelSettings, device: torch.device
+) -> tuple[nn.Module, str, Preprocessing]:
+    """With the name of its head, where anything needs it."""
+    settings, objective, head = trainer.settings, trainer.objective, ""
+    model, preprocessing = initial_model(trainer, wanted)
+    if (fitting := whole_patches(model, preprocessing.size)) != settings.data.size:
+        written = fitting if isinstance(fitting, int) else list(fitting)
+        if fitting == preprocessing.size:
+            warn(f"Using data.image_size={written}, the nearest that the model's patches fill.")
+        else:
+            warn(f"The model's patches leave the edge of each image out. They fill data.image_size={written}.")
+    if needed_by := head_needed_by(trainer):
+        with_bias = trainer.fits_head or settings.calibrate or wanted.frozen or not objective.uses_labels
+        head = find_head(model, preprocessing.shape, needed_by, with_bias)
+    if not objective.uses_labels:
+        with seeded(seed_for(settings.seed, "projector")):
+            model.set_submodule(head, objective.projector(model.get_parameter(f"{head}.weight").shape[1]))
+    return model.to(device), head, preprocessing
+
+
+def _new_head(trainer: Trainer, trunk: FrozenTrunk, purpose: str) -> nn.Module:
+    with seeded(seed_for(trainer.settings.seed, purpose)):
+        return trunk.new_head(trainer.settings.model.dropout).to(trunk.features.device)

@@ -2,13 +2,19 @@
 
 from functools import partial
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from lowland.common.data.images import Rows
+from lowland.common.data.sources.base import UNKNOWN
 from lowland.common.data.split import in_turns
-from lowland.common.evaluation.linear_probe import first_head
+from lowland.common.evaluation.embedding import Embedding
+from lowland.common.evaluation.linear_probe import first_head, logistic_head
 from lowland.common.evaluation.outputs import EvalLoader, shared_outputs
+from lowland.common.evaluation.propagation import propagated_head
 from lowland.common.models.heads import with_head
+from lowland.common.training.frozen import FrozenTrunk
 from lowland.common.training.step import Step
 from lowland.common.training.trainer import Trainer
 
@@ -16,19 +22,35 @@ IMAGES = 512
 IMAGES_A_CLASS = 8  # where that makes more
 
 
-def fit_heads(trainer: Trainer, step: Step, views: EvalLoader) -> None:
-    """The model's and any refiner's, to the same labeled images."""
-    catalog, distributed, classes = trainer.catalog, step.network.parallel.distributed, len(trainer.catalog.classes)
-    rows = in_turns(catalog, trainer.split.labeled, step.settings.seed)[: max(IMAGES, IMAGES_A_CLASS * classes)]
-    labels = torch.from_numpy(catalog.labels[rows])
+def rows_to_fit(trainer: Trainer) -> Rows:
+    split, kind, classes = trainer.split, trainer.settings.model.fit_head, len(trainer.catalog.classes)
+    if kind is True:
+        return in_turns(trainer.catalog, split.labeled, trainer.settings.seed)[: max(IMAGES, IMAGES_A_CLASS * classes)]
+    return split.unlabeled if kind == "propagate" else split.labeled
 
+
+def fit_heads(trainer: Trainer, step: Step, views: EvalLoader | FrozenTrunk) -> None:
+    """The model's and any refiner's, to the same images."""
+    catalog, distributed, kind = trainer.catalog, step.network.parallel.distributed, trainer.settings.model.fit_head
+    rows, workers = rows_to_fit(trainer), int(step.settings.workers)
+    labels = torch.from_numpy(np.where(np.isin(rows, trainer.split.labeled), catalog.labels[rows], UNKNOWN))
+
+    def features_by(encoder: nn.Module) -> Tensor:
+        if isinstance(views, FrozenTrunk):
+            return views.features[rows].flatten(1)
+        if kind is True:
+            return shared_outputs(encoder, views, rows, workers, distributed)
+        return Embedding(encoder, views.preprocessing).of(catalog, rows, workers, distributed).to(step.network.device)
+
+    fit = first_head if kind is True else propagated_head if (labels == UNKNOWN).any() else logistic_head
     head, previous = {}, None
     for network in (network for network in step.networks if network.head):
         encoder = with_head(network.model, network.head, nn.Identity())
         if previous is None or not _same_weights(encoder, previous):  # a refiner often starts as the model does
-            features = shared_outputs(encoder, views, rows, int(step.settings.workers), distributed)
+            features = features_by(encoder)
             # By one process, so that all start from the same bits.
-            head = distributed.run_on_main(partial(first_head, features, labels, classes)).state_dict()
+            fitting = partial(fit, features, labels.to(features.device), len(catalog.classes))
+            head = distributed.run_on_main(fitting).state_dict()
         network.model.get_submodule(network.head).load_state_dict(head)
         previous = encoder
 

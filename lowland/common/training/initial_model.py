@@ -8,6 +8,7 @@ from torch import nn
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.models.backbones import build_model
 from lowland.common.models.heads import find_head
+from lowland.common.models.lora import add_lora
 from lowland.common.models.settings import ModelSettings
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.training.trainer import Trainer
@@ -20,7 +21,8 @@ def initial_model(
 ) -> tuple[nn.Module, Preprocessing]:
     settings, catalog = trainer.settings, trainer.catalog
     with seeded(seed_for(settings.seed, purpose)):
-        model, wants = build_model(wanted, len(catalog.classes), channels or catalog.channels, settings.data.image_size)
+        channels, linear_head = channels or catalog.channels, bool(head_needed_by(trainer) or wanted.start_from)
+        model, wants = build_model(wanted, len(catalog.classes), channels, settings.data.size, linear_head)
     if wanted.start_from:
         run = RunFolder(Path(wanted.start_from))
         try:
@@ -29,7 +31,18 @@ def initial_model(
             _take_encoder(model, find_head(model, wants.shape, "it"), run)
         except InputError as error:
             raise InputError(f"model.start_from: {error}") from error
+    if wanted.lora:
+        with seeded(seed_for(settings.seed, purpose, "lora")):
+            add_lora(model, find_head(model, wants.shape, "model.lora"), wanted.lora)
     return model, wants
+
+
+def head_needed_by(trainer: Trainer) -> str | None:
+    """What needs the model's last step to be a linear layer, if anything does."""
+    settings = trainer.settings
+    if trainer.method.declaring("needs_features") or not trainer.objective.uses_labels:
+        return f"method={settings.method}"
+    return settings.model.head_needed_by or ("calibrate" if settings.calibrate else None)
 
 
 def _require_unseen(run: RunFolder, trainer: Trainer) -> None:
@@ -46,7 +59,7 @@ def _require_unseen(run: RunFolder, trainer: Trainer) -> None:
 def _take_encoder(model: nn.Module, head: str, run: RunFolder) -> None:
     stored, own = (
         {name: tensor for name, tensor in state.items() if not name.startswith(f"{head}.")}
-        for state in (run.read_model()[0], model.state_dict())
+        for state in (run.read_model().weights, model.state_dict())
     )
     for name in own | stored:
         if name not in own or name not in stored or own[name].shape != stored[name].shape:

@@ -4,29 +4,39 @@ import platform
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from importlib.metadata import version
 from statistics import median
 from typing import Any
 
 import torch
 
+from lowland.common.data.images import Rows
+from lowland.common.data.split import Split
+from lowland.common.evaluation.calibration import HeldOut
+from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.evaluation.scores import balanced_accuracy, class_accuracy, of_role
+from lowland.common.models.backbones import timm_args_of
 from lowland.common.models.freezing import share_frozen
+from lowland.common.models.lora import merged
 from lowland.common.runs.pictures import confusion_picture, view_grid
-from lowland.common.runs.run_folder import Result, RunFolder
-from lowland.common.runs.tracking import MetricsLogger, read_metrics
-from lowland.common.training.build import build_step
+from lowland.common.runs.run_folder import CrossValidation, Result, RunFolder, SavedModel, read_metrics
+from lowland.common.runs.tracking import MetricsLogger
+from lowland.common.training.build import build_step, trunk_of
 from lowland.common.training.capture import explain_eager, runner_of
 from lowland.common.training.fit_head import fit_heads
+from lowland.common.training.frozen import FrozenTrunk
+from lowland.common.training.held_out import cross_validate
 from lowland.common.training.selection import Selection
 from lowland.common.training.stopwatch import Stopwatch
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note
-from lowland.common.utils.distributed import DistributedContext
+from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.errors import InputError, Stopped, TrainingError
 from lowland.common.utils.interruption import deferred_signals
 from lowland.common.utils.meter import Metrics
+from lowland.common.utils.passed import PYTHON, passed
 from lowland.common.utils.progress import progress
 
 
@@ -38,26 +48,34 @@ class Loop:
         device: torch.device,
         distributed: DistributedContext,
         checkpoint: dict[str, Any] | None,
+        trunk: FrozenTrunk | None = None,
     ) -> None:
-        """Builds everything, but writes nothing."""
+        """Builds everything, but writes nothing. A frozen model's `trunk` is given where it has its features."""
         self.trainer = trainer
         self.folder = folder
         self.device = device
         self.distributed = distributed
-        self.step, self.batches = build_step(trainer, device, distributed, resuming=bool(checkpoint))
+        self.step, self.batches = build_step(trainer, device, distributed, bool(checkpoint), trunk)
         self.settings = self.step.settings
-        self.selection = Selection(trainer, self.step, self.batches.preprocessing, distributed)
+        self.trunk = trunk_of(self.batches)
+        self.views = self.trunk or EvalLoader(trainer.catalog.images, self.batches.preprocessing)
+        self.selection = Selection(trainer, self.step, self.views, distributed)
         self.curvature = None
         if self.settings.track_curvature:
             from lowland.common.training.monitors.curvature import CurvatureMonitor  # SciPy takes a second to import
 
             self.curvature = CurvatureMonitor(
-                trainer, self.batches.preprocessing, self.step.optimizer, self.step.counts, self.step.memory_of("rule")
+                trainer, self.views, self.step.optimizer, self.step.counts, self.step.memory_of("rule")
             )
         self.done = 0
         self._log_sizes: dict[str, int] = {}
         self._started = time.monotonic()
         if checkpoint:
+            if self.trunk and checkpoint["trunk"] != self.trunk.embedding.fingerprint:
+                raise InputError(
+                    f"The weights of '{self.settings.model.name}' are not those that the run in {folder.path} started "
+                    "with. Put them back, or choose another folder with --out."
+                )
             try:
                 self.step.load_state_dict(checkpoint["step"])
             except (KeyError, ValueError, RuntimeError) as error:
@@ -65,7 +83,7 @@ class Loop:
                     f"The checkpoint in {folder.path} does not fit the model and the parts as they are now "
                     f"({' '.join(str(error).split()):.200}). Put their code back, or choose another folder with --out."
                 ) from error
-            self.selection.restore(checkpoint["selected"])
+            self.selection.restore(checkpoint["selected"], checkpoint.get("start", {}))
             if self.curvature:
                 self.curvature.information = checkpoint["information"]
             self.done, self._log_sizes = checkpoint["done"], checkpoint["log_sizes"]
@@ -74,28 +92,46 @@ class Loop:
     def run(self, config: str, recipe_keys: dict[str, Any]) -> Result:
         """Every process trains, and only the main process writes."""
         self._announce()
+        with self._explaining_faults():  # it may take long, and the cache keeps what it has done, so a signal ends it
+            if self.trunk:
+                self.trunk.embed(self.trainer.split.rows, int(self.settings.workers), self.distributed)
+            self._fit_heads()
         with self._explaining_faults(), deferred_signals(impatient=self.distributed.world_size == 1) as signals:
             if not self.distributed.is_main:
                 self._train(None, signals)
             else:
                 self.folder.write_config(config)
                 self.folder.write_split(self.trainer.split, self.trainer.describe_data())
+                if self.settings.model.name.startswith(PYTHON):
+                    self.folder.write_pickle(passed(self.settings.model.name))
                 logger = MetricsLogger(self.folder, self._log_sizes)
                 if not self.done:
                     logger.recipe(recipe_keys)
                     self._show_views(logger)
                 self._train(logger, signals)
                 self._show_confusion(logger)
-                self.folder.finish(self.selection.best["weights"], self.batches.preprocessing, self._result())
+            held_out, cross_validation = self._held_out()
+            if self.distributed.is_main:
+                self.folder.finish(self._saved_model(held_out), self._result(cross_validation), held_out)
         result = self.distributed.run_on_main(self.folder.read_result)
         if self.distributed.any_process(bool(signals)):  # a sweep must not go on to its next run
             raise Stopped("Stopped, but only after the run had finished.", *signals[:1])
         return result
 
+    def _fit_heads(self) -> None:
+        if self.trainer.fits_head and not self.done:
+            fit_heads(self.trainer, self.step, self.views)
+
     def _train(self, logger: MetricsLogger | None, signals: list[int]) -> None:
         settings = self.settings
-        if self.trainer.fits_head and not self.done:
-            fit_heads(self.trainer, self.step, self.selection.views)
+        if (settings.evaluate_start or not settings.steps) and not self.done:
+            if self.step.average:  # it was copied before the head was fitted
+                self.step.average.model.load_state_dict(self.step.network.model.state_dict())
+            metrics = self.selection.evaluate(0)
+            if logger:
+                logger.numbers(0, metrics)
+        if not settings.steps:
+            return
         for other in self.step.networks[1:]:  # only now that nothing will write to them
             share_frozen(other.model, self.step.network.model)
         take_step = runner_of(self.step)
@@ -143,12 +179,42 @@ class Loop:
             metrics |= self.selection.validate_average(self.done)
         return metrics
 
+    def _held_out(self) -> tuple[HeldOut | None, CrossValidation | None]:
+        """The predictions that calibrate the model, and the score of a frozen one that has no others."""
+        split, calibrate, held_out, score = self.trainer.split, self.settings.calibrate, None, None
+        if self.trunk and (not len(split.test) or (calibrate and not len(split.val))):
+            folds = partial(cross_validate, self.trainer, self.trunk.features.flatten(1), self._logits_of_fold)
+            held_out, score = self.distributed.run_on_main(folds) or (None, None)
+        if calibrate and len(split.val):
+            held_out = HeldOut.of(split.val, self.selection.logits(split.val), self.trainer.catalog.labels[split.val])
+        return held_out if calibrate else None, score
+
+    def _logits_of_fold(self, split: Split, rows: Rows) -> torch.Tensor:
+        settings = self.settings.model_copy(update={"compile": False, "cuda_graph": False, "track_curvature": False})
+        trainer = type(self.trainer)(settings, self.trainer.method, self.trainer.catalog, split)
+        fold = Loop(trainer, self.folder, self.device, SINGLE_PROCESS, None, self.trunk)
+        fold._fit_heads()
+        fold._train(None, [])
+        return fold.selection.logits(rows)
+
+    def _saved_model(self, held_out: HeldOut | None) -> SavedModel:
+        weights, model = merged(self.selection.best["weights"]), self.step.network.model
+        if held_out:
+            head = [f"{self.step.network.head}.{name}" for name in ("weight", "bias")]
+            weights |= {name: weights[name] / held_out.temperature for name in head}
+        if self.trunk:
+            weights, model = self.trunk.with_head(weights), self.trunk.embedding.trunk
+        timm_args = timm_args_of(model) if self.settings.model.is_in_repository else None
+        return SavedModel(weights, self.batches.preprocessing, timm_args)
+
     def _save(self, logger: MetricsLogger) -> None:
         self.folder.checkpoints.write(
             {
                 "done": self.done,
                 "step": self.step.state_dict(),
-                "selected": self.selection.best,
+                "selected": self.selection.trained,
+                "start": self.selection.start,
+                "trunk": self.trunk and self.trunk.embedding.fingerprint,
                 "information": self.curvature and self.curvature.information,
                 "log_sizes": logger.sizes(),
                 "seconds": time.monotonic() - self._started,
@@ -191,20 +257,22 @@ class Loop:
         where = (f"{self.distributed.world_size} × " if self.distributed.world_size > 1 else "") + hardware.describe(
             self.device
         )
+        work = f"for {settings.steps:,} steps in {settings.precision}" if settings.steps else "with a fitted head"
         note(
             f"Training {settings.method} into {self.folder.path}\n"
             f"  {len(split.labeled):,} labeled of {len(split.unlabeled):,} training images, {len(split.val):,} for "
             f"validation, {len(split.test):,} for test\n"
-            f"  {settings.model.name} for {settings.steps:,} steps in {settings.precision} on {where}"
+            f"  {settings.model.name} {work} on {where}"
         )
         explain_eager(self.trainer.settings, self.trainer.method, self.device)
         if self.done:
             note(f"Resuming at step {self.done:,}.")
         self.trainer.warn_of_doubts()
 
-    def _result(self) -> Result:
+    def _result(self, cross_validation: CrossValidation | None) -> Result:
         packages = ("lowland", "torch", "timm", "albumentations", "numpy")
         test, classes = of_role(self.selection.best["confusions"], "test"), self.trainer.catalog.classes
+        times = [line["time/seconds_per_step"] for line in read_metrics(self.folder.metrics) if line["step"]]
         return Result(
             method=self.settings.method,
             accuracy=self.selection.accuracy("test"),
@@ -214,10 +282,11 @@ class Loop:
             selection=self.selection.rule,
             step=self.selection.best["step"],
             seconds=time.monotonic() - self._started,
-            seconds_per_step=median(line["time/seconds_per_step"] for line in read_metrics(self.folder.metrics)),
+            seconds_per_step=median(times or [0.0]),
             versions={"python": platform.python_version()} | {name: version(name) for name in packages},
             hardware=hardware.describe(self.device),
             processes=self.distributed.world_size,
+            cross_validation=cross_validation,
         )
 
     def _show_views(self, logger: MetricsLogger) -> None:

@@ -82,7 +82,8 @@ class PartRunner:
                 if kind_of(self.part) not in ("objective", "auxiliary"):
                     raise InputError(f"{self.name} builds a module, which only an objective or an auxiliary loss can.")
                 own, settings = Network(module.to(self.network.device)), self.settings.optimizer
-                return TorchOptimizer(own, settings, self.settings.steps, parameter_groups(own, settings, factor))
+                groups = parameter_groups(own, settings, [factor] * len(own.weights))
+                return TorchOptimizer(own, settings, self.settings.steps, groups)
         raise InputError(f"The build of {self.name} must return (a module with trainable weights, its lr factor).")
 
     def _seed(self, step: int) -> int:

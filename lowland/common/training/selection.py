@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from lowland.common.data.images import Rows
-from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.evaluation.linear_probe import probe
-from lowland.common.evaluation.outputs import EvalLoader, confusions, shared_outputs
+from lowland.common.evaluation.outputs import Inputs, confusions, shared_outputs
 from lowland.common.evaluation.scores import accuracy, mean_accuracy, of_role
 from lowland.common.methods.kinds import Averaging
 from lowland.common.models.freezing import frozen_weights
@@ -23,23 +22,30 @@ from lowland.common.utils.meter import Metrics
 
 
 class Selection:
-    def __init__(
-        self, trainer: Trainer, step: Step, preprocessing: Preprocessing, distributed: DistributedContext
-    ) -> None:
+    def __init__(self, trainer: Trainer, step: Step, views: Inputs, distributed: DistributedContext) -> None:
         self.trainer = trainer
         self.network = step.network
-        self.views = EvalLoader(trainer.catalog.images, preprocessing)
+        self.views = views
         self.distributed = distributed
         self.workers = int(step.settings.workers)
         self.average = step.average
         self.averaging = next(iter(trainer.method.of(Averaging)), None)
         """The name of the part whose average is the result, whatever the validation accuracy."""
-        self.best: dict[str, Any] = {}
-        """The selected `step`, its `weights` and its `confusions`, once there has been an evaluation."""
+        self.trained: dict[str, Any] = {}
+        """The `step`, `weights` and `confusions` of the best evaluation after step 0, once there has been one."""
+        self.start: dict[str, Any] = {}
+        """Those of step 0, where it is evaluated."""
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """A tie goes to the trained model, since a few validation images often cannot tell the two apart."""
+        if self.start and self.trained and len(self.trainer.split.val):
+            return max(self.trained, self.start, key=lambda each: _accuracy(each, "val") or 0)
+        return self.trained or self.start
 
     @property
     def rule(self) -> str:
-        if self.averaging and self.average:
+        if self.averaging and self.average and self.best is not self.start:
             return "last" if self.average.why_empty() else self.averaging
         return self.trainer.selection if len(self.trainer.split.val) else "last"
 
@@ -48,21 +54,19 @@ class Selection:
 
     def evaluate(self, step: int) -> Metrics:
         """Scores the model, and selects it unless an earlier one did as well on the validation images."""
-        metrics, raw = self.validate_average(step), self._classifier(self.network.model)
+        metrics, raw = self.validate_average(step) if step else {}, self._classifier(self.network.model)
         by_kind = {"accuracy": raw}
-        if self.average:
+        if self.average and step:
             by_kind = {"accuracy": self._classifier(self.average.model), "raw_accuracy": raw}
         models, sets = list(by_kind.values()), self.trainer.scored_sets()
-        scores = confusions(
-            models, self.trainer.catalog, self.views.preprocessing, sets, self.workers, self.distributed
-        )
-        score, to_beat = mean_accuracy(of_role(scores[0], "val")), self.accuracy("val")
+        scores = confusions(models, self.trainer.catalog, self.views, sets, self.workers, self.distributed)
+        score, to_beat = mean_accuracy(of_role(scores[0], "val")), _accuracy(self.trained, "val")
         if self.averaging or score is None or to_beat is None or score > to_beat:
             frozen = frozen_weights(models[0])
             own = {
                 name: each.to("cpu", copy=True) for name, each in models[0].state_dict().items() if name not in frozen
             }
-            self.best = {"step": step, "weights": own | frozen, "confusions": scores[0]}
+            (self.trained if step else self.start).update(step=step, weights=own | frozen, confusions=scores[0])
         if step == self.trainer.settings.steps and self.average and (reason := self.average.why_empty()):
             warn(reason)
         return metrics | {
@@ -71,15 +75,23 @@ class Selection:
             for name, confusion in by_set.items()
         }
 
-    def restore(self, best: dict[str, Any]) -> None:
+    def restore(self, trained: dict[str, Any], start: dict[str, Any]) -> None:
         """From a checkpoint, once the model has its weights back."""
-        self.best = best
-        for name, weight in frozen_weights(self.network.model).items():
-            if name in best.get("weights", ()):
-                best["weights"][name] = weight
+        self.trained, self.start = trained, start
+        frozen = frozen_weights(self.network.model)
+        for weights in (each["weights"] for each in (trained, start) if each):
+            weights.update({name: weight for name, weight in frozen.items() if name in weights})
 
     def accuracy(self, role: str) -> float | None:
-        return mean_accuracy(of_role(self.best.get("confusions", {}), role))
+        return _accuracy(self.best, role)
+
+    def logits(self, rows: Rows) -> Tensor:
+        """Those of the selected model, whose head must be known."""
+        weights, head = self.best["weights"], self.network.head
+        linear = nn.utils.skip_init(nn.Linear, *weights[f"{head}.weight"].shape[::-1], device=self.network.device)
+        model = with_head(self.network.model, head, linear)
+        model.load_state_dict(weights)
+        return self._outputs_and_labels(model, rows)[0]
 
     def __str__(self) -> str:
         return next(
@@ -105,3 +117,7 @@ class Selection:
     def _outputs_and_labels(self, model: nn.Module, rows: Rows) -> tuple[Tensor, Tensor]:
         labels = torch.from_numpy(self.trainer.catalog.labels[rows])
         return shared_outputs(model, self.views, rows, self.workers, self.distributed), labels
+
+
+def _accuracy(evaluation: dict[str, Any], role: str) -> float | None:
+    return mean_accuracy(of_role(evaluation.get("confusions", {}), role))

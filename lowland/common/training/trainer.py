@@ -9,7 +9,7 @@ from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import FullBatchSampler, InfiniteSampler, oversample
-from lowland.common.data.split import Split, without_held_out_copies
+from lowland.common.data.split import Split, without_held_out_copies, without_shared_groups
 from lowland.common.data.views.device import DeviceViewLoader
 from lowland.common.data.views.loader import ViewLoader
 from lowland.common.objective import Objective
@@ -40,7 +40,7 @@ class Trainer(ABC):
         self.method = method
         (self.objective,) = method.of(Objective).values()
         self.catalog = catalog
-        self.split = split or without_held_out_copies(catalog, self.draw_split())
+        self.split = split or without_held_out_copies(catalog, without_shared_groups(catalog, self.draw_split()))
 
     @property
     def dataset(self) -> str:
@@ -50,7 +50,7 @@ class Trainer(ABC):
     @property
     def fits_head(self) -> bool:
         """A self-supervised model trains without its head."""
-        return self.settings.model.fit_head and self.objective.uses_labels
+        return bool(self.settings.model.fit_head) and self.objective.uses_labels
 
     @abstractmethod
     def draw_split(self) -> Split:
@@ -60,16 +60,17 @@ class Trainer(ABC):
     def groups(self, rows: Rows) -> dict[str, Rows]:
         """The rows in the groups that are batched and scored apart, by name."""
 
-    def pipelines(self, channels: int) -> "Views":
+    def pipelines(self, preprocessing: Preprocessing) -> "Views":
         # It takes seconds to import.
         from lowland.common.data.views.augment import Shift, Views, crop_and_jitter, custom_views, mirror
 
-        data = self.settings.data
+        size, channels = preprocessing.size, preprocessing.channels
+        data = self.settings.data.model_copy(update={"image_size": size if isinstance(size, int) else list(size)})
         if own := self.objective.augmentation(data, channels):
             return own
         if data.augment is not None:
-            return custom_views(data.augment, data.image_size, data.strong_ops)
-        weak = crop_and_jitter(data.image_size, data.flip, channels) if self.crops else [*mirror(data.flip), Shift()]
+            return custom_views(data.augment, size, data.strong_ops)
+        weak = crop_and_jitter(size, data.flip, channels) if self.crops else [*mirror(data.flip), Shift()]
         return Views(weak, data.strong_ops, resize_first=not self.crops)
 
     @property
@@ -84,13 +85,16 @@ class Trainer(ABC):
             return DeviceViewLoader(self.catalog, preprocessing, data, distributed, self.crops)
         from lowland.common.data.views.augment import WorkerViewLoader
 
-        return WorkerViewLoader(self.catalog, preprocessing, self.pipelines(preprocessing.channels), distributed)
+        return WorkerViewLoader(self.catalog, preprocessing, self.pipelines(preprocessing), distributed)
 
     def batches(
         self, preprocessing: Preprocessing, distributed: DistributedContext = SINGLE_PROCESS, gpu: bool = False
     ) -> Batches:
+        return self.batches_from(self.view_loader(preprocessing, distributed, gpu))
+
+    def batches_from(self, view_loader: ViewLoader) -> Batches:
         settings, split = self.settings, self.split
-        self.require_workable(distributed.world_size)
+        self.require_workable(view_loader.distributed.world_size)
         strong = bool(self.method.declaring("needs_strong_views"))
         has_unlabeled = len(split.unlabeled) > len(split.labeled)
         if strong and not has_unlabeled and self.objective.uses_labels:
@@ -103,7 +107,7 @@ class Trainer(ABC):
             unlabeled = self._samplers(
                 "unlabeled", split.unlabeled, settings.batch_size * settings.data.unlabeled_ratio
             )
-        batches = Batches(self.view_loader(preprocessing, distributed, gpu), labeled, unlabeled, strong)
+        batches = Batches(view_loader, labeled, unlabeled, strong)
         if settings.data.augment is not None:
             batches[0]  # a pipeline that cannot work says so before anything is written
         return batches
@@ -116,6 +120,8 @@ class Trainer(ABC):
             raise InputError("Only workers make the views of data.augment or of this objective. Set data.views=auto.")
         if (needing := self.method.declaring("needs_validation")) and not len(self.split.val):
             raise InputError(f"{needing[0]} needs validation images. Set data.val.")
+        if self.settings.calibrate and not (len(self.split.val) or self.settings.model.frozen):
+            raise InputError("calibrate needs validation images. Set data.val, or calibrate=false.")
         if self.method.declaring("takes_all_labeled"):
             sizes = [len(sampler.rows) for sampler in self._samplers("labeled", self.split.labeled, 1)]
             whole = f"method={self.settings.method} takes all labeled images in every step"
@@ -131,10 +137,11 @@ class Trainer(ABC):
     def warn_of_doubts(self) -> None:
         """Of what can run, but is seldom meant."""
         settings, model = self.settings, self.settings.model
-        if settings.optimizer.warmup >= settings.steps:
+        if settings.optimizer.warmup >= settings.steps > 0:
             warn(f"optimizer.warmup={settings.optimizer.warmup} outlasts the run, so the rate never reaches its peak.")
-        if model.freeze_share and not (model.pretrained or model.start_from or model.is_user_code):
-            warn("The layers that model.freeze_share freezes are untrained. Set it to 0, or use a pretrained model.")
+        freezing = [key for key in ("freeze_share", "frozen", "lora") if getattr(model, key)]
+        if freezing and not (model.pretrained or model.start_from or model.is_user_code):
+            warn(f"The layers that model.{freezing[0]} freezes are untrained. Turn it off, or use a pretrained model.")
         if 0 < (count := len(self.split.test)) < FEW_TEST_IMAGES:
             warn(f"With {count} test images, the accuracy may be off by {100 / count**0.5:.0f} points.")
 

@@ -23,6 +23,7 @@ from lowland.common.curvature.noise import gradient_variance
 from lowland.common.curvature.operators import Curvature
 from lowland.common.curvature.surfaces import losses_over, random_plane
 from lowland.common.methods.inconsistency import PerturbationSettings
+from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.training.build import build_step
 from lowland.common.training.monitors.curvature import CurvatureMonitor
 from tests.helpers import (
@@ -194,7 +195,8 @@ def test_tracking_logs_the_dense_eigenvalue_threshold_and_bound(rule, adam):
     step, batches = build_step(trainer, CPU)
     for index, batch in enumerate(batches.load(range(2), CPU, 0)):
         step(batch, index)
-    monitor = CurvatureMonitor(trainer, batches.preprocessing, step.optimizer, step.counts, step.memory_of("rule"))
+    views = EvalLoader(trainer.catalog.images, batches.preprocessing)
+    monitor = CurvatureMonitor(trainer, views, step.optimizer, step.counts, step.memory_of("rule"))
     found = monitor.measure(2)
     trained, held_out = (
         densely(monitor._landscape(step.network.model, rows)) for rows in (trainer.split.labeled, trainer.split.test)

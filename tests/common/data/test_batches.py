@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import InfiniteSampler
 from lowland.common.data.views.augment import GRAY, OPERATIONS, RandAugment, Shift, Views, mirror
 from lowland.common.training.build import build_step
@@ -74,7 +75,8 @@ def test_balanced_sampling_draws_a_rare_class_as_often_as_a_common_one(balanced,
 
 def test_a_users_pipeline_replaces_the_weak_view_and_follows_the_seed():
     def drawn(pipeline):
-        views = make_trainer("ssl/digits", "data.image_size=16", f"data.augment={pipeline}").pipelines(3)
+        trainer = make_trainer("ssl/digits", f"data.augment={pipeline}")
+        views = trainer.pipelines(Preprocessing(16, (0.5,) * 3, (0.5,) * 3))
         return [views.draw(PIXELS, seed, strong=False)[0].tobytes() for seed in range(12)]
 
     assert set(drawn("[]")) == {PIXELS.tobytes()}
@@ -106,3 +108,19 @@ def test_an_image_that_fails_later_is_named_without_a_traceback(overrides, tmp_p
     (tmp_path / "dog/003.png").unlink()
     with pytest.raises(InputError, match=r"^Cannot make a view of \S+dog/003.png: .*suits it.$"):
         list(build_step(trainer, CPU)[1].load(range(3), CPU, workers=1))
+
+
+@pytest.mark.parametrize(
+    ("task", "method", "more"),
+    [
+        ("ssl", "fixmatch", "data.flip=true"),
+        ("ssl", "fixmatch", "data.augment=[D4]"),
+        ("ssl", "simclr", "data.flip=true"),
+        ("domaingen", "fixmatch", "data.views=workers"),
+        ("domaingen", "fixmatch", "data.views=device"),
+    ],
+)
+@pytest.mark.parametrize("size", [(12, 20), (80, 66)])
+def test_every_view_has_the_height_and_width_that_were_asked_for(task, method, more, size):
+    _, (batch,) = make_step(*tiny(task, method, more, f"data.image_size={list(size)}"))
+    assert {views.shape[-2:] for views in (*batch.labeled, *batch.weak, *batch.strong)} == {size}

@@ -59,6 +59,8 @@ class SourceSplit:
     labels: Categories
     domains: Categories | None = None
     gray: bool = False
+    groups: Categories | None = None
+    """By the column that `data.group` names, where there is one."""
 
 
 Source = dict[str, SourceSplit]

@@ -38,5 +38,9 @@ class Columns(Settings):
         return found[0] if found else None
 
 
+def group_column(group: str | None, headers: Sequence[str]) -> str | None:
+    return next((header for header in headers if group and tidy(header) == tidy(group)), None)
+
+
 def tidy(header: str) -> str:
     return "_".join(header.casefold().split())

@@ -7,7 +7,7 @@ import numpy as np
 
 from lowland.common.data.images import Files, Images
 from lowland.common.data.sources.base import SPLIT_ALIASES, UNKNOWN, Categories, Source, SourceSplit
-from lowland.common.data.sources.columns import Columns
+from lowland.common.data.sources.columns import Columns, group_column
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.hub import from_hub
 
@@ -35,7 +35,7 @@ class Column(Images):
         )
 
 
-def from_id(name: str, columns: Columns) -> Source:
+def from_id(name: str, columns: Columns, group: str | None) -> Source:
     """`name` is OWNER/NAME, or OWNER/NAME/CONFIG."""
     owner, _, rest = name.partition("/")
     repository, _, config = rest.partition("/")
@@ -46,21 +46,21 @@ def from_id(name: str, columns: Columns) -> Source:
         what=f"the data set '{name}'",
         otherwise="name a local copy with data.source=FOLDER",
     )
-    return _source(tables, name, columns)
+    return _source(tables, name, columns, group)
 
 
-def from_parquet(folder: Path, columns: Columns) -> Source:
+def from_parquet(folder: Path, columns: Columns, group: str | None) -> Source:
     try:
         tables = datasets.load_dataset(str(folder))
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         cause = str(error.__cause__ or error).splitlines()[0]
         raise InputError(f"Cannot read the parquet files in {folder}. Copy or download them again. {cause}") from error
-    return _source(tables, str(folder), columns)
+    return _source(tables, str(folder), columns, group)
 
 
-def _source(tables: datasets.DatasetDict, name: str, columns: Columns) -> Source:
+def _source(tables: datasets.DatasetDict, name: str, columns: Columns, group: str | None) -> Source:
     source = {
-        SPLIT_ALIASES[split]: _source_split(table, name, columns)
+        SPLIT_ALIASES[split]: source_split(table, name, columns, group)
         for split, table in tables.items()
         if split in SPLIT_ALIASES
     }
@@ -69,7 +69,7 @@ def _source(tables: datasets.DatasetDict, name: str, columns: Columns) -> Source
     return source
 
 
-def _source_split(table: datasets.Dataset, name: str, columns: Columns) -> SourceSplit:
+def source_split(table: datasets.Dataset, name: str, columns: Columns, group: str | None) -> SourceSplit:
     def of_type(kind: type) -> list[str]:
         return [column for column, feature in table.features.items() if isinstance(feature, kind)]
 
@@ -79,7 +79,8 @@ def _source_split(table: datasets.Dataset, name: str, columns: Columns) -> Sourc
     image = columns.find("image", pictures, f"'{name}'", by_type=pictures) or pictures[0]
     domain = columns.find("domain", headers, f"'{name}'")
     label = columns.find("label", headers, f"'{name}'", [c for c in of_type(datasets.ClassLabel) if c != domain])
-    return SourceSplit(Column(table, image), _categories(table, label), _categories(table, domain))
+    groups = _categories(table, column) if (column := group_column(group, headers)) else None
+    return SourceSplit(Column(table, image), _categories(table, label), _categories(table, domain), groups=groups)
 
 
 def _categories(table: datasets.Dataset, column: str | None) -> Categories:
@@ -93,6 +94,6 @@ def _categories(table: datasets.Dataset, column: str | None) -> Categories:
     if names := getattr(table.features[column], "names", None):
         numbers = {number: number for number in range(len(names))}
     else:
-        found = sorted(set(values) - {None, "", UNKNOWN})
+        found = sorted({value for value in values if value == value} - {None, "", UNKNOWN})  # NaN differs from itself
         numbers, names = {value: number for number, value in enumerate(found)}, list(map(str, found))
     return Categories(np.array([numbers.get(value, UNKNOWN) for value in values], np.int64), names)

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from itertools import islice
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from lowland.common.data.images import Files
 from lowland.common.data.sources.base import SPLIT_ALIASES, Categories, Source, SourceSplit
-from lowland.common.data.sources.columns import Columns, tidy
+from lowland.common.data.sources.columns import Columns, group_column, tidy
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 
@@ -25,10 +26,11 @@ Table = tuple[list[str], list[tuple[int, dict[str, str]]]]
 class Entry(NamedTuple):
     label: str
     domain: str
+    group: str
     split: str
 
 
-def from_manifest(path: Path, columns: Columns) -> Source:
+def from_manifest(path: Path, columns: Columns, group: str | None = None) -> Source:
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
@@ -40,6 +42,7 @@ def from_manifest(path: Path, columns: Columns) -> Source:
     )
     image, label, domain = (columns.find(role, headers, str(path)) or "" for role in ("image", "label", "domain"))
     split_column = next((header for header in headers if tidy(header) == "split"), "")
+    group = group_column(group, headers)
     if not image or not rows:
         raise InputError(f"{path} lists no images. Each row needs a `path`, or name its column in data.columns.image.")
 
@@ -52,7 +55,8 @@ def from_manifest(path: Path, columns: Columns) -> Source:
             raise InputError(
                 f"{path}, line {line}: {split_column} is '{row[split_column]}'. Write train, val, test or unlabeled."
             )
-        entry = Entry(_plain_spaces(row.get(label, "")), _plain_spaces(row.get(domain, "")), split)
+        label_name, domain_name, group_name = (_plain_name(row.get(key, "")) for key in (label, domain, group or ""))
+        entry = Entry(label_name, domain_name, group_name, split)
         if entries.setdefault(_locate(row[image], path.parent), entry) != entry:
             raise InputError(f"{path}, line {line} lists {row[image]} again, with other values. Keep one of the lines.")
     _warn_of_twins({entry.label for entry in entries.values()}, path)
@@ -61,8 +65,13 @@ def from_manifest(path: Path, columns: Columns) -> Source:
     source = {}
     for split in dict.fromkeys(entry.split for entry in entries.values()):
         members = {file: entry for file, entry in entries.items() if entry.split == split}
-        labels, domains, _ = zip(*members.values(), strict=True)
-        source[split] = SourceSplit(Files(list(members)), Categories.named(labels, classes), Categories.named(domains))
+        labels, domains, groups, _ = zip(*members.values(), strict=True)
+        source[split] = SourceSplit(
+            Files(list(members)),
+            Categories.named(labels, classes),
+            Categories.named(domains),
+            groups=Categories.named(groups) if group else None,
+        )
     return source
 
 
@@ -119,8 +128,9 @@ def _as_text(value: object) -> str:
     return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
 
 
-def _plain_spaces(name: str) -> str:
-    return " ".join(name.split())
+def _plain_name(cell: str) -> str:
+    """Without the apostrophe by which `predict` and `suggest` keep a spreadsheet from running it."""
+    return re.sub(r"^'(?=[-=+@])", "", " ".join(cell.split()))
 
 
 def _locate(written: str, folder: Path) -> str:

@@ -16,10 +16,10 @@ from torch import Tensor
 from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Pixels
 from lowland.common.data.prefetch import prefetch
-from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.preprocessing import Preprocessing, Size, sides
 from lowland.common.data.samplers import InfiniteSampler
 from lowland.common.data.views.loader import Samplers, ViewLoader
-from lowland.common.data.views.operations import CROP_AREA, GRAY, GRAY_CHANCE, JITTER, MAGNITUDES
+from lowland.common.data.views.operations import ASPECTS, CROP_AREA, GRAY, GRAY_CHANCE, JITTER, MAGNITUDES
 from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.randomness import seed_for
@@ -57,7 +57,7 @@ OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
 
 
 class RandAugment(A.ImageOnlyTransform):
-    """Random operations at uniform magnitudes, then a gray cutout of up to half the side."""
+    """Random operations at uniform magnitudes, then a gray cutout of up to half the shorter side."""
 
     def __init__(self, operations: int) -> None:
         super().__init__(p=1)
@@ -69,7 +69,7 @@ class RandAugment(A.ImageOnlyTransform):
         for name in random.choices(list(OPERATIONS), k=self.operations):
             image = OPERATIONS[name](image, random.uniform(*MAGNITUDES[name]))
         pixels = np.atleast_3d(np.array(image))
-        side = round(random.uniform(0, 0.5) * image.width)
+        side = round(random.uniform(0, 0.5) * min(image.size))
         top, left = random.randrange(image.height) - side // 2, random.randrange(image.width) - side // 2
         pixels[max(top, 0) : top + side, max(left, 0) : left + side] = GRAY
         return pixels
@@ -82,27 +82,34 @@ class Shift(A.ImageOnlyTransform):
         super().__init__(p=1)
 
     def apply(self, pixels: Pixels, **_: Any) -> Pixels:
-        side = len(pixels)
-        most = side // 8
-        padded = cv2.copyMakeBorder(pixels, most, most, most, most, cv2.BORDER_REFLECT_101)
-        top, left = self.py_random.randint(0, 2 * most), self.py_random.randint(0, 2 * most)
-        return np.atleast_3d(padded[top : top + side, left : left + side])
+        height, width = pixels.shape[:2]
+        down, across = height // 8, width // 8
+        padded = cv2.copyMakeBorder(pixels, down, down, across, across, cv2.BORDER_REFLECT_101)
+        top, left = self.py_random.randint(0, 2 * down), self.py_random.randint(0, 2 * across)
+        return np.atleast_3d(padded[top : top + height, left : left + width])
 
 
 def mirror(flip: bool) -> list[Transform]:
     return [A.HorizontalFlip(p=0.5)] if flip else []
 
 
-def crop_and_jitter(size: int, flip: bool, channels: int) -> list[Transform]:
-    """DomainBed's augmentation. Shrinking averages over areas, as PIL's does; OpenCV's default would alias."""
-    crop = A.RandomResizedCrop((size, size), scale=(CROP_AREA, 1.0), area_for_downscale="image")
+def _random_crop(size: Size, least_area: float) -> Transform:
+    """Shrinking averages over areas, as PIL's does; OpenCV's default would alias."""
+    height, width = sides(size)
+    aspects = tuple(aspect * width / height for aspect in ASPECTS)
+    return A.RandomResizedCrop((height, width), (least_area, 1.0), aspects, area_for_downscale="image")
+
+
+def crop_and_jitter(size: Size, flip: bool, channels: int) -> list[Transform]:
+    """DomainBed's augmentation."""
+    crop = _random_crop(size, CROP_AREA)
     jitter = A.ColorJitter(brightness=JITTER, contrast=JITTER, saturation=JITTER, hue=JITTER, p=1)
     return [crop, *mirror(flip), jitter, *([A.ToGray(p=GRAY_CHANCE)] if channels == 3 else [])]
 
 
-def contrastive(size: int, flip: bool, channels: int) -> list[Transform]:
+def contrastive(size: Size, flip: bool, channels: int) -> list[Transform]:
     """SimCLR's augmentation at half strength, and without its blur."""
-    crop = A.RandomResizedCrop((size, size), scale=(0.2, 1.0), area_for_downscale="image")
+    crop = _random_crop(size, 0.2)
     jitter = A.ColorJitter(brightness=0.4, contrast=0.4, saturation=0.4, hue=0.1, p=0.8)
     return [crop, *mirror(flip), jitter, *([A.ToGray(p=0.2)] if channels == 3 else [])]
 
@@ -111,7 +118,7 @@ class Views:
     """Draws an image's views from a seed. Left to itself, albumentations repeats its draws in every worker."""
 
     def __init__(self, weak: Sequence[Transform], strong_ops: int | None, resize_first: bool) -> None:
-        """`resize_first` says whether `weak` expects the model's square, or makes it from the whole image.
+        """`resize_first` says whether `weak` expects the model's size, or makes it from the whole image.
 
         With no `strong_ops`, not even 0, the strong view is just another weak one.
         """
@@ -151,17 +158,17 @@ class WorkerViewLoader(ViewLoader):
         rows, drawn = sampler.at(step), []
         for position in self.distributed.shard(len(rows)):
             with self.catalog.naming_faults(rows[position]):
-                image = self.catalog.images.open(rows[position], at_least=2 * self.preprocessing.size)
+                image = self.catalog.images.open(rows[position], at_least=2 * self.preprocessing.longer_side)
                 pixels = self.preprocessing.pixels(image, self.pipelines.resize_first)
                 drawn.append(self.pipelines.draw(pixels, seed_for(sampler.seed, "views", step, position), strong))
         return [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]
 
 
-def custom_views(pipeline: list[Any], size: int, strong_ops: int | None) -> Views:
-    """A user's pipeline gets the whole image, and what it makes is resized to the model's square."""
+def custom_views(pipeline: list[Any], size: Size, strong_ops: int | None) -> Views:
+    """A user's pipeline gets the whole image, and what it makes is resized to the model's size."""
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):  # how it reports an unknown argument
-            weak = [*map(_named_transform, pipeline), A.Resize(size, size, area_for_downscale="image")]
+            weak = [*map(_named_transform, pipeline), A.Resize(*sides(size), area_for_downscale="image")]
     except (ValueError, TypeError, UserWarning) as error:
         raise InputError(f"data.augment: {' '.join(str(error).split()):.300}") from error
     return Views(weak, strong_ops, resize_first=False)

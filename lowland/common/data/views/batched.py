@@ -3,6 +3,7 @@
 All draws are made on the host. So it knows which images get which operation, and never has to ask the device.
 """
 
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -12,28 +13,36 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lowland.common.data.images import Rows
+from lowland.common.data.preprocessing import Size, sides
 from lowland.common.data.views import operations
-from lowland.common.data.views.operations import CROP_AREA, GRAY, GRAY_CHANCE, JITTER, MAGNITUDES, pick, to_device
+from lowland.common.data.views.operations import (
+    ASPECTS,
+    CROP_AREA,
+    GRAY,
+    GRAY_CHANCE,
+    JITTER,
+    MAGNITUDES,
+    pick,
+    to_device,
+)
 
 Draws: TypeAlias = NDArray[np.float64]
 """Uniform numbers, a row for each image."""
 
-ASPECTS = 3 / 4, 4 / 3
 ATTEMPTS = 10
 CROP_DRAWS = 2 * ATTEMPTS + 3
 JITTERS = "jitter_brightness", "jitter_contrast", "jitter_saturation", "jitter_hue"
 JITTER_DRAWS = 2 * len(JITTERS) + 1
-TAPS = 3  # enough to shrink by up to a half
+MOST_SHRINKING = 2  # to the longer side
 
 
 def shifted(store: Tensor, rows: Rows, draws: Draws, flip: bool) -> Tensor:
     """The weak views of `rows`: a mirror at random, and a shift of up to an eighth of the side with reflection."""
-    side = store.shape[1]
-    most, last = side // 8, side - 1
-    shifts = (draws[:, :2, None] * (2 * most + 1)).astype(np.int64) - most
-    y, x = (last - abs(last - abs(np.arange(side) + shifts))).transpose(1, 0, 2)
-    x = np.where(flip & (draws[:, 2:] < 0.5), last - x, x)
-    lines, columns = to_device(np.stack([(rows[:, None] * side + y) * side, x]).astype(np.int32), store.device)
+    height, width = store.shape[1:3]
+    y, x = _shifted_places(height, draws[:, :1]), _shifted_places(width, draws[:, 1:2])
+    x = np.where(flip & (draws[:, 2:] < 0.5), width - 1 - x, x)
+    places = np.concatenate([(rows[:, None] * height + y) * width, x], axis=1).astype(np.int32)
+    lines, columns = to_device(places, store.device).split([height, width], dim=1)
     return pick(store, lines[:, :, None] + columns[:, None, :])
 
 
@@ -47,29 +56,33 @@ def operated(pixels: Tensor, draws: Draws) -> Tensor:
 
 
 def cut_out(pixels: Tensor, draws: Draws) -> Tensor:
-    """Paints, in place, a gray square of up to half the side."""
-    side, channels = pixels.shape[2:]
-    width = np.rint(draws[:, :1, None] * side / 2)
-    first = np.floor(draws[:, 1:, None] * side) - width // 2
-    inside = (first <= np.arange(side)) & (np.arange(side) < first + width)
-    lines, columns = (to_device(mask, pixels.device) for mask in (inside[:, 0], inside[:, 1].repeat(channels, 1)))
+    """Paints, in place, a gray square of up to half the shorter side."""
+    height, width, channels = pixels.shape[1:]
+    side = np.rint(draws[:, :1] * min(height, width) / 2)
+
+    def inside(length: int, draws: Draws) -> NDArray[np.bool_]:
+        first = np.floor(draws * length) - side // 2
+        return (first <= np.arange(length)) & (np.arange(length) < first + side)
+
+    masks = inside(height, draws[:, 1:2]), inside(width, draws[:, 2:]).repeat(channels, 1)
+    lines, columns = (to_device(mask, pixels.device) for mask in masks)
     pixels.flatten(2).masked_fill_(lines[:, :, None] & columns[:, None, :], GRAY)
     return pixels
 
 
-def cropped(store: Tensor, rows: Rows, sizes: Rows, draws: Draws, flip: bool, size: int) -> Tensor:
+def cropped(store: Tensor, rows: Rows, sizes: Rows, draws: Draws, flip: bool, size: Size) -> Tensor:
     """Random crops, resized and mirrored. `sizes` are the images' own, from which `store` may have shrunk them."""
-    starts, lengths = crop_boxes(sizes, draws[:, :-1])
+    starts, lengths = crop_boxes(sizes, draws[:, :-1], sides(size)[1] / sides(size)[0])
     kept = np.minimum(sizes, store.shape[1]) / sizes
     return resized(store, rows, starts * kept, lengths * kept, flip & (draws[:, -1] < 0.5), size)
 
 
-def crop_boxes(sizes: Rows, draws: Draws) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def crop_boxes(sizes: Rows, draws: Draws, aspect: float = 1) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The top and left, and the height and width, of the first attempt that fits, or else of a central crop."""
     of_area, of_aspect, of_place = np.split(draws, [ATTEMPTS, 2 * ATTEMPTS], axis=1)
     areas = sizes.prod(1, keepdims=True) * (CROP_AREA + (1 - CROP_AREA) * of_area)
-    aspects = ASPECTS[0] * (ASPECTS[1] / ASPECTS[0]) ** of_aspect
-    central = np.minimum(sizes, np.rint(sizes[:, ::-1] * ASPECTS[1]))
+    aspects = aspect * ASPECTS[0] * (ASPECTS[1] / ASPECTS[0]) ** of_aspect
+    central = np.minimum(sizes, np.rint(sizes[:, ::-1] * ASPECTS[1] * np.array([1 / aspect, aspect])))
     tried = np.rint(np.sqrt(np.stack([areas / aspects, areas * aspects], axis=2)))
     boxes = np.concatenate([tried, central[:, None]], axis=1)
     first = ((boxes > 0) & (boxes <= sizes[:, None])).all(2).argmax(1)
@@ -78,26 +91,27 @@ def crop_boxes(sizes: Rows, draws: Draws) -> tuple[NDArray[np.float64], NDArray[
     return np.where(first[:, None] < ATTEMPTS, np.floor((spare + 1) * of_place), spare // 2), lengths
 
 
-def resized(store: Tensor, rows: Rows, starts: Draws, lengths: Draws, mirrored: NDArray[np.bool_], size: int) -> Tensor:
+def resized(
+    store: Tensor, rows: Rows, starts: Draws, lengths: Draws, mirrored: NDArray[np.bool_], size: Size
+) -> Tensor:
     """Each pixel is the mean of the area that it covers, or of one pixel's if that is more, which is bilinear."""
-    count, side, channels = len(rows), *store.shape[2:]
-    starts, lengths = starts[:, :, None].astype(np.float32), lengths[:, :, None].astype(np.float32)
-    width, centers = np.maximum(lengths / size, 1), (np.arange(size, dtype=np.float32) + 0.5) / size
-    low = np.maximum(np.minimum(starts + lengths * centers - width / 2, starts + lengths - width), starts)
-    low[mirrored, 1] = low[mirrored, 1, ::-1]
-    places = np.floor(low) + np.arange(TAPS, dtype=np.float32)[:, None, None, None]
-    weights = (np.minimum(low + width, places + 1) - np.maximum(low, places)).clip(min=0) / width
-    indices = places.clip(max=side - 1).astype(np.int64)
-    indices[:, :, 0] += rows[:, None] * side
-    (lines, columns), (of_lines, of_columns) = (to_device(each, store.device).unbind(2) for each in (indices, weights))
+    (count, side, channels), (height, width) = (len(rows), *store.shape[2:]), sides(size)
+    taps = math.ceil(MOST_SHRINKING * max(height, width) / min(height, width)) + 1
+    lines, of_lines = _covered(starts[:, :1], lengths[:, :1], height, side, taps)
+    columns, of_columns = _covered(starts[:, 1:], lengths[:, 1:], width, side, taps)
+    columns[:, mirrored], of_columns[:, mirrored] = columns[:, mirrored, ::-1], of_columns[:, mirrored, ::-1]
+    places, weights = (
+        to_device(np.concatenate(pair, axis=2), store.device).split([height, width], dim=2)
+        for pair in ((lines + rows[:, None] * side, columns), (of_lines, of_columns))
+    )
 
-    tall = store.new_zeros(count, size, side, channels, dtype=torch.float32)
-    for taken, weight in zip(lines, of_lines, strict=True):
+    tall = store.new_zeros(count, height, side, channels, dtype=torch.float32)
+    for taken, weight in zip(places[0], weights[0], strict=True):
         tall.addcmul_(store.flatten(0, 1)[taken], weight[:, :, None, None])
-    square = tall.new_full((count, size, size, channels), 0.5)  # so that the cast rounds
-    for taken, weight in zip(columns, of_columns, strict=True):
-        square.addcmul_(tall.gather(2, taken[:, None, :, None].expand_as(square)), weight[:, None, :, None])
-    return square.byte()
+    whole = tall.new_full((count, height, width, channels), 0.5)  # so that the cast rounds
+    for taken, weight in zip(places[1], weights[1], strict=True):
+        whole.addcmul_(tall.gather(2, taken[:, None, :, None].expand_as(whole)), weight[:, None, :, None])
+    return whole.byte()
 
 
 def jittered(pixels: Tensor, draws: Draws) -> Tensor:
@@ -108,6 +122,21 @@ def jittered(pixels: Tensor, draws: Draws) -> Tensor:
         _apply_chosen(pixels, JITTERS, chosen, changes[np.arange(len(chosen)), chosen])
     _apply_chosen(pixels, ["gray"], (of_gray[:, 0] >= GRAY_CHANCE).astype(np.int64), of_gray[:, 0])
     return pixels
+
+
+def _shifted_places(length: int, draws: Draws) -> Rows:
+    most, last = length // 8, length - 1
+    return last - abs(last - abs(np.arange(length) + (draws * (2 * most + 1)).astype(np.int64) - most))
+
+
+def _covered(starts: Draws, lengths: Draws, size: int, side: int, taps: int) -> tuple[Rows, NDArray[np.float32]]:
+    """Along one axis, the stored pixels under each of `size` new ones, and their weights, as [taps, N, size]."""
+    start, length = starts.astype(np.float32), lengths.astype(np.float32)
+    width, centers = np.maximum(length / size, 1), (np.arange(size, dtype=np.float32) + 0.5) / size
+    low = np.maximum(np.minimum(start + length * centers - width / 2, start + length - width), start)
+    places = np.floor(low) + np.arange(taps, dtype=np.float32)[:, None, None]
+    weights = (np.minimum(low + width, places + 1) - np.maximum(low, places)).clip(min=0) / width
+    return places.clip(max=side - 1).astype(np.int64), weights
 
 
 def _apply_chosen(pixels: Tensor, names: Sequence[str], chosen: Rows, magnitudes: Draws) -> None:

@@ -49,7 +49,7 @@ class DeviceViewLoader(ViewLoader):
     def views(
         self, samplers: Samplers, steps: range, device: torch.device, workers: int
     ) -> Iterator[list[list[Tensor]]]:
-        side = math.ceil(MARGIN * self.preprocessing.size) if self.crops else None
+        side = math.ceil(MARGIN * self.preprocessing.longer_side) if self.crops else None
         read = partial(self._read, PixelCache(self.catalog, self.preprocessing, side), samplers)
         shares = [len(self.distributed.shard(sampler.size)) for sampler, _ in samplers]
         needs_strong = [strong for _, strong in samplers]

@@ -43,3 +43,10 @@ class ViewLoader(ABC):
         self, samplers: Samplers, steps: range, device: torch.device, workers: int
     ) -> Iterator[list[list[Tensor]]]:
         """For each step and sampler, this process's weak views and then any strong ones, as [N, H, W, C] bytes."""
+
+    def inputs(
+        self, samplers: Samplers, steps: range, device: torch.device, workers: int
+    ) -> Iterator[list[list[Tensor]]]:
+        """The same, as the model takes them."""
+        for of_step in self.views(samplers, steps, device, workers):
+            yield [[self.preprocessing.inputs(pixels, device) for pixels in views] for views in of_step]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 GRAY = 127
 CROP_AREA, JITTER, GRAY_CHANCE = 0.7, 0.3, 0.1  # DomainBed's
+ASPECTS = 3 / 4, 4 / 3  # of a random crop, over that of the model's size
 
 # The range of each operation's magnitude.
 MAGNITUDES = {
@@ -97,20 +98,19 @@ def _solarize(pixels: Tensor, level: Tensor) -> Tensor:
 
 def _warp(pixels: Tensor, source: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
     """Each pixel becomes the one at `source` of its center's x and y, or gray where that is outside."""
-    count, side = pixels.shape[:2]
-    centers = torch.arange(side, device=pixels.device) + 0.5
+    count, height, width = pixels.shape[:3]
+    centers = torch.arange(max(height, width), device=pixels.device) + 0.5
     framed = torch.nn.functional.pad(pixels, (0, 0, 1, 1, 1, 1), value=GRAY)
-    x, y = ((place + 1).clamp(0, side + 1).int() for place in source(centers.view(-1, 1), centers.view(-1, 1, 1)))
+    x, y = source(centers[:width].view(-1, 1), centers[:height].view(-1, 1, 1))
+    x, y = (x + 1).clamp(0, width + 1).int(), (y + 1).clamp(0, height + 1).int()
     images = torch.arange(count, dtype=torch.int32, device=pixels.device).view(-1, 1, 1, 1)
-    return pick(framed, ((images * (side + 2) + y) * (side + 2) + x)[..., 0])
+    return pick(framed, ((images * (height + 2) + y) * (width + 2) + x)[..., 0])
 
 
 def _rotate(pixels: Tensor, degrees: Tensor) -> Tensor:
     radians = degrees.double().deg2rad()  # in fp32, a CPU's sine can depend on the place in the batch
-    cos, sin, mid = radians.cos().float(), radians.sin().float(), pixels.shape[1] / 2
-    return _warp(
-        pixels, lambda x, y: (cos * (x - mid) - sin * (y - mid) + mid, sin * (x - mid) + cos * (y - mid) + mid)
-    )
+    cos, sin, y0, x0 = radians.cos().float(), radians.sin().float(), pixels.shape[1] / 2, pixels.shape[2] / 2
+    return _warp(pixels, lambda x, y: (cos * (x - x0) - sin * (y - y0) + x0, sin * (x - x0) + cos * (y - y0) + y0))
 
 
 def _jitter(dull: Tensor, pixels: Tensor, change: Tensor, rounding: float = 0) -> Tensor:
@@ -118,7 +118,7 @@ def _jitter(dull: Tensor, pixels: Tensor, change: Tensor, rounding: float = 0) -
 
 
 def _mean_luminance(pixels: Tensor) -> Tensor:
-    return _luminance(pixels).sum((1, 2), keepdim=True, dtype=torch.int64) / pixels.shape[1] ** 2  # an exact sum
+    return _luminance(pixels).sum((1, 2), keepdim=True, dtype=torch.int64) / pixels.shape[1:3].numel()  # an exact sum
 
 
 def _hue(pixels: Tensor, turn: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ MOST_WORKERS = 8  # they have work for one pass over the data only
 
 
 def fits(images: int, preprocessing: Preprocessing) -> bool:
-    return preprocessing.size <= LARGEST_SIDE and images * preprocessing.bytes <= MOST_BYTES
+    return preprocessing.longer_side <= LARGEST_SIDE and images * preprocessing.bytes <= MOST_BYTES
 
 
 class ResidentViewLoader(ViewLoader):

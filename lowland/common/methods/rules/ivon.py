@@ -31,6 +31,8 @@ class Ivon(Rule):
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if settings.perturbation == "local":
             return "ivon learns from one draw for the whole batch. Set perturbation=shared."
+        if settings.optimizer.layer_decay < 1:
+            return "ivon finds a rate for each weight by itself. Set optimizer.layer_decay=1."
         return None
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:

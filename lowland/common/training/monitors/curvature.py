@@ -13,8 +13,8 @@ from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.curvature.noise import gradient_variance
 from lowland.common.curvature.operators import Curvature
 from lowland.common.data.images import Rows
-from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.engine.optimizer import Optimizer
+from lowland.common.evaluation.outputs import Inputs
 from lowland.common.methods.kinds import Rule
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils.console import warn_once
@@ -24,15 +24,13 @@ IMAGES = 128
 
 
 class CurvatureMonitor:
-    def __init__(
-        self, trainer: Trainer, preprocessing: Preprocessing, optimizer: Optimizer, counts: Counts, memory: Memory
-    ) -> None:
+    def __init__(self, trainer: Trainer, views: Inputs, optimizer: Optimizer, counts: Counts, memory: Memory) -> None:
         """`memory` is the rule's."""
         self.trainer = trainer
         self.optimizer = optimizer
         self.counts = counts
         self.memory = memory
-        self.preprocessing = preprocessing
+        self.views = views
         self._warned: set[str] = set()
         self.information = 0.0
         """The sum in the trajectory bound. Each measurement stands for the steps since the one before."""
@@ -71,4 +69,4 @@ class CurvatureMonitor:
 
     def _landscape(self, model: nn.Module, rows: Rows) -> Landscape:
         catalog = self.trainer.catalog
-        return Landscape.of(model, catalog, self.preprocessing, sample(rows, IMAGES, catalog))
+        return Landscape.of_inputs(model, catalog, self.views, sample(rows, IMAGES, catalog))

@@ -1,0 +1,123 @@
+"""Data sets that a Python caller passes: torch's, any sequence, or Hugging Face's."""
+
+import hashlib
+import sys
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from lowland.common.data.decoding import open_image
+from lowland.common.data.images import Images
+from lowland.common.data.sources.base import UNKNOWN, Categories, SourceSplit
+from lowland.common.data.sources.columns import Columns
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.progress import progress
+
+READ_TWICE = 16
+
+
+class Items(Images):
+    """The images stay in the data set, which is asked for each whenever it is needed."""
+
+    def __init__(self, dataset: Sequence[Any], digests: list[bytes], names: list[str]) -> None:
+        self.dataset = dataset
+        self.digests = digests
+        self.names = names
+
+    def __len__(self) -> int:
+        return len(self.digests)
+
+    def stored(self, row: int) -> bytes:
+        return self.digests[row]
+
+    def open(self, row: int, at_least: int | None = None) -> Image.Image:
+        return _image(_fields(self.dataset[int(row)])[0])
+
+    def name(self, row: int) -> str:
+        return self.names[row]
+
+
+def from_python(dataset: Any, columns: Columns, group: str | None) -> SourceSplit:
+    if "datasets" in sys.modules and isinstance(dataset, sys.modules["datasets"].Dataset):
+        from lowland.common.data.sources.huggingface import source_split
+
+        table = dataset.with_format(None)
+        return source_split(table.flatten_indices() if table._indices else table, "the data set", columns, group)
+    if isinstance(dataset, str | dict) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"A data set has a length and numbered items, unlike this {type(dataset).__name__}. Pass a torch Dataset, "
+            "a list, or one split of a Hugging Face data set. A path goes in data.source or data.unlabeled."
+        )
+    if not len(dataset):
+        raise InputError("The data set is empty.")
+    digests, names, labels, domains, gray = [], [], [], [], True
+    with progress("checking images", len(dataset), "images") as bar:
+        for row in range(len(dataset)):
+            given, label, domain = _fields(dataset[row])
+            image = _image(given)
+            digests.append(_digest(image))
+            if row < READ_TWICE and _digest(_image(_fields(dataset[row])[0])) != digests[-1]:
+                raise InputError("The data set changes its images at random. Drop its transform: Lowland augments.")
+            names.append(str(Path(given).resolve()) if isinstance(given, str | PathLike) else "")
+            labels.append(label)
+            domains.append(domain)
+            gray &= image.mode == "L"
+            bar.advance()
+    return SourceSplit(
+        Items(dataset, digests, names), _categories(labels, _classes(dataset)), _categories(domains), gray
+    )
+
+
+def _fields(item: Any) -> tuple[Any, Any, Any]:
+    """The image, the label and the domain."""
+    image, label, domain, *_ = (*item, None, None) if isinstance(item, tuple | list) else (item, None, None)
+    return image, label, domain
+
+
+def _image(image: Any) -> Image.Image:
+    if isinstance(image, Tensor):
+        if image.ndim not in (2, 3) or (image.ndim == 3 and len(image) not in (1, 3)):
+            raise InputError(f"An image tensor is [C, H, W] with 1 or 3 channels, not {list(image.shape)}.")
+        if image.is_floating_point():
+            if not (image.min() >= 0 and image.max() <= 1):
+                raise InputError("An image tensor holds bytes, or floats from 0 to 1. Drop Normalize: Lowland does it.")
+            image = (255 * image).round().byte()
+        image = (image.permute(1, 2, 0) if image.ndim == 3 else image).cpu().numpy()
+    if not isinstance(image, np.ndarray | Image.Image | str | PathLike):
+        raise InputError(
+            f"A data set's items are images or (image, label) pairs, not {type(image).__name__}. "
+            "An image is a PIL image, an array, a tensor or a path."
+        )
+    return open_image(image)
+
+
+def _digest(image: Image.Image) -> bytes:
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+
+
+def _classes(dataset: Any) -> list[str]:
+    """The names that torchvision's data sets have, through any Subset."""
+    if hasattr(dataset, "classes"):
+        return [str(name) for name in dataset.classes]
+    return _classes(dataset.dataset) if hasattr(dataset, "dataset") else []
+
+
+def _categories(given: list[Any], names: Sequence[str] = ()) -> Categories:
+    """From names or whole numbers. None and -1 say that there is none."""
+    values = [each.tolist() if isinstance(each, Tensor | np.ndarray | np.generic) else each for each in given]
+    values = [UNKNOWN if value is None else value for value in values]
+    if odd := [value for value in values if not isinstance(value, int | str)]:
+        raise InputError(f"A label is one name or one whole number, not {odd[0]!r:.60}.")
+    if any(isinstance(value, str) for value in values):
+        return Categories.named(["" if value == UNKNOWN else str(value) for value in values])
+    found = sorted(set(map(int, values)) - {UNKNOWN})
+    if names and not set(found) <= set(range(len(names))):
+        raise InputError(f"The data set's labels run from {found[0]} to {found[-1]}, but it has {len(names)} classes.")
+    places = {value: place for place, value in enumerate(found)}
+    indices = np.array([places.get(value, UNKNOWN) for value in values], np.int64)
+    return Categories(indices, [names[value] if names else str(value) for value in found])

@@ -1,0 +1,35 @@
+"""Which images a labeling budget is best spent on."""
+
+import warnings
+
+import numpy as np
+import torch
+from sklearn.cluster import KMeans
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from lowland.common.data.images import Rows
+from lowland.common.evaluation.propagation import smoothed_features
+
+FEWEST_AXES = 8
+
+
+def choose(features: Tensor, labeled: Tensor, count: int, seed: int, weights: Tensor | None = None) -> Rows:
+    """The central image of each of the `count` heaviest clusters that have no `labeled` one, heaviest first.
+
+    After TypiClust (Hacohen et al., arXiv 2202.02794), and with entropies as `weights`, CLUE (arXiv 2010.08666).
+    """
+    clusters, is_labeled = count + int(labeled.sum()), labeled.numpy()
+    points = smoothed_features(features, max(2, clusters // 4))
+    # The leading axes count equally, so that a small class gets a cluster as a large one does.
+    axes = torch.linalg.svd(points - points.mean(0), full_matrices=False).U[:, : max(FEWEST_AXES, clusters // 2)]
+    coordinates, masses = normalize(axes).cpu().numpy(), None if weights is None else weights.numpy() + 1e-6
+    with warnings.catch_warnings(action="ignore"):  # that equal images leave some clusters empty
+        found = KMeans(clusters, random_state=seed % 2**32).fit(coordinates, sample_weight=masses)
+    distances = np.linalg.norm(coordinates - found.cluster_centers_[found.labels_], axis=1)
+    heaviest_first = np.lexsort((distances, found.labels_, -np.bincount(found.labels_, masses)[found.labels_]))
+    free = heaviest_first[~is_labeled[heaviest_first]]
+    central = np.diff(found.labels_[free], prepend=-1).astype(bool) & ~np.isin(
+        found.labels_[free], found.labels_[is_labeled]
+    )
+    return np.concatenate([free[central], free[~central]])[:count]

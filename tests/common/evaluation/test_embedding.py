@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.evaluation import embedding
+from lowland.common.evaluation.embedding import Embedding
+from lowland.common.evaluation.outputs import EvalLoader
+from tests.helpers import CPU, make_trainer, record_calls
+
+PREPROCESSING = Preprocessing(8, (0.5,), (0.5,))
+
+
+@pytest.fixture
+def embedded(tmp_path, monkeypatch):
+    """Checks the features of some rows, and gives how many images went through the trunk."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    catalog, calls = make_trainer("ssl/digits").catalog, record_calls(monkeypatch, EvalLoader, "pixels")
+
+    def run(trunk, rows, preprocessing=PREPROCESSING):
+        calls.clear()
+        features = Embedding(trunk, preprocessing).of(catalog, np.array(rows), 0)
+        count = sum(len(pixels) for _, pixels in calls)
+        images = torch.cat(list(EvalLoader(catalog.images, preprocessing).load(np.array(rows), CPU, 0)))
+        torch.testing.assert_close(features, trunk(images).detach())
+        return count
+
+    return run
+
+
+def trunk_of(activation=nn.Tanh, seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 5), activation())
+
+
+def test_each_image_is_embedded_once_in_any_order(embedded):
+    assert embedded(trunk_of(), [5, 3, 5, 9]) == 3
+    assert embedded(trunk_of(), [9, 1, 3]) == 1
+
+
+def test_other_weights_code_or_preprocessing_are_not_served_from_the_cache(embedded):
+    assert embedded(trunk_of(), [1, 2]) == 2
+    assert embedded(trunk_of(seed=1), [1, 2]) == 2
+    assert embedded(trunk_of(nn.ReLU), [1, 2]) == 2
+    assert embedded(trunk_of(), [1, 2], Preprocessing(8, (0.4,), (0.5,))) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:100], lambda b: b"", lambda b: b[:3000] + b"oops" + b[3004:]])
+def test_a_damaged_file_costs_only_its_own_images(damage, embedded, tmp_path, monkeypatch):
+    monkeypatch.setattr(embedding, "IMAGES_A_FILE", 100)
+    assert embedded(trunk_of(), range(512)) == 512
+    path = next(tmp_path.rglob("*.npz"))
+    path.write_bytes(damage(path.read_bytes()))
+    assert embedded(trunk_of(), range(512)) == 256
+
+
+def test_it_works_where_no_cache_can_be_written(embedded, tmp_path):
+    (tmp_path / "lowland").write_text("a file")
+    assert embedded(trunk_of(), [1]) == embedded(trunk_of(), [1]) == 1

@@ -1,0 +1,110 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegression
+from torch.nn.functional import normalize
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lowland.common.evaluation import neighbors, propagation
+from lowland.common.evaluation.linear_probe import logistic_head
+from lowland.common.evaluation.neighbors import nearest, neighbor_graph, smoothed
+from lowland.common.evaluation.propagation import discriminant, propagated_head
+from lowland.common.evaluation.what_to_label import choose
+
+
+def points_of(count, width=6, seed=0):
+    return normalize(torch.randn(count, width, generator=torch.Generator().manual_seed(seed)))
+
+
+def clusters(sizes, seed, spread=0.25, width=32):
+    """With a few directions of large noise that say nothing of the class."""
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    noise = torch.randn(len(labels), width, generator=generator) * torch.tensor([spread] * (width - 3) + [0.8] * 3)
+    return torch.eye(width)[labels] * 1.5 + noise, labels
+
+
+@pytest.mark.parametrize(("rows", "count"), [(50, 5), (33, 20), (17, 3), (4, 10)])
+def test_the_search_in_blocks_finds_what_the_dense_matrix_has(rows, count, monkeypatch):
+    monkeypatch.setattr(neighbors, "BLOCK", 16)
+    points = points_of(rows)
+    expected = (points @ points.T).fill_diagonal_(-2).topk(min(count, rows - 1))
+    values, indices = nearest(points, count)
+    torch.testing.assert_close(values, expected.values)
+    assert torch.equal(indices, expected.indices)
+
+
+def test_smoothing_solves_the_dense_system():
+    points, values = points_of(40), points_of(40, 3, seed=1)
+    cosines = (points @ points.T).fill_diagonal_(-2).numpy()
+    weights = np.where(cosines >= np.sort(cosines)[:, [-4]], cosines.clip(0) ** 3, 0)
+    weights = weights + weights.T
+    dense = weights / np.sqrt(np.outer(weights.sum(1), weights.sum(1)))
+    expected = np.linalg.solve(np.eye(40) - 0.9 * dense, 0.1 * values.numpy())
+    np.testing.assert_allclose(smoothed(neighbor_graph(points, 4), values, 0.9, steps=200), expected, atol=1e-5)
+
+
+def test_no_tensor_grows_faster_than_the_images(monkeypatch):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **(keywords or {}))
+            if isinstance(result, torch.Tensor) and result.layout == torch.strided:
+                self.size = max(self.size, result.numel())
+            return result
+
+    monkeypatch.setattr(neighbors, "BLOCK", 128)
+    features, labels = clusters([500] * 4, seed=0)
+    with Largest() as largest:
+        propagated_head(features, labels.where(torch.arange(2000) % 100 == 0, -1), 4)
+    assert features.numel() <= largest.size <= 2 * features.numel()
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+def test_the_probe_is_scikit_learns_logistic_regression(balanced):
+    features, labels = clusters([20, 8, 5], seed=0, spread=1.0)
+    inputs = (features - features.mean(0)).double()
+    inputs /= inputs.square().sum(1).mean().sqrt()
+    theirs = LogisticRegression(C=1 / (0.1 + 33 * 3e-4), class_weight="balanced" if balanced else None, tol=1e-9)
+    found = logistic_head(features, labels, 3, balanced)(features).softmax(1).detach()
+    np.testing.assert_allclose(found, theirs.fit(inputs, labels).predict_proba(inputs), atol=2e-3)
+
+
+def test_the_discriminant_is_scikit_learns_with_equal_priors(monkeypatch):
+    monkeypatch.setattr(propagation, "SHRINKAGE", 0.3)
+    features, labels = clusters([30, 30, 30], seed=0, spread=1.0, width=10)
+    theirs = LinearDiscriminantAnalysis("lsqr", shrinkage=0.3 + 0.7 * 10 / 100).fit(features.double(), labels)
+    found = discriminant(features, labels, torch.ones(90), 3)(features).softmax(1).detach()
+    np.testing.assert_allclose(found, theirs.predict_proba(features.double()), atol=1e-4)
+
+
+@pytest.mark.parametrize("sizes", [[150] * 4, [400, 150, 50, 20]])
+def test_unlabeled_images_help_with_even_and_uneven_classes(sizes):
+    gains = []
+    for seed in range(4):
+        (features, labels), (tested, truth) = clusters(sizes, seed), clusters([200] * 4, seed + 10)
+        known = torch.cat([torch.arange(size) < 2 for size in sizes])
+        heads = propagated_head(features, labels.where(known, -1), 4), logistic_head(features[known], labels[known], 4)
+        ours, alone = ((head(tested).argmax(1) == truth).double().mean() for head in heads)
+        gains.append(ours - alone)
+    assert np.mean(gains) > 0.03
+
+
+@pytest.mark.parametrize("features", [torch.zeros(9, 4), points_of(3), points_of(2).repeat(5, 1)])
+def test_few_or_equal_images_give_a_finite_head_and_distinct_picks(features):
+    labels = torch.tensor([0, 1] + [-1] * (len(features) - 2))
+    assert propagated_head(features, labels, 2)(features).isfinite().all()
+    assert sorted(choose(features, labels >= 0, len(features) - 2, seed=0)) == list(range(2, len(features)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_first_picks_reach_every_class_and_the_next_those_without_a_label(seed):
+    features, labels = clusters([200, 100, 50, 25, 25], seed, spread=0.1)
+    features = features[:, :-3]
+    assert set(labels[choose(features, torch.zeros(400, dtype=torch.bool), 10, seed)].tolist()) == set(range(5))
+    labeled = (labels < 2) & (torch.arange(400) % 25 == 0)
+    picks = choose(features, labeled, 6, seed, weights=(labels >= 2).float())
+    assert not labeled[picks].any()
+    assert set(labels[picks].tolist()) == {2, 3, 4}
