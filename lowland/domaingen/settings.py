@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lowland.common.data.settings import DataSettings, ImageSize
-from lowland.common.engine.optimizer import OptimizerSettings
+from lowland.common.engine.optimizer import LrSchedule, OptimizerSettings
 from lowland.common.models.settings import ModelSettings
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Decay, Fraction, Name, OneOf, Power
@@ -37,16 +37,16 @@ class DomainModel(ModelSettings):
 
 
 class DomainOptimizer(OptimizerSettings):
-    decays_kernels_only = False
-
     name: Literal["sgd", "adam", "adamw"] = "adam"
-    """`sgd` (with Nesterov momentum), `adam` or `adamw`."""
+    """`sgd`, `adam` or `adamw`."""
     lr: Annotated[PositiveFloat, Power(10, -5, -3.5)] = 5e-5
     """The peak learning rate."""
     weight_decay: Annotated[NonNegativeFloat, Power(10, -6, -2)] = 0.0
-    """On every trained weight."""
-    schedule: Literal["constant", "cosine", "fixmatch"] = "constant"
-    """`constant`, `cosine` or `fixmatch`."""
+    """The L2 penalty or, under `adamw`, the decoupled decay."""
+    decay_on: Literal["kernels", "all"] = "all"
+    """Whether `all` weights decay, or only `kernels`."""
+    schedule: LrSchedule = "constant"
+    """`constant`, `cosine`, `fixmatch` or `step`."""
 
 
 class DomainSettings(RunSettings):

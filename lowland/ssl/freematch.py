@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lowland.common.context import Context
 from lowland.common.objective import PseudoLabels, Terms
-from lowland.common.settings import Around, Decay, OneOf
+from lowland.common.settings import Around, Decay, OneOf, Share
 from lowland.ssl.pseudo_labeling import PseudoLabeling
 
 
@@ -22,11 +22,14 @@ class FreeMatch(PseudoLabeling):
     """Of the running means. A short run needs less."""
     fairness: Annotated[NonNegativeFloat, Around(10)] = 0.001
     """The weight of the fairness term."""
+    max_threshold: Share = 1.0
+    """A cap on the overall threshold. USB sets 0.95 on SVHN."""
 
     def weigh(self, probabilities: Tensor, rows: Tensor, context: Context) -> Tensor:
         running = partial(context.memory.running_mean, start=1 / context.counts.classes, momentum=self.momentum)
         confidence, classes = probabilities.max(1)
         overall, by_class = running("confidence", confidence.mean()), running("prediction", probabilities.mean(0))
+        overall = context.memory["confidence"] = overall.clamp(max=self.max_threshold)
         running("histogram", _votes(probabilities).mean(0))
         return confidence >= overall * (by_class / by_class.max())[classes]
 

@@ -90,6 +90,9 @@ class DataSettings(Settings):
     """Whether training images are mirrored at random. Turn it off for digits and text."""
     strong_ops: NonNegativeInt = 2
     """RandAugment operations in a strong view."""
+    strong: Literal["fixmatch", "torchvision"] = "fixmatch"
+    """Whose RandAugment: `fixmatch` has random magnitudes and then a cutout, and `torchvision` the magnitude 10 and no
+    cutout. Only workers make the second."""
 
     @property
     def size(self) -> Size:

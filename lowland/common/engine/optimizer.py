@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
@@ -15,35 +15,40 @@ from lowland.common.settings import Around, Decay, Settings
 from lowland.common.utils.stateful import Stateful
 
 BETA2 = 0.999
+LrSchedule = Literal["constant", "cosine", "fixmatch", "step"]
 
 
 class OptimizerSettings(Settings):
-    decays_kernels_only: ClassVar[bool] = True
-
     name: Literal["sgd", "adam", "adamw"] = "sgd"
-    """`sgd` (with Nesterov momentum), `adam` or `adamw`."""
+    """`sgd`, `adam` or `adamw`."""
     lr: Annotated[PositiveFloat, Around(3)] = 0.03
     """The peak learning rate."""
     weight_decay: Annotated[NonNegativeFloat, Around(3)] = 5e-4
-    """On kernels only: biases and normalization layers are left alone."""
+    """The L2 penalty or, under `adamw`, the decoupled decay."""
+    decay_on: Literal["kernels", "all"] = "kernels"
+    """Whether `all` weights decay, or only `kernels`, and no bias or normalization layer."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Each block's learning rate, over that of the block after it. The head has the whole rate."""
     momentum: Decay = 0.9
     """SGD's momentum, or Adam's β1."""
-    schedule: Literal["constant", "cosine", "fixmatch"] = "fixmatch"
-    """`constant`, `cosine` (down to 0) or `fixmatch` (cos(7πk / 16K) at step k of K)."""
+    nesterov: bool = True
+    """Whether SGD's momentum is Nesterov's."""
+    schedule: LrSchedule = "fixmatch"
+    """`constant`, `cosine` (down to 0), `fixmatch` (cos(7πk / 16K) at step k of K) or `step` (down to a fifth at 30, 60
+    and 80% of the run)."""
     warmup: NonNegativeInt = 0
     """Steps over which the rate rises linearly to its schedule."""
     clip: PositiveFloat | None = None
     """The largest gradient norm."""
 
     def decay_of(self, weight: Tensor) -> float:
-        return 0.0 if self.decays_kernels_only and weight.ndim <= 1 else self.weight_decay
+        return 0.0 if self.decay_on == "kernels" and weight.ndim <= 1 else self.weight_decay
 
     def lr_at(self, step: int, steps: int) -> float:
         """The learning rate of step `step`, counted from 0, out of `steps`."""
         angle = math.pi * step / steps
         factor = {"constant": 1.0, "cosine": (1 + math.cos(angle)) / 2, "fixmatch": math.cos(7 * angle / 16)}
+        factor["step"] = 0.2 ** sum(10 * step >= tenths * steps for tenths in (3, 6, 8))
         return self.lr * factor[self.schedule] * min(1, (step + 1) / (self.warmup + 1))
 
 
@@ -129,7 +134,7 @@ class TorchOptimizer(Optimizer):
         factors = {weight: group.lr_factor for group in self.groups for weight in group.weights}
         slowing = 1 / self.network.flatten(torch.full_like(w, factors[w]) for w in self.network.weights.values())
         if self.settings.name == "sgd":
-            rate = self.lr_at(step) * (1 + 2 * beta) / (1 + beta)
+            rate = self.lr_at(step) * (1 + 2 * beta * self.settings.nesterov) / (1 + beta)
             return Stability(rate, None if self.settings.layer_decay == 1 else slowing)
         states = [self._torch.state[weight] for weight in self.network.weights.values()]
         squares = self.network.flatten(state["exp_avg_sq"] for state in states) / (1 - BETA2 ** states[0]["step"])
@@ -156,7 +161,8 @@ def _fused_optimizer(ours: list[ParameterGroup], settings: OptimizerSettings) ->
     if settings.name != "sgd":
         adam = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
         return adam(groups, settings.lr, betas=(settings.momentum, BETA2), fused=True)
-    sgd = torch.optim.SGD(groups, settings.lr, momentum=settings.momentum, nesterov=settings.momentum > 0, fused=True)
+    nesterov = settings.nesterov and settings.momentum > 0
+    sgd = torch.optim.SGD(groups, settings.lr, momentum=settings.momentum, nesterov=nesterov, fused=True)
     for weight in (weight for group in ours for weight in group.weights):
         # Fused SGD would leave these uninitialized if its first step were skipped.
         sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)

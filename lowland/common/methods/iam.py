@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import torch
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from lowland.common.context import Context, Counts
@@ -13,7 +13,7 @@ from lowland.common.methods.inconsistency import PerturbationSettings
 from lowland.common.methods.kinds import Regularizer
 from lowland.common.part import Method, Scheduled
 from lowland.common.run_settings import RunSettings
-from lowland.common.settings import Around
+from lowland.common.settings import Around, Fraction
 from lowland.common.utils.randomness import seed_for
 
 MOMENTUM = 0.9
@@ -26,6 +26,10 @@ class Iam(Regularizer, PerturbationSettings):
 
     beta: Annotated[NonNegativeFloat, Around(10)] = 1.0
     """The weight β of S."""
+    target: PositiveFloat | None = None
+    """With this, ρ sets itself: it starts at `rho`, and follows the value at which S is this large."""
+    halve_rho_at: Fraction | None = None
+    """The share of the run after which ρ is half as large."""
     carry: bool = False
     """Whether δ is carried from step to step, and not searched for afresh. This saves a third of the penalty's cost."""
 
@@ -37,7 +41,8 @@ class Iam(Regularizer, PerturbationSettings):
         return None
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
-        return {"sign": 1 if seed_for(seed, "sign") % 2 else -1} if self.carry else {}, None
+        halved = self.halve_rho_at is not None and step >= self.halve_rho_at * counts.steps
+        return {"sign": 1 if seed_for(seed, "sign") % 2 else -1} if self.carry else {}, halved
 
     def clean_options(self, network: Network) -> ForwardOptions:
         # Its graph is held beside that of a perturbed pass.
@@ -45,18 +50,22 @@ class Iam(Regularizer, PerturbationSettings):
 
     def penalty(self, clean: CleanPass, context: Context) -> Penalty:
         """The perturbed side's gradient is taken at once, so that memory never holds more than two passes."""
-        search, memory = self.search(clean), context.memory
+        memory = context.memory
+        search = self.search(clean, memory.get("rho", self.rho / 2 if context.phase else self.rho))
         logits = search.clean.logits
         if self.carry:
             if "direction" not in memory:
                 memory["direction"] = unit(search.clean.noise(search.seed))
-            delta = context.scalars["sign"] * self.rho * memory["direction"]
+            delta = context.scalars["sign"] * search.rho * memory["direction"]
         else:
             delta = search.perturbation
         perturbed = search.clean.at(delta)
         uphill = clean.network.gradient(search.divergence(logits.detach(), perturbed), pooled=False)
         inconsistency = search.divergence(logits, perturbed.detach())
         search.log(inconsistency, context.meter)
+        if self.target:
+            memory["rho"] = search.rho * (self.target / inconsistency.detach().clamp(min=1e-12)).clamp(0.1, 10) ** 0.05
+            context.meter.add("inconsistency/rho", memory["rho"])
 
         def turn(uphill: Tensor) -> None:  # this gradient is a power iteration that costs nothing
             towards = context.scalars["sign"] * unit(uphill)

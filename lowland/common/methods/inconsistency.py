@@ -55,8 +55,8 @@ class PerturbationSettings(Part):
     def clean_options(self, network: Network) -> ForwardOptions:
         return ForwardOptions(in_fp32=self.subsample == 1 and self.needs_fp32(network))
 
-    def search(self, clean: CleanPass) -> "PerturbationSearch":
-        """The step's one search, on the clean pass or on a sample of its images."""
+    def search(self, clean: CleanPass, rho: Tensor | float | None = None) -> "PerturbationSearch":
+        """The step's one search, on the clean pass or on a sample of its images. `rho` is for one that varies."""
         if self.search_key not in clean.cache:
             searched: Pass = clean
             if self.subsample > 1:
@@ -64,7 +64,7 @@ class PerturbationSettings(Part):
                 options = ForwardOptions(in_fp32=self.needs_fp32(clean.network))
                 searched = Pass(clean.network, sample, seed_for(clean.step_seed, "sample"), False, options)
             seed = seed_for(clean.step_seed, "probe")
-            clean.cache[self.search_key] = PerturbationSearch(self, searched, seed, clean.predictions)
+            clean.cache[self.search_key] = PerturbationSearch(self, searched, seed, clean.predictions, rho)
         return clean.cache[self.search_key]
 
 
@@ -83,8 +83,10 @@ class PerturbationSearch:
         clean: Pass,
         seed: int,
         predictions: Callable[[Tensor], Tensor] = lambda logits: logits,
+        rho: Tensor | float | None = None,
     ) -> None:
         self.settings = settings
+        self.rho = settings.rho if rho is None else rho
         self.clean = clean
         self.seed = seed
         self.predictions = predictions
@@ -99,7 +101,7 @@ class PerturbationSearch:
         clean, settings = self.clean, self.settings
         delta = clean.noise(self.seed) * (settings.noise / math.sqrt(clean.network.size))
         for _ in range(settings.steps):
-            delta = settings.rho * unit(clean.ascent_grad(partial(self.divergence, clean.constant), delta))
+            delta = self.rho * unit(clean.ascent_grad(partial(self.divergence, clean.constant), delta))
         return delta
 
     def inconsistency(self) -> Tensor:

@@ -93,6 +93,12 @@ def sharpness(forward: Pass, mass: Tensor, rho: float) -> Tensor:
     return (mass * rise).sum()
 
 
+def distance_from_smoothing(soft: Tensor, labels: Tensor) -> Tensor:
+    """The mean total variation from the smoothed label that gives the true class as much."""
+    evenly = (1 - soft.gather(1, labels[:, None])) / (soft.shape[1] - 1)
+    return (soft - evenly).abs().scatter(1, labels[:, None], 0).sum(1).mean() / 2
+
+
 class SftRelabeler(Relabeler):
     def __init__(self, settings: Sft, rho: float, optimizer: Optimizer, domains: list[str], sees_weak: bool) -> None:
         """With a single domain, the pseudo-labeled images stand in for a second if it `sees_weak` views."""
@@ -106,6 +112,7 @@ class SftRelabeler(Relabeler):
         views = batch.labeled + (batch.weak if self.sees_weak else [])
         logits = Pass(self.optimizer.network, views, context.seed_for()).logits
         soft = self.settings.soften(logits[: len(batch.labels)].detach(), batch.labels)
+        context.meter.add("refiner/distance_from_smoothing", distance_from_smoothing(soft, batch.labels))
         if self.settings.train_on == "all":
             return RefinerOutput(batch._replace(labels=soft), batch, logits)
         domain, sizes = cast(Phase, context.phase).pair[0], self._sizes(batch)

@@ -96,8 +96,8 @@ def _freeze(model: nn.Module, settings: ModelSettings, preprocessing: Preprocess
 
 
 def _our_model(settings: ModelSettings, classes: int, channels: int) -> nn.Module | None:
-    if match := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", settings.name):
-        model = wide_resnet(classes, channels, int(match[1]), int(match[2]), settings.dropout)
+    if match := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)(-relu)?", settings.name):
+        model = wide_resnet(classes, channels, int(match[1]), int(match[2]), settings.dropout, 0 if match[3] else 0.1)
     elif match := re.fullmatch(r"cnn-([1-9]\d*)", settings.name):
         model = small_cnn(classes, channels, int(match[1]), settings.dropout)
     else:

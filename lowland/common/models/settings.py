@@ -14,8 +14,8 @@ HUB, LOCAL = "hf-hub:", "local-dir:"
 
 class ModelSettings(Settings):
     name: str = "wrn-28-2"
-    """`wrn-DEPTH-WIDTH`, `cnn-WIDTH`, a timm name, `hf-hub:OWNER/NAME` or `local-dir:PATH` in timm's format, or
-    `module:function`, called with `(num_classes, in_chans)`."""
+    """`wrn-DEPTH-WIDTH[-relu]`, `cnn-WIDTH`, a timm name, `hf-hub:OWNER/NAME` or `local-dir:PATH` in timm's format,
+    or `module:function`, called with `(num_classes, in_chans)`."""
     pretrained: bool = False
     """Whether a timm model starts from its published weights, with a fresh head. Unless it is set, one from
     `hf-hub:` or `local-dir:` does."""
@@ -66,6 +66,6 @@ class ModelSettings(Settings):
         """These settings for any other model, less what does not apply to it."""
         if name is None:
             return self
-        if re.fullmatch(r"(wrn|cnn)-[\d-]+", name):
+        if re.fullmatch(r"(wrn|cnn)-[\d-]+(relu)?", name):
             return type(self)(name=name, dropout=self.dropout)
         return self.model_copy(update={"name": name, "start_from": None})

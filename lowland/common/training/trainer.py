@@ -62,22 +62,23 @@ class Trainer(ABC):
 
     def pipelines(self, preprocessing: Preprocessing) -> "Views":
         # It takes seconds to import.
-        from lowland.common.data.views.augment import Shift, Views, crop_and_jitter, custom_views, mirror
+        from lowland.common.data.views.augment import Shift, Views, crop_and_jitter, custom_views, mirror, rand_augment
 
         size, channels = preprocessing.size, preprocessing.channels
         data = self.settings.data.model_copy(update={"image_size": size if isinstance(size, int) else list(size)})
         if own := self.objective.augmentation(data, channels):
             return own
         if data.augment is not None:
-            return custom_views(data.augment, size, data.strong_ops)
+            return custom_views(data.augment, size, rand_augment(data))
         weak = crop_and_jitter(size, data.flip, channels) if self.crops else [*mirror(data.flip), Shift()]
-        return Views(weak, data.strong_ops, resize_first=not self.crops)
+        return Views(weak, rand_augment(data), resize_first=not self.crops)
 
     @property
     def has_usual_views(self) -> bool:
         """Only they can be made on the device."""
         data = self.settings.data
-        return data.augment is None and self.objective.augmentation(data, self.catalog.channels) is None
+        own = self.objective.augmentation(data, self.catalog.channels)
+        return data.augment is None and data.strong == "fixmatch" and own is None
 
     def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext, gpu: bool) -> ViewLoader:
         data = self.settings.data
@@ -117,7 +118,9 @@ class Trainer(ABC):
         if self.settings.track_curvature and find_spec("curvlinops") is None:
             raise InputError(needs_extra("track_curvature", "measure"))
         if self.settings.data.views == "device" and not self.has_usual_views:
-            raise InputError("Only workers make the views of data.augment or of this objective. Set data.views=auto.")
+            raise InputError(
+                "Only workers make the views of data.augment, data.strong or this objective. Set data.views=auto."
+            )
         if (needing := self.method.declaring("needs_validation")) and not len(self.split.val):
             raise InputError(f"{needing[0]} needs validation images. Set data.val.")
         if self.settings.calibrate and not (len(self.split.val) or self.settings.model.frozen):

@@ -35,13 +35,13 @@ def test_the_weak_view_is_a_mirror_and_a_shift_with_reflection():
     padded = np.pad(PIXELS, ((2, 2), (2, 2), (0, 0)), mode="reflect")
     shifts = [padded[top : top + 16, left : left + 16] for top in range(5) for left in range(5)]
     for flip, expected in ((False, shifts), (True, shifts + [view[:, ::-1] for view in shifts])):
-        views = Views([*mirror(flip), Shift()], strong_ops=2, resize_first=True)
+        views = Views([*mirror(flip), Shift()], RandAugment(2), resize_first=True)
         found = {views.draw(PIXELS, seed, strong=False)[0].tobytes() for seed in range(600)}
         assert found == {view.tobytes() for view in expected}
 
 
 def test_the_cutout_is_gray_and_at_most_half_the_side():
-    views = Views([], strong_ops=0, resize_first=True)
+    views = Views([], RandAugment(0), resize_first=True)
     sides = []
     for seed in range(200):
         strong = views.draw(PIXELS, seed, strong=True)[1]

@@ -18,6 +18,7 @@ from lowland.common.data.images import Pixels
 from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing, Size, sides
 from lowland.common.data.samplers import InfiniteSampler
+from lowland.common.data.settings import DataSettings
 from lowland.common.data.views.loader import Samplers, ViewLoader
 from lowland.common.data.views.operations import ASPECTS, CROP_AREA, GRAY, GRAY_CHANCE, JITTER, MAGNITUDES
 from lowland.common.utils.distributed import DistributedContext
@@ -75,6 +76,24 @@ class RandAugment(A.ImageOnlyTransform):
         return pixels
 
 
+class TorchvisionRandAugment(A.ImageOnlyTransform):
+    def __init__(self, operations: int) -> None:
+        from torchvision import transforms  # it takes seconds to import
+
+        super().__init__(p=1)
+        self.transform = transforms.RandAugment(operations, magnitude=10)
+
+    def apply(self, pixels: Pixels, **_: Any) -> Pixels:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.py_random.getrandbits(62))
+            image = self.transform(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
+        return np.atleast_3d(np.array(image))
+
+
+def rand_augment(data: DataSettings) -> Transform:
+    return {"fixmatch": RandAugment, "torchvision": TorchvisionRandAugment}[data.strong](data.strong_ops)
+
+
 class Shift(A.ImageOnlyTransform):
     """A shift of up to an eighth of the side, with reflection. It costs a quarter of `Pad` and `RandomCrop`."""
 
@@ -117,14 +136,14 @@ def contrastive(size: Size, flip: bool, channels: int) -> list[Transform]:
 class Views:
     """Draws an image's views from a seed. Left to itself, albumentations repeats its draws in every worker."""
 
-    def __init__(self, weak: Sequence[Transform], strong_ops: int | None, resize_first: bool) -> None:
+    def __init__(self, weak: Sequence[Transform], strong: Transform | None, resize_first: bool) -> None:
         """`resize_first` says whether `weak` expects the model's size, or makes it from the whole image.
 
-        With no `strong_ops`, not even 0, the strong view is just another weak one.
+        With no `strong` transform, the strong view is just another weak one.
         """
         self.resize_first = resize_first
         self._weak = A.Compose(list(weak))
-        self._strong = self._weak if strong_ops is None else A.Compose([*weak, RandAugment(strong_ops)])
+        self._strong = self._weak if strong is None else A.Compose([*weak, strong])
 
     def draw(self, pixels: Pixels, seed: int, strong: bool) -> list[Pixels]:
         """The weak view and, if asked for, a strong view that starts from a weak view of its own."""
@@ -164,14 +183,14 @@ class WorkerViewLoader(ViewLoader):
         return [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]
 
 
-def custom_views(pipeline: list[Any], size: Size, strong_ops: int | None) -> Views:
+def custom_views(pipeline: list[Any], size: Size, strong: Transform | None) -> Views:
     """A user's pipeline gets the whole image, and what it makes is resized to the model's size."""
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):  # how it reports an unknown argument
             weak = [*map(_named_transform, pipeline), A.Resize(*sides(size), area_for_downscale="image")]
     except (ValueError, TypeError, UserWarning) as error:
         raise InputError(f"data.augment: {' '.join(str(error).split()):.300}") from error
-    return Views(weak, strong_ops, resize_first=False)
+    return Views(weak, strong, resize_first=False)
 
 
 def _named_transform(entry: Any) -> Transform:
