@@ -81,7 +81,7 @@ def test_a_module_is_copied_gets_a_head_and_is_code_to_another_process(root, tmp
             return self.layer(images).mean((2, 3))
 
     module, pets = Encoder(), ImageFolder(root / "labeled")
-    before, keys = snapshot(module), ("ssl/images", *QUICK, "model.pretrained=false")
+    before, keys = snapshot(module), ("ssl/images", *QUICK, "model.pretrained=false", "iam.subsample=1")
     arguments = {"labeled": pets, "unlabeled": [image for image, _ in pets], "model": module}
     result = lowland.train(*keys, **arguments, out=tmp_path / "one")
     assert same_bits(before, snapshot(module))

@@ -65,10 +65,11 @@ class DomainTrainer(Trainer):
         if data.folds:
             fold = held_out_fold(catalog, np.concatenate([known, *never_labeled]), known, data.folds, data.fold, seed)
             roles["test"].append(np.intersect1d(fold, known))
-        for index, (name, rows) in enumerate(self.groups(np.setdiff1d(known, fold)).items()):
-            if data.val and has_groups(catalog):
-                outside = hold_out(catalog, rows, data.val, domain_seed(seed, index), "val")
-                inside = np.setdiff1d(rows, outside)
+        by_domain, cuts_test = self.groups(np.setdiff1d(known, fold)), not (data.held_out or data.folds)
+        whole_groups = self._cut_groups(by_domain, cuts_test) if has_groups(catalog) else {}
+        for index, (name, rows) in enumerate(by_domain.items()):
+            if whole_groups and name not in data.held_out:
+                inside, outside = np.setdiff1d(rows, whole_groups["val"]), np.intersect1d(rows, whole_groups["val"])
             else:
                 inside, outside = in_and_out(in_folder_order(catalog, rows), data.val or 0, domain_seed(seed, index))
             if name in data.held_out:
@@ -77,8 +78,12 @@ class DomainTrainer(Trainer):
                 continue
             if data.val and not len(outside):
                 raise InputError(f"data.val={data.val} of the {len(rows)} images in '{name}' leaves none. Raise it.")
-            if data.test and not (data.held_out or data.folds):
-                roles["test"].append(hold_out(catalog, inside, data.test, seed_for(seed, name), "test"))
+            if data.test and cuts_test:
+                roles["test"].append(
+                    np.intersect1d(inside, whole_groups["test"])
+                    if whole_groups
+                    else hold_out(catalog, inside, data.test, seed_for(seed, name), "test")
+                )
                 inside = np.setdiff1d(inside, roles["test"][-1])
             roles["val"].append(outside)
             roles["unlabeled"].append(inside)
@@ -93,6 +98,15 @@ class DomainTrainer(Trainer):
         groups = self.catalog.by_domain(rows)
         others = [groups.pop(name) for name in list(groups) if name not in self.domains]
         return groups | ({"": np.concatenate(others)} if others else {})
+
+    def _cut_groups(self, by_domain: dict[str, Rows], cuts_test: bool) -> dict[str, Rows]:
+        """The validation and test images of all source domains at once, since a group may span several."""
+        data, seed, held = self.settings.data, self.settings.split_seed, {}
+        rest = np.concatenate([rows for name, rows in by_domain.items() if name not in data.held_out])
+        for role, fraction in (("val", data.val), ("test", cuts_test and data.test)):
+            held[role] = hold_out(self.catalog, rest, fraction, seed, role) if fraction else rest[:0]
+            rest = np.setdiff1d(rest, held[role])
+        return held
 
     def _check_domains(self) -> None:
         domains, held_out = self.domains, self.settings.data.held_out

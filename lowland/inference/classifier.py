@@ -17,7 +17,7 @@ from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.evaluation.embedding import Embedding
 from lowland.common.evaluation.outputs import chunk_size
 from lowland.common.models.backbones import build_model
-from lowland.common.models.heads import last_linear, with_head
+from lowland.common.models.heads import last_linear
 from lowland.common.models.layers import FEATURES, capturing
 from lowland.common.models.passed_model import was_made_here
 from lowland.common.models.running import evaluating
@@ -98,7 +98,7 @@ class Classifier(nn.Module):
         return head
 
     def _embedding(self) -> Embedding:
-        return Embedding(with_head(self._model, self._head(), nn.Identity()), self._preprocessing)
+        return Embedding(self._model, self._head(), self._preprocessing)
 
     @torch.no_grad()
     def _logits_of(self, features: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.data.images import Rows
@@ -14,7 +14,7 @@ from lowland.common.data.split import with_labels
 from lowland.common.evaluation.embedding import Embedding
 from lowland.common.evaluation.what_to_label import choose
 from lowland.common.models.backbones import build_model
-from lowland.common.models.heads import find_head, with_head
+from lowland.common.models.heads import find_head
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note, warn
@@ -98,8 +98,7 @@ def _embedding_of(recipe: Recipe, catalog: Catalog, device: torch.device) -> Emb
         raise InputError(f"'{wanted.name}' is untrained, and tells no images apart. Use ssl/dinov2, or a finished run.")
     with seeded(0):
         model, preprocessing = build_model(wanted, 2, catalog.channels, recipe.settings.data.size, linear_head=True)
-    head = find_head(model, preprocessing.shape, "suggest")
-    return Embedding(with_head(model, head, nn.Identity()).to(device), preprocessing)
+    return Embedding(model.to(device), find_head(model, preprocessing.shape, "suggest"), preprocessing)
 
 
 def _guess(model: Classifier, probabilities: Tensor) -> list[str]:

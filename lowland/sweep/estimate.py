@@ -4,11 +4,8 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from torch import nn
-
 from lowland.common.evaluation.embedding import Embedding
 from lowland.common.evaluation.outputs import EvalLoader, chunk_size, shared_outputs
-from lowland.common.models.heads import with_head
 from lowland.common.runs.run_folder import read_metrics
 from lowland.common.training.build import build_step, trunk_of
 from lowland.common.training.fit_head import rows_to_fit
@@ -71,7 +68,7 @@ def _time(job: Job) -> Rates:
     if trunk:
         embedding = trunk.embedding
     elif isinstance(trainer.settings.model.fit_head, str) and trainer.fits_head:
-        embedding = Embedding(with_head(network.model, network.head, nn.Identity()), batches.preprocessing)
+        embedding = Embedding(network.model, network.head, batches.preprocessing)
 
     stopwatch, deadline = Stopwatch(device, batches.images_per_step), float("inf")
     for index, batch in enumerate(stopwatch.watch(batches.load(range(200), device, int(step.settings.workers)))):

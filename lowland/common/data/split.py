@@ -71,10 +71,14 @@ def in_turns(catalog: Catalog, rows: Rows, seed: int) -> Rows:
 
 
 def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, split: str) -> Rows:
-    """`fraction` of each class of the labeled `rows`, rounded up, but never a class's last image."""
+    """`fraction` of each class of the labeled `rows`, rounded up, but never a class's last image.
+
+    Whole groups are cut from each class of each domain.
+    """
     labels = catalog.labels[rows]
     if has_groups(catalog):
-        held = rows[cut_units(units_of(catalog, rows, rows), labels, fraction, _legacy_generator(seed, split))]
+        strata = labels + len(catalog.classes) * (1 + catalog.domains[rows])
+        held = rows[cut_units(units_of(catalog, rows, rows), strata, fraction, _legacy_generator(seed, split))]
         if not len(held):
             raise InputError(
                 f"data.{split}={fraction} cannot be cut, since each group has a whole class. Set it to null."

@@ -61,7 +61,7 @@ def cut_units(units: Rows, labels: Rows, fraction: float, random: np.random.Rand
     for unit in random.permutation(np.unique(units)):
         more = held + counts[unit]
         nearer = abs(more - wanted).sum() < abs(held - wanted).sum()
-        if (nearer or not held.any()) and (more < sizes)[sizes > 0].all():
+        if (nearer or not held[counts[unit] > 0].any()) and (more < sizes)[sizes > 0].all():
             held, taken[unit] = more, True
     return taken[units]
 

@@ -16,6 +16,7 @@ from lowland.common.data.images import Rows
 from lowland.common.data.pixel_cache import DECODING
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.evaluation.outputs import EvalLoader
+from lowland.common.models.heads import with_head
 from lowland.common.models.lora import merged
 from lowland.common.models.running import evaluating
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
@@ -28,10 +29,10 @@ IMAGES_A_FILE = 256  # the most that an interruption loses
 class Embedding:
     """The cache knows an image by its content, so it serves any source, split or order that has the image."""
 
-    def __init__(self, trunk: nn.Module, preprocessing: Preprocessing) -> None:
-        self.trunk = trunk
+    def __init__(self, model: nn.Module, head: str, preprocessing: Preprocessing) -> None:
+        self.trunk = with_head(model, head, nn.Identity())
         self.preprocessing = preprocessing
-        self.device = next(trunk.parameters()).device
+        self.device = next(model.parameters()).device
 
     @cached_property
     def fingerprint(self) -> str:

@@ -32,6 +32,7 @@ def timm_model(settings: ModelSettings, classes: int, channels: int, size: Size,
     if settings.pretrained:
         channels = published.config.get("input_size", [3])[0]
     model_args = published.model_args | stored.get("model_args", {}) | {"in_chans": channels}
+    model_args.pop("num_classes", None)
     if published.config.get("fixed_input_size") or "img_size" in model_args:
         model_args["img_size"] = size
     options = model_args | {"num_classes": classes, "drop_rate": settings.dropout}

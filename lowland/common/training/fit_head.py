@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lowland.common.data.images import Rows
 from lowland.common.data.sources.base import UNKNOWN
 from lowland.common.data.split import in_turns
+from lowland.common.engine.network import Network
 from lowland.common.evaluation.embedding import Embedding
 from lowland.common.evaluation.linear_probe import first_head, logistic_head
 from lowland.common.evaluation.outputs import EvalLoader, shared_outputs
@@ -35,19 +36,20 @@ def fit_heads(trainer: Trainer, step: Step, views: EvalLoader | FrozenTrunk) -> 
     rows, workers = rows_to_fit(trainer), int(step.settings.workers)
     labels = torch.from_numpy(np.where(np.isin(rows, trainer.split.labeled), catalog.labels[rows], UNKNOWN))
 
-    def features_by(encoder: nn.Module) -> Tensor:
+    def features_by(network: Network, encoder: nn.Module) -> Tensor:
         if isinstance(views, FrozenTrunk):
             return views.features[rows].flatten(1)
         if kind is True:
             return shared_outputs(encoder, views, rows, workers, distributed)
-        return Embedding(encoder, views.preprocessing).of(catalog, rows, workers, distributed).to(step.network.device)
+        embedding = Embedding(network.model, network.head, views.preprocessing)
+        return embedding.of(catalog, rows, workers, distributed).to(network.device)
 
     fit = first_head if kind is True else propagated_head if (labels == UNKNOWN).any() else logistic_head
     head, previous = {}, None
     for network in (network for network in step.networks if network.head):
         encoder = with_head(network.model, network.head, nn.Identity())
         if previous is None or not _same_weights(encoder, previous):  # a refiner often starts as the model does
-            features = features_by(encoder)
+            features = features_by(network, encoder)
             # By one process, so that all start from the same bits.
             fitting = partial(fit, features, labels.to(features.device), len(catalog.classes))
             head = distributed.run_on_main(fitting).state_dict()

@@ -15,7 +15,6 @@ from lowland.common.data.views.loader import Samplers, ViewLoader
 from lowland.common.data.views.operations import to_device
 from lowland.common.evaluation.embedding import Embedding
 from lowland.common.evaluation.outputs import EvalLoader
-from lowland.common.models.heads import with_head
 from lowland.common.utils.distributed import DistributedContext
 
 HEAD = "head"
@@ -29,7 +28,7 @@ class FrozenTrunk:
         self.head = head
         self.catalog = catalog
         self.preprocessing = preprocessing
-        self.embedding = Embedding(with_head(model, head, nn.Identity()), preprocessing)
+        self.embedding = Embedding(model, head, preprocessing)
         # As images of one pixel, so that a part that expects four axes works.
         self.shape = len(self.embedding.sample), 1, 1
         self.features = torch.zeros(len(catalog.labels), *self.shape, device=self.embedding.device)

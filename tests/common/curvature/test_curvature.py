@@ -22,8 +22,8 @@ from lowland.common.curvature.measures import RANK, Measures
 from lowland.common.curvature.noise import gradient_variance
 from lowland.common.curvature.operators import Curvature
 from lowland.common.curvature.surfaces import losses_over, random_plane
-from lowland.common.methods.inconsistency import PerturbationSettings
 from lowland.common.evaluation.outputs import EvalLoader
+from lowland.common.methods.inconsistency import PerturbationSettings
 from lowland.common.training.build import build_step
 from lowland.common.training.monitors.curvature import CurvatureMonitor
 from tests.helpers import (

@@ -20,7 +20,7 @@ def embedded(tmp_path, monkeypatch):
 
     def run(trunk, rows, preprocessing=PREPROCESSING):
         calls.clear()
-        features = Embedding(trunk, preprocessing).of(catalog, np.array(rows), 0)
+        features = Embedding(nn.Sequential(trunk, nn.Linear(5, 2)), "1", preprocessing).of(catalog, np.array(rows), 0)
         count = sum(len(pixels) for _, pixels in calls)
         images = torch.cat(list(EvalLoader(catalog.images, preprocessing).load(np.array(rows), CPU, 0)))
         torch.testing.assert_close(features, trunk(images).detach())

@@ -12,6 +12,7 @@ import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 from PIL import Image
 from safetensors.torch import load_file
+from timm.optim import param_groups_layer_decay
 
 import lowland
 from lowland.common.models.backbones import build_model
@@ -125,7 +126,7 @@ def test_both_exports_of_a_lora_run_match_predict(size, source, backbone, cli, t
 
 @pytest.mark.parametrize("more", [(), ("ema=0.5",), ("method=swad", "swad.opens_after=1", "evaluate_every=1")])
 def test_a_run_that_does_harm_delivers_its_start(more, source, backbone, cli, tmp_path):
-    keys = *backbone, *SHORT, "method=erm", "optimizer.lr=30", "model.lora=0", "data.test=0.2", *more
+    keys = *backbone, *SHORT, "method=erm", "optimizer.lr=1", "model.lora=0", "data.test=0.2", *more
     result = lowland.train("ssl/dinov2-lora", source, *keys, out=tmp_path)
     log = log_of(tmp_path)
     assert log[-1]["accuracy/val"] < log[0]["accuracy/val"] == result.val_accuracy
@@ -142,7 +143,7 @@ def test_layer_decay_gives_timms_rates(backbone):
         model, before = step.network.model, snapshot(step.network.model)
         step(batch, 0)
         changes.append({name: (weight - before[name]).norm().item() for name, weight in model.named_parameters()})
-    groups = timm.optim.param_groups_layer_decay(model, layer_decay=0.5)
+    groups = param_groups_layer_decay(model, layer_decay=0.5)
     scales = {weight: group["lr_scale"] for group in groups for weight in group["params"]}
     assert set(scales.values()) == {1, 0.5, 0.25, 0.125}
     assert {name: changes[1][name] / changes[0][name] for name in changes[0]} == pytest.approx(

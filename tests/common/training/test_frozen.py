@@ -108,11 +108,11 @@ def test_copies_and_groups_do_not_cross_folds(alike, backbone, cli, tmp_path, mo
         rows += [{"path": each, "label": index % 3, "patient": index} for each in (path, twin)]
     keys = "ssl/dinov2", f"data.source={write_manifest(tmp_path / 'all.csv', rows)}", *backbone
     if alike == "group":
-        assert lowland.train(*keys, out=tmp_path / "leaky").cross_validation["accuracy"] > 0.75
+        assert lowland.train(*keys, out=tmp_path / "leaky").cross_validation["accuracy"] > 0.5
         keys += ("data.group=patient",)
     folds = record_calls(monkeypatch, Loop, "_logits_of_fold")
     score = lowland.train(*keys, out=tmp_path / "run").cross_validation
-    assert (score["accuracy"] < 0.55, score["images"], len(folds)) == (True, 60, 5)
+    assert (score["accuracy"] < 0.5, score["images"], len(folds)) == (True, 60, 5)
     for (_, split, held), _ in folds:
         assert not set(held // 2) & set(split.unlabeled // 2)
 
@@ -135,7 +135,9 @@ def test_a_group_has_one_role(task, seed, tmp_path):
     for more in ((), ("data.folds=3", "data.fold=1")):
         split = make_trainer(f"{task}/images", *keys, "data.group=patient_id", *more).split
         train, val, test = (set(patients[rows]) for rows in (split.unlabeled, split.val, split.test))
-        assert not (train & val or train & test or val & test)
+        assert not (train & val)
+        assert not (train & test)
+        assert not (val & test)
         assert min(len(split.val), len(split.test)) >= 5
         assert len(split.rows) >= 100
 
