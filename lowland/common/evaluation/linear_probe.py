@@ -20,10 +20,13 @@ def first_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
     return _fit(features, labels, classes, deviation.where(deviation > 0, torch.inf), FIRST_HEAD_PENALTY)
 
 
-def logistic_head(features: Tensor, labels: Tensor, classes: int, balanced: bool = False) -> nn.Linear:
-    """On centered features of unit length on average, with a penalty that has a floor for many labels."""
+def logistic_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+    """On centered features of unit length on average, with a penalty that has a floor for many labels.
+
+    Classes count equally: a few labels say little of their shares, and a fold is short of the classes it is tested on.
+    """
     length = features.double().var(0, correction=0).sum().sqrt()
-    weights = 1 / labels.bincount(minlength=classes).clamp(min=1).double() if balanced else None
+    weights = 1 / labels.bincount(minlength=classes).clamp(min=1).double()
     return _fit(features, labels, classes, length.where(length > 0, torch.inf), 0.1 / len(labels) + 3e-4, weights)
 
 

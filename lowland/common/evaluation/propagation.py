@@ -37,7 +37,7 @@ def propagated_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear
     with the probe of the labels alone, which weighs as much as the labeled rows' share.
     """
     known, points = labels != UNKNOWN, smoothed_features(features, classes)
-    probe = logistic_head(points[known], labels[known], classes, balanced=True)
+    probe = logistic_head(points[known], labels[known], classes)
     probabilities = probe.to(points.device)(points).softmax(1)
     certainty = (1 - torch.special.entr(probabilities).sum(1) / math.log(classes)).clamp(min=0)
     guessed = discriminant(features, labels.where(known, probabilities.argmax(1)), certainty.where(~known, 1), classes)

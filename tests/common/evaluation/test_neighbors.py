@@ -62,13 +62,12 @@ def test_no_tensor_grows_faster_than_the_images(monkeypatch):
     assert features.numel() <= largest.size <= 2 * features.numel()
 
 
-@pytest.mark.parametrize("balanced", [False, True])
-def test_the_probe_is_scikit_learns_logistic_regression(balanced):
+def test_the_probe_is_scikit_learns_logistic_regression():
     features, labels = clusters([20, 8, 5], seed=0, spread=1.0)
     inputs = (features - features.mean(0)).double()
     inputs /= inputs.square().sum(1).mean().sqrt()
-    theirs = LogisticRegression(C=1 / (0.1 + 33 * 3e-4), class_weight="balanced" if balanced else None, tol=1e-9)
-    found = logistic_head(features, labels, 3, balanced)(features).softmax(1).detach()
+    theirs = LogisticRegression(C=1 / (0.1 + 33 * 3e-4), class_weight="balanced", tol=1e-9)
+    found = logistic_head(features, labels, 3)(features).softmax(1).detach()
     np.testing.assert_allclose(found, theirs.fit(inputs, labels).predict_proba(inputs), atol=2e-3)
 
 
