@@ -1,8 +1,7 @@
 # domaingen/dinov2, and then LoRA. A tenth of each source domain is held out, and picks the step, which may be 0.
 base: domaingen/dinov2
-steps: 200
+steps: 100
 batch_size: 16
-evaluate_every: 100
 checkpoint_every: 50
 data: {val: 0.1}
 model: {frozen: false, lora: 8}
