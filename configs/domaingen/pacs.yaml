@@ -1,4 +1,4 @@
-# PACS by DomainBed's published protocol, with SFT as its paper prints it. For a GPU.
+# PACS by DomainBed's published protocol, with SFT's step as its paper prints it. For a GPU.
 task: domaingen
 method: sft
 steps: 5001

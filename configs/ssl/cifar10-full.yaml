@@ -1,4 +1,4 @@
-# CIFAR-10 with all its labels, on the IAM paper's WRN-16-8. Hours on a GPU.
+# CIFAR-10 with all its labels, on a WRN-16-8 with a cosine rate. Hours on a GPU.
 task: ssl
 method: iam
 steps: 78200 # 200 epochs

@@ -1,4 +1,4 @@
-# Fashion-MNIST with all its labels, on the IAM paper's WRN-28-10. Hours on a GPU.
+# Fashion-MNIST with all its labels, on a WRN-28-10 with a cosine rate. Hours on a GPU.
 base: ssl/cifar10-full
 steps: 93800 # 200 epochs
 data: {source: fashion-mnist, image_size: 28}

@@ -1,4 +1,4 @@
-# ImageNet on the IAM paper's ResNet-50. Name its folder in data.source. Days on several GPUs.
+# ImageNet on a ResNet-50, for 100 epochs. Name its folder in data.source. Days on several GPUs.
 base: ssl/cifar10-full
 steps: 500500 # 100 epochs
 batch_size: 256

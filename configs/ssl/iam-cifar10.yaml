@@ -1,0 +1,7 @@
+# CIFAR-10 with few labels, as the IAM authors' FixMatch script trains it. Days on a GPU.
+base: ssl/cifar10
+data: {strong: torchvision}
+model: {name: wrn-34-2-relu} # what their code builds when it is asked for WRN-28-2
+optimizer: {weight_decay: 1e-3, decay_on: all, schedule: cosine}
+fixmatch: {mean_over: accepted}
+iam: {rho: 0.05, halve_rho_at: 0.44}
