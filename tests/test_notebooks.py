@@ -14,7 +14,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import lowland
-from tests.helpers import TINY, domain_folders, log_of, same_bits, snapshot, weights_of, write_images
+from tests.helpers import TINY, domain_folders, log_of, plain_net, same_bits, snapshot, weights_of, write_images
 
 CLASSES = ["cat", "dog", "emu"]
 QUICK = [key for key in TINY if not key.startswith("model.name")]
@@ -95,6 +95,12 @@ def test_a_module_is_copied_gets_a_head_and_is_code_to_another_process(root, tmp
     assert (printed.stdout.count(",emu,"), printed.stdout[-4:], "model.pkl" in printed.stderr) == (6, "2 0\n", True)
 
 
+def test_a_module_that_is_frozen_already_trains_its_head(root, tmp_path):
+    module, pets = plain_net(3, 3).requires_grad_(False), ImageFolder(root / "labeled", transforms.ToTensor())
+    lowland.train("ssl/dinov2", "data.image_size=8", labeled=pets, model=module, out=tmp_path)
+    assert [label for label, _ in lowland.load(tmp_path).predict([pets[0][0], pets[17][0]])] == ["cat", "emu"]
+
+
 def test_triples_name_their_domain(backbone, tmp_path):
     paths = sorted(write_images(tmp_path / "sites", domain_folders()).rglob("*.png"))
     sites = [(path, path.parent.name, path.parts[-3]) for path in paths]
@@ -114,6 +120,8 @@ def test_triples_name_their_domain(backbone, tmp_path):
         (lambda root: torch.utils.data.DataLoader(ImageFolder(root)), "unlike this DataLoader"),
         (lambda root: datasets.DatasetDict(train=as_table(root)), "one split of"),
         (str, "A path goes in data.source"),
+        (lambda root: [(np.zeros((3, 8, 8), np.uint8), 0)], r"or \[H, W, C\]"),
+        (lambda root: [{"image": None}], "not a dict"),
         (lambda root: [], "is empty"),
     ],
 )

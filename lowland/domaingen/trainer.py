@@ -9,7 +9,6 @@ from lowland.common.data.images import Rows
 from lowland.common.data.sources.base import UNKNOWN
 from lowland.common.data.split import (
     Split,
-    has_groups,
     held_out_fold,
     hold_out,
     keep_labels,
@@ -66,10 +65,10 @@ class DomainTrainer(Trainer):
             fold = held_out_fold(catalog, np.concatenate([known, *never_labeled]), known, data.folds, data.fold, seed)
             roles["test"].append(np.intersect1d(fold, known))
         by_domain, cuts_test = self.groups(np.setdiff1d(known, fold)), not (data.held_out or data.folds)
-        whole_groups = self._cut_groups(by_domain, cuts_test) if has_groups(catalog) else {}
+        by_units = self._cut_units(by_domain, cuts_test) if self.cuts_by_units else {}
         for index, (name, rows) in enumerate(by_domain.items()):
-            if whole_groups and name not in data.held_out:
-                inside, outside = np.setdiff1d(rows, whole_groups["val"]), np.intersect1d(rows, whole_groups["val"])
+            if by_units and name not in data.held_out:
+                inside, outside = np.setdiff1d(rows, by_units["val"]), np.intersect1d(rows, by_units["val"])
             else:
                 inside, outside = in_and_out(in_folder_order(catalog, rows), data.val or 0, domain_seed(seed, index))
             if name in data.held_out:
@@ -80,8 +79,8 @@ class DomainTrainer(Trainer):
                 raise InputError(f"data.val={data.val} of the {len(rows)} images in '{name}' leaves none. Raise it.")
             if data.test and cuts_test:
                 roles["test"].append(
-                    np.intersect1d(inside, whole_groups["test"])
-                    if whole_groups
+                    np.intersect1d(inside, by_units["test"])
+                    if by_units
                     else hold_out(catalog, inside, data.test, seed_for(seed, name), "test")
                 )
                 inside = np.setdiff1d(inside, roles["test"][-1])
@@ -99,12 +98,12 @@ class DomainTrainer(Trainer):
         others = [groups.pop(name) for name in list(groups) if name not in self.domains]
         return groups | ({"": np.concatenate(others)} if others else {})
 
-    def _cut_groups(self, by_domain: dict[str, Rows], cuts_test: bool) -> dict[str, Rows]:
+    def _cut_units(self, by_domain: dict[str, Rows], cuts_test: bool) -> dict[str, Rows]:
         """The validation and test images of all source domains at once, since a group may span several."""
         data, seed, held = self.settings.data, self.settings.split_seed, {}
         rest = np.concatenate([rows for name, rows in by_domain.items() if name not in data.held_out])
         for role, fraction in (("val", data.val), ("test", cuts_test and data.test)):
-            held[role] = hold_out(self.catalog, rest, fraction, seed, role) if fraction else rest[:0]
+            held[role] = hold_out(self.catalog, rest, fraction, seed, role, by_units=True) if fraction else rest[:0]
             rest = np.setdiff1d(rest, held[role])
         return held
 

@@ -47,7 +47,7 @@ def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool 
 
 def print_evaluation(run: Path, overrides: list[str], trust_code: bool, page: Path | None) -> None:
     if page and page.exists():
-        raise InputError(f"{page} exists already. Remove it, or choose another --html.")
+        raise InputError(f"{page} exists already. Name a new file in --html.")
     tested, others = predictions(RunFolder(run), overrides, trust_code, held_out=True)
     by_set, classes = tested.confusions(), tested.catalog.classes
     counts = list(by_set.values())
@@ -83,7 +83,7 @@ def predictions(
     if stored and not sets:
         return stored, None
     if not sets:
-        raise InputError("There are no labeled test images. Name some with data.test=FOLDER.")
+        raise InputError("There are no labeled test images. Name some with data.test=FOLDER or, in Python, `dataset`.")
     if other:
         _warn_if_trained_on(catalog, recipe, folder)
     return predictions_of(model.to(device), catalog, sets, int(recipe.settings.resolved(device).workers)), stored

@@ -38,12 +38,15 @@ def suggest(name: str, overrides: list[str], count: int, trust_code: bool) -> No
     else:
         recipe, home = load_recipe(name, *overrides), home_of(name)
     settings = recipe.settings.resolved(device)
-    if model and not any(key.startswith("data.") for key in split_overrides(overrides)):
-        trainer = trainer_of(recipe, folder)
-        catalog, labeled, pool = trainer.catalog, trainer.split.labeled, trainer.split.unlabeled
-        held_out = np.setdiff1d(trainer.split.rows, pool)
+    try:
+        catalog = read_catalog(settings.data)
+    except InputError:  # nothing may be labeled yet, or one class. Any other fault is raised again.
+        catalog = read_catalog(settings.data, labeled=False)
+    if model and (stored := folder.read_split()) and stored["fingerprint"] == catalog.fingerprint:
+        split = trainer_of(recipe, folder, catalog).split
+        labeled, pool, held_out = split.labeled, split.unlabeled, np.setdiff1d(split.rows, split.unlabeled)
     else:
-        catalog, labeled, pool, held_out = _images_of(recipe)
+        labeled, pool, held_out = _roles_of(recipe, catalog)
 
     free = pool[~np.isin(catalog.hashes[pool], catalog.hashes[np.concatenate([labeled, held_out])])]
     free = np.sort(free[np.unique(catalog.hashes[free], return_index=True)[1]])
@@ -70,15 +73,8 @@ def suggest(name: str, overrides: list[str], count: int, trust_code: bool) -> No
         writer.writerow([path, "", *guess, *known])
 
 
-def _images_of(recipe: Recipe) -> tuple[Catalog, Rows, Rows, Rows]:
+def _roles_of(recipe: Recipe, catalog: Catalog) -> tuple[Rows, Rows, Rows]:
     """The labeled rows, the pool, and the held-out rows. Where every image has a label, all count as having none."""
-    data = recipe.settings.data
-    try:
-        catalog = read_catalog(data)
-    except InputError:
-        if data.unlabeled:
-            raise
-        catalog = read_catalog(data, labeled=False)  # nothing is labeled yet
     held = recipe.settings.data.held_out if isinstance(recipe.settings, DomainSettings) else []
     in_test_domain = np.flatnonzero(np.isin(np.array([*catalog.domain_names, ""])[catalog.domains], held))
     pool = np.setdiff1d(catalog.rows("train", "unlabeled"), in_test_domain)
@@ -86,7 +82,7 @@ def _images_of(recipe: Recipe) -> tuple[Catalog, Rows, Rows, Rows]:
     if len(labeled) == len(pool):
         warn("Every training image has a label, or lies in a folder that looks like one. Choosing as if none had.")
         labeled = labeled[:0]
-    return catalog, labeled, pool, catalog.rows("val", "test")
+    return labeled, pool, catalog.rows("val", "test")
 
 
 def _embedding_of(recipe: Recipe, catalog: Catalog, device: torch.device) -> Embedding:

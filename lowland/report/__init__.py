@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from lowland.common.runs.run_folder import folders_below
+from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError
 from lowland.report import domainbed
 from lowland.report.baseline import Baseline
 from lowland.report.formats import FORMATS
-from lowland.report.metrics import require_known
+from lowland.report.metrics import CROSS_VALIDATED, require_known
 from lowland.report.records import Record, read_runs
 from lowland.report.tables import tabulate
 
@@ -16,6 +17,12 @@ def report(
     folders: list[Path], rule: str = "source", form: str = "text", baseline: str = "erm", metrics: str = "accuracy"
 ) -> str:
     records, names = _read(folders), list(dict.fromkeys(metrics.split(",")))
+    scored = [evaluation for run in records for evaluation in run.evaluations.values()]
+    if names == ["accuracy"] and scored and not any(evaluation.test for evaluation in scored):
+        if any(run.cross_validated is not None for run in records):
+            names = [CROSS_VALIDATED]
+        else:
+            note("No run has test images. Add --metric val_accuracy, or make the runs with `sweep --folds`.")
     for name in names:
         require_known(name, records)
     if rule == "cross-domain" and not any(len(record.held_out) == 2 for record in records):

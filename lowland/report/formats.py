@@ -10,7 +10,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from lowland.formatting import Grid, aligned, as_lines, for_csv, for_latex, for_markdown
-from lowland.report.metrics import ACCURACIES
+from lowland.report.metrics import ACCURACIES, CROSS_VALIDATED
 from lowland.report.selection import DESCRIPTIONS
 from lowland.report.tables import Cell, Table
 
@@ -129,7 +129,7 @@ def _grid(table: Table, escape: Callable[[str], str], plus_minus: str = "±") ->
 
 def _units(table: Table, metric: str) -> tuple[int, int]:
     """A factor, and how many decimals. A figure that is no accuracy gets three digits in its largest cell."""
-    if metric in ACCURACIES:
+    if metric in (*ACCURACIES, CROSS_VALIDATED):
         return 100, 1
     largest = max(abs(cell.mean or 0) for row in table.rows for cell in row.cells[metric].values())
     return 1, max(0, 2 - math.floor(math.log10(largest or 1)))
@@ -142,7 +142,8 @@ def _settings(settings: dict[str, Any]) -> str:
 
 def _caption(table: Table) -> str:
     metric, by_domain = table.metrics[0], table.columns != [None]
-    what = {"accuracy": "test accuracy in %", "val_accuracy": "validation accuracy in %"}.get(metric, metric)
+    roles = {"accuracy": "test", "val_accuracy": "validation", CROSS_VALIDATED: "cross-validated"}
+    what = f"{roles[metric]} accuracy in %" if metric in roles else metric
     where = " for each held-out domain" * by_domain
     return f"{table.dataset}: {what}{where}, with its standard error over seeds; {DESCRIPTIONS[table.selection]}."
 

@@ -35,6 +35,7 @@ class Record:
     locations: dict[str, Any] = field(default_factory=dict)
     """Where its data was. The protocol has only the data's fingerprint."""
     minutes: float | None = None
+    cross_validated: float | None = None
     measures: dict[str, Measured] = field(default_factory=dict)
 
 
@@ -83,6 +84,8 @@ def _read_run(folder: RunFolder) -> Record | None:
     if result and (recipe.method.averaging or result.selection in settings.parts):  # its average is the result
         lines = [line for line in lines if line["step"] == result.step]
     lines.sort(key=lambda line: not line["step"])  # step 0 loses a tie, as it does in training
+    evaluations = {line["step"]: scores for line in lines if any(scores := _evaluation(line))}
+    folds = result.cross_validation if result else None
     return Record(
         dataset=about["dataset"],
         method=settings.method,
@@ -91,9 +94,10 @@ def _read_run(folder: RunFolder) -> Record | None:
         held_out=(held_out,) if isinstance(held_out, str) else tuple(sorted(set(held_out))),
         draw=(about.get("draw", 0), json.dumps(about.get("drawn", {}))),
         finished=bool(result),
-        evaluations={line["step"]: scores for line in lines if any(scores := _evaluation(line))},
+        evaluations=evaluations or ({settings.steps: Evaluation({}, {}, {})} if folds else {}),
         locations={key: value for key, value in flatten(recipe.sections()).items() if key in LOCATION_KEYS},
         minutes=result.seconds / 60 if result else None,
+        cross_validated=folds["accuracy"] if folds else None,
         measures=folder.read_measures(),
     )
 

@@ -33,7 +33,8 @@ class SslTrainer(Trainer):
             train, further, given = (np.setdiff1d(rows, fold) for rows in (train, further, given))
         for split, wanted in (("test", data.test), ("val", data.val)):
             if isinstance(wanted, float) and not len(held[split]):
-                held[split] = hold_out(catalog, np.setdiff1d(with_labels(catalog, train), given), wanted, seed, split)
+                rows = np.setdiff1d(with_labels(catalog, train), given)
+                held[split] = hold_out(catalog, rows, wanted, seed, split, self.cuts_by_units)
                 train = np.setdiff1d(train, held[split])
 
         labeled = given if len(given) else with_labels(catalog, train)

@@ -47,7 +47,9 @@ def test_from_no_label_to_a_second_round(photos, backbone, cli, refusal, tmp_pat
         assert float(row["confidence"]) == pytest.approx(confidence, abs=1e-4)
     assert "24 images have no label" in refusal("suggest", "run", "--count", 25)
 
-    write_manifest(tmp_path / "elsewhere/labels.csv", filled(first + second[:3]) + second[3:])
+    with (tmp_path / "elsewhere/labels.csv").open("a") as file:  # with its header
+        file.write(write_manifest(tmp_path / "more.csv", filled(second[:3]) + second[3:]).read_text())
+    assert "21 images have no label" in refusal("suggest", "run", "--count", 22)
     assert len(json.loads((lowland.train(*keys, out="again").path / "split.json").read_text())["labeled"]) == 9
 
 
@@ -74,6 +76,14 @@ def test_picks_keep_their_domain_and_none_is_of_the_held_out_one(backbone, cli, 
     keys = f"data.source={write_images(tmp_path / 'sites', domain_folders())}", "data.test_domain=art", *backbone
     rows = rows_of(cli("suggest", "domaingen/dinov2", *keys, "--count", 24).out)
     assert {(row["domain"], Path(row["path"]).parts[-3]) for row in rows} == {("photo", "photo"), ("sketch", "sketch")}
+
+
+def test_one_labeled_class_or_one_image_is_enough(photos, backbone, cli, tmp_path):
+    write_manifest(tmp_path / "labels.csv", [{"path": "photos/dog 000 a.png", "label": "dog"}])
+    keys = "ssl/dinov2", "data.source=labels.csv", "data.unlabeled=photos", *backbone
+    assert {row["label"] for row in filled(rows_of(cli("suggest", *keys, "--count", 4).out))} >= {"=cat", "émeu"}
+    only = write_images(tmp_path, ["one"], count=1) / "one/000.png"
+    assert rows_of(cli("suggest", "ssl/dinov2", "data.source=one", *backbone, "--count", 1).out)[0]["path"] == str(only)
 
 
 def test_an_untrained_model_is_refused(refusal):

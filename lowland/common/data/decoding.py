@@ -8,6 +8,7 @@ from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps
+from torch import Tensor
 
 from lowland.common.utils.errors import InputError
 
@@ -44,13 +45,25 @@ def plain(image: Image.Image) -> Image.Image:
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
-def open_image(image: str | PathLike[str] | Image.Image | np.ndarray) -> Image.Image:
+def open_image(image: str | PathLike[str] | Image.Image | np.ndarray | Tensor) -> Image.Image:
+    if isinstance(image, Tensor):
+        if image.ndim not in (2, 3) or (image.ndim == 3 and len(image) not in (1, 3)):
+            raise InputError(f"An image tensor is [C, H, W] with 1 or 3 channels, not {list(image.shape)}.")
+        if image.is_floating_point():
+            if not (image.min() >= 0 and image.max() <= 1):
+                raise InputError("An image tensor holds bytes, or floats from 0 to 1. Drop Normalize: Lowland does it.")
+            image = (255 * image).round().byte()
+        image = (image.permute(1, 2, 0) if image.ndim == 3 else image).cpu().numpy()
     if isinstance(image, np.ndarray):
         if image.dtype != np.uint8:
             raise InputError(f"An image array must hold bytes (uint8), not {image.dtype}.")
+        if image.ndim < 2 or image.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
+            raise InputError(f"An image array is [H, W] or [H, W, C], not {list(image.shape)}.")
         image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
     if isinstance(image, Image.Image):
         return plain(image)
+    if not isinstance(image, str | PathLike):
+        raise InputError(f"An image is a path, a PIL image, an array or a tensor, not a {type(image).__name__}.")
     path = Path(image)
     try:
         return decode(BytesIO(path.read_bytes()))

@@ -40,10 +40,10 @@ def with_labels(catalog: Catalog, rows: Rows) -> Rows:
     return rows[catalog.labels[rows] != UNKNOWN]
 
 
-def require_every_class(catalog: Catalog, rows: Rows) -> None:
+def require_every_class(catalog: Catalog, rows: Rows, where: str = "") -> None:
     counts = np.bincount(catalog.labels[rows], minlength=len(catalog.classes))
     if empty := [f"'{name}'" for name, count in zip(catalog.classes, counts, strict=True) if not count]:
-        raise InputError(f"No labeled training image is of class {some(empty)}. Add some, or remove the class.")
+        raise InputError(f"No labeled training image{where} is of class {some(empty)}. Add some, or remove the class.")
 
 
 def keep_labels(catalog: Catalog, rows: Rows, count: int, seed: int, where: str = "") -> Rows:
@@ -70,18 +70,18 @@ def in_turns(catalog: Catalog, rows: Rows, seed: int) -> Rows:
     return rows[np.lexsort((turn, _places_within_class(labels, random)))]
 
 
-def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, split: str) -> Rows:
+def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, split: str, by_units: bool = False) -> Rows:
     """`fraction` of each class of the labeled `rows`, rounded up, but never a class's last image.
 
-    Whole groups are cut from each class of each domain.
+    With `by_units`, copies and groups stay whole, and it is of each class of each domain.
     """
     labels = catalog.labels[rows]
-    if has_groups(catalog):
+    if by_units:
         strata = labels + len(catalog.classes) * (1 + catalog.domains[rows])
         held = rows[cut_units(units_of(catalog, rows, rows), strata, fraction, _legacy_generator(seed, split))]
         if not len(held):
             raise InputError(
-                f"data.{split}={fraction} cannot be cut, since each group has a whole class. Set it to null."
+                f"data.{split}={fraction} cannot be cut, since a class would be left with no image. Set it to null."
             )
         return held
     sizes = np.bincount(labels)[labels]
@@ -90,10 +90,6 @@ def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, split: st
     if not len(held):
         raise InputError(f"data.{split}={fraction} cannot be cut from classes of one image each. Set it to null.")
     return held
-
-
-def has_groups(catalog: Catalog) -> bool:
-    return bool((catalog.groups != UNKNOWN).any())
 
 
 def folds_of(catalog: Catalog, pool: Rows, labeled: Rows, folds: int, seed: int) -> tuple[Rows, Rows]:
@@ -125,7 +121,7 @@ def without_shared_groups(catalog: Catalog, split: Split) -> Split:
         taken = np.setdiff1d(np.concatenate([taken, *(catalog.groups[kept[role]] for role in roles)]), UNKNOWN)
     if dropped := len(split.val) + len(split.unlabeled) - len(kept["val"]) - len(kept["unlabeled"]):
         warn(f"Leaving out {dropped:,} images whose data.group also has images that are held out from them.")
-        require_every_class(catalog, kept["labeled"])
+        require_every_class(catalog, kept["labeled"], " outside the held-out values of data.group")
     return Split(**kept)
 
 

@@ -19,6 +19,8 @@ def choose(features: Tensor, labeled: Tensor, count: int, seed: int, weights: Te
 
     After TypiClust (Hacohen et al., arXiv 2202.02794), and with entropies as `weights`, CLUE (arXiv 2010.08666).
     """
+    if len(features) == 1:  # which has no neighbor
+        return np.arange(1)
     clusters, is_labeled = count + int(labeled.sum()), labeled.numpy()
     points = smoothed_features(features, max(2, clusters // 4))
     # The leading axes count equally, so that a small class gets a cluster as a large one does.

@@ -11,7 +11,7 @@ from torch import nn
 
 from lowland.common.data.preprocessing import Size, sides
 from lowland.common.models.heads import last_linear
-from lowland.common.models.running import dry_run
+from lowland.common.models.running import dry_run, weighted_layers
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON, passed
 
@@ -20,8 +20,8 @@ _made_here: set[bytes] = set()
 
 def pickled(model: nn.Module) -> tuple[str, bytes]:
     """With its name in a recipe, which tells it from a model with other layers or weights."""
-    if not isinstance(model, nn.Module) or not any(weight.requires_grad for weight in model.parameters()):
-        raise InputError("`model` must be a torch.nn.Module with trainable weights.")
+    if not isinstance(model, nn.Module) or not list(model.parameters()):
+        raise InputError("`model` must be a torch.nn.Module with weights.")
     try:
         content = cloudpickle.dumps(deepcopy(model).cpu())
     except Exception as error:  # whatever its attributes raise
@@ -56,4 +56,6 @@ def passed_model(name: str, classes: int, channels: int, size: Size) -> tuple[nn
         else:
             whole = nn.Sequential(OrderedDict(trunk=model, head=nn.Linear(output.shape[1], classes)))
             whole.pretrained_cfg, model = getattr(model, "pretrained_cfg", {}), whole  # type: ignore[assignment]
+    if not any(weight.requires_grad for weight in model.parameters()):
+        weighted_layers(model)[-1].requires_grad_()
     return model, shape[0]

@@ -12,6 +12,7 @@ from lowland.common.models.lora import add_lora
 from lowland.common.models.settings import ModelSettings
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.training.trainer import Trainer
+from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.randomness import seed_for, seeded
 
@@ -53,6 +54,11 @@ def _require_unseen(run: RunFolder, trainer: Trainer) -> None:
             raise InputError(
                 f"{run.path} trained on {count:,} of this run's validation and test images. "
                 "Give both the same data.split_seed, data.val, data.test and held-out domain."
+            )
+        if trainer.cross_validates and (count := np.isin(split.labeled, stored["labeled"]).sum()):
+            warn(
+                f"{run.path} had {count:,} of this run's labels. If it trained on them, cross-validation flatters this "
+                "model, and its confidences are too high. Give both runs the same data.val and data.test."
             )
 
 

@@ -182,7 +182,7 @@ class Loop:
     def _held_out(self) -> tuple[HeldOut | None, CrossValidation | None]:
         """The predictions that calibrate the model, and the score of a frozen one that has no others."""
         split, calibrate, held_out, score = self.trainer.split, self.settings.calibrate, None, None
-        if self.trunk and (not len(split.test) or (calibrate and not len(split.val))):
+        if self.trunk and self.trainer.cross_validates:
             folds = partial(cross_validate, self.trainer, self.trunk.features.flatten(1), self._logits_of_fold)
             held_out, score = self.distributed.run_on_main(folds) or (None, None)
         if calibrate and len(split.val):

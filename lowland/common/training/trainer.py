@@ -52,6 +52,17 @@ class Trainer(ABC):
         """A self-supervised model trains without its head."""
         return bool(self.settings.model.fit_head) and self.objective.uses_labels
 
+    @property
+    def cross_validates(self) -> bool:
+        """A frozen model does where it has no test images, or none to calibrate on."""
+        lacks = not len(self.split.test) or (self.settings.calibrate and not len(self.split.val))
+        return self.settings.model.frozen and lacks
+
+    @property
+    def cuts_by_units(self) -> bool:
+        """Whether copies and groups stay whole when images are held out. Other runs keep the published splits."""
+        return bool(self.settings.data.group) or self.settings.calibrate
+
     @abstractmethod
     def draw_split(self) -> Split:
         """Raises InputError where the data does not allow what the settings ask."""

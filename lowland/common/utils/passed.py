@@ -23,7 +23,10 @@ def passing(objects: dict[str, Any]) -> Iterator[None]:
 
 def passed(name: str) -> Any:
     if name not in _objects:
-        raise InputError(f"'{name}' was an object in a Python call, and is not here. Pass it again, from Python.")
+        raise InputError(
+            f"'{name}' was an object in a Python call, and a run stores no images. To train, pass it to lowland.train "
+            "again. To evaluate or suggest, name images in data.test or data.source, or pass them to lowland.evaluate."
+        )
     return _objects[name]
 
 

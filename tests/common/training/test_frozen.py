@@ -166,3 +166,24 @@ def test_one_label_a_class_trains_but_cannot_be_scored(backbone, cli, refusal, t
 def test_keys_that_have_no_meaning_together_are_refused(keys, message, backbone, refusal, tmp_path):
     assert message in refusal("train", "ssl/dinov2", "data.source=digits", *backbone, *keys, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("task", ["ssl", "domaingen"])
+def test_copies_do_not_cross_into_the_images_that_select_and_calibrate(task, tmp_path):
+    rows = []
+    for index, path in enumerate(noise(tmp_path / "images", 40)):
+        Image.open(path).save(twin := path.with_suffix(".bmp"))
+        rows += [{"path": each, "label": index % 2, "domain": index % 3 > 0} for each in (path, twin)]
+    split = make_trainer(f"{task}/dinov2-lora", f"data.source={write_manifest(tmp_path / 'all.csv', rows)}").split
+    assert len(split.val) >= 8
+    assert not set(split.val // 2) & set(split.unlabeled // 2)
+
+
+def test_a_sweep_without_test_images_shows_the_cross_validation(backbone, cli, tmp_path):
+    rows = [{"path": path, "label": index % 2} for index, path in enumerate(noise(tmp_path / "images", 20))]
+    keys = "ssl/dinov2", f"data.source={write_manifest(tmp_path / 'all.csv', rows)}", *backbone
+    table = cli("sweep", *keys, "--out", tmp_path / "runs").out
+    (run,) = (path.parent for path in (tmp_path / "runs").rglob("result.json"))
+    assert "cross-validated accuracy in %" in table
+    assert f"{100 * lowland.train(*keys, out=run).cross_validation['accuracy']:.1f}" in table.split()
+    assert "flatters this model" in cli("train", *keys, f"model.start_from={run}", "--out", tmp_path / "next").err

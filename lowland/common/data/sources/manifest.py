@@ -103,6 +103,7 @@ def _csv(text: str, path: Path, columns: Columns) -> Table:
         )
     _, before_header, delimiter = max(candidates, key=lambda candidate: candidate[:2])
     (_, headers), *body = (row for row in read(delimiter, strict=True) if row[0] >= -before_header)
+    body = [(line, cells) for line, cells in body if cells != headers]  # of a file that was appended
     width = max(index for index, header in enumerate(headers, 1) if header)
     for line, cells in body:
         if any(cells[width:]):

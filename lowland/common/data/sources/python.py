@@ -36,7 +36,7 @@ class Items(Images):
         return self.digests[row]
 
     def open(self, row: int, at_least: int | None = None) -> Image.Image:
-        return _image(_fields(self.dataset[int(row)])[0])
+        return open_image(_fields(self.dataset[int(row)])[0])
 
     def name(self, row: int) -> str:
         return self.names[row]
@@ -59,9 +59,9 @@ def from_python(dataset: Any, columns: Columns, group: str | None) -> SourceSpli
     with progress("checking images", len(dataset), "images") as bar:
         for row in range(len(dataset)):
             given, label, domain = _fields(dataset[row])
-            image = _image(given)
+            image = open_image(given)
             digests.append(_digest(image))
-            if row < READ_TWICE and _digest(_image(_fields(dataset[row])[0])) != digests[-1]:
+            if row < READ_TWICE and _digest(open_image(_fields(dataset[row])[0])) != digests[-1]:
                 raise InputError("The data set changes its images at random. Drop its transform: Lowland augments.")
             names.append(str(Path(given).resolve()) if isinstance(given, str | PathLike) else "")
             labels.append(label)
@@ -77,23 +77,6 @@ def _fields(item: Any) -> tuple[Any, Any, Any]:
     """The image, the label and the domain."""
     image, label, domain, *_ = (*item, None, None) if isinstance(item, tuple | list) else (item, None, None)
     return image, label, domain
-
-
-def _image(image: Any) -> Image.Image:
-    if isinstance(image, Tensor):
-        if image.ndim not in (2, 3) or (image.ndim == 3 and len(image) not in (1, 3)):
-            raise InputError(f"An image tensor is [C, H, W] with 1 or 3 channels, not {list(image.shape)}.")
-        if image.is_floating_point():
-            if not (image.min() >= 0 and image.max() <= 1):
-                raise InputError("An image tensor holds bytes, or floats from 0 to 1. Drop Normalize: Lowland does it.")
-            image = (255 * image).round().byte()
-        image = (image.permute(1, 2, 0) if image.ndim == 3 else image).cpu().numpy()
-    if not isinstance(image, np.ndarray | Image.Image | str | PathLike):
-        raise InputError(
-            f"A data set's items are images or (image, label) pairs, not {type(image).__name__}. "
-            "An image is a PIL image, an array, a tensor or a path."
-        )
-    return open_image(image)
 
 
 def _digest(image: Image.Image) -> bytes:
