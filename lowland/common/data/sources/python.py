@@ -92,13 +92,15 @@ def _classes(dataset: Any) -> list[str]:
 
 def _categories(given: list[Any], names: Sequence[str] = ()) -> Categories:
     """From names or whole numbers. None and -1 say that there is none."""
-    values = [each.tolist() if isinstance(each, Tensor | np.ndarray | np.generic) else each for each in given]
+    values: list[Any] = [
+        each.tolist() if isinstance(each, Tensor | np.ndarray | np.generic) else each for each in given
+    ]
     values = [UNKNOWN if value is None else value for value in values]
     if odd := [value for value in values if not isinstance(value, int | str)]:
         raise InputError(f"A label is one name or one whole number, not {odd[0]!r:.60}.")
     if any(isinstance(value, str) for value in values):
         return Categories.named(["" if value == UNKNOWN else str(value) for value in values])
-    found = sorted(set(map(int, values)) - {UNKNOWN})
+    found = sorted(set(values) - {UNKNOWN})
     if names and not set(found) <= set(range(len(names))):
         raise InputError(f"The data set's labels run from {found[0]} to {found[-1]}, but it has {len(names)} classes.")
     places = {value: place for place, value in enumerate(found)}

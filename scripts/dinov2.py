@@ -1,6 +1,6 @@
-"""The figures of `ssl/dinov2` that no sweep gives: `python scripts/frozen_head.py STUDY FOLDER [KEY=VALUE ...]`.
+"""The figures of `ssl/dinov2` that no sweep gives: `python scripts/dinov2.py STUDY FOLDER [KEY=VALUE ...]`.
 
-FOLDER has `train.parquet` and `test.parquet`, with the columns `img` and `label`. STUDY is skew, suggest or trust.
+FOLDER has `train.parquet` and `test.parquet`, with the columns `img` and `label`. STUDY is skew, suggest, trust or lora.
 """
 
 import csv
@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from datasets import Dataset, Value
@@ -50,7 +51,8 @@ class Study:
                 command(["suggest", RECIPE, self.source, *self.overrides, f"seed={seed}", f"--count={LABELS}"])
             paths = [Path(row["path"]) for row in csv.DictReader(manifest.getvalue().splitlines())]
             picks = np.array([int(path.name.split("-")[0]) for path in paths])
-            figures, at_random = {}, np.random.default_rng(seed).choice(pool, LABELS, replace=False)
+            figures: dict[str, float] = {}
+            at_random = np.random.default_rng(seed).choice(pool, LABELS, replace=False)
             for head, keys in (("", ()), (", labels alone", (ALONE,))):
                 ours, usual = (self._accuracy(labeled, pool, *keys) for labeled in (picks, at_random))
                 figures |= {f"suggested{head}": ours, f"random{head}": usual, f"gain{head}": ours - usual}
@@ -76,19 +78,30 @@ class Study:
                 "interval holds": low <= result.accuracy <= high,
             }
 
-    def _accuracy(self, labeled: Rows, pool: Rows, *keys: str) -> float:
+    def lora(self) -> Figures:
+        """Both get the same labels, so fine-tuning pays for its validation images."""
+        pool, classes = np.arange(len(self.train)), np.unique(self.labels)
+        for seed in range(SEEDS):
+            order = np.random.default_rng(seed).permutation(pool)
+            labeled = np.concatenate([order[self.labels[order] == c][: LABELS // len(classes)] for c in classes])
+            frozen, tuned = (self._accuracy(labeled, pool, f"seed={seed}", form=form) for form in ("", "-lora"))
+            yield {"lora": tuned, "frozen": frozen, "gain": tuned - frozen}
+
+    def _accuracy(self, labeled: Rows, pool: Rows, *keys: str, form: str = "") -> float:
         """The test images of a class that has no label count as wrong."""
         named = self.train.select(labeled).cast_column("label", Value("string"))
         rest = self.train.select(np.setdiff1d(pool, labeled)).remove_columns("label")
         known = np.flatnonzero(np.isin(self.test["label"], self.labels[labeled]))
-        with self._run(*keys, labeled=named, unlabeled=rest) as result:
+        with self._run(*keys, form=form, labeled=named, unlabeled=rest) as result:
             scored = lowland.evaluate(result.path, self.test.select(known).cast_column("label", Value("string")))
         return (scored.accuracy or 0) * len(known) / len(self.test)
 
     @contextmanager
-    def _run(self, *keys: str, labeled: Dataset | None = None, unlabeled: Dataset | None = None) -> Iterator[Result]:
+    def _run(self, *keys: str, form: str = "", **data: Any) -> Iterator[Result]:
         with tempfile.TemporaryDirectory() as out:
-            yield lowland.train(RECIPE, *self.overrides, *keys, labeled=labeled, unlabeled=unlabeled, out=out)
+            result = lowland.train(RECIPE + form, *self.overrides, *keys, **data, out=out)
+            print(result, file=sys.stderr)
+            yield result
 
 
 def main() -> None:
