@@ -101,7 +101,7 @@ def continuing(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
     if not folder.config.exists():
         return {}
     old, new = stored_recipe(folder).protocol(), recipe.protocol()
-    settled = {key: old[key] for key in SETTLED_KEYS if new[key] == "auto"}
+    settled = {key: old[key] for key in SETTLED_KEYS if key in old and new.get(key) == "auto"}
     new |= settled
     if differences := [f"{key} is {old[key]}, not {new[key]}" for key in old if new.get(key, old[key]) != old[key]]:
         raise InputError(

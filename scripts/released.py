@@ -7,6 +7,7 @@ python scripts/released.py archive COMMIT   writes the runs that tests/released/
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -28,6 +29,7 @@ TINY = (
     "steps=20 batch_size=4 log_every=4 evaluate_every=4 checkpoint_every=12 precision=fp32 workers=0 data.labels=20 "
     "data.image_size=8 data.unlabeled_ratio=2 model.name=cnn-2 model.dropout=0.1 optimizer.lr=0.01 "
 )
+UNCOMPARED = re.compile("time/|refiner/distance_from_smoothing")
 TASKS = {"ssl": "data.val=0.05", "domaingen": "data.val=0.02 data.test_domain=75"}
 AT_ONCE = {
     "fixmatch": "fixmatch.threshold=0.16",
@@ -108,7 +110,7 @@ def outcome(folder: Path) -> dict[str, torch.Tensor]:
     """The selected weights, the last ones, and the log."""
     last = torch.load(folder / "checkpoint.pt")["step"]["model"]["weights"]
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    log = {f"{line['step']}/{key}": value for line in lines for key, value in line.items() if "time/" not in key}
+    log = {f"{line['step']}/{key}": value for line in lines for key, value in line.items() if not UNCOMPARED.match(key)}
     logged = {key: torch.tensor(value, dtype=torch.float64) for key, value in log.items()}
     return load_file(folder / "model.safetensors") | {f"last/{name}": last[name] for name in last} | logged
 

@@ -38,8 +38,8 @@ def read(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
     content = parse(path.read_bytes(), str(path))
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys and values, such as `base: ssl/digits`.")
-    if "format" in content and "base" not in content:  # stored in full, so one without this key is from before it
-        content = merge({"data": {"views": "workers"}}, content)
+    if "format" in content and "base" not in content:  # stored in full, so one without these keys is from before them
+        content = merge({"data": {"views": "workers"}} | ({"ivon": {"lr": None}} if "ivon" in content else {}), content)
     content = without_format({"format": FORMAT} | content, path)
     base = content.pop("base", None)
     return merge({} if base is None else read(find(str(base), path.parent), (*heirs, path)), content)

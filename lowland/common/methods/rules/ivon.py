@@ -1,6 +1,6 @@
 """The improved variational online Newton method (Shen et al., arXiv 2402.17641)."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import PositiveFloat
@@ -15,6 +15,8 @@ from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Around, Decay
 
+LEAST_RATE = 0.1
+
 
 class Ivon(Rule):
     """Trains a Gaussian over the weights, whose precision is a running estimate of the Hessian's diagonal."""
@@ -23,8 +25,11 @@ class Ivon(Rule):
 
     hessian: Annotated[PositiveFloat, Around(3)] = 1.0
     """What the estimate h starts at."""
-    sample_size: PositiveFloat | None = None
-    """The effective sample size λ. More means less noise. `null` is the number of labeled images."""
+    sample_size: Literal["auto"] | PositiveFloat | None = "auto"
+    """The effective sample size λ. More means less noise. `null` is the number of labeled images, and `auto` is that
+    or the number of trained weights, whichever is larger."""
+    lr: Literal["auto"] | PositiveFloat | None = "auto"
+    """The peak learning rate. `null` is `optimizer.lr`, and `auto` raises one that is meant for Adam to 0.1."""
     beta2: Decay = 0.99999
     """The momentum of h. That of the gradient is `optimizer.momentum`."""
 
@@ -43,16 +48,22 @@ class Ivon(Rule):
         return gradient
 
     def optimizer(self, network: Network, settings: RunSettings, memory: Memory) -> Optimizer:
-        return IvonOptimizer(network, settings.optimizer, settings.steps, self, memory)
+        own = settings.optimizer
+        lr = max(own.lr, 0 if own.name == "sgd" else LEAST_RATE) if self.lr == "auto" else self.lr or own.lr
+        return IvonOptimizer(network, own, settings.steps, self, memory, lr / own.lr)
 
     def noise_variance(self, counts: Counts, memory: Memory) -> Tensor:
-        return 1 / ((self.sample_size or counts.labeled) * memory["h + d"])
+        size = max(counts.labeled, len(memory["h + d"])) if self.sample_size == "auto" else self.sample_size
+        return 1 / ((size or counts.labeled) * memory["h + d"])
 
 
 class IvonOptimizer(Optimizer):
-    def __init__(self, network: Network, settings: OptimizerSettings, steps: int, rule: Ivon, memory: Memory) -> None:
+    def __init__(
+        self, network: Network, settings: OptimizerSettings, steps: int, rule: Ivon, memory: Memory, lr_factor: float
+    ) -> None:
         super().__init__(network, settings, steps)
         self.rule = rule
+        self.lr_factor = lr_factor
         self.memory = memory
         self.decay = network.flatten(torch.full_like(w, settings.decay_of(w)) for w in network.weights.values())
         memory["h + d"] = rule.hessian + self.decay
@@ -63,7 +74,7 @@ class IvonOptimizer(Optimizer):
 
     def stability(self, step: int) -> Stability:
         beta = self.settings.momentum
-        return Stability(self.lr_at(step) * (1 - beta) / (1 + beta), self._preconditioner())
+        return Stability(self.lr_factor * self.lr_at(step) * (1 - beta) / (1 + beta), self._preconditioner())
 
     @torch.no_grad()
     def _update(self, gradient: Tensor, lr: Tensor, skip: Tensor) -> None:
@@ -77,7 +88,9 @@ class IvonOptimizer(Optimizer):
         memory.update({name: torch.where(skip, memory[name], value) for name, value in moved.items()})
         weights: list[Tensor] = list(network.weights.values())
         pull = memory["momentum"] / memory["mass"] + self.decay * network.flatten(weights)
-        torch._foreach_sub_(weights, network.unflatten(torch.where(skip, 0, lr * pull / self._preconditioner())))
+        torch._foreach_sub_(
+            weights, network.unflatten(torch.where(skip, 0, self.lr_factor * lr * pull / self._preconditioner()))
+        )
 
     def _preconditioner(self) -> Tensor:
         """Relative to its start, so that the learning rate means the same for every `hessian`."""
