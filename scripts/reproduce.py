@@ -36,7 +36,6 @@ def _domainbed(recipe: str, methods: str) -> Table:
 
 FEW, FULL = "method=erm,iam,fixmatch,fixmatch+iam data.labels=", "method=erm,sam,asam,iam,iam-s"
 ABLATION = "domaingen/sft-resnet50 data.source=office-home"
-SWAD = "domaingen/pacs method=swad data.source="
 TABLES = {
     "iam-few-labels": Table(
         {"cifar10": [f"ssl/iam-cifar10 {FEW}250,4000"], "cifar100": [f"ssl/iam-cifar100 {FEW}2500,10000"]}

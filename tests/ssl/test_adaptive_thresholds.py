@@ -58,11 +58,12 @@ def test_flexmatch():
     follow(FlexMatch(threshold=0.9), expected)
 
 
-def test_freematch():
+@pytest.mark.parametrize("cap", [1.0, 0.6])
+def test_freematch(cap):
     state = SimpleNamespace(confidence=1 / 3, prediction=[1 / 3] * 3, histogram=[1 / 3] * 3)
 
     def expected(rows, weak, strong):
-        state.confidence = 0.8 * state.confidence + 0.2 * fmean(map(max, weak))
+        state.confidence = min(cap, 0.8 * state.confidence + 0.2 * fmean(map(max, weak)))
         state.prediction = [0.8 * state.prediction[c] + 0.2 * fmean(q[c] for q in weak) for c in CLASSES]
         state.histogram = [0.8 * state.histogram[c] + 0.2 * fmean(top(q) == c for q in weak) for c in CLASSES]
         weights = [float(max(q) >= state.confidence * state.prediction[top(q)] / max(state.prediction)) for q in weak]
@@ -72,7 +73,7 @@ def test_freematch():
         b = normalized([fmean(s[c] for s in accepted) / votes[c] if votes[c] else 0 for c in CLASSES])
         return weights, 0.3 * sum(a[c] * math.log(b[c]) for c in CLASSES if b[c])
 
-    follow(FreeMatch(momentum=0.8, fairness=0.3), expected)
+    follow(FreeMatch(max_threshold=cap, momentum=0.8, fairness=0.3), expected)
 
 
 def test_softmatch():

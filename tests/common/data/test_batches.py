@@ -124,3 +124,12 @@ def test_an_image_that_fails_later_is_named_without_a_traceback(overrides, tmp_p
 def test_every_view_has_the_height_and_width_that_were_asked_for(task, method, more, size):
     _, (batch,) = make_step(*tiny(task, method, more, f"data.image_size={list(size)}"))
     assert {views.shape[-2:] for views in (*batch.labeled, *batch.weak, *batch.strong)} == {size}
+
+
+def test_torchvisions_strong_views_follow_the_seed_and_have_no_cutout():
+    trainer, state = make_trainer("ssl/digits", "data.strong=torchvision", "data.strong_ops=1"), torch.get_rng_state()
+    views, flat = trainer.pipelines(Preprocessing(16, (0.5,) * 3, (0.5,) * 3)), np.full_like(PIXELS, 200)
+    first, again = ([views.draw(flat, seed, strong=True)[1].tobytes() for seed in range(100)] for _ in range(2))
+    assert first == again
+    assert torch.equal(state, torch.get_rng_state())
+    assert set(b"".join(first)) == {0, 55, 140, 200, 255}  # filled, solarized, darker, as it was, and brighter

@@ -48,6 +48,22 @@ def test_schedules():
     assert [warm.lr_at(step, 100) for step in range(5)] == [0.5, 1, 1.5, 2, 2]
 
 
+def test_the_iam_papers_optimizer_is_plain_sgd_under_torchs_step_schedule():
+    model, images = plain_net(3, 3).double(), torch.randn(5, 3, 8, 8).double()
+    copy, keys = deepcopy(model), {"nesterov": False, "decay_on": "all", "schedule": "step"}
+    ours = TorchOptimizer(Network(model), OptimizerSettings(lr=0.03, weight_decay=0.1, **keys), steps=10)
+    theirs = torch.optim.SGD(copy.parameters(), 0.03, momentum=0.9, weight_decay=0.1)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(theirs, [3, 6, 8], 0.2)
+    for step in range(10):
+        loss = model(images).square().sum()
+        ours.step(ours.network.gradient(loss), loss, ours.scheduled_lr(step))
+        copy.zero_grad()
+        copy(images).square().sum().backward()
+        theirs.step()
+        schedule.step()
+    torch.testing.assert_close(model.state_dict(), copy.state_dict())
+
+
 @pytest.mark.parametrize("name", REFERENCES)
 @pytest.mark.parametrize(
     "spoil", [lambda loss: loss + math.inf, lambda loss: (loss * 0).sqrt()], ids=["loss", "gradient"]
@@ -72,10 +88,13 @@ def test_only_fp16s_scale_grows_after_calm_steps(dynamic, expected):
 
 
 @pytest.mark.parametrize("momentum", [0.0, 0.5, 0.9])
-def test_sgd_on_a_parabola_turns_unstable_at_its_stated_edge(momentum):
+@pytest.mark.parametrize("nesterov", [True, False])
+def test_sgd_on_a_parabola_turns_unstable_at_its_stated_edge(momentum, nesterov):
     def ends_at(share_of_edge):
         network = Network(torch.nn.Linear(1, 1, bias=False).double())
-        settings = OptimizerSettings(lr=0.1, momentum=momentum, weight_decay=0.0, schedule="constant")
+        settings = OptimizerSettings(
+            lr=0.1, momentum=momentum, nesterov=nesterov, weight_decay=0.0, schedule="constant"
+        )
         optimizer, weight = TorchOptimizer(network, settings, 1), torch.nn.init.ones_(network.model.weight)
         curvature = share_of_edge * 2 / optimizer.stability(0).lr
         for _ in range(300):

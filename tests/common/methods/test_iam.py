@@ -82,3 +82,15 @@ def test_a_cheap_form_that_cannot_work_is_refused(overrides, message, refusal, t
     for command in ("train", "sweep"):
         assert message in refusal(command, *tiny("ssl", "iam", *overrides), "--out", tmp_path / "run")
         assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("carry", ["false", "true"])
+def test_rho_is_halved_at_its_share_of_the_run(carry, monkeypatch):
+    step, batches = make_step(
+        *tiny("ssl", "iam", PLAIN, "steps=5", "iam.halve_rho_at=0.6", f"iam.carry={carry}"), count=5
+    )
+    radii, at = [], Pass.at
+    monkeypatch.setattr(Pass, "at", lambda self, delta: radii.append(delta.norm().item()) or at(self, delta))
+    for index, batch in enumerate(batches):
+        step(batch, index)
+    assert radii == pytest.approx([0.1, 0.1, 0.1, 0.05, 0.05])

@@ -139,3 +139,9 @@ def test_a_small_refiner_of_ours_trains_its_own_statistics_beside_a_frozen_model
     step(batch, 0)
     assert refiner.size < step.network.size / 20
     assert refiner.model[2].running_mean.any()
+
+
+def test_the_distance_from_smoothing_is_what_no_smoothing_could_give():
+    soft, labels = torch.tensor([[0.8, 0.1, 0.1], [0.0, 0.6, 0.4]]), torch.tensor([0, 1])
+    assert refiner_module.distance_from_smoothing(soft[:1], labels[:1]) == pytest.approx(0, abs=1e-7)
+    assert refiner_module.distance_from_smoothing(soft, labels) == pytest.approx(0.1)

@@ -10,10 +10,12 @@ from tests.helpers import make_step, snapshot, tiny
 
 
 @pytest.mark.parametrize(
-    ("name", "classes", "millions"), [("wrn-28-2", 10, 1.47), ("wrn-16-8", 10, 10.96), ("wrn-37-2", 10, 5.93)]
+    ("name", "millions"), [("wrn-28-2", 1.47), ("wrn-16-8", 10.96), ("wrn-37-2", 5.93), ("wrn-34-2-relu", 1.86)]
 )
-def test_wide_resnets_have_their_published_sizes(name, classes, millions):
-    model, _ = build_model(ModelSettings(name=name), classes, 3, 32)
+def test_wide_resnets_have_their_published_sizes(name, millions):
+    model, _ = build_model(ModelSettings(name=name), 10, 3, 32)
+    slopes = {layer.negative_slope for layer in model.modules() if isinstance(layer, nn.LeakyReLU)}
+    assert slopes == {0 if name.endswith("relu") else 0.1}
     assert sum(weight.numel() for weight in model.parameters()) / 1e6 == pytest.approx(millions, abs=0.01)
 
 
