@@ -12,7 +12,7 @@ from tests.helpers import domain_folders, make_step, snapshot, write_images
 def test_a_bundled_recipe_loads_and_its_printed_form_is_the_same_recipe(name, tmp_path):
     recipe = load_recipe(name, "data.source=digits")
     usual = {"ssl": "fixmatch+iam", "domaingen": "sft"}[name.split("/")[0]]
-    assert "dinov2" in name or recipe.settings.method == ("iam" if name.endswith("-full") else usual)
+    assert "dinov2" in name or recipe.settings.method.removesuffix("-s") == ("iam" if name.endswith("-full") else usual)
     (tmp_path / "copy.yaml").write_text(recipe.to_yaml())
     assert load_recipe(str(tmp_path / "copy.yaml")) == recipe
 

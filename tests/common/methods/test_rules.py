@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
 
+import lowland
 from lowland.common.engine.network import Network
 from lowland.common.engine.passes import Pass
 from lowland.common.methods.closure import CleanPass, LossClosure
@@ -106,6 +107,12 @@ def test_ivon_follows_its_equations(offsets):
     torch.testing.assert_close(step.network.model.state_dict(), model.state_dict())
     torch.testing.assert_close(step.memory_of("rule")["h + d"], h + d)
     assert scipy.stats.kstest(torch.cat(standardized), "norm").pvalue > 0.01
+
+
+@pytest.mark.parametrize(("task", "keys"), [("ssl", ()), ("domaingen", ("data.test_domain=75", "steps=100"))])
+def test_ivon_learns_at_its_defaults(task, keys, tmp_path):
+    keys = "method=ivon", "steps=200", *keys, "precision=fp32", "workers=0"
+    assert lowland.train(f"{task}/digits", *keys, out=tmp_path).accuracy > 0.5
 
 
 def test_ivon_skips_a_step_that_is_not_finite():

@@ -15,7 +15,7 @@ from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Around, Decay
 
-LEAST_RATE = 0.1
+LEAST_RATE = 0.3
 
 
 class Ivon(Rule):
@@ -27,9 +27,9 @@ class Ivon(Rule):
     """What the estimate h starts at."""
     sample_size: Literal["auto"] | PositiveFloat | None = "auto"
     """The effective sample size λ. More means less noise. `null` is the number of labeled images, and `auto` is that
-    or the number of trained weights, whichever is larger."""
+    or ten times the trained weights, whichever is more, so that the first noise has a norm of 0.3 at most."""
     lr: Literal["auto"] | PositiveFloat | None = "auto"
-    """The peak learning rate. `null` is `optimizer.lr`, and `auto` raises one that is meant for Adam to 0.1."""
+    """The peak learning rate. `null` is `optimizer.lr`, and `auto` raises one that is meant for Adam to 0.3."""
     beta2: Decay = 0.99999
     """The momentum of h. That of the gradient is `optimizer.momentum`."""
 
@@ -53,7 +53,7 @@ class Ivon(Rule):
         return IvonOptimizer(network, own, settings.steps, self, memory, lr / own.lr)
 
     def noise_variance(self, counts: Counts, memory: Memory) -> Tensor:
-        size = max(counts.labeled, len(memory["h + d"])) if self.sample_size == "auto" else self.sample_size
+        size = max(counts.labeled, 10 * len(memory["h + d"])) if self.sample_size == "auto" else self.sample_size
         return 1 / ((size or counts.labeled) * memory["h + d"])
 
 
