@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from lowland.common.context import Context, Counts
@@ -26,8 +26,6 @@ class Iam(Regularizer, PerturbationSettings):
 
     beta: Annotated[NonNegativeFloat, Around(10)] = 1.0
     """The weight β of S."""
-    target: PositiveFloat | None = None
-    """With this, ρ sets itself: it starts at `rho`, and follows the value at which S is this large."""
     halve_rho_at: Fraction | None = None
     """The share of the run after which ρ is half as large."""
     carry: bool = False
@@ -36,6 +34,8 @@ class Iam(Regularizer, PerturbationSettings):
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if isinstance(method.rule, PerturbationSettings) and (self.carry or self.search_key != method.rule.search_key):
             return "iam and iam-s share one δ. Give both the same rho, steps, noise and subsample, and do not carry it."
+        if isinstance(method.rule, PerturbationSettings) and self.halve_rho_at:
+            return "iam and iam-s share one δ, and iam-s keeps its ρ. Drop iam.halve_rho_at."
         if self.carry and settings.perturbation == "local":
             return "iam.carry keeps one δ for the whole batch. Set it to false, or set perturbation=shared."
         return None
@@ -50,8 +50,7 @@ class Iam(Regularizer, PerturbationSettings):
 
     def penalty(self, clean: CleanPass, context: Context) -> Penalty:
         """The perturbed side's gradient is taken at once, so that memory never holds more than two passes."""
-        memory = context.memory
-        search = self.search(clean, memory.get("rho", self.rho / 2 if context.phase else self.rho))
+        search, memory = self.search(clean, self.rho / 2 if context.phase else self.rho), context.memory
         logits = search.clean.logits
         if self.carry:
             if "direction" not in memory:
@@ -63,9 +62,6 @@ class Iam(Regularizer, PerturbationSettings):
         uphill = clean.network.gradient(search.divergence(logits.detach(), perturbed), pooled=False)
         inconsistency = search.divergence(logits, perturbed.detach())
         search.log(inconsistency, context.meter)
-        if self.target:
-            memory["rho"] = search.rho * (self.target / inconsistency.detach().clamp(min=1e-12)).clamp(0.1, 10) ** 0.05
-            context.meter.add("inconsistency/rho", memory["rho"])
 
         def turn(uphill: Tensor) -> None:  # this gradient is a power iteration that costs nothing
             towards = context.scalars["sign"] * unit(uphill)

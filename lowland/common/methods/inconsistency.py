@@ -55,7 +55,7 @@ class PerturbationSettings(Part):
     def clean_options(self, network: Network) -> ForwardOptions:
         return ForwardOptions(in_fp32=self.subsample == 1 and self.needs_fp32(network))
 
-    def search(self, clean: CleanPass, rho: Tensor | float | None = None) -> "PerturbationSearch":
+    def search(self, clean: CleanPass, rho: float | None = None) -> "PerturbationSearch":
         """The step's one search, on the clean pass or on a sample of its images. `rho` is for one that varies."""
         if self.search_key not in clean.cache:
             searched: Pass = clean
@@ -83,7 +83,7 @@ class PerturbationSearch:
         clean: Pass,
         seed: int,
         predictions: Callable[[Tensor], Tensor] = lambda logits: logits,
-        rho: Tensor | float | None = None,
+        rho: float | None = None,
     ) -> None:
         self.settings = settings
         self.rho = settings.rho if rho is None else rho
