@@ -1,6 +1,6 @@
 """The figures of `ssl/dinov2` that no sweep gives: `python scripts/dinov2.py STUDY FOLDER [KEY=VALUE ...]`.
 
-FOLDER has `train.parquet` and `test.parquet`, with the columns `img` and `label`. STUDY is skew, suggest, trust or lora.
+FOLDER has `train.parquet` and `test.parquet`, with columns `img` and `label`. STUDY is skew, suggest, trust or lora.
 """
 
 import csv
