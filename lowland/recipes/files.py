@@ -39,7 +39,9 @@ def read(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys and values, such as `base: ssl/digits`.")
     if "format" in content and "base" not in content:  # stored in full, so one without these keys is from before them
-        content = merge({"data": {"views": "workers"}} | ({"ivon": {"lr": None}} if "ivon" in content else {}), content)
+        content = merge(
+            {"data": {"views": "workers"}} | ({"ivon": {"rate": None}} if "ivon" in content else {}), content
+        )
     content = without_format({"format": FORMAT} | content, path)
     base = content.pop("base", None)
     return merge({} if base is None else read(find(str(base), path.parent), (*heirs, path)), content)

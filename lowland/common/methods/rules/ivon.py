@@ -28,7 +28,7 @@ class Ivon(Rule):
     sample_size: Literal["auto"] | PositiveFloat | None = "auto"
     """The effective sample size λ. More means less noise. `null` is the number of labeled images, and `auto` is that
     or ten times the trained weights, whichever is more, so that the first noise has a norm of 0.3 at most."""
-    lr: Literal["auto"] | PositiveFloat | None = "auto"
+    rate: Literal["auto"] | PositiveFloat | None = "auto"
     """The peak learning rate. `null` is `optimizer.lr`, and `auto` raises one that is meant for Adam to 0.3."""
     beta2: Decay = 0.99999
     """The momentum of h. That of the gradient is `optimizer.momentum`."""
@@ -49,7 +49,7 @@ class Ivon(Rule):
 
     def optimizer(self, network: Network, settings: RunSettings, memory: Memory) -> Optimizer:
         own = settings.optimizer
-        lr = max(own.lr, 0 if own.name == "sgd" else LEAST_RATE) if self.lr == "auto" else self.lr or own.lr
+        lr = max(own.lr, 0 if own.name == "sgd" else LEAST_RATE) if self.rate == "auto" else self.rate or own.lr
         return IvonOptimizer(network, own, settings.steps, self, memory, lr / own.lr)
 
     def noise_variance(self, counts: Counts, memory: Memory) -> Tensor:
