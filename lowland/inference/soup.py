@@ -15,7 +15,7 @@ from lowland.common.data.catalog import read_catalog
 from lowland.common.data.split import Split
 from lowland.common.evaluation.scores import accuracy, balanced_accuracy, class_accuracy, mean_accuracy, of_role
 from lowland.common.runs.result import Result, installed_versions
-from lowland.common.runs.run_folder import RunFolder, folders_below
+from lowland.common.runs.run_folder import RunFolder, folders_below_all
 from lowland.common.runs.tracking import MetricsLogger
 from lowland.common.training.provenance import provenance
 from lowland.common.training.trainer import Trainer
@@ -79,9 +79,7 @@ def soup(folders: list[Path], out: Path, greedy: bool, trust_code: bool) -> Resu
 
 
 def _finished_runs(folders: list[Path]) -> list[RunFolder]:
-    if missing := [root for root in folders if not root.is_dir()]:
-        raise InputError(f"There is no folder {missing[0]}. Name finished runs, or a folder that has them below it.")
-    found = map(RunFolder, sorted({path.resolve() for root in folders for path in folders_below(root)}))
+    found = map(RunFolder, folders_below_all(folders))
     runs = [run for run in found if run.config.exists() and "soup" not in (run.read_split() or {})]
     finished = [run for run in runs if run.result.exists()]
     if len(finished) < 2:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lowland.common.runs.run_folder import folders_below
+from lowland.common.runs.run_folder import folders_below_all
 from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError
 from lowland.report import domainbed
@@ -48,9 +48,7 @@ def report(
 
 
 def _read(folders: list[Path]) -> list[Record]:
-    if missing := [root for root in folders if not root.is_dir()]:
-        raise InputError(f"There is no folder {missing[0]}. Name a run's folder, or one that has runs below it.")
-    found = sorted({folder.resolve() for root in folders for folder in folders_below(root)})
+    found = folders_below_all(folders)
     logs = [log for folder in found if (log := folder / domainbed.LOG).is_file()]
     records = read_runs(found) + domainbed.read_logs(logs)
     if not records:

@@ -32,7 +32,7 @@ def units_of(catalog: Catalog, rows: Rows, labeled: Rows) -> Rows:
     return csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
 
 
-def class_counts(units: Rows, labels: Rows) -> dict[int, tuple[Rows, Rows]]:
+def _classes_by_unit(units: Rows, labels: Rows) -> dict[int, tuple[Rows, Rows]]:
     """For each unit, its classes and how many images it has of each."""
     pairs, counts = np.unique(np.stack([units, labels]), axis=1, return_counts=True)
     names, starts = np.unique(pairs[0], return_index=True)
@@ -46,7 +46,7 @@ def deal_folds(units: Rows, labels: Rows, folds: int, random: np.random.RandomSt
 
     It is UNKNOWN for an image that must always be trained on, or some class would have none.
     """
-    by_unit, sizes = class_counts(units, labels), np.bincount(units)
+    by_unit, sizes = _classes_by_unit(units, labels), np.bincount(units)
     fold_of, held = np.full(len(sizes), UNKNOWN), np.zeros((folds, labels.max() + 1), np.int64)
     shuffled = random.permutation(np.unique(units))
     for unit in shuffled[np.argsort(-sizes[shuffled], kind="stable")]:
@@ -60,7 +60,7 @@ def deal_folds(units: Rows, labels: Rows, folds: int, random: np.random.RandomSt
 
 def cut_units(units: Rows, labels: Rows, fraction: float, random: np.random.RandomState) -> np.ndarray:
     """A mask of whole units with about `fraction` of each class, and never a class's last image."""
-    by_unit, sizes = class_counts(units, labels), np.bincount(labels)
+    by_unit, sizes = _classes_by_unit(units, labels), np.bincount(labels)
     held, taken, wanted = np.zeros_like(sizes), np.zeros(units.max() + 1, bool), np.ceil(np.round(fraction * sizes, 6))
     for unit in random.permutation(np.unique(units)):
         classes, counts = by_unit[unit]

@@ -61,6 +61,12 @@ def folders_below(root: Path) -> list[Path]:
     return list(found.values())
 
 
+def folders_below_all(roots: list[Path]) -> list[Path]:
+    if missing := [root for root in roots if not root.is_dir()]:
+        raise InputError(f"There is no folder {missing[0]}. Name a run's folder, or one that has runs below it.")
+    return sorted({folder.resolve() for root in roots for folder in folders_below(root)})
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
