@@ -18,7 +18,7 @@ from lowland.common.utils.randomness import seed_for
 
 MOMENTUM = 0.9
 # Of iam.rho=auto:
-SHARE_OF_LOSS, LEAST_S = 0.5, 0.05
+TARGET_S = 0.05  # not a share of the loss: S would raise the loss, and the loss S, until nothing is learned
 FIRST_RHO, LEAST_RHO, MOST_RHO = 0.01, 1e-4, 10.0
 LARGEST_CHANGE = 0.1
 
@@ -29,7 +29,7 @@ class Iam(Regularizer, PerturbationSettings):
     static = True
 
     rho: Annotated[Literal["auto"] | NonNegativeFloat, Around(3)] = 0.1  # type: ignore[assignment]
-    """The radius ρ of δ. `auto` steers it so that S stays at 0.05 plus half the loss."""
+    """The radius ρ of δ. `auto` steers it so that S stays at 0.05."""
     beta: Annotated[NonNegativeFloat, Around(10)] = 1.0
     """The weight β of S."""
     halve_rho_at: Fraction | None = None
@@ -74,6 +74,9 @@ class Iam(Regularizer, PerturbationSettings):
         uphill = clean.network.gradient(search.divergence(logits.detach(), perturbed), pooled=False)
         inconsistency = search.divergence(logits, perturbed.detach())
         search.log(inconsistency, context.meter)
+        if self.rho == "auto":
+            context.meter.add("inconsistency/rho", memory["rho"])
+            memory["rho"] = self._next_rho(memory["rho"], inconsistency.detach(), clean.network)
 
         def turn(uphill: Tensor) -> None:  # this gradient is a power iteration that costs nothing
             towards = context.scalars["sign"] * unit(uphill)
@@ -81,13 +84,9 @@ class Iam(Regularizer, PerturbationSettings):
 
         return Penalty(self.beta, inconsistency, uphill, search.clean is clean, turn if self.carry else None)
 
-    def observe(self, penalty: Tensor, loss: Tensor, context: Context) -> None:
-        if self.rho == "auto":
-            rho, wanted = context.memory["rho"], LEAST_S + SHARE_OF_LOSS * loss.abs()
-            context.meter.add("inconsistency/rho", rho)
-            shortfall = ((wanted - penalty) / (wanted + penalty.abs())).nan_to_num(0)
-            moved = rho * (LARGEST_CHANGE * shortfall).exp()
-            context.memory["rho"] = moved.clamp(self._least_rho(context.network), MOST_RHO)
+    def _next_rho(self, rho: Tensor, inconsistency: Tensor, network: Network) -> Tensor:
+        shortfall = ((TARGET_S - inconsistency) / (TARGET_S + inconsistency.abs())).nan_to_num(0)
+        return (rho * (LARGEST_CHANGE * shortfall).exp()).clamp(self._least_rho(network), MOST_RHO)
 
     def _least_rho(self, network: Network) -> float:
         exact = network.precision == "fp32" or self.needs_fp32(network)

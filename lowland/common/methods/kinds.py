@@ -62,9 +62,6 @@ class Regularizer(Part):
         """
         raise NotImplementedError
 
-    def observe(self, penalty: Tensor, loss: Tensor, context: Context) -> None:
-        """Takes the step's unweighted penalty and the sum of the other terms, and may update `context.memory`."""
-
 
 class RefinerOutput(NamedTuple):
     """What a refiner made of a batch before the model's step, kept for its own step after it."""

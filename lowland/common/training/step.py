@@ -154,8 +154,6 @@ class Step(Stateful):
         rules = (partial(rule.gradient, closure, contexts[name]) for name, rule in method.of(Rule).items())
         gradient, terms = closure.whole_gradient(next(rules, None))
 
-        for name, regularizer in method.of(Regularizer).items():
-            regularizer.observe(penalties[name].loss.detach(), total(closure.last_terms), contexts[name])
         loss = total(terms).detach()
         for name, term in (terms | {"total": loss}).items():
             self.meter.add(f"loss/{name}", term)

@@ -100,16 +100,18 @@ def test_rho_is_halved_at_its_share_of_the_run(carry, monkeypatch):
 
 
 @pytest.mark.parametrize("scale", [1, 30])
-def test_auto_finds_the_rho_at_which_s_is_a_hundredth_plus_half_the_loss(scale):
+def test_auto_finds_the_rho_at_which_s_is_a_twentieth_however_high_the_loss(scale):
+    """A target that grows with the loss raises the loss in turn, until a network from scratch is at chance."""
     step, (batch,) = make_step(*tiny("ssl", "iam", PLAIN, "iam.rho=auto", "iam.steps=5", "iam.beta=7"))
     model, images = step.network.model, torch.cat(batch.labeled + batch.weak)
     model[-1].register_forward_hook(lambda module, features, logits: scale * logits)
     for index in range(120):
         gradients_of(step, batch, index)
-    rho, loss = step.memory_of("regularizer")["rho"].item(), cross_entropy(model(batch.labeled[0]), batch.labels)
+    rho = step.memory_of("regularizer")["rho"].item()
+    assert cross_entropy(model(batch.labeled[0]), batch.labels) > 1
     torch.manual_seed(0)
     found = torch.stack([lowland.local_inconsistency(model, images, rho, 5) for _ in range(20)]).mean()
-    assert found.item() == pytest.approx(0.05 + loss.item() / 2, rel=0.2)
+    assert found.item() == pytest.approx(0.05, rel=0.2)
 
 
 def test_auto_stays_above_what_half_precision_resolves_and_a_search_leaves_it():
