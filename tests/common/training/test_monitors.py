@@ -64,5 +64,11 @@ def test_a_penalty_that_is_out_of_scale_is_warned_of_once(penalty, progress, mes
     assert printed.count("IAM's penalty") == bool(message)
 
 
+@pytest.mark.parametrize(("loss", "warned"), [(3e-4, False), (0.09, False), (0.11, True)])
+def test_labels_that_are_fitted_are_not_swamped(loss, warned, capsys):
+    PenaltyMonitor().check({"loss/iam": 40 * loss, "loss/total": 41 * loss}, 0.5)
+    assert ("40 times" in capsys.readouterr().err) == warned
+
+
 def test_a_run_warns_of_its_penalty(cli, tmp_path):
     assert "or set iam.rho=auto" in cli("train", *tiny("ssl", "iam", "iam.rho=1e-3"), "--out", tmp_path).err

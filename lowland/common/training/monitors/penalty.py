@@ -4,6 +4,7 @@ from lowland.common.utils.console import warn_once
 from lowland.common.utils.meter import Metrics
 
 LEAST_SHARE, MOST_SHARE = 0.01, 10
+FITTED_LOSS = 0.1  # few labels soon have a loss near 0, which any penalty exceeds
 
 
 class PenaltyMonitor:
@@ -16,7 +17,7 @@ class PenaltyMonitor:
             return
         if penalty < LEAST_SHARE * loss and progress >= 0.5:
             fault = f"under {LEAST_SHARE:.0%} of the loss, which is too small to matter. Raise"
-        elif penalty > MOST_SHARE * loss:
+        elif penalty > MOST_SHARE * loss and loss > FITTED_LOSS:
             fault = f"{penalty / loss:,.0f} times the loss, so it may swamp the labels. Lower"
         else:
             return
