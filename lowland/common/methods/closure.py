@@ -73,9 +73,10 @@ class LossClosure:
         self._passes = list(dict.fromkeys(self._pass_of.values()))
         self.forward = self._passes[0]
         """The objective's pass."""
-        self._last_terms: Terms = {}
-        self.module_gradients: dict[str, Tensor] = {}
+        self.last_terms: Terms = {}
         """Where the whole loss was last evaluated."""
+        self.module_gradients: dict[str, Tensor] = {}
+        """Likewise."""
 
     def gradient(self, perturbation: Tensor | None = None, terms: Collection[str] | None = None) -> Tensor:
         """Returns the gradient [P] of the loss, over all processes. It takes a forward and a backward pass.
@@ -96,13 +97,13 @@ class LossClosure:
     def loss(
         self, outputs: Mapping[Pass, Outputs], terms: Collection[str] | None = None, perturbation: Tensor | None = None
     ) -> Tensor:
-        """The sum of the terms. The whole loss also renews `_last_terms` and `module_gradients`."""
+        """The sum of the terms. The whole loss also renews `last_terms` and `module_gradients`."""
         found = self._terms(outputs, perturbation)
         if terms is not None:
             if unknown := [name for name in terms if name not in found]:
                 raise InputError(f"The rule asks for the term '{unknown[0]}'. {suggest(unknown[0], found)}")
             return total({name: found[name] for name in terms})
-        self._last_terms, loss = {name: term.detach() for name, term in found.items()}, total(found)
+        self.last_terms, loss = {name: term.detach() for name, term in found.items()}, total(found)
         for name, module in self._modules.items():
             pieces = torch.autograd.grad(loss, list(module.weights.values()), retain_graph=True, materialize_grads=True)
             self.module_gradients[name] = module.flatten(pieces)
@@ -135,12 +136,12 @@ class LossClosure:
         for then, pooled in awaited:
             then(pooled())
 
-        if not self._last_terms:  # the rule took only some of them
+        if not self.last_terms:  # the rule took only some of them
             self.loss(self._outputs(None))
         if self.network.keeps_statistics and not (self.clean.has_run_unperturbed or self.forward.has_run_unperturbed):
             with torch.no_grad():  # a rule that only ever perturbs would leave BatchNorm's statistics behind
                 self.forward.run(None)
-        return gradient, weighted | self._last_terms
+        return gradient, weighted | self.last_terms
 
     def _outputs(self, perturbation: Tensor | None) -> dict[Pass, Outputs]:
         if perturbation is not None:

@@ -63,7 +63,7 @@ class Loop:
         self.trunk = trunk_of(self.batches)
         self.views = self.trunk or EvalLoader(trainer.catalog.images, self.batches.preprocessing)
         self.selection = Selection(trainer, self.step, self.views, distributed)
-        self.penalty_monitor = PenaltyMonitor()
+        self.penalty_monitor = PenaltyMonitor(self.step.counts.classes)
         self.curvature = None
         if self.settings.track_curvature:
             from lowland.common.training.monitors.curvature import CurvatureMonitor  # SciPy takes a second to import

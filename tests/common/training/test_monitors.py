@@ -56,7 +56,7 @@ def test_accepting_nothing_is_a_fault_only_late_in_a_run(progress, warned, capsy
     [(0.009, 0.5, "too small"), (0.009, 0.4, ""), (0.011, 1, ""), (9, 0.1, ""), (11, 0.1, "11 times"), (0, 1, "")],
 )
 def test_a_penalty_that_is_out_of_scale_is_warned_of_once(penalty, progress, message, capsys):
-    monitor = PenaltyMonitor()
+    monitor = PenaltyMonitor(classes=10)
     for _ in range(2):
         monitor.check({"loss/iam": penalty, "loss/total": 1 + penalty}, progress)
     printed = capsys.readouterr().err
@@ -66,8 +66,25 @@ def test_a_penalty_that_is_out_of_scale_is_warned_of_once(penalty, progress, mes
 
 @pytest.mark.parametrize(("loss", "warned"), [(3e-4, False), (0.09, False), (0.11, True)])
 def test_labels_that_are_fitted_are_not_swamped(loss, warned, capsys):
-    PenaltyMonitor().check({"loss/iam": 40 * loss, "loss/total": 41 * loss}, 0.5)
+    PenaltyMonitor(classes=10).check({"loss/iam": 40 * loss, "loss/total": 41 * loss}, 0.5)
     assert ("40 times" in capsys.readouterr().err) == warned
+
+
+@pytest.mark.parametrize(
+    ("labeled", "penalty", "progress", "warned"),
+    [(2.29, 5, 0.5, True), (2.29, 5, 0.4, False), (2.0, 5, 1, False), (2.29, 0.02, 1, False)],
+)
+def test_a_penalty_that_keeps_the_labels_at_chance_is_warned_of(labeled, penalty, progress, warned, capsys):
+    metrics = {"loss/labeled": labeled, "loss/iam": penalty, "loss/total": labeled + penalty}
+    PenaltyMonitor(classes=10).check(metrics, progress)
+    assert ("swamp" in capsys.readouterr().err) == warned
+
+
+@pytest.mark.parametrize(("inconsistency", "warned"), [(0.002, False), (0.05, True)])
+def test_a_radius_that_is_still_rising_is_not_called_too_small(inconsistency, warned, capsys):
+    metrics = {"loss/iam": 0.002, "loss/total": 1, "inconsistency/S": inconsistency, "inconsistency/rho": 0.03}
+    PenaltyMonitor(classes=10).check(metrics, 1)
+    assert ("Raise iam.beta" in capsys.readouterr().err) == warned
 
 
 def test_a_run_warns_of_its_penalty(cli, tmp_path):
