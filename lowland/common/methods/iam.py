@@ -75,8 +75,7 @@ class Iam(Regularizer, PerturbationSettings):
         inconsistency = search.divergence(logits, perturbed.detach())
         search.log(inconsistency, context.meter)
         if self.rho == "auto":
-            context.meter.add("inconsistency/rho", memory["rho"])
-            memory["rho"] = self._next_rho(memory["rho"], inconsistency.detach(), clean.network)
+            self._steer_rho(inconsistency.detach(), clean.network, context)
 
         def turn(uphill: Tensor) -> None:  # this gradient is a power iteration that costs nothing
             towards = context.scalars["sign"] * unit(uphill)
@@ -84,9 +83,12 @@ class Iam(Regularizer, PerturbationSettings):
 
         return Penalty(self.beta, inconsistency, uphill, search.clean is clean, turn if self.carry else None)
 
-    def _next_rho(self, rho: Tensor, inconsistency: Tensor, network: Network) -> Tensor:
+    def _steer_rho(self, inconsistency: Tensor, network: Network, context: Context) -> None:
+        rho = context.memory["rho"]
         shortfall = ((TARGET_S - inconsistency) / (TARGET_S + inconsistency.abs())).nan_to_num(0)
-        return (rho * (LARGEST_CHANGE * shortfall).exp()).clamp(self._least_rho(network), MOST_RHO)
+        context.meter.add("inconsistency/rho", rho)
+        context.meter.add("inconsistency/shortfall", shortfall)
+        context.memory["rho"] = (rho * (LARGEST_CHANGE * shortfall).exp()).clamp(self._least_rho(network), MOST_RHO)
 
     def _least_rho(self, network: Network) -> float:
         exact = network.precision == "fp32" or self.needs_fp32(network)

@@ -80,11 +80,15 @@ def test_a_penalty_that_keeps_the_labels_at_chance_is_warned_of(labeled, penalty
     assert ("swamp" in capsys.readouterr().err) == warned
 
 
-@pytest.mark.parametrize(("inconsistency", "warned"), [(0.002, False), (0.05, True)])
-def test_a_radius_that_is_still_rising_is_not_called_too_small(inconsistency, warned, capsys):
-    metrics = {"loss/iam": 0.002, "loss/total": 1, "inconsistency/S": inconsistency, "inconsistency/rho": 0.03}
+@pytest.mark.parametrize(("shortfall", "warned"), [(0.9, False), (0, True)])
+def test_a_radius_that_is_still_rising_is_not_called_too_small(shortfall, warned, capsys):
+    metrics = {"loss/iam": 0.002, "loss/total": 1, "inconsistency/shortfall": shortfall, "inconsistency/rho": 0.03}
     PenaltyMonitor(classes=10).check(metrics, 1)
     assert ("Raise iam.beta" in capsys.readouterr().err) == warned
+
+
+def test_a_run_whose_radius_is_still_rising_does_not_warn(cli, tmp_path):
+    assert "too small" not in cli("train", *tiny("ssl", "iam", "iam.rho=auto"), "--out", tmp_path).err
 
 
 def test_a_run_warns_of_its_penalty(cli, tmp_path):

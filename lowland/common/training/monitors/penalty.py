@@ -2,13 +2,13 @@
 
 import math
 
-from lowland.common.methods.iam import TARGET_S
 from lowland.common.utils.console import warn_once
 from lowland.common.utils.meter import Metrics
 
 LEAST_SHARE, MOST_SHARE = 0.01, 10
 FITTED_LOSS = 0.1  # few labels soon have a loss near 0, which any penalty exceeds
 NEAR_CHANCE = 0.9  # a penalty that flattens the network keeps the loss high, and so its own share low
+RISING_SHORTFALL = 1 / 3  # S is under half of what iam.rho=auto steers it to, so ρ is still rising
 
 
 class PenaltyMonitor:
@@ -21,7 +21,7 @@ class PenaltyMonitor:
         if not (penalty := metrics.get("loss/iam")) or not (loss := abs(metrics["loss/total"] - penalty)):
             return
         auto, late = "inconsistency/rho" in metrics, progress >= 0.5
-        if auto and metrics["inconsistency/S"] < TARGET_S / 2 and penalty < LEAST_SHARE * loss:  # ρ is still rising
+        if auto and metrics["inconsistency/shortfall"] > RISING_SHORTFALL and penalty < LEAST_SHARE * loss:
             return
         if late and penalty < LEAST_SHARE * loss:
             fault = f"under {LEAST_SHARE:.0%} of the loss, which is too small to matter. Raise"
