@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from lowland.common.data.sources.digits import ROTATIONS
 from lowland.common.utils.console import warn
 
 
@@ -22,6 +23,11 @@ BENCHMARKS = {
 
 def recognize(domains: list[str]) -> str | None:
     return next((name for name, benchmark in BENCHMARKS.items() if benchmark.domains == domains), None)
+
+
+def has_published_split(domains: list[str]) -> bool:
+    """Whether these are the domains of a set that DomainBed cuts, image by image. The turned digits are one."""
+    return recognize(domains) is not None or domains == [str(degrees) for degrees in ROTATIONS]
 
 
 def warn_if_changed(name: str, images: int, classes: int) -> None:

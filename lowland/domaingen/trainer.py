@@ -20,7 +20,7 @@ from lowland.common.training.trainer import Trainer
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 from lowland.common.utils.randomness import seed_for
-from lowland.domaingen.benchmarks import recognize, warn_if_changed
+from lowland.domaingen.benchmarks import has_published_split, recognize, warn_if_changed
 from lowland.domaingen.settings import DomainSettings
 from lowland.domaingen.split import domain_seed, in_and_out, in_folder_order
 
@@ -77,7 +77,8 @@ class DomainTrainer(Trainer):
             fold = held_out_fold(catalog, np.concatenate([known, *never_labeled]), known, data.folds, data.fold, seed)
             roles["test"].append(np.intersect1d(fold, known))
         by_domain = self.groups(np.setdiff1d(known, fold))
-        by_units = self._cut_units(by_domain, cuts) if self.cuts_by_units else {}
+        published = has_published_split(self.domains) and not data.group
+        by_units = {} if published else self._cut_units(by_domain, cuts)
         for index, (name, rows) in enumerate(by_domain.items()):
             if by_units and name not in data.held_out:
                 inside, outside = np.setdiff1d(rows, by_units["val"]), np.intersect1d(rows, by_units["val"])
@@ -118,7 +119,7 @@ class DomainTrainer(Trainer):
         data, seed, held = self.settings.data, self.settings.split_seed, {}
         rest = np.concatenate([rows for name, rows in by_domain.items() if name not in data.held_out])
         for role, fraction in cuts.items():
-            held[role] = hold_out(self.catalog, rest, fraction, seed, role, by_units=True) if fraction else rest[:0]
+            held[role] = hold_out(self.catalog, rest, fraction, seed, role) if fraction else rest[:0]
             rest = np.setdiff1d(rest, held[role])
         return held
 

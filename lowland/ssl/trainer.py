@@ -35,7 +35,7 @@ class SslTrainer(Trainer):
         for split, wanted in (("test", data.test), ("val", data.val)):
             if isinstance(wanted, float) and not len(held[split]):
                 rows = np.setdiff1d(with_labels(catalog, train), given)
-                held[split] = hold_out(catalog, rows, wanted, seed, split, self.cuts_by_units)
+                held[split] = hold_out(catalog, rows, wanted, seed, split)
                 train = np.setdiff1d(train, held[split])
 
         labeled = given if len(given) else with_labels(catalog, train)

@@ -33,7 +33,7 @@ def like_pacs(order):
             return f"pic_{order[row]:05}.jpg"
 
     source_split = SourceSplit(
-        Named(np.zeros((len(order), 8, 8), np.uint8)),
+        Named(np.random.default_rng(0).integers(0, 256, (len(order), 8, 8), np.uint8)),
         Categories(labels, list("abcdefg")),
         Categories(domains, list(PACS)),
     )
@@ -135,11 +135,11 @@ def test_a_further_unlabeled_source_never_brings_the_held_out_domain(tmp_path):
 
     write_images(tmp_path / "data", domain_folders())
     write_images(tmp_path, ["rest/images/art", "rest/images/photo", "misspelled/photos", "misspelled/2026"], 3, seed=1)
-    assert pools("rest/images", "photo") == pools("rest", "photo") == {"art": 13, "sketch": 10}
+    assert pools("rest/images", "photo") == pools("rest", "photo") == {"art": 11, "sketch": 8}
     for unclear in ("rest/images/art", "data/photo", "misspelled"):
         with pytest.raises(InputError, match="name no domain of art, photo, sketch"):
             pools(unclear, "photo")
-    assert pools("misspelled", "null") == {"art": 10, "photo": 10, "sketch": 10, "": 6}
+    assert pools("misspelled", "null") == {"art": 8, "photo": 8, "sketch": 8, "": 6}
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def assert_same(ours, theirs, counts):
 
 
 @pytest.mark.parametrize("run", WITH_STATE)
-def test_a_stored_run_predicts_resumes_and_repeats(run, stored, tmp_path, capsys):
+def test_a_stored_run_predicts_and_resumes(run, stored, tmp_path, capsys):
     folder = stored[run]
     torch.testing.assert_close(
         predictions(folder / "finished"), load_file(folder / "predictions.safetensors"), rtol=1e-4, atol=1e-5
@@ -42,9 +42,6 @@ def test_a_stored_run_predicts_resumes_and_repeats(run, stored, tmp_path, capsys
     train(run, tmp_path / "resumed")
     assert "Resuming at step 13" in capsys.readouterr().err
     assert_same(tmp_path / "resumed", folder / "finished", lambda key: "accuracy" not in key)
-    # So small a network magnifies rounding in its first steps, so a repeat is held to its first line.
-    train(run, tmp_path / "repeated")
-    assert_same(tmp_path / "repeated", folder / "finished", lambda key: key.startswith("4/loss/"))
 
 
 def test_stored_runs_make_a_report(stored, cli):

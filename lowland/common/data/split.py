@@ -79,25 +79,14 @@ def in_turns(catalog: Catalog, rows: Rows, seed: int) -> Rows:
     return rows[np.lexsort((turn, _places_within_class(labels, random)))]
 
 
-def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, split: str, by_units: bool = False) -> Rows:
-    """`fraction` of each class of the labeled `rows`, rounded up, but never a class's last image.
-
-    With `by_units`, copies and groups stay whole, and it is of each class of each domain.
-    """
-    labels = catalog.labels[rows]
-    if by_units:
-        strata = labels + len(catalog.classes) * (1 + catalog.domains[rows])
-        held = rows[cut_units(units_of(catalog, rows, rows), strata, fraction, _legacy_generator(seed, split))]
-        if not len(held):
-            raise InputError(
-                f"data.{split}={fraction} cannot be cut, since a class would be left with no image. Set it to null."
-            )
-        return held
-    sizes = np.bincount(labels)[labels]
-    places = _places_within_class(labels, _legacy_generator(seed, split))
-    held = rows[places < np.minimum(np.ceil(np.round(fraction * sizes, 6)), sizes - 1)]
+def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, split: str) -> Rows:
+    """Cuts about `fraction` of each class of each domain from the labeled `rows`. Copies and groups stay whole."""
+    strata = catalog.labels[rows] + len(catalog.classes) * (1 + catalog.domains[rows])
+    held = rows[cut_units(units_of(catalog, rows, rows), strata, fraction, _legacy_generator(seed, split))]
     if not len(held):
-        raise InputError(f"data.{split}={fraction} cannot be cut from classes of one image each. Set it to null.")
+        raise InputError(
+            f"data.{split}={fraction} cannot be cut, since a class would be left with no image. Set it to null."
+        )
     return held
 
 

@@ -63,11 +63,6 @@ class Trainer(ABC):
         return self.settings.model.frozen and lacks
 
     @property
-    def cuts_by_units(self) -> bool:
-        """Whether copies and groups stay whole when images are held out. Other runs keep the published splits."""
-        return bool(self.settings.data.group) or self.settings.calibrate
-
-    @property
     def targets(self) -> list[str]:
         """The held-out domains whose images it trains on, without their labels."""
         return []

@@ -100,3 +100,25 @@ def test_a_start_that_trained_on_the_test_images_is_named_even_through_another_r
     stored = json.loads((tmp_path / "monday/split.json").read_text())
     (tmp_path / "monday/split.json").write_text(json.dumps({key: stored[key] for key in stored if key != "trained_on"}))
     assert "does not say which images" in train("friday", "more", f"model.start_from={tmp_path / 'monday'}")
+
+
+@pytest.mark.parametrize(
+    ("task", "keys"),
+    [
+        ("ssl", ["data.layout=domain/class", "data.test=0.2", "data.val=0.2"]),
+        ("domaingen", ["data.test_domain=null"]),
+        ("domaingen", ["data.test_domain=sketch"]),
+    ],
+)
+def test_a_cut_keeps_the_copies_of_a_photo_on_one_side(task, keys, tmp_path):
+    for path in list(write_images(tmp_path, domain_folders(), count=8).rglob("*.png")):
+        shutil.copy(path, path.with_name(f"{path.stem}-again.png"))
+        Image.open(path).save(path.with_suffix(".bmp"))
+    trainer = make_trainer(*tiny(task, "erm", f"data.source={tmp_path}", "data.labels=null", *keys))
+    trained, val, test = (
+        {trainer.catalog.name_of(row).rsplit(".")[-2].removesuffix("-again") for row in rows}
+        for rows in (trainer.split.unlabeled, trainer.split.val, trainer.split.test)
+    )
+    assert min(len(trained), len(val), len(test)) > 0
+    assert not trained & val
+    assert not (trained | val) & test
