@@ -1,207 +1,139 @@
-"""Holds this checkout to a release. It uses only the public API, so it runs under both.
+"""Archives tiny runs as a release stores them, for the tests of the migration: `python scripts/released.py COMMIT`.
 
-python scripts/released.py compare COMMIT   the same runs by both, repeated and resumed, bit for bit
-python scripts/released.py archive COMMIT   writes the runs that tests/released/ keeps of that release
+The runs are made by that commit's code, through its public API alone. What it refuses is left out.
 """
 
-import argparse
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
 import sys
 import tarfile
-import tempfile
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import timm
 import torch
 from PIL import Image
-from safetensors.torch import load_file, save_file
 
 import lowland
+from lowland.cli import main as command
 
 ROOT = Path(__file__).parents[1]
-TINY = (
-    "steps=20 batch_size=4 log_every=4 evaluate_every=4 checkpoint_every=12 precision=fp32 workers=0 data.labels=20 "
-    "data.image_size=8 data.unlabeled_ratio=2 model.name=cnn-2 model.dropout=0.1 optimizer.lr=0.01 "
-)
-UNCOMPARED = re.compile("time/|refiner/distance_from_smoothing")
-TASKS = {"ssl": "data.val=0.05", "domaingen": "data.val=0.02 data.test_domain=75"}
-AT_ONCE = {
-    "fixmatch": "fixmatch.threshold=0.16",
-    "flexmatch": "flexmatch.threshold=0.14",
-    "freematch": "freematch.momentum=0.5",
-    "softmatch": "softmatch.momentum=0.5",
-    "irm": "irm.from_step=15 irm.weight=3.3",
-    "vrex": "vrex.from_step=7",
-    "ivon": "ivon.sample_size=1000 ivon.beta2=0.999",
-    "swad": "swad.opens_after=1",
+STORED_AT = Path("/tmp/lowland-release")
+"""The runs name their data below it. A test puts its own folder in its place."""
+
+SHORT = "steps=20 batch_size=4 log_every=4 evaluate_every=4 checkpoint_every=12 precision=fp32 workers=0"
+SMALL = f"{SHORT} data.image_size=8 data.unlabeled_ratio=2 model.name=cnn-2 optimizer.lr=0.01"
+DIGITS = f"{SMALL} data.labels=20 data.val=0.02"
+PHOTOS = "data.source=photos data.unlabeled=rest model.name=local-dir:backbone data.image_size=8"
+RUNS = {
+    "fixmatch": f"ssl/digits {DIGITS} method=fixmatch+iam fixmatch.threshold=0.16 iam.carry=true",
+    "ivon": f"ssl/digits {DIGITS} method=flexmatch+ivon flexmatch.threshold=0.14 ivon.sample_size=1000",
+    "sft": f"domaingen/digits {DIGITS} method=sft+swad swad.opens_after=1 model.fit_head=true data.test_domain=75",
+    "module": f"domaingen/digits {DIGITS} method=dann+wiseft dann.width=4 model.fit_head=true data.test_domain=75",
+    "own-part": f"ssl/digits {DIGITS} method=vat+mine parts.mine=my_parts:Mine parts.vat=my_parts:Sharpen",
+    "fitted": f"ssl/dinov2 {PHOTOS} precision=fp32 workers=0",
+    "frozen": f"ssl/dinov2 {SHORT} {PHOTOS} method=softmatch+sam",
+    "lora": f"ssl/dinov2-lora {SHORT} {PHOTOS} model.lora=2",
+    "manifest": f"ssl/images {SMALL} data.source=scans.csv model.pretrained=false data.group=patient "
+    "data.pixel_range=[0,4095] data.skip_unreadable=true",
 }
-WITH_STATE = [
-    "ssl fixmatch+iam iam.carry=true",
-    "ssl flexmatch+ivon",
-    "ssl freematch+sft",
-    "ssl softmatch+iam-s+swad",
-    "ssl simclr",
-    "ssl erm track_curvature=true",
-    "domaingen groupdro+vgd ema=0.9",
-    "domaingen sft+swad model.freeze_share=0.4",
-    "domaingen irm",
-    "domaingen coral",
-]
-OWN_DATA = ("table.csv", "12-bit", "photos")
-SHARED = "erm fixmatch flexmatch freematch softmatch simclr sam asam fishersam sagm iam-s vgd ivon sde iam sft swad"
-OTHERS = [
-    *(f"{task} {part}" for task in TASKS for part in SHARED.split() if (task, part) != ("ssl", "simclr")),
-    *(f"domaingen {part}" for part in ("mmd", "groupdro", "vrex", "mixup", "vrex+iam", "irm+sft", "mixup+sam+iam")),
-    "ssl fixmatch+iam-s+iam+sft",
-    "ssl fixmatch+sam+iam iam.subsample=2 label_smoothing=0.1",
-    "ssl fixmatch+iam precision=bf16",
-    "ssl fixmatch+sam precision=fp16 optimizer.clip=1",
-    "ssl fixmatch+sagm+iam micro_batch=2 perturbation=local",
-    "ssl simclr+iam",
-    "ssl vgd+iam iam.subsample=2",
-    "domaingen groupdro+iam data.labels=null",
-    "domaingen mixup precision=bf16",
-    "domaingen sft sft.train_on=one sft.every=2 sft.model=cnn-4 model.fit_head=true",
-]
+SWEEP = f"domaingen/digits {DIGITS} method=erm data.test_domain=75 optimizer.lr=0.01,0.02"
+MY_PARTS = """from lowland.common.objective import AuxiliaryLoss, Goal, Objective, supervised
 
 
-def train(run: str, folder: Path) -> None:
-    task, method, *overrides = run.split()
-    shared = " ".join([TINY, TASKS[task], *(AT_ONCE.get(part, "") for part in method.split("+"))])
-    lowland.train(f"{task}/digits", f"method={method}", *shared.split(), *overrides, out=folder)
+class Mine(Objective):
+    def goal(self, batch, clean, context):
+        context.memory.running_mean("logits", clean.constant.mean(0), 0.0, 0.5)
+        return Goal(batch.labeled, lambda logits: supervised(logits, batch, context))
 
 
-def write_own_data(root: Path) -> None:
-    """Data that the first release read by other rules than today's."""
-    random, lines = np.random.default_rng(0), ["path,label,is_train"]
-    for number in range(24):
-        name, values = ("dim", "lit")[number % 2], random.integers(0, 100, (8, 8)) + 150 * (number % 2)
-        for source in OWN_DATA[1:]:
-            (root / source / name).mkdir(parents=True, exist_ok=True)
-        Image.fromarray((16 * values).astype("uint16")).save(root / f"12-bit/{name}/{number}.png")
-        photo = f"photos/{name}/{number}.{'png' if number < 18 else 'avif'}"
-        Image.fromarray(values.astype("uint8")).save(root / photo)
-        lines += [f"{photo},{name if number else 'NaN'},{int(number < 12)}"] * (number < 18)
-    (root / "table.csv").write_text("\n".join(lines))
+class Sharpen(AuxiliaryLoss):
+    def goal(self, batch, clean, context):
+        context.memory.running_mean("spread", clean.constant.std(), 0.0, 0.5)
+        return Goal(batch.labeled, lambda logits: {"sharpen": -0.01 * logits.std()})
+"""
 
 
-def train_on(source: Path, folder: Path) -> None:
-    lowland.train(
-        "ssl/digits",
-        *TINY.split(),
-        "method=erm",
-        "data.labels=null",
-        "data.test=0.3",
-        f"data.source={source}",
-        out=folder,
-    )
+def write_inputs() -> None:
+    """Writes the images, the manifest, the backbone and the user's parts that the runs name."""
+    random, lines = np.random.default_rng(0), ["path,label,patient"]
+    for number in range(40):
+        name = ("dim", "lit")[number % 2]
+        values = random.integers(0, 200, (8, 8, 3)) + 50 * (number % 2)
+        photo = Path(f"photos/{name}/{number}.jpg" if number < 28 else f"rest/{number}.png")
+        scan = Path(f"scans/{number}.png")
+        for path, pixels in ((photo, values.astype("uint8")), (scan, 16 * values[..., 0].astype("uint16"))):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(path)
+        lines.append(f"{scan},{name},P{number // 4}")
+    Path("scans/7.png").write_bytes(b"damaged")
+    Path("scans.csv").write_text("\n".join(lines))
+    Path("my_parts.py").write_text(MY_PARTS)
+    shape = {"img_size": 8, "patch_size": 4, "depth": 1, "embed_dim": 8, "num_heads": 1}
+    model = timm.create_model("test_vit", num_classes=0, **shape)
+    timm.models.save_for_hf(model, Path("backbone"), model_args=shape, safe_serialization=True)
 
 
-def store_own_data(root: Path) -> None:
-    write_own_data(root)
-    for source in OWN_DATA:
-        folder = root / "runs" / source
-        _finished_and_stopped(partial(train_on, root / source), folder)
-        shown = root / ("12-bit" if source == "12-bit" else "photos")
-        printed = subprocess.run(
-            [sys.executable, "-m", "lowland", "predict", folder / "finished", shown], check=True, capture_output=True
-        )
-        (folder / "predictions.csv").write_bytes(printed.stdout)
-
-
-def predictions(folder: Path) -> dict[str, torch.Tensor]:
-    images = torch.rand(8, 1, 8, 8, generator=torch.Generator().manual_seed(0))
-    return {"images": images, "logits": lowland.load(folder)(images).detach()}
-
-
-def store(runs: list[str], root: Path) -> None:
-    for index, run in enumerate(runs):
-        folder = root / f"{index:02}-{'-'.join(run.split()[:2])}"
-        _finished_and_stopped(partial(train, run), folder)
-        save_file(predictions(folder / "finished"), folder / "predictions.safetensors")
-
-
-def _finished_and_stopped(train_into: Callable[[Path], None], folder: Path) -> None:
-    """The second stops one step after its first checkpoint, which is between two lines of the log."""
+def store() -> None:
+    """Makes each run twice: finished, and stopped one step after its first checkpoint."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    write_inputs()
     save = torch.save
 
     def save_and_signal(*arguments: Any) -> None:
         save(*arguments)
         signal.raise_signal(signal.SIGTERM)
 
-    train_into(folder / "finished")
-    with patch("torch.save", save_and_signal), suppress(Exception):
-        train_into(folder / "stopped")
-    assert not (folder / "stopped" / "result.json").exists()
+    made = {}
+    for name, arguments in RUNS.items():
+        folder = Path("runs", name)
+        with suppress(ValueError):
+            steps = lowland.train(*arguments.split(), out=folder / "finished").step
+            made[name] = arguments
+            if steps or "steps=" in arguments:
+                with patch("torch.save", save_and_signal), suppress(RuntimeError):
+                    lowland.train(*arguments.split(), out=folder / "stopped")
+    command(["sweep", *SWEEP.split(), "--seeds", "2", "--out", "sweep"])
+    if "soup" in subprocess.run([sys.executable, "-m", "lowland", "-h"], capture_output=True, text=True).stdout:
+        command(["soup", *map(str, Path("sweep").glob("*/seed=0*")), "--out", "runs/soup/finished"])
+    for path in max(Path("sweep").glob("*/seed=1*")).iterdir():  # as if the sweep had not got that far
+        if path.name != "plan.json":
+            path.unlink()
+    for finished in Path("runs").glob("*/finished"):
+        shown = "scans/1.png" if finished.parent.name == "manifest" else "rest"
+        with finished.with_name("predictions.csv").open("w") as file, redirect_stdout(file):
+            command(["predict", str(finished), shown])
+    with Path("report.json").open("w") as file, redirect_stdout(file):
+        command(["report", "sweep", "--format", "json"])
+    Path("commands.json").write_text(json.dumps(made | {"sweep": SWEEP}, indent=2))
 
 
-def stored_by(commit: str, which: str, scratch: Path) -> Path:
-    source = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
-    subprocess.run(["tar", "-x", "-C", scratch], input=source, check=True)
-    command = [sys.executable, str(Path(__file__).resolve()), "store", which]
-    subprocess.run(command, cwd=scratch, env=os.environ | {"PYTHONPATH": str(scratch)}, check=True)
-    return scratch / "runs"
-
-
-def outcome(folder: Path) -> dict[str, torch.Tensor]:
-    """The selected weights, the last ones, and the log."""
-    last = torch.load(folder / "checkpoint.pt")["step"]["model"]["weights"]
-    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    log = {f"{line['step']}/{key}": value for line in lines for key, value in line.items() if not UNCOMPARED.match(key)}
-    logged = {key: torch.tensor(value, dtype=torch.float64) for key, value in log.items()}
-    return load_file(folder / "model.safetensors") | {f"last/{name}": last[name] for name in last} | logged
-
-
-def difference(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> str:
-    if ours.keys() != theirs.keys():
-        return f"other keys: {sorted(ours.keys() ^ theirs.keys())[:3]}"
-    largest = max((ours[name] - theirs[name]).abs().max().item() for name in ours)
-    return "same bits" if all(torch.equal(ours[name], theirs[name]) for name in ours) else f"{largest:.1e}"
-
-
-def compare(root: Path) -> None:
-    print("| Run | Predicts | Resumes | Repeats |\n|---|---|---|---|")
-    for run, folder in zip(WITH_STATE + OTHERS, sorted(root.iterdir()), strict=True):
-        differences = [difference(predictions(folder / "finished"), load_file(folder / "predictions.safetensors"))]
-        shutil.copytree(folder / "stopped", folder / "resumed")
-        for name in ("resumed", "repeated"):
-            train(run, folder / name)
-            differences.append(difference(outcome(folder / name), outcome(folder / "finished")))
-        print(f"| {' | '.join([run, *differences])} |", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("action", choices=["compare", "archive", "store"], metavar="compare | archive")
-    parser.add_argument("commit")
-    action, argument = vars(parser.parse_args()).values()
-    torch.set_num_threads(1)
-    if action == "store":  # this script's call of itself, under the release
-        if argument == "own data":
-            store_own_data(Path("runs"))
-        else:
-            store(WITH_STATE + OTHERS * (argument == "all"), Path("runs"))
-        return
-    if action == "compare":
-        with tempfile.TemporaryDirectory() as scratch:
-            compare(stored_by(argument, "all", Path(scratch)))
-        return
-    for which, folder in (("with state", "released"), ("own data", "released/own-data")):
-        path = ROOT / "tests" / folder / f"{argument}.tar.xz"
-        if not path.exists():
-            with tempfile.TemporaryDirectory() as scratch, tarfile.open(path, "w:xz") as archive:
-                archive.add(stored_by(argument, which, Path(scratch)), ".")
+def archive(commit: str) -> None:
+    code = STORED_AT.with_name("lowland-release-code")
+    for folder in (code, STORED_AT):
+        folder.mkdir()
+    try:
+        source = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
+        subprocess.run(["tar", "-x", "-C", code], input=source, check=True)
+        environment = os.environ | {"PYTHONPATH": str(code), "PYTHONDONTWRITEBYTECODE": "1"}
+        subprocess.run([sys.executable, Path(__file__).resolve()], cwd=STORED_AT, env=environment, check=True)
+        with tarfile.open(ROOT / f"tests/released/{commit}.tar.xz", "x:xz") as file:
+            file.add(STORED_AT, ".")
+    finally:
+        for folder in (code, STORED_AT):
+            shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
-    main()
+    if Path.cwd() == STORED_AT:  # this script's call of itself, under the release
+        with patch("socket.gethostname", lambda: "host"):
+            store()
+    else:
+        archive(*sys.argv[1:])

@@ -1,73 +1,139 @@
-"""What users stored with a release, and wrote against it, still works.
-
-The runs were stored on another CPU, whose rounding may differ. `scripts/released.py compare` checks the bits.
-"""
+"""What users stored with a release still opens, whole. `scripts/released.py` writes a release's archive."""
 
 import json
-import shutil
 import subprocess
+import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils._pytree import tree_leaves
 
-from scripts.released import OWN_DATA, WITH_STATE, outcome, predictions, train, train_on
-from tests.helpers import catalog_of, rows_of
+import lowland
+from lowland.common.training.step import Step
+from scripts.released import RUNS, STORED_AT
+from tests.helpers import log_of, rows_of
 
 HERE = Path(__file__).parent
+FINISHED = [("b120537", name) for name in ("fixmatch", "ivon", "sft")] + [("c981911", name) for name in (*RUNS, "soup")]
+STOPPED = [(commit, name) for commit, name in FINISHED if name not in ("fitted", "soup")]
 
 
-@pytest.fixture(scope="module", params=sorted(HERE.glob("*.tar.xz")), ids=lambda path: path.name.split(".")[0])
-def stored(request, tmp_path_factory):
-    root = tmp_path_factory.mktemp("released")
-    subprocess.run(["tar", "-xf", request.param, "-C", root], check=True)
-    return dict(zip(WITH_STATE, sorted(root.iterdir()), strict=True))
+@pytest.fixture
+def unpacked(tmp_path, monkeypatch):
+    """Unpacks an archive into the working directory, and points its runs at their data there."""
 
+    def unpack(name, folder="."):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        subprocess.run(["tar", "-xf", HERE / f"{name}.tar.xz", "-C", tmp_path / folder], check=True)
+        for path in (*tmp_path.rglob("config.yaml"), *tmp_path.rglob("plan.json")):
+            path.write_text(path.read_text().replace(str(STORED_AT), str(tmp_path)))
 
-def assert_same(ours, theirs, counts):
-    ours, theirs = outcome(ours), outcome(theirs)
-    assert ours.keys() == theirs.keys()
-    for key in filter(counts, ours):
-        torch.testing.assert_close(ours[key], theirs[key], rtol=1e-3, atol=5e-4, msg=key)
-
-
-@pytest.mark.parametrize("run", WITH_STATE)
-def test_a_stored_run_predicts_and_resumes(run, stored, tmp_path, capsys):
-    folder = stored[run]
-    torch.testing.assert_close(
-        predictions(folder / "finished"), load_file(folder / "predictions.safetensors"), rtol=1e-4, atol=1e-5
-    )
-    shutil.copytree(folder / "stopped", tmp_path / "resumed")
-    train(run, tmp_path / "resumed")
-    assert "Resuming at step 13" in capsys.readouterr().err
-    assert_same(tmp_path / "resumed", folder / "finished", lambda key: "accuracy" not in key)
-
-
-def test_stored_runs_make_a_report(stored, cli):
-    table = cli("report", *(folder / "finished" for folder in stored.values())).out
-    for method in ("fixmatch+iam", "softmatch+iam-s+swad", "simclr", "groupdro+vgd", "sft+swad", "irm", "coral"):
-        assert method in table
-
-
-@pytest.mark.parametrize("source", OWN_DATA)
-def test_a_stored_run_keeps_the_rules_that_its_data_was_read_by(source, cli, tmp_path, monkeypatch):
-    (tmp_path / "runs").mkdir()
-    subprocess.run(["tar", "-xf", HERE / "own-data/b120537.tar.xz", "-C", tmp_path / "runs"], check=True)
     monkeypatch.chdir(tmp_path)
-    folder, data = Path("runs/runs", source), Path("runs", source)
-    for name in ("finished", "stopped"):
-        train_on(data, folder / name)
-    assert_same(folder / "stopped", folder / "finished", lambda key: "accuracy" not in key)
-    accuracy = json.loads((folder / "finished/result.json").read_text())["accuracy"]
-    assert cli("evaluate", folder / "finished", f"data.source={data}").out.startswith(f"test accuracy {accuracy:.2%}")
-    shown = data if source == "12-bit" else "runs/photos"
-    now, then = (
-        rows_of(cli("predict", folder / "finished", shown).out),
-        rows_of((folder / "predictions.csv").read_text()),
-    )
-    assert [row | {"confidence": pytest.approx(float(row["confidence"]), abs=1e-4)} for row in then] == [
-        row | {"confidence": float(row["confidence"])} for row in now
-    ]
-    today = catalog_of(data, pixel_range=[0.0, 4095.0]).fingerprint
-    assert today != json.loads((folder / "finished/split.json").read_text())["fingerprint"]
+    monkeypatch.delitem(sys.modules, "my_parts", raising=False)
+    return unpack
+
+
+def stored(path):
+    return json.loads(Path(path).read_text())
+
+
+def assert_predicts_as_before(printed, path):
+    before = {row["path"]: row for row in rows_of(Path(path).read_text())}
+    now = {row["path"]: row for row in rows_of(printed)}
+    assert before
+    for name, row in before.items():
+        assert now[name]["label"] == row["label"]
+        assert float(now[name]["confidence"]) == pytest.approx(float(row["confidence"]), abs=1e-4)
+
+
+def assert_goes_on_with_all_its_state(folder, arguments, monkeypatch, capsys):
+    def numbers(state):
+        return Counter(
+            round(leaf.double().abs().sum().item(), 5) for leaf in tree_leaves(state) if torch.is_tensor(leaf)
+        )
+
+    loaded, load = [], Step.load_state_dict
+
+    def recording(step, state):
+        load(step, state)
+        loaded.append(numbers(step.state_dict()))
+
+    before, first_lines = numbers(torch.load(folder / "checkpoint.pt")["step"]), log_of(folder)
+    monkeypatch.setattr(Step, "load_state_dict", recording)
+    lowland.train(*arguments, out=folder)
+    assert "Resuming at step 13" in capsys.readouterr().err
+    assert before - loaded[0] == Counter()
+    assert log_of(folder)[: len(first_lines)] == first_lines
+    finished = folder.with_name("finished")
+    assert [line["step"] for line in log_of(folder)] == [line["step"] for line in log_of(finished)]
+    for role in ("labeled", "unlabeled", "val", "test"):
+        assert stored(folder / "split.json")[role] == stored(finished / "split.json")[role]
+
+
+@pytest.mark.parametrize(("commit", "name"), FINISHED)
+def test_a_finished_run_predicts_and_is_evaluated_and_reported_as_it_was(commit, name, unpacked, cli):
+    unpacked(commit)
+    run = Path("runs", name, "finished")
+    result = stored(run / "result.json")
+    shown = "scans/1.png" if name == "manifest" else "rest"
+    assert_predicts_as_before(cli("predict", run, shown).out, run.with_name("predictions.csv"))
+    accuracy = result["accuracy"] or result.get("cross_validation", {}).get("accuracy") or result["val_accuracy"]
+    assert f"accuracy {accuracy:.2%}" in cli("evaluate", run, "--trust-code").out.splitlines()[0]
+    metric = "val_accuracy" if name == "lora" else "accuracy"
+    assert json.loads(cli("report", run, "--format", "json", "--metric", metric).out)[0]["mean"] == accuracy
+    assert lowland.train(run / "config.yaml", out=run).step == result["step"]
+
+
+@pytest.mark.parametrize(("commit", "name"), [("b120537", "sft"), ("c981911", "lora")])
+def test_a_finished_run_is_exported(commit, name, unpacked, cli):
+    import onnxruntime
+
+    unpacked(commit)
+    run = Path("runs", name, "finished")
+    cli("export", run, "--format", "onnx", "--out", "model.onnx")
+    model = lowland.load(run)
+    images = model.prepare(sorted(Path("rest").iterdir()))
+    (logits,) = onnxruntime.InferenceSession("model.onnx").run(None, {"images": images.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), model(images), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("commit", "name"), STOPPED)
+def test_the_same_command_goes_on_from_a_stopped_run(commit, name, unpacked, monkeypatch, capsys):
+    unpacked(commit)
+    arguments = stored("commands.json")[name].split()
+    assert_goes_on_with_all_its_state(Path("runs", name, "stopped"), arguments, monkeypatch, capsys)
+
+
+@pytest.mark.parametrize("commit", ["b120537", "c981911"])
+def test_a_sweep_is_reported_and_finished(commit, unpacked, cli):
+    unpacked(commit)
+    assert json.loads(cli("report", "sweep", "--format", "json").out) == stored("report.json")
+    printed = cli("sweep", *stored("commands.json")["sweep"].split(), "--seeds", 2, "--out", "sweep")
+    assert "3 finished, 1 to go" in printed.err
+    cells = json.loads(cli("report", "sweep", "--format", "json").out)
+    assert [(cell["runs"], cell["complete"]) for cell in cells] == [(2, True), (2, True)]
+
+
+@pytest.mark.parametrize("number", range(10))
+def test_each_kind_of_state_of_the_first_release_opens(number, unpacked, monkeypatch, capsys):
+    unpacked("b120537-parts")
+    (folder,) = Path().glob(f"{number:02}-*")
+    before = load_file(folder / "predictions.safetensors")
+    logits = lowland.load(folder / "finished")(before["images"])
+    torch.testing.assert_close(logits, before["logits"], rtol=1e-4, atol=1e-5)
+    assert_goes_on_with_all_its_state(folder / "stopped", [folder / "stopped/config.yaml"], monkeypatch, capsys)
+
+
+@pytest.mark.parametrize("source", ["table.csv", "12-bit", "photos"])
+def test_a_run_of_the_first_release_keeps_the_images_that_it_read(source, unpacked, cli, monkeypatch, capsys):
+    """Today's readers would take other files, labels or pixels from each of these sources."""
+    unpacked("b120537-own-data", "runs")
+    folder, moved = Path("runs/runs", source), f"data.source=runs/{source}"
+    accuracy = stored(folder / "finished/result.json")["accuracy"]
+    assert cli("evaluate", folder / "finished", moved).out.startswith(f"test accuracy {accuracy:.2%}")
+    shown = "runs/12-bit" if source == "12-bit" else "runs/photos"
+    assert_predicts_as_before(cli("predict", folder / "finished", shown).out, folder / "predictions.csv")
+    assert_goes_on_with_all_its_state(folder / "stopped", [folder / "stopped/config.yaml", moved], monkeypatch, capsys)
