@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cloudpickle
 from torch import nn
 
-from lowland.common.data.catalog import Catalog, read_catalog
+from lowland.common.data.table import ImageTable, read_table
 from lowland.common.models.passed_model import pickled
 from lowland.common.runs.result import Result
 from lowland.common.runs.run_folder import RunFolder
@@ -70,8 +70,8 @@ def train(
         return run(loaded, Path(out).expanduser(), nproc)
 
 
-def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = None) -> Result:
-    """`catalog` is the recipe's data, where the caller has read it already."""
+def run(recipe: Recipe, path: Path, nproc: int = 1, table: ImageTable | None = None) -> Result:
+    """`table` is the recipe's data, where the caller has read it already."""
     folder = RunFolder(path)
     if nproc > 1 and not folder.result.exists():
         from lowland.launch import launch
@@ -81,7 +81,7 @@ def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = No
         return folder.read_result()
 
     with init_distributed() as distributed, ExitStack() as held:
-        found = distributed.run_on_main(lambda: _open(folder, recipe, catalog, held))
+        found = distributed.run_on_main(lambda: _open(folder, recipe, table, held))
         if isinstance(found, Result):
             note(f"The run in {folder.path} is finished.")
             return found
@@ -90,8 +90,8 @@ def run(recipe: Recipe, path: Path, nproc: int = 1, catalog: Catalog | None = No
             warn("data.rules=1, as in any recipe of format 1, misreads some tables and deep images. Set data.rules=2.")
         recipe = recipe.changed(found.settled) if found.settled else recipe
         recipe = replace(recipe, settings=recipe.settings.resolved(hardware.best_device()))
-        loop = distributed.local_main_first(lambda: _prepare(recipe, folder, found, catalog, distributed))
-        if len(set(distributed.run_on_all(lambda: loop.trainer.catalog.fingerprint))) > 1:
+        loop = distributed.local_main_first(lambda: _prepare(recipe, folder, found, table, distributed))
+        if len(set(distributed.run_on_all(lambda: loop.trainer.table.fingerprint))) > 1:
             raise InputError(
                 f"The data in {recipe.settings.data.source} differs between nodes. Give all the same copy."
             )
@@ -121,7 +121,7 @@ def _run_launched(recipe: Recipe, path: Path, objects: bytes) -> None:
         run(recipe, path)
 
 
-def _open(folder: RunFolder, recipe: Recipe, catalog: Catalog | None, held: ExitStack) -> Found | Result:
+def _open(folder: RunFolder, recipe: Recipe, table: ImageTable | None, held: ExitStack) -> Found | Result:
     if not folder.result.exists():
         folder.require_free()
         held.enter_context(folder.claimed())
@@ -129,19 +129,19 @@ def _open(folder: RunFolder, recipe: Recipe, catalog: Catalog | None, held: Exit
     if not folder.result.exists():
         return Found(settled, folder.read_split(), folder.checkpoints.read())
     try:
-        catalog = catalog or read_catalog(recipe.changed(settled).settings.data)
+        table = table or read_table(recipe.changed(settled).settings.data)
     except InputError as error:  # a result outlives its data
         warn(f"Cannot tell whether the data has changed since this run. {error}")
     else:
-        folder.split_of(folder.read_split(), catalog)
+        folder.split_of(folder.read_split(), table)
     return folder.read_result()
 
 
 def _prepare(
-    recipe: Recipe, folder: RunFolder, found: Found, catalog: Catalog | None, distributed: DistributedContext
+    recipe: Recipe, folder: RunFolder, found: Found, table: ImageTable | None, distributed: DistributedContext
 ) -> "Loop":
-    catalog = catalog or read_catalog(recipe.settings.data)
-    trainer = recipe.trainer(catalog, folder.split_of(found.split, catalog))
+    table = table or read_table(recipe.settings.data)
+    trainer = recipe.trainer(table, folder.split_of(found.split, table))
 
     from lowland.common.training.loop import Loop  # its imports take seconds, so the quick checks come first
 

@@ -75,9 +75,9 @@ def write_inputs() -> None:
     Path("scans/7.png").write_bytes(b"damaged")
     Path("scans.csv").write_text("\n".join(lines))
     Path("my_parts.py").write_text(MY_PARTS)
-    shape = {"img_size": 8, "patch_size": 4, "depth": 1, "embed_dim": 8, "num_heads": 1}
+    shape: dict[str, Any] = {"img_size": 8, "patch_size": 4, "depth": 1, "embed_dim": 8, "num_heads": 1}
     model = timm.create_model("test_vit", num_classes=0, **shape)
-    timm.models.save_for_hf(model, Path("backbone"), model_args=shape, safe_serialization=True)
+    timm.models.save_for_hf(model, "backbone", model_args=shape, safe_serialization=True)
 
 
 def store() -> None:

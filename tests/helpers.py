@@ -16,8 +16,8 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lowland.common.context import Context, Counts, Memory
-from lowland.common.data.catalog import read_catalog
 from lowland.common.data.settings import DataSettings
+from lowland.common.data.table import read_table
 from lowland.common.methods.inconsistency import PerturbationSearch
 from lowland.common.training.build import build_step
 from lowland.common.training.step import Step
@@ -111,8 +111,8 @@ def context_for(classes, step=0, memory=None, labeled=1, unlabeled=1):
     return Context(step, step, Memory(CPU) if memory is None else memory, counts, scalars=scalars)
 
 
-def make_trainer(*arguments, catalog=None, split=None):
-    return load_recipe(*arguments).trainer(catalog, split)
+def make_trainer(*arguments, table=None, split=None):
+    return load_recipe(*arguments).trainer(table, split)
 
 
 def make_step(*arguments, device=CPU, count=1):
@@ -155,8 +155,8 @@ def write_images(root, folders, count=6, seed=0, size=12):
     return root
 
 
-def catalog_of(source, **settings):
-    return read_catalog(DataSettings(source=str(source), **settings))
+def table_of(source, **settings):
+    return read_table(DataSettings(source=str(source), **settings))
 
 
 def write_backbone(folder, architecture="test_vit", **model_args):

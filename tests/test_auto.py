@@ -54,7 +54,7 @@ def train_all(root, backend):
     with init_distributed() as distributed:
         for gpu in (False, True):
             trainer = make_trainer(*RUNS["domaingen"], source)
-            pickle.dumps(trainer.view_loader(Preprocessing(8, (0.5,), (0.5,)), distributed, gpu))
+            pickle.dumps(trainer.batches(Preprocessing(8, (0.5,), (0.5,)), distributed, gpu).view_loader)
 
 
 @pytest.fixture(

@@ -102,26 +102,26 @@ def cases():
 
 @cache
 def data_of(task):
-    """The catalog and split, and a catalog that has no hidden label and refuses to show a held-out image, or to
+    """The table and split, and a table that has no hidden label and refuses to show a held-out image, or to
     share the first one's cache."""
     trainer = make_trainer(*tiny(task, "erm", *SMALL[task]))
-    catalog, split = trainer.catalog, trainer.split
-    labels = np.full_like(catalog.labels, UNKNOWN)
-    labels[split.labeled] = catalog.labels[split.labeled]
+    table, split = trainer.table, trainer.split
+    labels = np.full_like(table.labels, UNKNOWN)
+    labels[split.labeled] = table.labels[split.labeled]
     forbidden = {*split.test, *split.oracle, *split.val}
 
     class Guarded:
         def open(self, row, at_least=None):
             assert row not in forbidden
-            return catalog.images.open(row, at_least)
+            return table.images.open(row, at_least)
 
-    return catalog, replace(catalog, labels=labels, images=Guarded(), hashes=-catalog.hashes), split
+    return table, replace(table, labels=labels, images=Guarded(), hashes=-table.hashes), split
 
 
 def start(task, method, *overrides, blind=False):
     honest, blinded, split = data_of(task)
     arguments = tiny(task, method, *SMALL[task], *overrides)
-    return build_step(make_trainer(*arguments, catalog=blinded if blind else honest, split=split), CPU)
+    return build_step(make_trainer(*arguments, table=blinded if blind else honest, split=split), CPU)
 
 
 def uses_unlabeled(method):

@@ -29,7 +29,7 @@ class DomainData(DataSettings):
     """Whether the held-out domain's images are trained on too, without their labels."""
 
     @property
-    def held_out(self) -> list[str]:
+    def test_domains(self) -> list[str]:
         return [self.test_domain] if isinstance(self.test_domain, str) else sorted(set(self.test_domain or []))
 
 
@@ -65,6 +65,6 @@ class DomainSettings(RunSettings):
     optimizer: DomainOptimizer = DomainOptimizer()
 
     def objection(self) -> str | None:
-        if self.data.folds and self.data.held_out:
+        if self.data.folds and self.data.test_domains:
             return "Both the folds and data.test_domain say what to test on. Drop one of them."
         return super().objection()

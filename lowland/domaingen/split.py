@@ -5,8 +5,8 @@ from pathlib import PurePath
 
 import numpy as np
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
+from lowland.common.data.table import ImageTable
 
 
 def domain_seed(trial: int, domain: int) -> int:
@@ -19,10 +19,10 @@ def in_and_out(rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
     return shuffled[cut:], shuffled[:cut]
 
 
-def in_folder_order(catalog: Catalog, rows: Rows) -> Rows:
+def in_folder_order(table: ImageTable, rows: Rows) -> Rows:
     """By class name and then by file name, as the images lie in DomainBed's folders, however the source lists them."""
 
     def place(row: int) -> tuple[str, str]:
-        return catalog.classes[catalog.labels[row]], PurePath(catalog.images.name(row)).name
+        return table.classes[table.labels[row]], PurePath(table.images.name(row)).name
 
     return np.array(sorted(rows.tolist(), key=place), np.int64)

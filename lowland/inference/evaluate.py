@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from rich.table import Column, Table
 
-from lowland.common.data.catalog import Catalog, join, split_of
 from lowland.common.data.images import Rows
 from lowland.common.data.reading import read_source
 from lowland.common.data.settings import absolute
 from lowland.common.data.split import with_labels
+from lowland.common.data.table import ImageTable, join, split_of
 from lowland.common.evaluation.scores import accuracy, balanced_accuracy, class_accuracy, class_counts, mean_accuracy
 from lowland.common.runs.result import Result
 from lowland.common.runs.run_folder import RunFolder
@@ -37,7 +37,7 @@ def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool 
     other = dataset if dataset is None or isinstance(dataset, str | PathLike) else name
     with passing({name: dataset}):
         tested, _ = predictions(folder, [] if other is None else [f"data.test={other}"], trust_code, held_out=False)
-    counts, classes = list(tested.confusions().values()), tested.catalog.classes
+    counts, classes = list(tested.confusions().values()), tested.table.classes
     return replace(
         folder.read_result(),
         accuracy=mean_accuracy(counts),
@@ -50,21 +50,21 @@ def print_evaluation(run: Path, overrides: list[str], trust_code: bool, page: Pa
     if page and page.exists():
         raise InputError(f"{page} exists already. Name a new file in --html.")
     tested, others = predictions(RunFolder(run), overrides, trust_code, held_out=True)
-    by_set, classes = tested.confusions(), tested.catalog.classes
+    by_set, classes = tested.confusions(), tested.table.classes
     counts = list(by_set.values())
-    table = Table("", Column("images", justify="right"), Column("accuracy", justify="right"), box=None, pad_edge=False)
+    grid = Table("", Column("images", justify="right"), Column("accuracy", justify="right"), box=None, pad_edge=False)
     if len(counts) > 1:
         for name, confusion in by_set.items():
-            table.add_row(f"domain {name}", f"{int(confusion.values().sum()):,}", f"{accuracy(confusion):.2%}")
+            grid.add_row(f"domain {name}", f"{int(confusion.values().sum()):,}", f"{accuracy(confusion):.2%}")
     sizes = dict(zip(classes, class_counts(counts)[1].tolist(), strict=True))
     for name, score in class_accuracy(counts, classes).items():
-        table.add_row(f"class {name}", f"{sizes[name]:,}", f"{score:.2%}")
+        grid.add_row(f"class {name}", f"{sizes[name]:,}", f"{score:.2%}")
     if page:
         from lowland.inference.page import write_page
 
         write_page(page, str(run), tested, others)
         note(f"Wrote {page}")
-    stdout.print(f"{tested.summary()}\n", table)
+    stdout.print(f"{tested.summary()}\n", grid)
 
 
 def predictions(
@@ -79,32 +79,32 @@ def predictions(
     other = changes.pop("data.test", None)
     changed = [f"{key}={text}" for key, text in ({"workers": "auto"} | changes).items()]
     recipe = trusted_recipe(folder, *changed, trust_code=trust_code)
-    catalog, sets = _other_images(recipe, other, model.classes) if other else _own_images(recipe, folder)
-    stored = held_out_predictions(folder, catalog) if held_out and not other else None
+    table, sets = _other_images(recipe, other, model.classes) if other else _own_images(recipe, folder)
+    stored = held_out_predictions(folder, table) if held_out and not other else None
     if stored and not sets:
         return stored, None
     if not sets:
         raise InputError("There are no labeled test images. Name some with data.test=FOLDER or, in Python, `dataset`.")
     if other:
-        _warn_if_trained_on(catalog, recipe, folder)
-    tested = predictions_of(model.to(device), catalog, sets, int(recipe.settings.resolved(device).workers))
+        _warn_if_trained_on(table, recipe, folder)
+    tested = predictions_of(model.to(device), table, sets, int(recipe.settings.resolved(device).workers))
     return replace(tested, adapted=not other and bool(recipe.protocol().get("data.adapt"))), stored
 
 
-def _own_images(recipe: Recipe, folder: RunFolder) -> tuple[Catalog, dict[str, Rows]]:
+def _own_images(recipe: Recipe, folder: RunFolder) -> tuple[ImageTable, dict[str, Rows]]:
     trainer = trainer_of(recipe, folder)
-    return trainer.catalog, {name: rows for name, rows in trainer.groups(trainer.split.test).items() if len(rows)}
+    return trainer.table, {name: rows for name, rows in trainer.groups(trainer.split.test).items() if len(rows)}
 
 
-def _other_images(recipe: Recipe, location: str, classes: list[str]) -> tuple[Catalog, dict[str, Rows]]:
+def _other_images(recipe: Recipe, location: str, classes: list[str]) -> tuple[ImageTable, dict[str, Rows]]:
     data = recipe.settings.data
     by_split = {"test": split_of(read_source(absolute(location), data), "test")}
-    catalog = join(location, by_split, classes, data.skip_unreadable)
-    return catalog, catalog.by_domain(with_labels(catalog, catalog.rows("test")))
+    table = join(location, by_split, classes, data.skip_unreadable)
+    return table, table.by_domain(with_labels(table, table.rows("test")))
 
 
-def _warn_if_trained_on(other: Catalog, recipe: Recipe, folder: RunFolder) -> None:
+def _warn_if_trained_on(other: ImageTable, recipe: Recipe, folder: RunFolder) -> None:
     with suppress(InputError):  # the training data need not be here any more
         trainer = trainer_of(recipe, folder)
-        if count := np.isin(other.pixel_hashes, trainer.catalog.pixel_hashes[trainer.split.unlabeled]).sum():
+        if count := np.isin(other.pixel_hashes, trainer.table.pixel_hashes[trainer.split.unlabeled]).sum():
             warn(f"{count:,} of these {len(other.hashes):,} images were trained on, so this is no fair test.")

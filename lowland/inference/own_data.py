@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from lowland.common.data.catalog import Catalog, read_catalog
+from lowland.common.data.table import ImageTable, read_table
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.training.trainer import Trainer
 from lowland.common.utils.errors import InputError
@@ -16,14 +16,14 @@ def require_only_locations(keys: Iterable[str], command: str, also: tuple[str, .
         raise InputError(f"{fixed[0]} cannot change for a trained model. {command} takes: {', '.join(allowed)}.")
 
 
-def trainer_of(recipe: Recipe, folder: RunFolder, catalog: Catalog | None = None) -> Trainer:
-    """With the run's own split. `catalog` is the recipe's data, where the caller has read it already."""
-    catalog = catalog or read_catalog(recipe.settings.data)
+def trainer_of(recipe: Recipe, folder: RunFolder, table: ImageTable | None = None) -> Trainer:
+    """With the run's own split. `table` is the recipe's data, where the caller has read it already."""
+    table = table or read_table(recipe.settings.data)
     try:
-        split = folder.split_of(folder.read_split(), catalog)
+        split = folder.split_of(folder.read_split(), table)
     except InputError as error:
         raise InputError(
             f"The data is not what {folder.path} was trained on, so its own images cannot be found. "
             "Name the original in data.source or, to evaluate, other images in data.test."
         ) from error
-    return recipe.trainer(catalog, split)
+    return recipe.trainer(table, split)

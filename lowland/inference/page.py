@@ -48,7 +48,7 @@ class Picture(NamedTuple):
 
 def write_page(path: Path, run: str, tested: Predictions, others: Predictions | None) -> None:
     """`others` are searched for wrong labels too."""
-    classes, confusions = tested.catalog.classes, list(tested.confusions().values())
+    classes, confusions = tested.table.classes, list(tested.confusions().values())
     right, true, said = counts = class_counts(confusions)
     shown = (2 * right - true - said).argsort(stable=True)[:LARGEST_MATRIX].sort().values
     matrix = torch.stack([each.index_select(0, shown).index_select(1, shown).to_dense() for each in confusions]).sum(0)
@@ -97,7 +97,7 @@ def likely_wrong(predictions: Predictions) -> NDArray[np.bool_]:
 
     After confident learning (Northcutt et al., arXiv 1911.00068).
     """
-    predicted, count = predictions.predicted, len(predictions.catalog.classes)
+    predicted, count = predictions.predicted, len(predictions.table.classes)
     right = predicted == predictions.labels
     sums, sizes = (np.bincount(predicted, weights, count) for weights in (predictions.confidence * right, right))
     return ~right & (sizes[predicted] > 0) & (predictions.confidence * sizes[predicted] >= sums[predicted])
@@ -105,13 +105,13 @@ def likely_wrong(predictions: Predictions) -> NDArray[np.bool_]:
 
 def _pictures(predictions: Predictions, mask: NDArray[np.bool_]) -> list[Picture]:
     """The most confident first."""
-    catalog, places, pictures = predictions.catalog, np.flatnonzero(mask), []
+    table, places, pictures = predictions.table, np.flatnonzero(mask), []
     for place in places[np.argsort(-predictions.confidence[places], kind="stable")[:MOST_PICTURES]]:
         row, jpeg = predictions.rows[place], BytesIO()
-        image = catalog.images.open(row, at_least=PICTURE_SIDE).convert("RGB")
+        image = table.images.open(row, at_least=PICTURE_SIDE).convert("RGB")
         image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
         image.save(jpeg, "JPEG", quality=90)
-        label, predicted = catalog.classes[catalog.labels[row]], catalog.classes[predictions.predicted[place]]
-        about = catalog.name_of(row), label, predicted, predictions.confidence[place], predictions.role
+        label, predicted = table.classes[table.labels[row]], table.classes[predictions.predicted[place]]
+        about = table.name_of(row), label, predicted, predictions.confidence[place], predictions.role
         pictures.append(Picture(base64.b64encode(jpeg.getvalue()).decode(), *about))
     return pictures

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
+from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.outputs import EvalLoader, shared_outputs
 from lowland.common.evaluation.scores import balanced_accuracy, confusion_of, mean_accuracy
 from lowland.common.runs.run_folder import RunFolder
@@ -21,7 +21,7 @@ from lowland.inference.classifier import Classifier
 class Predictions:
     role: str
     """`test`, `validation` or `cross-validated`."""
-    catalog: Catalog
+    table: ImageTable
     sets: dict[str, Rows]
     """The rows of each domain, in the order of the predictions."""
     predicted: Rows
@@ -35,10 +35,10 @@ class Predictions:
 
     @property
     def labels(self) -> Rows:
-        return self.catalog.labels[self.rows]
+        return self.table.labels[self.rows]
 
     def confusions(self) -> dict[str, Tensor]:
-        sizes, count = list(map(len, self.sets.values())), len(self.catalog.classes)
+        sizes, count = list(map(len, self.sets.values())), len(self.table.classes)
         labels, predicted = (torch.from_numpy(each).split(sizes) for each in (self.labels, self.predicted))
         return {
             name: confusion_of(true, said, count) for name, true, said in zip(self.sets, labels, predicted, strict=True)
@@ -47,24 +47,24 @@ class Predictions:
     def summary(self) -> str:
         counts = list(self.confusions().values())
         over = " (the mean over domains)" if len(counts) > 1 else ""
-        balanced = balanced_accuracy(counts, self.catalog.classes)
+        balanced = balanced_accuracy(counts, self.table.classes)
         after = ", after adapting to these images without their labels" * self.adapted
         return f"{self.role} accuracy {mean_accuracy(counts):.2%}{over}, balanced accuracy {balanced:.2%}{after}"
 
 
-def predictions_of(model: Classifier, catalog: Catalog, sets: dict[str, Rows], workers: int) -> Predictions:
+def predictions_of(model: Classifier, table: ImageTable, sets: dict[str, Rows], workers: int) -> Predictions:
     rows = np.concatenate(list(sets.values()))
     if model._settings.frozen:  # the run has left their features in the cache
-        logits = model._logits_of(model._embedding().of(catalog, rows, workers))
+        logits = model._logits_of(model._embedding().of(table, rows, workers))
     else:
-        views = EvalLoader(catalog.images, model._preprocessing)
+        views = EvalLoader(table.images, model._preprocessing)
         logits = shared_outputs(model._model, views, rows, workers, SINGLE_PROCESS)
-    return Predictions("test", catalog, sets, logits.argmax(1).numpy(), logits.double().softmax(1).amax(1).numpy())
+    return Predictions("test", table, sets, logits.argmax(1).numpy(), logits.double().softmax(1).amax(1).numpy())
 
 
-def held_out_predictions(folder: RunFolder, catalog: Catalog) -> Predictions | None:
-    """Those that a calibrated run has stored. `catalog` is its own."""
+def held_out_predictions(folder: RunFolder, table: ImageTable) -> Predictions | None:
+    """Those that a calibrated run has stored. `table` is its own."""
     if not (stored := folder.read_held_out()):
         return None
     role = "validation" if read_json(folder.split)["val"] else "cross-validated"
-    return Predictions(role, catalog, {"": stored.rows}, stored.predicted, stored.confidence)
+    return Predictions(role, table, {"": stored.rows}, stored.predicted, stored.confidence)

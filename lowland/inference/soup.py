@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lowland.common.data.catalog import read_catalog
 from lowland.common.data.split import Split
+from lowland.common.data.table import read_table
 from lowland.common.evaluation.scores import accuracy, balanced_accuracy, class_accuracy, mean_accuracy, of_role
 from lowland.common.runs.result import Result, installed_versions
 from lowland.common.runs.run_folder import RunFolder, folders_below_all
@@ -44,8 +44,8 @@ def soup(folders: list[Path], out: Path, greedy: bool, trust_code: bool) -> Resu
     model = load(runs[0].path, trust_code=trust_code).to(device)
     recipe = trusted_recipe(runs[0], "calibrate=false", "workers=auto", trust_code=trust_code)
     recipe = replace(recipe, settings=recipe.settings.resolved(device))
-    catalog = read_catalog(recipe.settings.data)
-    trainer = recipe.trainer(catalog, _shared_split([trainer_of(recipe, run, catalog).split for run in runs], greedy))
+    table = read_table(recipe.settings.data)
+    trainer = recipe.trainer(table, _shared_split([trainer_of(recipe, run, table).split for run in runs], greedy))
 
     with folder.claimed():
         chosen = _greedy(model, runs, trainer) if greedy else runs
@@ -61,8 +61,8 @@ def soup(folders: list[Path], out: Path, greedy: bool, trust_code: bool) -> Resu
         result = Result(
             method=recipe.settings.method,
             accuracy=mean_accuracy(test),
-            balanced_accuracy=balanced_accuracy(test, catalog.classes),
-            class_accuracy=class_accuracy(test, catalog.classes),
+            balanced_accuracy=balanced_accuracy(test, table.classes),
+            class_accuracy=class_accuracy(test, table.classes),
             val_accuracy=mean_accuracy(of_role(scores, "val")),
             selection="greedy soup" if greedy else "soup",
             step=steps,
@@ -172,7 +172,7 @@ def _measure_statistics(model: Classifier, layers: list[_BatchNorm], trainer: Tr
 
 def _confusions(model: Classifier, trainer: Trainer, *roles: str) -> dict[str, Tensor]:
     sets = {name: rows for name, rows in trainer.scored_sets().items() if name.split("/")[0] in roles}
-    return predictions_of(model, trainer.catalog, sets, int(trainer.settings.workers)).confusions() if sets else {}
+    return predictions_of(model, trainer.table, sets, int(trainer.settings.workers)).confusions() if sets else {}
 
 
 def _varied_keys(runs: list[RunFolder]) -> dict[str, str]:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.split import with_labels
+from lowland.common.data.table import ImageTable, read_table
 from lowland.common.evaluation.embedding import Embedding
 from lowland.common.evaluation.what_to_label import choose
 from lowland.common.models.backbones import build_model
@@ -39,32 +39,32 @@ def suggest(name: str, overrides: list[str], count: int, trust_code: bool) -> No
         recipe, home = load_recipe(name, *overrides), home_of(name)
     settings = recipe.settings.resolved(device)
     try:
-        catalog = read_catalog(settings.data)
+        table = read_table(settings.data)
     except InputError:  # nothing may be labeled yet, or one class. Any other fault is raised again.
-        catalog = read_catalog(settings.data, labeled=False)
-    if model and (stored := folder.read_split()) and stored["fingerprint"] == catalog.fingerprint:
-        split = trainer_of(recipe, folder, catalog).split
-        labeled, pool, held_out = split.labeled, split.training, split.held_out
+        table = read_table(settings.data, labeled=False)
+    if model and (stored := folder.read_split()) and stored["fingerprint"] == table.fingerprint:
+        split = trainer_of(recipe, folder, table).split
+        labeled, pool, held_out = split.labeled, split.training, split.scored
     else:
-        labeled, pool, held_out = _roles_of(recipe, catalog)
+        labeled, pool, held_out = _roles_of(recipe, table)
 
-    free = pool[~np.isin(catalog.hashes[pool], catalog.hashes[np.concatenate([labeled, held_out])])]
-    free = np.sort(free[np.unique(catalog.hashes[free], return_index=True)[1]])
+    free = pool[~np.isin(table.hashes[pool], table.hashes[np.concatenate([labeled, held_out])])]
+    free = np.sort(free[np.unique(table.hashes[free], return_index=True)[1]])
     if len(free) < count:
         raise InputError(
             f"--count is {count:,}, but {len(free):,} images have no label. Lower it, or name more in data.unlabeled."
         )
     note(f"Choosing {count:,} of {len(free):,} images" + f", beside {len(labeled):,} labeled ones" * bool(len(labeled)))
     rows = np.concatenate([free, labeled])
-    embedding = model._embedding() if model else _embedding_of(recipe, catalog, device)
-    features = embedding.of(catalog, rows, int(settings.workers))
+    embedding = model._embedding() if model else _embedding_of(recipe, table, device)
+    features = embedding.of(table, rows, int(settings.workers))
     probabilities = model._logits_of(features).softmax(1) if model else None
     entropies = None if probabilities is None else torch.special.entr(probabilities).sum(1)
     chosen = choose(features.to(device), torch.arange(len(rows)) >= len(free), count, settings.seed, entropies)
 
-    further = {"domain": (catalog.domains, catalog.domain_names)} if isinstance(settings, DomainSettings) else {}
-    further |= {settings.data.group: (catalog.groups, catalog.group_names)} if settings.data.group else {}
-    paths = [_file_of(catalog, row, home / "suggested") for row in rows[chosen]]
+    further = {"domain": (table.domains, table.domain_names)} if isinstance(settings, DomainSettings) else {}
+    further |= {settings.data.group: (table.groups, table.group_names)} if settings.data.group else {}
+    paths = [_file_of(table, row, home / "suggested") for row in rows[chosen]]
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["path", "label", "predicted", "confidence", *map(for_csv, further)])
     for path, place in zip(paths, chosen, strict=True):
@@ -73,19 +73,19 @@ def suggest(name: str, overrides: list[str], count: int, trust_code: bool) -> No
         writer.writerow([path, "", *guess, *known])
 
 
-def _roles_of(recipe: Recipe, catalog: Catalog) -> tuple[Rows, Rows, Rows]:
+def _roles_of(recipe: Recipe, table: ImageTable) -> tuple[Rows, Rows, Rows]:
     """The labeled rows, the pool, and the held-out rows. Where every image has a label, all count as having none."""
-    held = recipe.settings.data.held_out if isinstance(recipe.settings, DomainSettings) else []
-    in_test_domain = np.flatnonzero(np.isin(np.array([*catalog.domain_names, ""])[catalog.domains], held))
-    pool = np.setdiff1d(catalog.rows("train", "unlabeled"), in_test_domain)
-    labeled = with_labels(catalog, pool)
+    held = recipe.settings.data.test_domains if isinstance(recipe.settings, DomainSettings) else []
+    in_test_domain = np.flatnonzero(np.isin(np.array([*table.domain_names, ""])[table.domains], held))
+    pool = np.setdiff1d(table.rows("train", "unlabeled"), in_test_domain)
+    labeled = with_labels(table, pool)
     if len(labeled) == len(pool):
         warn("Every training image has a label, or lies in a folder that looks like one. Choosing as if none had.")
         labeled = labeled[:0]
-    return labeled, pool, catalog.rows("val", "test")
+    return labeled, pool, table.rows("val", "test")
 
 
-def _embedding_of(recipe: Recipe, catalog: Catalog, device: torch.device) -> Embedding:
+def _embedding_of(recipe: Recipe, table: ImageTable, device: torch.device) -> Embedding:
     """The one that training will use, so that it finds the features in the cache."""
     wanted = recipe.settings.model
     if wanted.start_from:
@@ -93,7 +93,7 @@ def _embedding_of(recipe: Recipe, catalog: Catalog, device: torch.device) -> Emb
     if not (wanted.pretrained or wanted.is_user_code):
         raise InputError(f"'{wanted.name}' is untrained, and tells no images apart. Use ssl/dinov2, or a finished run.")
     with seeded(0):
-        model, preprocessing = build_model(wanted, 2, catalog.channels, recipe.settings.data.size, linear_head=True)
+        model, preprocessing = build_model(wanted, 2, table.channels, recipe.settings.data.size, linear_head=True)
     return Embedding(model.to(device), find_head(model, preprocessing.shape, "suggest"), preprocessing)
 
 
@@ -101,14 +101,14 @@ def _guess(model: Classifier, probabilities: Tensor) -> list[str]:
     return [for_csv(model.classes[int(probabilities.argmax())]), f"{probabilities.max():.6f}"]
 
 
-def _file_of(catalog: Catalog, row: int, folder: Path) -> str:
+def _file_of(table: ImageTable, row: int, folder: Path) -> str:
     """An absolute path, so that the manifest can lie anywhere. An image that is no file is written to `folder`."""
-    if (path := Path(catalog.images.name(row))).is_absolute() and path.is_file():
+    if (path := Path(table.images.name(row))).is_absolute() and path.is_file():
         return str(path)
-    path = (folder / f"{row}-{catalog.hashes[row] % 16**8:08x}.png").resolve()
+    path = (folder / f"{row}-{table.hashes[row] % 16**8:08x}.png").resolve()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        catalog.images.open(row).save(path)
+        table.images.open(row).save(path)
     except OSError as error:
         raise InputError(f"Cannot write the chosen images to {folder}: {error.strerror}.") from error
     return str(path)

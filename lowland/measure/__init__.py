@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lowland.common.curvature.limits import Unmeasurable, measuring
-from lowland.common.data.catalog import Catalog, read_catalog
+from lowland.common.data.table import ImageTable, read_table
 from lowland.common.runs.run_folder import Measured, RunFolder, folders_below
 from lowland.common.utils.console import note, warn
 from lowland.common.utils.errors import InputError
@@ -29,15 +29,15 @@ def measure(words: list[str], request: Request, form: str, pictures: Path | None
         RunFolder(pictures).create("--pictures")
 
     # Every run is opened first, so that a bad one is named before the long work.
-    catalogs: dict[tuple[Any, ...], Catalog] = {}
+    tables: dict[tuple[Any, ...], ImageTable] = {}
     trainers = []
     for folder in folders:
         load(folder.path, trust_code=trust_code)
         folder.read_measures()
         recipe = trusted_recipe(folder, *overrides, trust_code=trust_code)
-        if (data := recipe.settings.data.what_is_read()) not in catalogs:
-            catalogs[data] = read_catalog(recipe.settings.data)
-        trainers.append((recipe, trainer_of(recipe, folder, catalogs[data])))
+        if (data := recipe.settings.data.what_is_read()) not in tables:
+            tables[data] = read_table(recipe.settings.data)
+        trainers.append((recipe, trainer_of(recipe, folder, tables[data])))
 
     runs: list[Readings] = []
     with progress("measuring", len(folders), "runs") as bar:

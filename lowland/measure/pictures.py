@@ -81,6 +81,6 @@ def _refiner(subject: Subject, trust_code: bool) -> nn.Module | None:
         warn(f"{subject.folder.path} has no checkpoint that is whole, so its refiner's labels cannot be drawn.")
         return None
     shape = subject.preprocessing
-    refiner, _ = build_model(settings, len(subject.trainer.catalog.classes), shape.channels, shape.size)
+    refiner, _ = build_model(settings, len(subject.trainer.table.classes), shape.channels, shape.size)
     refiner.load_state_dict(checkpoint["step"]["refiner"]["weights"])
     return refiner.to(subject.device).eval()

@@ -85,7 +85,7 @@ class Subject:
         if recipe.settings.model.frozen:  # only the head trained, and its inputs are in the cache
             head = classifier._head()
             linear = self.model.get_submodule(head)
-            self.trunk = FrozenTrunk(self.model, head, trainer.catalog, self.preprocessing)
+            self.trunk = FrozenTrunk(self.model, head, trainer.table, self.preprocessing)
             self.model = nn.Sequential(nn.Flatten(), linear).eval()
         val, test, self.trained = (trainer.groups(getattr(trainer.split, role)) for role in ("val", "test", "labeled"))
         self.held_out = {name: rows for name, rows in [*test.items(), *val.items()] if len(rows)}
@@ -96,8 +96,8 @@ class Subject:
         return dict(sorted((self.held_out | self.trained).items()))
 
     def landscape(self, rows: Rows, images: int) -> Landscape:
-        rows = sample(rows, images, self.trainer.catalog)
-        return Landscape.of_inputs(self.model, self.trainer.catalog, self._views(rows), rows)
+        rows = sample(rows, images, self.trainer.table)
+        return Landscape.of_inputs(self.model, self.trainer.table, self._views(rows), rows)
 
     def logits(self, rows: Rows) -> Tensor:
         return outputs(self.model, self._views(rows), rows, self.device, workers=0)
@@ -105,7 +105,7 @@ class Subject:
     def _views(self, rows: Rows) -> Inputs:
         if self.trunk:
             self.trunk.embed(rows, 0, SINGLE_PROCESS)
-        return self.trunk or EvalLoader(self.trainer.catalog.images, self.preprocessing)
+        return self.trunk or EvalLoader(self.trainer.table.images, self.preprocessing)
 
 
 @dataclass
@@ -132,7 +132,7 @@ class Readings:
 
 
 def read(subject: Subject, request: Request) -> Readings:
-    catalog, split, result = subject.trainer.catalog, subject.trainer.split, subject.folder.read_result()
+    table, split, result = subject.trainer.table, subject.trainer.split, subject.folder.read_result()
     names, images, probes = request
     of_a_domain = [name for name in OF_A_DOMAIN if name in names]
     domains: dict[str, dict[str, Reading]] = {}
@@ -150,9 +150,9 @@ def read(subject: Subject, request: Request) -> Readings:
         whole[SHARPNESS_GAP] = _sharpness_gap([domains[domain]["sam_sharpness"] for domain in subject.trained])
     if BOUND in names:
         whole[BOUND] = _attempt(partial(_end_bound, subject, result.step))
-    tested = sample(split.test, SCORED_IMAGES, catalog)
+    tested = sample(split.test, SCORED_IMAGES, table)
     compared = len(tested) and ACROSS_SEEDS.keys() & names
-    protocol = subject.recipe.protocol() | dict.fromkeys(("seed", *LOGGING_KEYS)) | {"data": catalog.fingerprint}
+    protocol = subject.recipe.protocol() | dict.fromkeys(("seed", *LOGGING_KEYS)) | {"data": table.fingerprint}
     return Readings(
         subject.folder.path,
         result.method,
@@ -190,9 +190,9 @@ def _sharpness_gap(readings: list[Reading]) -> Reading:
 
 
 def _training_accuracy(subject: Subject) -> float:
-    catalog = subject.trainer.catalog
-    samples = [sample(rows, SCORED_IMAGES // len(subject.trained) + 1, catalog) for rows in subject.trained.values()]
-    return fmean(np.mean(subject.logits(rows).argmax(1).numpy() == catalog.labels[rows]) for rows in samples)
+    table = subject.trainer.table
+    samples = [sample(rows, SCORED_IMAGES // len(subject.trained) + 1, table) for rows in subject.trained.values()]
+    return fmean(np.mean(subject.logits(rows).argmax(1).numpy() == table.labels[rows]) for rows in samples)
 
 
 def _end_bound(subject: Subject, step: int) -> Estimate:

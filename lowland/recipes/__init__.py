@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lowland.common.data.catalog import Catalog, read_catalog
 from lowland.common.data.split import Split
+from lowland.common.data.table import ImageTable, read_table
 from lowland.common.part import Method, Part
 from lowland.common.run_settings import RunSettings
 from lowland.common.runs.run_folder import RunFolder
@@ -30,10 +30,10 @@ class Recipe:
     def method(self) -> Method:
         return Method(self.parts)
 
-    def trainer(self, catalog: Catalog | None = None, split: Split | None = None) -> Trainer:
-        """`catalog` is the recipe's data, where the caller has read it already. Without a `split`, it draws one."""
+    def trainer(self, table: ImageTable | None = None, split: Split | None = None) -> Trainer:
+        """`table` is the recipe's data, where the caller has read it already. Without a `split`, it draws one."""
         kind = TRAINERS[self.settings.task]
-        return kind(self.settings, self.method, catalog or read_catalog(self.settings.data), split)
+        return kind(self.settings, self.method, table or read_table(self.settings.data), split)
 
     def sections(self) -> dict[str, Any]:
         own = self.settings.model_dump(exclude=None if self.settings.parts else {"parts"})

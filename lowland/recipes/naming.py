@@ -20,7 +20,7 @@ def run_path(recipe: Recipe, overrides: dict[str, str], varied: Container[str] =
     It leaves out what is only listed for other methods, so a sweep finds the runs of `train` or a narrower one.
     """
     settings = recipe.settings
-    held_out = settings.data.held_out if isinstance(settings, DomainSettings) else []
+    held_out = settings.data.test_domains if isinstance(settings, DomainSettings) else []
     row = {
         key: text
         for key, text in overrides.items()

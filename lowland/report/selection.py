@@ -5,7 +5,7 @@ from statistics import fmean
 
 from lowland.report.records import Evaluation, Record
 
-Rule = Callable[[Record, list[Record]], Iterator[tuple[float, Evaluation]]]
+Selector = Callable[[Record, list[Record]], Iterator[tuple[float, Evaluation]]]
 """Yields the evaluations of a run that may be selected, each with its merit. It also gets the trial's other runs."""
 
 
@@ -35,7 +35,7 @@ def _mean(scores: Iterable[float]) -> float:
     return sum(listed) / len(listed)
 
 
-RULES: dict[str, Rule] = {"source": _source, "cross-domain": _cross_domain, "oracle": _oracle}
+SELECTORS: dict[str, Selector] = {"source": _source, "cross-domain": _cross_domain, "oracle": _oracle}
 DESCRIPTIONS = {
     "source": "selected on validation images of the training data, or the last step where there are none",
     "cross-domain": "selected by holding out each source domain in turn",
@@ -46,7 +46,9 @@ DESCRIPTIONS = {
 def select(rule: str, trial: list[Record], held_out: tuple[str, ...]) -> tuple[Record, Evaluation] | None:
     """The best candidate. Ties go to the first draw and the earliest step."""
     finished = sorted((run for run in trial if run.finished), key=lambda run: run.draw)
-    candidates = [(run, *found) for run in finished if run.held_out == held_out for found in RULES[rule](run, finished)]
+    candidates = [
+        (run, *found) for run in finished if run.held_out == held_out for found in SELECTORS[rule](run, finished)
+    ]
     if not candidates:
         return None
     run, _, evaluation = max(candidates, key=lambda candidate: candidate[1])

@@ -4,13 +4,9 @@ import numpy as np
 
 from lowland.common.data.images import Rows
 from lowland.common.data.long_tail import cut_long_tails
-from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.split import Split, held_out_fold, hold_out, keep_labels, require_every_class, with_labels
-from lowland.common.data.views.loader import ViewLoader
-from lowland.common.data.views.resident import ResidentViewLoader, fits
 from lowland.common.run_settings import RunSettings
 from lowland.common.training.trainer import Trainer
-from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError, some
 
 
@@ -20,37 +16,31 @@ class SslTrainer(Trainer):
     crops = False
 
     def draw_split(self) -> Split:
-        catalog, data, seed = self.catalog, self.settings.data, self.settings.split_seed
-        train = catalog.rows("train")
-        require_every_class(catalog, with_labels(catalog, train))
+        table, data, seed = self.table, self.settings.data, self.settings.split_seed
+        train = table.rows("train")
+        require_every_class(table, with_labels(table, train))
         given = self._given_labels(train)
 
-        held = {split: with_labels(catalog, catalog.rows(split)) for split in ("test", "val")}
-        further = catalog.rows("unlabeled")
+        held = {split: with_labels(table, table.rows(split)) for split in ("test", "val")}
+        further = table.rows("unlabeled")
         if data.folds:
-            known = given if len(given) else with_labels(catalog, train)
-            fold = held_out_fold(catalog, np.concatenate([train, further]), known, data.folds, data.fold, seed)
+            known = given if len(given) else with_labels(table, train)
+            fold = held_out_fold(table, np.concatenate([train, further]), known, data.folds, data.fold, seed)
             held["test"] = np.intersect1d(fold, known)
             train, further, given = (np.setdiff1d(rows, fold) for rows in (train, further, given))
         for split, wanted in (("test", data.test), ("val", data.val)):
             if isinstance(wanted, float) and not len(held[split]):
-                rows = np.setdiff1d(with_labels(catalog, train), given)
-                held[split] = hold_out(catalog, rows, wanted, seed, split)
+                rows = np.setdiff1d(with_labels(table, train), given)
+                held[split] = hold_out(table, rows, wanted, seed, split)
                 train = np.setdiff1d(train, held[split])
 
-        labeled = given if len(given) else with_labels(catalog, train)
+        labeled = given if len(given) else with_labels(table, train)
         if data.imbalance:
-            labeled, train = cut_long_tails(catalog, train, data, seed)
+            labeled, train = cut_long_tails(table, train, data, seed)
         elif isinstance(data.labels, int):
-            labeled = keep_labels(catalog, labeled, data.labels, seed)
+            labeled = keep_labels(table, labeled, data.labels, seed)
         pool = np.concatenate([train, further])
         return Split(labeled, pool, held["val"], held["test"], oracle=train[:0])
-
-    def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext, gpu: bool) -> ViewLoader:
-        data = self.settings.data
-        if self.has_usual_views and fits(len(self.catalog.labels), preprocessing):
-            return ResidentViewLoader(self.catalog, preprocessing, data.flip, data.strong_ops, distributed)
-        return super().view_loader(preprocessing, distributed, gpu)
 
     def groups(self, rows: Rows) -> dict[str, Rows]:
         return {"": rows}
@@ -60,7 +50,7 @@ class SslTrainer(Trainer):
         listed = self.settings.data.labels
         if not isinstance(listed, list):
             return train[:0]
-        if unusable := sorted(set(listed) - set(with_labels(self.catalog, train).tolist())):
+        if unusable := sorted(set(listed) - set(with_labels(self.table, train).tolist())):
             raise InputError(
                 f"data.labels lists {some(unusable)}, which is not the index of a labeled training image. "
                 f"There are {len(train):,}, counted from 0."
@@ -68,5 +58,5 @@ class SslTrainer(Trainer):
         rows, counts = np.unique(listed, return_counts=True)
         if (counts > 1).any():
             raise InputError(f"data.labels lists {some(rows[counts > 1])} more than once. List indices, not classes.")
-        require_every_class(self.catalog, rows)
+        require_every_class(self.table, rows)
         return rows

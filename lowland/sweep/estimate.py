@@ -46,7 +46,7 @@ def estimate_seconds(jobs: list[Job]) -> float:
             if rate.embedding:
                 trainer, seen = job.trainer(), embedded[rate.embedding.fingerprint]
                 rows = trainer.split.rows if settings.model.frozen else rows_to_fit(trainer)
-                new = set(rate.embedding.missing(job.catalog.hashes[rows]).tolist()) - seen
+                new = set(rate.embedding.missing(job.table.hashes[rows]).tolist()) - seen
                 total += len(new) * rate.of_embedded_image
                 seen |= new
             bar.advance()
@@ -79,7 +79,7 @@ def _time(job: Job) -> Rates:
     with stopwatch.paused():
         per_step = stopwatch.read()["time/seconds_per_step"]
 
-    views = EvalLoader(job.catalog.images, batches.preprocessing)
+    views = EvalLoader(job.table.images, batches.preprocessing)
     rows, started = trainer.split.labeled[:1].repeat(chunk_size(views.preprocessing)), time.monotonic()
     shared_outputs(trunk.embedding.trunk if trunk else network.model, views, rows, 0, SINGLE_PROCESS)
     per_image = (time.monotonic() - started) / len(rows)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowland.common.data.catalog import Catalog, read_catalog
+from lowland.common.data.table import ImageTable, read_table
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.training.build import build_step
 from lowland.common.training.trainer import Trainer
@@ -36,14 +36,14 @@ class Job:
     """The recipe before the search changes it, which is what a report groups by."""
     draw: int
     drawn: dict[str, Any]
-    catalog: Catalog
+    table: ImageTable
 
     @property
     def recipe(self) -> Recipe:
         return self.cell.changed(self.drawn)
 
     def trainer(self) -> Trainer:
-        return self.recipe.trainer(self.catalog)
+        return self.recipe.trainer(self.table)
 
 
 def plan(
@@ -71,19 +71,19 @@ def plan(
         for each, cell in zip(recipes, cells, strict=True)
     ]
 
-    catalogs: dict[tuple[Any, ...], Catalog] = {}
+    tables: dict[tuple[Any, ...], ImageTable] = {}
     jobs: dict[Path, Job] = {}
     for trial, draw, (texts, recipe) in product(range(seeds), range(draws), zip(cells, recipes, strict=True)):
         data_key = recipe.settings.data.what_is_read()
-        if data_key not in catalogs:
-            catalogs[data_key] = read_catalog(recipe.settings.data)
+        if data_key not in tables:
+            tables[data_key] = read_table(recipe.settings.data)
         seed = recipe.settings.seed + trial
-        test_sets = _test_sets(recipe, catalogs[data_key], cross_domain, "data.fold" in listed)
+        test_sets = _test_sets(recipe, tables[data_key], cross_domain, "data.fold" in listed)
         _require_few(len(cells) * seeds * draws * len(test_sets))
         for tested in test_sets:
             cell = recipe.changed({"seed": seed} | tested)
             path = out / run_path(cell, texts, varied, draw)
-            job = Job(RunFolder(path), cell, draw, draw_settings(cell, draw, pinned=listed), catalogs[data_key])
+            job = Job(RunFolder(path), cell, draw, draw_settings(cell, draw, pinned=listed), tables[data_key])
             jobs.setdefault(path, job)  # `method=erm,sam sam.rho=A,B` has only one erm
     return list(jobs.values())
 
@@ -99,7 +99,7 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
                 raise InputError("--search selects among its draws on validation images. Set data.val.")
             job.recipe.require_divisible(nproc)
             continuing(job.recipe, job.folder)
-            job.folder.split_of(job.folder.read_split(), job.catalog)
+            job.folder.split_of(job.folder.read_split(), job.table)
             trainer.require_workable(nproc)
             trainer.warn_of_doubts()
             shapes = [value for part in job.cell.parts.values() for _, value in part if not isinstance(value, float)]
@@ -147,21 +147,21 @@ def _alternatives(text: str) -> list[str]:
     return [word.strip() for word in words]
 
 
-def _test_sets(recipe: Recipe, catalog: Catalog, cross_domain: bool, one_fold: bool) -> list[dict[str, Any]]:
+def _test_sets(recipe: Recipe, table: ImageTable, cross_domain: bool, one_fold: bool) -> list[dict[str, Any]]:
     """The keys that make a run test on each fold, or on each held-out domain."""
     if folds := recipe.settings.data.folds:
         return [{}] if one_fold else [{"data.fold": fold} for fold in range(folds)]
-    sets = _held_out_sets(recipe, catalog, cross_domain)
+    sets = _held_out_sets(recipe, table, cross_domain)
     return [{"data.test_domain": names[0] if len(names) == 1 else names} if names else {} for names in sets]
 
 
-def _held_out_sets(recipe: Recipe, catalog: Catalog, cross_domain: bool) -> Iterator[list[str]]:
+def _held_out_sets(recipe: Recipe, table: ImageTable, cross_domain: bool) -> Iterator[list[str]]:
     if not isinstance(recipe.settings, DomainSettings):
         if cross_domain:
             raise InputError("--cross-domain is for domaingen recipes. Drop it.")
         yield []
         return
-    domains, named = domains_of(catalog), recipe.settings.data.held_out
+    domains, named = domains_of(table), recipe.settings.data.test_domains
     yield from [named] if named else ([domain] for domain in domains)
     if cross_domain:
         yield from (list(pair) for pair in combinations(domains, 2) if not named or np.isin(pair, named).any())

@@ -26,7 +26,7 @@ def one_by_one(jobs: list[Job], nproc: int) -> Failures:
     for number, job in enumerate(jobs, 1):
         note(f"\nRun {number} of {len(jobs)}")
         try:
-            note(str(run(job.recipe, job.folder.path, nproc, job.catalog)))
+            note(str(run(job.recipe, job.folder.path, nproc, job.table)))
         except Stopped:
             raise
         except Exception as error:

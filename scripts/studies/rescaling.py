@@ -24,7 +24,7 @@ def trained(rate: float, batch_size: int) -> Landscape:
     )
     for index, batch in enumerate(batches.load(range(steps), CPU, workers=0)):
         step(batch, index)
-    return Landscape.of(step.network.model.eval(), trainer.catalog, batches.preprocessing, trainer.split.labeled)
+    return Landscape.of(step.network.model.eval(), trainer.table, batches.preprocessing, trainer.split.labeled)
 
 
 @torch.no_grad()

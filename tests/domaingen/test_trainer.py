@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import lowland
-from lowland.common.data.catalog import join
 from lowland.common.data.images import Arrays
 from lowland.common.data.sources.base import Categories, SourceSplit
+from lowland.common.data.table import join
 from lowland.common.training.build import build_step
 from lowland.common.utils.errors import InputError
 from lowland.domaingen.split import domain_seed
@@ -23,7 +23,7 @@ PACS = {
 
 
 def like_pacs(order):
-    """A catalog of PACS's sizes whose row r is image `order[r]` of DomainBed's folders."""
+    """A table of PACS's sizes whose row r is image `order[r]` of DomainBed's folders."""
     sizes = [out + inside for _, out, inside, _ in PACS.values()]
     domains = np.repeat(np.arange(4), sizes)[order]
     labels = np.concatenate([np.arange(size) * 7 // size for size in sizes])[order]
@@ -48,10 +48,10 @@ def on_folders(root, *overrides):
     "order", [np.arange(9991), np.random.default_rng(0).permutation(9991)], ids=["sorted", "shuffled"]
 )
 def test_the_split_is_domainbeds_however_the_rows_are_listed(order, capsys):
-    catalog, starts = like_pacs(order)
+    table, starts = like_pacs(order)
     for index, (name, (seed, out, inside, first)) in enumerate(PACS.items()):
         assert domain_seed(0, index) == seed
-        trainer = make_trainer("domaingen/pacs", f"data.test_domain={name}", catalog=catalog)
+        trainer = make_trainer("domaingen/pacs", f"data.test_domain={name}", table=table)
         assert (len(trainer.split.oracle), len(trainer.split.test)) == (out, inside)
         assert (order[trainer.split.oracle[:5]] - starts[index]).tolist() == first
         for source, rows in trainer.groups(trainer.split.val).items():
@@ -61,7 +61,7 @@ def test_the_split_is_domainbeds_however_the_rows_are_listed(order, capsys):
 
 
 def test_a_benchmark_with_other_counts_is_warned_of(capsys):
-    make_trainer("domaingen/pacs", catalog=like_pacs(np.arange(9990))[0])
+    make_trainer("domaingen/pacs", table=like_pacs(np.arange(9990))[0])
     assert "PACS has 9,990 images in 7 classes, but the published tables used 9,991" in capsys.readouterr().err
 
 
@@ -69,10 +69,10 @@ def test_each_source_domain_has_its_own_labels_pool_and_share_of_the_batch():
     trainer = make_trainer(*tiny("domaingen", "fixmatch"))
     labeled = trainer.groups(trainer.split.labeled)
     assert list(labeled) == list(trainer.groups(trainer.split.unlabeled)) == ["0", "15", "30", "45", "60"]
-    assert all(np.bincount(trainer.catalog.labels[rows]).tolist() == [2] * 10 for rows in labeled.values())
+    assert all(np.bincount(trainer.table.labels[rows]).tolist() == [2] * 10 for rows in labeled.values())
     batch = build_step(trainer, CPU)[1][0]
     assert [len(views) for views in batch.labeled + batch.weak + batch.strong] == [4] * 5 + [8] * 10
-    assert trainer.catalog.domains[batch.unlabeled_rows].tolist() == np.repeat(range(5), 8).tolist()
+    assert trainer.table.domains[batch.unlabeled_rows].tolist() == np.repeat(range(5), 8).tolist()
 
 
 def test_replacing_the_held_out_domain_changes_no_selected_weight(tmp_path):
@@ -120,11 +120,11 @@ def test_a_class_missing_from_one_domain_is_reported_and_shifts_no_label(tmp_pat
     arguments = on_folders(tmp_path / "data", "data.test_domain=photo")
     lowland.train(*arguments, out=tmp_path / "run")
     assert "Domain 'art' has no image of class 'ant'" in capsys.readouterr().err
-    classes, catalog = (
+    classes, table = (
         json.loads((tmp_path / "run/split.json").read_text())["classes"],
-        make_trainer(*arguments).catalog,
+        make_trainer(*arguments).table,
     )
-    assert all(f"/{classes[label]}/" in catalog.name_of(row) for row, label in enumerate(catalog.labels))
+    assert all(f"/{classes[label]}/" in table.name_of(row) for row, label in enumerate(table.labels))
 
 
 def test_a_further_unlabeled_source_never_brings_the_held_out_domain(tmp_path):

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import lowland
-from lowland.common.data.catalog import read_catalog
+from lowland.common.data.table import read_table
 from lowland.recipes import load_recipe
 from tests.helpers import TINY, domain_folders, rows_of, tiny, write_images
 
@@ -49,14 +49,12 @@ def test_evaluate_gives_the_logged_accuracy(task, cli, tmp_path):
 
 def test_balanced_and_class_accuracy_are_those_of_the_loaded_models_predictions(tmp_path):
     result = lowland.train(*tiny("domaingen", "erm", "model.name=cnn-4", "steps=12"), out=tmp_path)
-    catalog, rows = (
-        read_catalog(load_recipe("domaingen/digits").settings.data),
+    table, rows = (
+        read_table(load_recipe("domaingen/digits").settings.data),
         json.loads((tmp_path / "split.json").read_text())["test"],
     )
-    predicted = np.array(
-        [int(p.label) for p in lowland.load(tmp_path).predict(catalog.images.open(row) for row in rows)]
-    )
-    truth = catalog.labels[rows]
+    predicted = np.array([int(p.label) for p in lowland.load(tmp_path).predict(table.images.open(row) for row in rows)])
+    truth = table.labels[rows]
     recalls = {str(digit): (predicted[truth == digit] == digit).mean() for digit in range(10)}
     assert (result.accuracy, result.class_accuracy) == ((predicted == truth).mean(), recalls)
     assert result.balanced_accuracy == pytest.approx(np.mean(list(recalls.values())))

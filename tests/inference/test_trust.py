@@ -22,11 +22,11 @@ def pixels_net(num_classes, in_chans):
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     """200 labeled images, 300 unlabeled and 600 for testing. The last of these is a 1 that is labeled as a 0."""
-    folder, catalog = tmp_path_factory.mktemp("digits"), make_trainer("ssl/digits").catalog
-    picked, rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(catalog.labels, DIGITS)))[:1100], []
+    folder, table = tmp_path_factory.mktemp("digits"), make_trainer("ssl/digits").table
+    picked, rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(table.labels, DIGITS)))[:1100], []
     for place, row in enumerate(picked):
-        catalog.images.open(row).save(path := folder / f"<b>{place}&.png")
-        label = "" if 200 <= place < 500 else NAMES[DIGITS.index(catalog.labels[row])]
+        table.images.open(row).save(path := folder / f"<b>{place}&.png")
+        label = "" if 200 <= place < 500 else NAMES[DIGITS.index(table.labels[row])]
         rows.append({"path": path, "label": label, "split": "train" if place < 500 else "test"})
     wrong = next(row for row in reversed(rows) if row["label"] == NAMES[1])
     wrong["label"] = NAMES[0]

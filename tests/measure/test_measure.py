@@ -11,7 +11,7 @@ import lowland
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.operators import Curvature
 from lowland.measure.readings import OF_A_DOMAIN
-from tests.helpers import PLAIN, catalog_of, domain_folders, make_step, make_trainer, tiny, weights_of, write_images
+from tests.helpers import PLAIN, domain_folders, make_step, make_trainer, table_of, tiny, weights_of, write_images
 
 QUICK = "--images", 8, "--probes", 2, "--trust-code"
 SEEDS = tiny("ssl", "erm", PLAIN, "steps=30", "evaluate_every=30", "checkpoint_every=30")
@@ -46,10 +46,10 @@ def test_several_runs_get_their_gaps_bounds_seed_measures_and_ranks(seeds, cli, 
     trainer, first = make_trainer(*SEEDS), found["runs"][0]
 
     def predictions(model, rows):
-        return model._model(Landscape.of(model._model, trainer.catalog, model._preprocessing, rows).images).softmax(1)
+        return model._model(Landscape.of(model._model, trainer.table, model._preprocessing, rows).images).softmax(1)
 
     def accuracy(rows):
-        return np.mean(predictions(models[0], rows).argmax(1).numpy() == trainer.catalog.labels[rows])
+        return np.mean(predictions(models[0], rows).argmax(1).numpy() == trainer.table.labels[rows])
 
     assert first["gap"] == pytest.approx(accuracy(trainer.split.labeled) - accuracy(trainer.split.test))
     own, *others = (predictions(model, trainer.split.test).detach() for model in models)
@@ -76,8 +76,8 @@ def test_a_frozen_run_is_measured_on_its_features_as_on_its_images(backbone, cli
     keys = f"data.source={source}", "data.labels=null", "model.frozen=true", *backbone
     run = lowland.train(*tiny("ssl", "erm", *keys), out=tmp_path / "run").path
     cli("measure", run, "--only", "hessian_top", "--pictures", tmp_path / "pictures")
-    model, catalog = lowland.load(run), catalog_of(source)
-    whole = Landscape.of(model._model, catalog, model._preprocessing, catalog.rows("train"))
+    model, table = lowland.load(run), table_of(source)
+    whole = Landscape.of(model._model, table, model._preprocessing, table.rows("train"))
     found = json.loads((run / "measures.json").read_text())["hessian_top"]["value"]
     assert found == pytest.approx(Curvature(whole, "hessian").top()[0].item(), rel=1e-2)
 

@@ -7,7 +7,7 @@ from tests.helpers import make_trainer, write_images
 
 def split_of(*overrides):
     trainer = make_trainer("ssl/digits", *overrides)
-    return trainer.split, trainer.catalog.labels
+    return trainer.split, trainer.table.labels
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -42,7 +42,7 @@ def test_lists_seeds_domains_and_draws_multiply_but_a_part_counts_only_where_it_
 def test_the_runs_that_hold_out_two_domains_are_made_on_request():
     def held_out(*overrides, extra):
         jobs = plan("domaingen/digits", list(overrides), Path("out"), seeds=1, draws=1, cross_domain=extra)
-        return [len(job.recipe.settings.data.held_out) for job in jobs]
+        return [len(job.recipe.settings.data.test_domains) for job in jobs]
 
     assert held_out(extra=False) == [1] * 6
     assert held_out(extra=True) == [1] * 6 + [2] * 15

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.table import ImageTable
 from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.engine.passes import Pass
 from lowland.common.evaluation.outputs import EvalLoader, Inputs
@@ -31,9 +31,9 @@ class Estimate(NamedTuple):
         return cls(values.mean().item(), values.std().item() / math.sqrt(len(draws)))
 
 
-def sample(rows: Rows, count: int, catalog: Catalog) -> Rows:
-    """The first of `rows` in one fixed shuffle of the catalog, so that runs on the same data get the same ones."""
-    places = np.random.default_rng(0).permutation(len(catalog.labels))
+def sample(rows: Rows, count: int, table: ImageTable) -> Rows:
+    """The first of `rows` in one fixed shuffle of the table, so that runs on the same data get the same ones."""
+    places = np.random.default_rng(0).permutation(len(table.labels))
     return rows[places[rows].argsort()[:count]]
 
 
@@ -47,14 +47,14 @@ class Landscape:
     loss: nn.Module = field(default_factory=nn.CrossEntropyLoss)
 
     @classmethod
-    def of(cls, model: nn.Module, catalog: Catalog, preprocessing: Preprocessing, rows: Rows) -> Self:
-        return cls.of_inputs(model, catalog, EvalLoader(catalog.images, preprocessing), rows)
+    def of(cls, model: nn.Module, table: ImageTable, preprocessing: Preprocessing, rows: Rows) -> Self:
+        return cls.of_inputs(model, table, EvalLoader(table.images, preprocessing), rows)
 
     @classmethod
-    def of_inputs(cls, model: nn.Module, catalog: Catalog, views: Inputs, rows: Rows) -> Self:
+    def of_inputs(cls, model: nn.Module, table: ImageTable, views: Inputs, rows: Rows) -> Self:
         device = next(model.parameters()).device
         images = torch.cat(list(views.load(rows, device, workers=0)))
-        return cls(model, images, torch.from_numpy(catalog.labels[rows]).to(device))
+        return cls(model, images, torch.from_numpy(table.labels[rows]).to(device))
 
     @cached_property
     def network(self) -> Network:

@@ -74,7 +74,7 @@ class Batches:
             rows = _rows(self.labeled, step)
             yield Batch(
                 labeled=[weak for (weak,) in labeled],
-                labels=to_device(self.view_loader.catalog.labels[rows], device),
+                labels=to_device(self.view_loader.table.labels[rows], device),
                 weak=[each[0] for each in unlabeled],
                 strong=[each[1] for each in unlabeled if self.strong],
                 unlabeled_rows=to_device(_rows(self.unlabeled, step), device),

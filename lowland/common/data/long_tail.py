@@ -5,10 +5,10 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.settings import DataSettings
 from lowland.common.data.split import in_turns, with_labels
+from lowland.common.data.table import ImageTable
 from lowland.common.utils.errors import InputError
 
 
@@ -17,15 +17,15 @@ def long_tail(largest: int, imbalance: float, classes: int) -> Rows:
     return _floor(largest * _shares(imbalance, classes))
 
 
-def cut_long_tails(catalog: Catalog, rows: Rows, data: DataSettings, seed: int, where: str = "") -> tuple[Rows, Rows]:
+def cut_long_tails(table: ImageTable, rows: Rows, data: DataSettings, seed: int, where: str = "") -> tuple[Rows, Rows]:
     """The labeled ones of `rows`, and all that are trained on. Images that never had a label all stay."""
-    known, labeled, hidden = in_turns(catalog, with_labels(catalog, rows), seed), [], []
-    members = {label: known[catalog.labels[known] == label] for label in np.unique(catalog.labels[known])}
-    names, sizes = [catalog.classes[label] for label in members], np.array([len(each) for each in members.values()])
+    known, labeled, hidden = in_turns(table, with_labels(table, rows), seed), [], []
+    members = {label: known[table.labels[known] == label] for label in np.unique(table.labels[known])}
+    names, sizes = [table.classes[label] for label in members], np.array([len(each) for each in members.values()])
 
     def counts(key: str, largest: int | None, imbalance: float, free: Rows) -> Rows:
-        most = int(_floor(free / _shares(imbalance, len(catalog.classes))[list(members)]).min())
-        wanted = long_tail(largest or most, imbalance, len(catalog.classes))[list(members)]
+        most = int(_floor(free / _shares(imbalance, len(table.classes))[list(members)]).min())
+        wanted = long_tail(largest or most, imbalance, len(table.classes))[list(members)]
         if len(short := np.flatnonzero(wanted > free)):
             raise InputError(
                 f"{key}={largest} needs {wanted[short[0]]:,} images of class '{names[short[0]]}'{where}, and "

@@ -16,9 +16,9 @@ from PIL import Image
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Pixels, Rows
 from lowland.common.data.preprocessing import Preprocessing, sides
+from lowland.common.data.table import ImageTable
 from lowland.common.utils.stored import cache_folder
 
 MOST_BYTES = 32 * 2**30  # of all data sets together
@@ -39,18 +39,18 @@ class Decoded(NamedTuple):
 class PixelCache:
     """A record for each row, written when the row is first read. Processes need no lock, since all write the same."""
 
-    def __init__(self, catalog: Catalog, preprocessing: Preprocessing, side: int | None = None) -> None:
+    def __init__(self, table: ImageTable, preprocessing: Preprocessing, side: int | None = None) -> None:
         """Images are squashed to the model's size or, given a `side`, only shrunk to fit its top left corner."""
-        self.catalog = catalog
+        self.table = table
         self.preprocessing = preprocessing
         self.side = side
         self.shape = *sides(side or preprocessing.size), preprocessing.channels
         self.record_bytes = HEADER.size + math.prod(self.shape)
         about = repr((DECODING, PIL.__version__, preprocessing.shape, side)).encode()
-        name = hashlib.sha256(about + catalog.hashes.tobytes()).hexdigest()[:32]
+        name = hashlib.sha256(about + table.hashes.tobytes()).hexdigest()[:32]
         self.path = cache_folder() / f"pixels-{name}.bin"
         with suppress(OSError):
-            _make_room(self.path, len(catalog.hashes) * self.record_bytes)
+            _make_room(self.path, len(table.hashes) * self.record_bytes)
 
     def read(self, rows: Rows) -> Decoded:
         """What the file lacks, or has damaged, is decoded. So with no file, or a full disk, it is only slower."""
@@ -83,8 +83,8 @@ class PixelCache:
         return (height, width), np.ndarray(shape, np.uint8, content)
 
     def _decode(self, file: int, row: int) -> Record:
-        with self.catalog.naming_faults(row):
-            image = self.catalog.images.open(row, at_least=2 * self.preprocessing.longer_side)
+        with self.table.naming_faults(row):
+            image = self.table.images.open(row, at_least=2 * self.preprocessing.longer_side)
             size = image.height, image.width
             if self.side and max(size) > self.side:
                 image = image.resize(self._kept_shape(*size)[1::-1], Image.Resampling.BOX)

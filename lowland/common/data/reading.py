@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from lowland.common.data.settings import ON_THE_HUB, DataSettings, is_path
-from lowland.common.data.sources import tables
+from lowland.common.data.sources import sheets
 from lowland.common.data.sources.base import Source
 from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.digits import BUILT_IN
@@ -17,7 +17,7 @@ from lowland.common.data.sources.torchvision_files import from_torchvision
 from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.passed import PYTHON, passed
 
-FILES = (*tables.SUFFIXES, ".npz", ".parquet")
+FILES = (*sheets.SUFFIXES, ".npz", ".parquet")
 
 
 def read_source(location: str, data: DataSettings, labeled: bool = True) -> Source:
@@ -42,7 +42,7 @@ def read_source(location: str, data: DataSettings, labeled: bool = True) -> Sour
             f"There is no folder or file {path}. Give a folder, a manifest, hf:OWNER/NAME, or a known name. "
             f"{suggest(path.name, get_close_matches(path.name, siblings) or [*BUILT_IN, *ON_THE_HUB])}"
         )
-    if suffix in tables.SUFFIXES:
+    if suffix in sheets.SUFFIXES:
         return from_manifest(path, reading)
     if suffix == ".npz":
         return from_npz(path, reading.rules)

@@ -116,7 +116,7 @@ class DataSettings(Settings):
         return Rules(self.rules == 1, (self.pixel_range[0], self.pixel_range[1]) if self.pixel_range else None)
 
     def what_is_read(self) -> tuple[Any, ...]:
-        """Equal for all settings that give the same catalog."""
+        """Equal for all settings that give the same table."""
         sources = [place if isinstance(place, str) else None for place in (self.val, self.test)]
         how = self.layout, self.columns, self.group, self.skip_unreadable, self.reading_rules
         return self.source, self.unlabeled, *sources, *how

@@ -1,4 +1,4 @@
-"""Which rows of the catalog have which role, and the draws that both trainers make them with.
+"""Which rows of the table have which role, and the draws that both trainers make them with.
 
 The draws use NumPy's legacy generator, whose stream is frozen, so a seed means the same split for good.
 """
@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.table import ImageTable
 from lowland.common.data.units import cut_units, deal_folds, units_of
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
@@ -33,31 +33,31 @@ class Split:
     @property
     def rows(self) -> Rows:
         """Of any role."""
-        return np.concatenate([self.training, self.held_out])
+        return np.concatenate([self.training, self.scored])
 
     @property
-    def held_out(self) -> Rows:
+    def scored(self) -> Rows:
         return np.concatenate([self.val, self.test, self.oracle])
 
     @property
     def training(self) -> Rows:
         """The pool, less the images that are scored. It has some of those only under `data.adapt`."""
-        return self.unlabeled[~np.isin(self.unlabeled, self.held_out)]
+        return self.unlabeled[~np.isin(self.unlabeled, self.scored)]
 
 
-def with_labels(catalog: Catalog, rows: Rows) -> Rows:
-    return rows[catalog.labels[rows] != UNKNOWN]
+def with_labels(table: ImageTable, rows: Rows) -> Rows:
+    return rows[table.labels[rows] != UNKNOWN]
 
 
-def require_every_class(catalog: Catalog, rows: Rows, where: str = "") -> None:
-    counts = np.bincount(catalog.labels[rows], minlength=len(catalog.classes))
-    if empty := [f"'{name}'" for name, count in zip(catalog.classes, counts, strict=True) if not count]:
+def require_every_class(table: ImageTable, rows: Rows, where: str = "") -> None:
+    counts = np.bincount(table.labels[rows], minlength=len(table.classes))
+    if empty := [f"'{name}'" for name, count in zip(table.classes, counts, strict=True) if not count]:
         raise InputError(f"No labeled training image{where} is of class {some(empty)}. Add some, or remove the class.")
 
 
-def keep_labels(catalog: Catalog, rows: Rows, count: int, seed: int, where: str = "") -> Rows:
+def keep_labels(table: ImageTable, rows: Rows, count: int, seed: int, where: str = "") -> Rows:
     """`count` of the labeled `rows`, as evenly over the classes as can be. A smaller count keeps a subset."""
-    present = np.unique(catalog.labels[rows])
+    present = np.unique(table.labels[rows])
     if count > len(rows):
         raise InputError(
             f"data.labels is {count:,}, but there are only {len(rows):,} labeled training images{where}. "
@@ -65,24 +65,24 @@ def keep_labels(catalog: Catalog, rows: Rows, count: int, seed: int, where: str 
         )
     if count < len(present):
         raise InputError(f"data.labels is {count}, too few for one in each of {len(present)} classes{where}. Raise it.")
-    kept = in_turns(catalog, rows, seed)[:count]
-    counts = np.bincount(catalog.labels[kept])[present]
+    kept = in_turns(table, rows, seed)[:count]
+    counts = np.bincount(table.labels[kept])[present]
     if counts.min() != counts.max():
         warn(f"{count:,} labels cannot be spread evenly{where}: classes have {counts.min()} to {counts.max()} each.")
     return np.sort(kept)
 
 
-def in_turns(catalog: Catalog, rows: Rows, seed: int) -> Rows:
+def in_turns(table: ImageTable, rows: Rows, seed: int) -> Rows:
     """The labeled `rows` in a random order in which the classes take turns."""
-    labels, random = catalog.labels[rows], _legacy_generator(seed, "labels")
-    turn = random.permutation(len(catalog.classes))[labels]
+    labels, random = table.labels[rows], _legacy_generator(seed, "labels")
+    turn = random.permutation(len(table.classes))[labels]
     return rows[np.lexsort((turn, _places_within_class(labels, random)))]
 
 
-def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, split: str) -> Rows:
+def hold_out(table: ImageTable, rows: Rows, fraction: float, seed: int, split: str) -> Rows:
     """Cuts about `fraction` of each class of each domain from the labeled `rows`. Copies and groups stay whole."""
-    strata = catalog.labels[rows] + len(catalog.classes) * (1 + catalog.domains[rows])
-    held = rows[cut_units(units_of(catalog, rows, rows), strata, fraction, _legacy_generator(seed, split))]
+    strata = table.labels[rows] + len(table.classes) * (1 + table.domains[rows])
+    held = rows[cut_units(units_of(table, rows, rows), strata, fraction, _legacy_generator(seed, split))]
     if not len(held):
         raise InputError(
             f"data.{split}={fraction} cannot be cut, since a class would be left with no image. Set it to null."
@@ -90,18 +90,18 @@ def hold_out(catalog: Catalog, rows: Rows, fraction: float, seed: int, split: st
     return held
 
 
-def folds_of(catalog: Catalog, pool: Rows, labeled: Rows, folds: int, seed: int) -> tuple[Rows, Rows]:
+def folds_of(table: ImageTable, pool: Rows, labeled: Rows, folds: int, seed: int) -> tuple[Rows, Rows]:
     """The fold and the unit of each row of `pool`. Those that are not `labeled` have the fold of their unit, if any."""
-    units, is_labeled = units_of(catalog, pool, labeled), np.isin(pool, labeled)
+    units, is_labeled = units_of(table, pool, labeled), np.isin(pool, labeled)
     of_unit = np.full(len(pool), UNKNOWN)
-    labels = catalog.labels[pool[is_labeled]]
+    labels = table.labels[pool[is_labeled]]
     of_unit[units[is_labeled]] = deal_folds(units[is_labeled], labels, folds, _legacy_generator(seed, "folds"))
     return of_unit[units], units
 
 
-def held_out_fold(catalog: Catalog, pool: Rows, labeled: Rows, folds: int, fold: int, seed: int) -> Rows:
+def held_out_fold(table: ImageTable, pool: Rows, labeled: Rows, folds: int, fold: int, seed: int) -> Rows:
     """The rows of `pool` that a run on this fold must not train on."""
-    numbers, _ = folds_of(catalog, pool, labeled, folds, seed)
+    numbers, _ = folds_of(table, pool, labeled, folds, seed)
     if len(np.unique(numbers[numbers != UNKNOWN])) < folds:
         raise InputError(
             f"The {len(labeled):,} labeled images cannot fill {folds} folds, where copies and groups stay together "
@@ -110,23 +110,23 @@ def held_out_fold(catalog: Catalog, pool: Rows, labeled: Rows, folds: int, fold:
     return pool[numbers == fold]
 
 
-def without_shared_groups(catalog: Catalog, split: Split) -> Split:
+def without_shared_groups(table: ImageTable, split: Split) -> Split:
     """A group that has several roles keeps only the first of test, validation and training."""
     kept: dict[str, Rows] = {}
     taken = np.empty(0, np.int64)
     for roles in (("test", "oracle"), ("val",), ("unlabeled", "labeled")):
-        kept |= {role: (rows := getattr(split, role))[~np.isin(catalog.groups[rows], taken)] for role in roles}
-        taken = np.setdiff1d(np.concatenate([taken, *(catalog.groups[kept[role]] for role in roles)]), UNKNOWN)
+        kept |= {role: (rows := getattr(split, role))[~np.isin(table.groups[rows], taken)] for role in roles}
+        taken = np.setdiff1d(np.concatenate([taken, *(table.groups[kept[role]] for role in roles)]), UNKNOWN)
     if dropped := len(split.val) + len(split.unlabeled) - len(kept["val"]) - len(kept["unlabeled"]):
         warn(f"Leaving out {dropped:,} images whose data.group also has images that are held out from them.")
-        require_every_class(catalog, kept["labeled"], " outside the held-out values of data.group")
+        require_every_class(table, kept["labeled"], " outside the held-out values of data.group")
     return Split(**kept)
 
 
-def without_held_out_copies(catalog: Catalog, split: Split) -> Split:
+def without_held_out_copies(table: ImageTable, split: Split) -> Split:
     """People often name a folder that holds everything as their unlabeled images, the test images included."""
-    further = np.intersect1d(split.unlabeled, catalog.rows("unlabeled"))
-    copies = further[np.isin(catalog.hashes[further], catalog.hashes[split.held_out])]
+    further = np.intersect1d(split.unlabeled, table.rows("unlabeled"))
+    copies = further[np.isin(table.hashes[further], table.hashes[split.scored])]
     if len(copies):
         warn(f"Leaving out {len(copies):,} unlabeled images that are copies of validation or test images.")
     return replace(split, unlabeled=split.unlabeled[~np.isin(split.unlabeled, copies)])

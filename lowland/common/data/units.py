@@ -4,28 +4,28 @@ import hashlib
 
 import numpy as np
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.table import ImageTable
 
 
-def pixel_hash(catalog: Catalog, row: int) -> int:
+def pixel_hash(table: ImageTable, row: int) -> int:
     """Of all its pixels, so the same for a JPEG and its copy as a PNG."""
-    if row in catalog.faults:
+    if row in table.faults:
         return row
-    digest = hashlib.sha256(catalog.images.open(row).convert("RGB").tobytes()).digest()
+    digest = hashlib.sha256(table.images.open(row).convert("RGB").tobytes()).digest()
     return int.from_bytes(digest[:8], signed=True)
 
 
-def units_of(catalog: Catalog, rows: Rows, labeled: Rows) -> Rows:
+def units_of(table: ImageTable, rows: Rows, labeled: Rows) -> Rows:
     """A number for each of `rows`, which those of a unit share. Only the `labeled` are compared by their pixels."""
     from scipy.sparse import coo_array, csgraph  # it takes a second to import
 
-    decoded, grouped = np.flatnonzero(np.isin(rows, labeled)), np.flatnonzero(catalog.groups[rows] != UNKNOWN)
+    decoded, grouped = np.flatnonzero(np.isin(rows, labeled)), np.flatnonzero(table.groups[rows] != UNKNOWN)
     keys = (
-        (np.arange(len(rows)), catalog.hashes[rows]),
-        (decoded, np.array([pixel_hash(catalog, row) for row in rows[decoded]], np.int64)),
-        (grouped, catalog.groups[rows[grouped]]),
+        (np.arange(len(rows)), table.hashes[rows]),
+        (decoded, np.array([pixel_hash(table, row) for row in rows[decoded]], np.int64)),
+        (grouped, table.groups[rows[grouped]]),
     )
     links = np.concatenate([_with_the_first_alike(places, values) for places, values in keys], axis=1)
     graph = coo_array((np.ones(links.shape[1]), tuple(links)), (len(rows), len(rows)))

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.pixel_cache import DECODING
 from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.models.heads import with_head
 from lowland.common.models.lora import merged
@@ -53,30 +53,30 @@ class Embedding:
         return cache_folder() / f"features-{FORMAT}-{self.fingerprint}"
 
     def of(
-        self, catalog: Catalog, rows: Rows, workers: int, distributed: DistributedContext = SINGLE_PROCESS
+        self, table: ImageTable, rows: Rows, workers: int, distributed: DistributedContext = SINGLE_PROCESS
     ) -> Tensor:
         """On the CPU. Each process works out its share."""
-        hashes, first, places = np.unique(catalog.hashes[rows], return_index=True, return_inverse=True)
+        hashes, first, places = np.unique(table.hashes[rows], return_index=True, return_inverse=True)
         features, share = torch.zeros(len(hashes), len(self.sample)), distributed.shard(len(hashes))
         own = slice(share.start, share.stop)
         # Through the group that can wait for long, since one process may find in its cache what another lacks.
-        distributed.run_on_all(lambda: self._fill(features[own], catalog, rows[first[own]], workers))
+        distributed.run_on_all(lambda: self._fill(features[own], table, rows[first[own]], workers))
         return distributed.all_reduce(features)[places]
 
     def missing(self, hashes: Rows) -> Rows:
         hashes = np.unique(hashes)
         return hashes[self._read(torch.empty(len(hashes), len(self.sample)), hashes)]
 
-    def _fill(self, features: Tensor, catalog: Catalog, rows: Rows, workers: int) -> None:
-        missing = np.flatnonzero(self._read(features, catalog.hashes[rows]))
-        views, done, saved = EvalLoader(catalog.images, self.preprocessing), 0, 0
+    def _fill(self, features: Tensor, table: ImageTable, rows: Rows, workers: int) -> None:
+        missing = np.flatnonzero(self._read(features, table.hashes[rows]))
+        views, done, saved = EvalLoader(table.images, self.preprocessing), 0, 0
         with evaluating([self.trunk]), progress("embedding", len(missing), "images") as bar:
             for images in views.load(rows[missing], self.device, workers):
                 features[missing[done : done + len(images)]] = self.trunk(images).float().cpu()
                 done += len(images)
                 bar.advance(len(images))
                 if done - saved >= IMAGES_A_FILE or done == len(missing):
-                    self._write(features[missing[saved:done]], catalog.hashes[rows[missing[saved:done]]])
+                    self._write(features[missing[saved:done]], table.hashes[rows[missing[saved:done]]])
                     saved = done
 
     def _read(self, features: Tensor, hashes: Rows) -> np.ndarray:

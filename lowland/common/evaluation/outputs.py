@@ -1,4 +1,4 @@
-"""Scores models on rows of the catalog."""
+"""Scores models on rows of the table."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Images, Rows
 from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.scores import confusion_of
 from lowland.common.models.running import evaluating
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
@@ -63,7 +63,7 @@ def outputs(
 
 def confusions(
     models: list[nn.Module],
-    catalog: Catalog,
+    table: ImageTable,
     views: Inputs,
     sets: dict[str, Rows],
     workers: int,
@@ -85,10 +85,10 @@ def confusions(
     if len(places):
         with evaluating(models):
             guessed[places] = outputs(guesses, views, rows[places], device, workers)
-    labels = torch.from_numpy(catalog.labels[rows]).split(sizes)
+    labels = torch.from_numpy(table.labels[rows]).split(sizes)
     return [
         {
-            name: confusion_of(true, said, len(catalog.classes))
+            name: confusion_of(true, said, len(table.classes))
             for name, true, said in zip(sets, labels, own.split(sizes), strict=True)
         }
         for own in distributed.all_reduce(guessed).T

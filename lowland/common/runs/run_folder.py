@@ -17,9 +17,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.split import Split
+from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.calibration import HeldOut
 from lowland.common.runs.checkpoints import Checkpoints
 from lowland.common.runs.result import METRICS, Result
@@ -135,14 +135,14 @@ class RunFolder:
             raise InputError(f"{self.split} is damaged: it lacks '{min(missing)}'. Restore it from a copy.")
         return stored
 
-    def split_of(self, stored: dict[str, Any] | None, catalog: Catalog) -> Split | None:
+    def split_of(self, stored: dict[str, Any] | None, table: ImageTable) -> Split | None:
         """The split that `read_split` found, which must be of this very data."""
         if stored is None:
             return None
-        if stored["fingerprint"] != catalog.fingerprint:
+        if stored["fingerprint"] != table.fingerprint:
             raise InputError(
                 f"The data is not what the run in {self.path} started on: its fingerprint was {stored['fingerprint']} "
-                f"and is {catalog.fingerprint}. Name the original data, or start a new run with --out."
+                f"and is {table.fingerprint}. Name the original data, or start a new run with --out."
             )
         return Split(**{role: np.array(stored[role], np.int64) for role in Split.roles()})
 

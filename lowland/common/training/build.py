@@ -38,13 +38,13 @@ def build_step(
     trunk: FrozenTrunk | None = None,
 ) -> tuple[Step, Batches]:
     """A frozen model's `trunk` is given where the caller has it already."""
-    settings, method, catalog, split = trainer.settings.resolved(device), trainer.method, trainer.catalog, trainer.split
+    settings, method, table, split = trainer.settings.resolved(device), trainer.method, trainer.table, trainer.split
     wanted = settings.model
     if resuming and not wanted.frozen:  # a checkpoint has all the weights, so the run that it started from may be gone
         wanted = wanted.model_copy(update={"start_from": None})
     if not trunk:
         model, head, preprocessing = _model_to_train(trainer, wanted, device)
-        trunk = FrozenTrunk(model, head, catalog, preprocessing) if wanted.frozen else None
+        trunk = FrozenTrunk(model, head, table, preprocessing) if wanted.frozen else None
     if trunk:
         model, head, shape = _new_head(trainer, trunk, "head"), HEAD, trunk.shape
         batches = trainer.batches_from(FeatureViewLoader(trunk, distributed))
@@ -86,9 +86,9 @@ def build_step(
     domains, refiner = list(trainer.groups(split.labeled)), method.one(Refiner)
     relabeler = refiner.start(refiner_network, method, settings, domains) if refiner else None
 
-    by_class = np.bincount(catalog.labels[split.labeled], minlength=len(catalog.classes))
+    by_class = np.bincount(table.labels[split.labeled], minlength=len(table.classes))
     monitor = _monitor(trainer, device)
-    sizes = len(catalog.classes), len(split.labeled), len(trainer.pool), len(catalog.labels)
+    sizes = len(table.classes), len(split.labeled), len(trainer.pool), len(table.labels)
     rows = torch.from_numpy(np.sort(split.labeled)).to(device)
     counts = Counts(
         *sizes,
@@ -97,7 +97,7 @@ def build_step(
         by_class=tuple(by_class.tolist()),
         logs_after=settings.logs_after,
         labeled_rows=rows,
-        labels=torch.from_numpy(catalog.labels).to(device)[rows],
+        labels=torch.from_numpy(table.labels).to(device)[rows],
         targets=tuple(index for index, name in enumerate(trainer.groups(trainer.pool)) if name in trainer.targets),
     )
     return Step(settings, method, counts, network(model, head, wanted), relabeler, monitor), batches
@@ -129,15 +129,13 @@ def _model_to_train(
 
 
 def _monitor(trainer: Trainer, device: torch.device) -> PseudoLabelMonitor:
-    catalog, pool = trainer.catalog, trainer.pool
-    known = with_labels(catalog, pool)
-    shares = [
-        np.bincount(catalog.labels[rows]).max() / len(rows) for rows in (trainer.split.labeled, known) if len(rows)
-    ]
+    table, pool = trainer.table, trainer.pool
+    known = with_labels(table, pool)
+    shares = [np.bincount(table.labels[rows]).max() / len(rows) for rows in (trainer.split.labeled, known) if len(rows)]
     # The labeled images in the pool say nothing of the pseudo-labels of images that never had a label.
     blind = len(known) < len(pool) and np.isin(known, trainer.split.labeled).all()
-    labels = np.full_like(catalog.labels, UNKNOWN) if blind else catalog.labels
-    return PseudoLabelMonitor(torch.from_numpy(labels).to(device), catalog.classes, max(shares))
+    labels = np.full_like(table.labels, UNKNOWN) if blind else table.labels
+    return PseudoLabelMonitor(torch.from_numpy(labels).to(device), table.classes, max(shares))
 
 
 def _new_head(trainer: Trainer, trunk: FrozenTrunk, purpose: str) -> nn.Module:

@@ -24,17 +24,17 @@ IMAGES_A_CLASS = 8  # where that makes more
 
 
 def rows_to_fit(trainer: Trainer) -> Rows:
-    split, kind, classes = trainer.split, trainer.settings.model.fit_head, len(trainer.catalog.classes)
+    split, kind, classes = trainer.split, trainer.settings.model.fit_head, len(trainer.table.classes)
     if kind is True:
-        return in_turns(trainer.catalog, split.labeled, trainer.settings.seed)[: max(IMAGES, IMAGES_A_CLASS * classes)]
+        return in_turns(trainer.table, split.labeled, trainer.settings.seed)[: max(IMAGES, IMAGES_A_CLASS * classes)]
     return split.unlabeled if kind == "propagate" else split.labeled
 
 
 def fit_heads(trainer: Trainer, step: Step, views: EvalLoader | FrozenTrunk) -> None:
     """The model's and any refiner's, to the same images."""
-    catalog, distributed, kind = trainer.catalog, step.network.parallel.distributed, trainer.settings.model.fit_head
+    table, distributed, kind = trainer.table, step.network.parallel.distributed, trainer.settings.model.fit_head
     rows, workers = rows_to_fit(trainer), int(step.settings.workers)
-    labels = torch.from_numpy(np.where(np.isin(rows, trainer.split.labeled), catalog.labels[rows], UNKNOWN))
+    labels = torch.from_numpy(np.where(np.isin(rows, trainer.split.labeled), table.labels[rows], UNKNOWN))
 
     def features_by(network: Network, encoder: nn.Module) -> Tensor:
         if isinstance(views, FrozenTrunk):
@@ -42,7 +42,7 @@ def fit_heads(trainer: Trainer, step: Step, views: EvalLoader | FrozenTrunk) -> 
         if kind is True:
             return shared_outputs(encoder, views, rows, workers, distributed)
         embedding = Embedding(network.model, network.head, views.preprocessing)
-        return embedding.of(catalog, rows, workers, distributed).to(network.device)
+        return embedding.of(table, rows, workers, distributed).to(network.device)
 
     fit = first_head if kind is True else propagated_head if (labels == UNKNOWN).any() else logistic_head
     head, previous = {}, None
@@ -51,7 +51,7 @@ def fit_heads(trainer: Trainer, step: Step, views: EvalLoader | FrozenTrunk) -> 
         if previous is None or not _same_weights(encoder, previous):  # a refiner often starts as the model does
             features = features_by(network, encoder)
             # By one process, so that all start from the same bits.
-            fitting = partial(fit, features, labels.to(features.device), len(catalog.classes))
+            fitting = partial(fit, features, labels.to(features.device), len(table.classes))
             head = distributed.run_on_main(fitting).state_dict()
         network.model.get_submodule(network.head).load_state_dict(head)
         previous = encoder

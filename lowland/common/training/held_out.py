@@ -24,8 +24,8 @@ def cross_validate(
     trainer: Trainer, features: Tensor, logits_of: Callable[[Split, Rows], Tensor]
 ) -> tuple[HeldOut, CrossValidation] | None:
     """`logits_of` trains on a split, and gives that model's logits for some rows."""
-    catalog, split, classes = trainer.catalog, trainer.split, len(trainer.catalog.classes)
-    folds, units = folds_of(catalog, split.unlabeled, split.labeled, FOLDS, trainer.settings.split_seed)
+    table, split, classes = trainer.table, trainer.split, len(trainer.table.classes)
+    folds, units = folds_of(table, split.unlabeled, split.labeled, FOLDS, trainer.settings.split_seed)
     is_labeled = np.isin(split.unlabeled, split.labeled)
     if never := int((folds[is_labeled] == UNKNOWN).sum()):
         warn(
@@ -35,7 +35,7 @@ def cross_validate(
     if never == len(split.labeled):
         return None
 
-    labels, places, logits, alone = torch.from_numpy(catalog.labels), [], [], []
+    labels, places, logits, alone = torch.from_numpy(table.labels), [], [], []
     present = np.unique(folds[folds != UNKNOWN])
     with progress("cross-validating", len(present), "folds") as bar, each_warning_once():
         for fold in present:
@@ -50,7 +50,7 @@ def cross_validate(
             bar.advance()
 
     scored = np.concatenate(places)
-    held_out = HeldOut.of(split.unlabeled[scored], torch.cat(logits), catalog.labels[split.unlabeled[scored]])
+    held_out = HeldOut.of(split.unlabeled[scored], torch.cat(logits), table.labels[split.unlabeled[scored]])
     return held_out, CrossValidation(
         accuracy=float(held_out.right.mean()),
         interval=list(accuracy_interval(held_out.right, units[scored])),

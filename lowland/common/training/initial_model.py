@@ -19,10 +19,10 @@ from lowland.common.utils.randomness import seed_for, seeded
 def initial_model(
     trainer: Trainer, wanted: ModelSettings, purpose: str = "model", channels: int | None = None
 ) -> tuple[nn.Module, Preprocessing]:
-    settings, catalog = trainer.settings, trainer.catalog
+    settings, table = trainer.settings, trainer.table
     with seeded(seed_for(settings.seed, purpose)):
-        channels, linear_head = channels or catalog.channels, bool(head_needed_by(trainer) or wanted.start_from)
-        model, wants = build_model(wanted, len(catalog.classes), channels, settings.data.size, linear_head)
+        channels, linear_head = channels or table.channels, bool(head_needed_by(trainer) or wanted.start_from)
+        model, wants = build_model(wanted, len(table.classes), channels, settings.data.size, linear_head)
     if wanted.start_from:
         run = RunFolder(Path(wanted.start_from))
         try:

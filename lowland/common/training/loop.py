@@ -61,7 +61,7 @@ class Loop:
         self.step, self.batches = build_step(trainer, device, distributed, bool(checkpoint), trunk)
         self.settings = self.step.settings
         self.trunk = trunk_of(self.batches)
-        self.views = self.trunk or EvalLoader(trainer.catalog.images, self.batches.preprocessing)
+        self.views = self.trunk or EvalLoader(trainer.table.images, self.batches.preprocessing)
         self.selection = Selection(trainer, self.step, self.views, distributed)
         self.penalty_monitor = PenaltyMonitor(self.step.counts.classes)
         self.curvature = None
@@ -193,12 +193,12 @@ class Loop:
             folds = partial(cross_validate, self.trainer, self.trunk.features.flatten(1), self._logits_of_fold)
             held_out, score = self.distributed.run_on_main(folds) or (None, None)
         if calibrate and len(split.val):
-            held_out = HeldOut.of(split.val, self.selection.logits(split.val), self.trainer.catalog.labels[split.val])
+            held_out = HeldOut.of(split.val, self.selection.logits(split.val), self.trainer.table.labels[split.val])
         return held_out if calibrate else None, score
 
     def _logits_of_fold(self, split: Split, rows: Rows) -> torch.Tensor:
         settings = self.settings.model_copy(update={"compile": False, "cuda_graph": False, "track_curvature": False})
-        trainer = type(self.trainer)(settings, self.trainer.method, self.trainer.catalog, split)
+        trainer = type(self.trainer)(settings, self.trainer.method, self.trainer.table, split)
         fold = Loop(trainer, self.folder, self.device, SINGLE_PROCESS, None, self.trunk)
         fold._fit_heads()
         fold._train(None, [])
@@ -278,7 +278,7 @@ class Loop:
         self.trainer.warn_of_doubts()
 
     def _result(self, cross_validation: CrossValidation | None) -> Result:
-        test, classes = of_role(self.selection.best["confusions"], "test"), self.trainer.catalog.classes
+        test, classes = of_role(self.selection.best["confusions"], "test"), self.trainer.table.classes
         times = [line["time/seconds_per_step"] for line in read_metrics(self.folder.metrics) if line["step"]]
         return Result(
             method=self.settings.method,
@@ -306,5 +306,5 @@ class Loop:
     def _show_confusion(self, logger: MetricsLogger) -> None:
         for name, confusion in self.selection.best["confusions"].items():
             if name.split("/")[0] == "test" and len(confusion) <= MOST_CLASSES_IN_A_PICTURE:
-                picture = confusion_picture(confusion.to_dense(), self.trainer.catalog.classes)
+                picture = confusion_picture(confusion.to_dense(), self.trainer.table.classes)
                 logger.picture(f"confusion/{name}", picture, self.selection.best["step"])

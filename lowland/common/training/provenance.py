@@ -22,7 +22,7 @@ def provenance(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
     """For `split.json`. A resumed run keeps what it noted at first."""
     if stored := folder.read_split():
         return {key: stored[key] for key in ("code", "trained_on") if key in stored}
-    seen, start = trainer.catalog.pixel_hashes[trainer.split.unlabeled], trainer.settings.model.start_from
+    seen, start = trainer.table.pixel_hashes[trainer.split.unlabeled], trainer.settings.model.start_from
     seen = np.union1d(seen, _trained_on(RunFolder(Path(start)).read_split() or {}) if start else seen)
     return {"code": _code_of(trainer.settings), "trained_on": base64.b64encode(seen.astype("<i8").tobytes()).decode()}
 
@@ -36,10 +36,10 @@ def warn_of_edited_code(settings: RunSettings, folder: RunFolder) -> None:
 
 def require_unseen(run: RunFolder, trainer: Trainer) -> None:
     """Refuses to start from a run that trained on what this one scores."""
-    stored, split, catalog = run.read_split() or {}, trainer.split, trainer.catalog
-    if stored.get("fingerprint") == catalog.fingerprint:
+    stored, split, table = run.read_split() or {}, trainer.split, trainer.table
+    if stored.get("fingerprint") == table.fingerprint:
         seen = np.union1d(stored["labeled"], np.setdiff1d(stored["unlabeled"], split.unlabeled))  # see data.adapt
-        if count := np.isin(split.held_out, seen).sum():
+        if count := np.isin(split.scored, seen).sum():
             raise InputError(
                 f"{run.path} trained on {count:,} of this run's validation and test images. "
                 "Give both the same data.split_seed, data.val, data.test, held-out domain and data.adapt."
@@ -49,12 +49,12 @@ def require_unseen(run: RunFolder, trainer: Trainer) -> None:
                 f"{run.path} had {count:,} of this run's labels. If it trained on them, cross-validation flatters this "
                 "model, and its confidences are too high. Give both runs the same data.val and data.test."
             )
-    scored = np.union1d(split.held_out, split.labeled) if trainer.cross_validates else split.held_out
-    if stored.get("fingerprint") == catalog.fingerprint:  # only what the runs before it saw, and copies, are left
+    scored = np.union1d(split.scored, split.labeled) if trainer.cross_validates else split.scored
+    if stored.get("fingerprint") == table.fingerprint:  # only what the runs before it saw, and copies, are left
         scored = np.setdiff1d(scored, stored["unlabeled"])
-    elif "trained_on" not in stored and stored.get("classes") == catalog.classes and len(scored):
+    elif "trained_on" not in stored and stored.get("classes") == table.classes and len(scored):
         warn(f"{run.path} does not say which images it trained on. Make sure that they are not this run's test images.")
-    if count := np.isin(catalog.pixel_hashes[scored], _trained_on(stored)).sum():
+    if count := np.isin(table.pixel_hashes[scored], _trained_on(stored)).sum():
         warn(
             f"{run.path} trained on {count:,} of the {len(scored):,} images that this run tests or validates on, so "
             "its scores are too high. Keep the test images in a folder or `split` of their own."

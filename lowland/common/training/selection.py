@@ -61,7 +61,7 @@ class Selection:
         if self.average and step:
             by_kind = {"accuracy": self._classifier(self.average.model), "raw_accuracy": raw}
         models, sets = list(by_kind.values()), self.trainer.scored_sets()
-        scores = confusions(models, self.trainer.catalog, self.views, sets, self.workers, self.distributed)
+        scores = confusions(models, self.trainer.table, self.views, sets, self.workers, self.distributed)
         score, to_beat = mean_accuracy(of_role(scores[0], "val")), _accuracy(self.trained, "val")
         if self.averaging or score is None or to_beat is None or score > to_beat:
             frozen = frozen_weights(models[0])
@@ -114,11 +114,11 @@ class Selection:
             return model
         encoder = with_head(model, self.network.head, nn.Identity())
         features, labels = self._outputs_and_labels(encoder, self.trainer.split.labeled)
-        device, classes = self.network.device, len(self.trainer.catalog.classes)
+        device, classes = self.network.device, len(self.trainer.table.classes)
         return with_head(model, self.network.head, probe(features.to(device), labels.to(device), classes).to(device))
 
     def _outputs_and_labels(self, model: nn.Module, rows: Rows) -> tuple[Tensor, Tensor]:
-        labels = torch.from_numpy(self.trainer.catalog.labels[rows])
+        labels = torch.from_numpy(self.trainer.table.labels[rows])
         return shared_outputs(model, self.views, rows, self.workers, self.distributed), labels
 
 

@@ -3,18 +3,18 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from lowland.common.data.batches import Batches
-from lowland.common.data.catalog import SPLITS, Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.leaks import warn_of_leaks
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import FullBatchSampler, InfiniteSampler, oversample
 from lowland.common.data.split import Split, require_every_class, without_held_out_copies, without_shared_groups
-from lowland.common.data.views.device import DeviceViewLoader
+from lowland.common.data.table import SPLITS, ImageTable
+from lowland.common.data.views.choice import view_loader
 from lowland.common.data.views.loader import ViewLoader
 from lowland.common.objective import Objective
 from lowland.common.part import Method
@@ -23,9 +23,6 @@ from lowland.common.utils.console import warn
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.errors import InputError, needs_extra
 from lowland.common.utils.randomness import seed_for
-
-if TYPE_CHECKING:
-    from lowland.common.data.views.augment import Views
 
 MOST_IN_A_STEP = 10_000
 FEW_TEST_IMAGES = 100
@@ -38,18 +35,18 @@ class Trainer(ABC):
     crops: ClassVar[bool]
     """Whether its weak view is DomainBed's crop and color jitter, and not FixMatch's shift."""
 
-    def __init__(self, settings: RunSettings, method: Method, catalog: Catalog, split: Split | None = None) -> None:
+    def __init__(self, settings: RunSettings, method: Method, table: ImageTable, split: Split | None = None) -> None:
         """A resumed run passes the `split` that it stored."""
         self.settings = settings
         self.method = method
         (self.objective,) = method.of(Objective).values()
-        self.catalog = catalog
+        self.table = table
         self.split = split or self._new_split()
 
     @property
     def dataset(self) -> str:
         """The name that reports use."""
-        return self.catalog.name
+        return self.table.name
 
     @property
     def fits_head(self) -> bool:
@@ -82,38 +79,13 @@ class Trainer(ABC):
     def groups(self, rows: Rows) -> dict[str, Rows]:
         """The rows in the groups that are batched and scored apart, by name."""
 
-    def pipelines(self, preprocessing: Preprocessing) -> "Views":
-        # It takes seconds to import.
-        from lowland.common.data.views.augment import Shift, Views, crop_and_jitter, custom_views, mirror, rand_augment
-
-        size, channels = preprocessing.size, preprocessing.channels
-        data = self.settings.data.model_copy(update={"image_size": size if isinstance(size, int) else list(size)})
-        if own := self.objective.augmentation(data, channels):
-            return own
-        if data.augment is not None:
-            return custom_views(data.augment, size, rand_augment(data))
-        weak = crop_and_jitter(size, data.flip, channels) if self.crops else [*mirror(data.flip), Shift()]
-        return Views(weak, rand_augment(data), resize_first=not self.crops)
-
-    @property
-    def has_usual_views(self) -> bool:
-        """Only they can be made on the device."""
-        data = self.settings.data
-        own = self.objective.augmentation(data, self.catalog.channels)
-        return data.augment is None and data.strong == "fixmatch" and own is None
-
-    def view_loader(self, preprocessing: Preprocessing, distributed: DistributedContext, gpu: bool) -> ViewLoader:
-        data = self.settings.data
-        if self.has_usual_views and (data.views == "device" or (data.views == "auto" and gpu)):
-            return DeviceViewLoader(self.catalog, preprocessing, data, distributed, self.crops)
-        from lowland.common.data.views.augment import WorkerViewLoader
-
-        return WorkerViewLoader(self.catalog, preprocessing, self.pipelines(preprocessing), distributed)
-
     def batches(
         self, preprocessing: Preprocessing, distributed: DistributedContext = SINGLE_PROCESS, gpu: bool = False
     ) -> Batches:
-        return self.batches_from(self.view_loader(preprocessing, distributed, gpu))
+        data, augmentation = self.settings.data, self.objective.augmentation
+        return self.batches_from(
+            view_loader(self.table, preprocessing, data, distributed, gpu, self.crops, augmentation)
+        )
 
     def batches_from(self, view_loader: ViewLoader) -> Batches:
         settings, split = self.settings, self.split
@@ -137,10 +109,6 @@ class Trainer(ABC):
         """Refuses what this split, or this installation, cannot serve."""
         if self.settings.track_curvature and find_spec("curvlinops") is None:
             raise InputError(needs_extra("track_curvature", "measure"))
-        if self.settings.data.views == "device" and not self.has_usual_views:
-            raise InputError(
-                "Only workers make the views of data.augment, data.strong or this objective. Set data.views=auto."
-            )
         if (needing := self.method.declaring("needs_validation")) and not len(self.split.val):
             raise InputError(f"{needing[0]} needs validation images. Set data.val.")
         if self.settings.calibrate and not (len(self.split.val) or self.settings.model.frozen):
@@ -175,18 +143,18 @@ class Trainer(ABC):
             )
         if settings.data.imbalance and self._loads_unlabeled and len(self.pool) < len(self.split.labeled) / 10:
             warn(f"The long tail leaves only {len(self.pool):,} images for the unlabeled batches. Lower data.labels.")
-        warn_of_leaks(self.catalog, self.split, self.cross_validates)
+        warn_of_leaks(self.table, self.split, self.cross_validates)
         if 0 < (count := len(self.split.test)) < FEW_TEST_IMAGES:
             warn(f"With {count} test images, the accuracy may be off by {100 / count**0.5:.0f} points.")
 
     def describe_data(self) -> dict[str, Any]:
-        catalog = self.catalog
+        table = self.table
         return {
             "dataset": self.dataset,
-            "fingerprint": catalog.fingerprint,
-            "classes": catalog.classes,
-            "domains": catalog.domain_names,
-            "skipped": catalog.unreadable(),
+            "fingerprint": table.fingerprint,
+            "classes": table.classes,
+            "domains": table.domain_names,
+            "skipped": table.unreadable(),
         }
 
     def scored_sets(self) -> dict[str, Rows]:
@@ -199,17 +167,17 @@ class Trainer(ABC):
         }
 
     def _new_split(self) -> Split:
-        catalog = self.catalog
-        if catalog.faults and self.settings.data.rules != 1:  # drawn as from whole data, so that no other image moves
-            self.catalog = replace(catalog, splits=catalog.listed_splits)
-        drawn, self.catalog = self.draw_split(), catalog
-        drawn = Split(**{role: rows[~np.isin(rows, list(catalog.faults))] for role, rows in vars(drawn).items()})
-        if catalog.faults:
-            require_every_class(catalog, drawn.labeled, " that can be read")
-        split = without_held_out_copies(catalog, without_shared_groups(catalog, drawn))
-        of_targets = self.groups(catalog.rows(*SPLITS)) if self.targets else {}
+        table = self.table
+        if table.faults and self.settings.data.rules != 1:  # drawn as from whole data, so that no other image moves
+            self.table = replace(table, splits=table.listed_splits)
+        drawn, self.table = self.draw_split(), table
+        drawn = Split(**{role: rows[~np.isin(rows, list(table.faults))] for role, rows in vars(drawn).items()})
+        if table.faults:
+            require_every_class(table, drawn.labeled, " that can be read")
+        split = without_held_out_copies(table, without_shared_groups(table, drawn))
+        of_targets = self.groups(table.rows(*SPLITS)) if self.targets else {}
         # By their content, since a source's own order often gives the classes away.
-        added = [of_targets[name][catalog.hashes[of_targets[name]].argsort(kind="stable")] for name in self.targets]
+        added = [of_targets[name][table.hashes[of_targets[name]].argsort(kind="stable")] for name in self.targets]
         return replace(split, unlabeled=np.concatenate([split.unlabeled, *added]))
 
     @property
@@ -221,5 +189,5 @@ class Trainer(ABC):
     def _samplers(self, role: str, rows: Rows, size: int) -> list[InfiniteSampler]:
         groups = self.groups(rows).items()
         if role == "labeled" and self.settings.data.balanced:
-            groups = {name: oversample(members, self.catalog.labels) for name, members in groups}.items()
+            groups = {name: oversample(members, self.table.labels) for name, members in groups}.items()
         return [InfiniteSampler(members, size, seed_for(self.settings.seed, role, name)) for name, members in groups]

@@ -195,7 +195,7 @@ def test_tracking_logs_the_dense_eigenvalue_threshold_and_bound(rule, adam):
     step, batches = build_step(trainer, CPU)
     for index, batch in enumerate(batches.load(range(2), CPU, 0)):
         step(batch, index)
-    views = EvalLoader(trainer.catalog.images, batches.preprocessing)
+    views = EvalLoader(trainer.table.images, batches.preprocessing)
     monitor = CurvatureMonitor(trainer, views, step.optimizer, step.counts, step.memory_of("rule"))
     found = monitor.measure(2)
     trained, held_out = (

@@ -76,7 +76,7 @@ def test_balanced_sampling_draws_a_rare_class_as_often_as_a_common_one(balanced,
 def test_a_users_pipeline_replaces_the_weak_view_and_follows_the_seed():
     def drawn(pipeline):
         trainer = make_trainer("ssl/digits", f"data.augment={pipeline}")
-        views = trainer.pipelines(Preprocessing(16, (0.5,) * 3, (0.5,) * 3))
+        views = trainer.batches(Preprocessing(16, (0.5,) * 3, (0.5,) * 3)).view_loader.pipelines
         return [views.draw(PIXELS, seed, strong=False)[0].tobytes() for seed in range(12)]
 
     assert set(drawn("[]")) == {PIXELS.tobytes()}
@@ -128,7 +128,10 @@ def test_every_view_has_the_height_and_width_that_were_asked_for(task, method, m
 
 def test_torchvisions_strong_views_follow_the_seed_and_have_no_cutout():
     trainer, state = make_trainer("ssl/digits", "data.strong=torchvision", "data.strong_ops=1"), torch.get_rng_state()
-    views, flat = trainer.pipelines(Preprocessing(16, (0.5,) * 3, (0.5,) * 3)), np.full_like(PIXELS, 200)
+    views, flat = (
+        trainer.batches(Preprocessing(16, (0.5,) * 3, (0.5,) * 3)).view_loader.pipelines,
+        np.full_like(PIXELS, 200),
+    )
     first, again = ([views.draw(flat, seed, strong=True)[1].tobytes() for seed in range(100)] for _ in range(2))
     assert first == again
     assert torch.equal(state, torch.get_rng_state())

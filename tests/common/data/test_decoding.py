@@ -12,7 +12,7 @@ from PIL import Image
 import lowland
 from lowland.common.data.decoding import Rules, open_image
 from lowland.common.utils.errors import InputError
-from tests.helpers import catalog_of, tiny
+from tests.helpers import table_of, tiny
 
 GRAY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 RGB = np.stack([GRAY, 255 - GRAY, GRAY // 2], axis=2)
@@ -135,7 +135,7 @@ def test_twelve_bits_in_sixteen_are_refused_until_named_and_then_are_the_same_ru
     theirs = lowland.load(lowland.train(*keys, f"data.source={plain}", out=tmp_path / "b").path)
     assert ours.predict(deep / "lit/1.png") == theirs.predict(plain / "lit/1.png")
     assert "nearly black" in cli("predict", tmp_path / "b", deep).err
-    assert len({catalog_of(deep, pixel_range=[0.0, white]).fingerprint for white in (4095.0, 8191.0)}) == 2
+    assert len({table_of(deep, pixel_range=[0.0, white]).fingerprint for white in (4095.0, 8191.0)}) == 2
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_what_is_left_out_of_a_file_is_said(suffix, words, capsys, tmp_path):
         image = Image.fromarray(np.dstack([values] * 4) if suffix == "png" else values)
         image.save(f"{path}.{suffix}", save_all=True, append_images=[Image.fromarray(values // 2)] * (suffix != "png"))
 
-    catalog_of(two_classes(tmp_path, save))
+    table_of(two_classes(tmp_path, save))
     assert re.search(f"12 images.*{words}", capsys.readouterr().err)
 
 

@@ -116,7 +116,7 @@ def test_a_cut_keeps_the_copies_of_a_photo_on_one_side(task, keys, tmp_path):
         Image.open(path).save(path.with_suffix(".bmp"))
     trainer = make_trainer(*tiny(task, "erm", f"data.source={tmp_path}", "data.labels=null", *keys))
     trained, val, test = (
-        {trainer.catalog.name_of(row).rsplit(".")[-2].removesuffix("-again") for row in rows}
+        {trainer.table.name_of(row).rsplit(".")[-2].removesuffix("-again") for row in rows}
         for rows in (trainer.split.unlabeled, trainer.split.val, trainer.split.test)
     )
     assert min(len(trained), len(val), len(test)) > 0

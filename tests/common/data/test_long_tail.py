@@ -10,7 +10,7 @@ TAIL = "data.labels=20", "data.imbalance=10"
 
 
 def sizes(trainer, rows):
-    return np.bincount(trainer.catalog.labels[rows], minlength=10).tolist()
+    return np.bincount(trainer.table.labels[rows], minlength=10).tolist()
 
 
 def test_the_published_counts():

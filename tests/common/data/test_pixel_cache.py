@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 
 from lowland.common.data import pixel_cache
-from lowland.common.data.catalog import read_catalog
 from lowland.common.data.images import Joined
 from lowland.common.data.pixel_cache import PixelCache
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.settings import DataSettings
+from lowland.common.data.table import read_table
 from tests.helpers import CPU, make_trainer, record_calls, tiny, write_images
 
 ROWS = np.array([7, 0, 3, 11])
@@ -26,11 +26,11 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def cache_of(size=9, side=None):
-    return PixelCache(read_catalog(DataSettings(source="images")), Preprocessing(size, (0,) * 3, (1,) * 3), side)
+    return PixelCache(read_table(DataSettings(source="images")), Preprocessing(size, (0,) * 3, (1,) * 3), side)
 
 
 def assert_right(cache):
-    expected = [cache.preprocessing.pixels(cache.catalog.images.open(row)) for row in ROWS]
+    expected = [cache.preprocessing.pixels(cache.table.images.open(row)) for row in ROWS]
     assert np.array_equal(cache.read(ROWS).pixels, expected)
 
 

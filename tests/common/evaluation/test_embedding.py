@@ -16,13 +16,13 @@ PREPROCESSING = Preprocessing(8, (0.5,), (0.5,))
 def embedded(tmp_path, monkeypatch):
     """Checks the features of some rows, and gives how many images went through the trunk."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    catalog, calls = make_trainer("ssl/digits").catalog, record_calls(monkeypatch, EvalLoader, "pixels")
+    table, calls = make_trainer("ssl/digits").table, record_calls(monkeypatch, EvalLoader, "pixels")
 
     def run(trunk, rows, preprocessing=PREPROCESSING):
         calls.clear()
-        features = Embedding(nn.Sequential(trunk, nn.Linear(5, 2)), "1", preprocessing).of(catalog, np.array(rows), 0)
+        features = Embedding(nn.Sequential(trunk, nn.Linear(5, 2)), "1", preprocessing).of(table, np.array(rows), 0)
         count = sum(len(pixels) for _, pixels in calls)
-        images = torch.cat(list(EvalLoader(catalog.images, preprocessing).load(np.array(rows), CPU, 0)))
+        images = torch.cat(list(EvalLoader(table.images, preprocessing).load(np.array(rows), CPU, 0)))
         torch.testing.assert_close(features, trunk(images).detach())
         return count
 

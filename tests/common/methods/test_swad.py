@@ -61,7 +61,7 @@ def test_a_run_saves_and_reports_the_average_of_its_window(cli, tmp_path, monkey
     trainer, loaded = make_trainer(*arguments), lowland.load(tmp_path)
     loaded._model.load_state_dict(states[-1])
     domains = trainer.groups(trainer.split.val).values()
-    each = [Landscape.of(loaded._model, trainer.catalog, loaded._preprocessing, rows) for rows in domains]
+    each = [Landscape.of(loaded._model, trainer.table, loaded._preprocessing, rows) for rows in domains]
     expected = fmean(cross_entropy(one.model(one.images), one.labels).item() for one in each)
     assert log_of(tmp_path)[-1]["swad/validation_loss"] == pytest.approx(expected)
 

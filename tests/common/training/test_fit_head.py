@@ -28,7 +28,7 @@ def test_the_first_step_finds_each_head_at_the_optimum_for_its_own_features(refi
     views = Preprocessing(8, (0.5,), (0.5,))
 
     def is_optimal(model):
-        labeled, taken = Landscape.of(model.eval(), trainer.catalog, views, trainer.split.labeled), []
+        labeled, taken = Landscape.of(model.eval(), trainer.table, views, trainer.split.labeled), []
         head = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
         head.register_forward_hook(lambda _, inputs, __: taken.append(inputs[0].detach().double().numpy()))
         found = model(labeled.images).log_softmax(1).detach()

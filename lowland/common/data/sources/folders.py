@@ -12,7 +12,7 @@ from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.listing import listing, walk
 from lowland.common.data.sources.manifest import from_manifest
-from lowland.common.data.sources.tables import SUFFIXES
+from lowland.common.data.sources.sheets import SUFFIXES
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 

@@ -10,8 +10,8 @@ from lowland.common.data.sources.aliases import NO_VALUE, SPLIT_FLAGS, TRUTHS, t
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.locating import locate
+from lowland.common.data.sources.sheets import INDEX, read_sheet
 from lowland.common.data.sources.split_columns import splits_of
-from lowland.common.data.sources.tables import INDEX, read_table
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def from_manifest(path: Path, reading: Reading) -> Source:
-    (headers, rows), where, legacy = read_table(path, reading), str(path), reading.rules.legacy
+    (headers, rows), where, legacy = read_sheet(path, reading), str(path), reading.rules.legacy
     table, lines = {header: [row.get(header, "") for _, row in rows] for header in headers}, [line for line, _ in rows]
     of_paths = [
         header for header, cells in table.items() if cells and Path(cells[0]).suffix.lower() in Rules().suffixes

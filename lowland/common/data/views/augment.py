@@ -13,12 +13,12 @@ import torch
 from PIL import Image, ImageEnhance, ImageOps
 from torch import Tensor
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Pixels
 from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing, Size, sides
 from lowland.common.data.samplers import InfiniteSampler
 from lowland.common.data.settings import DataSettings
+from lowland.common.data.table import ImageTable
 from lowland.common.data.views.loader import Samplers, ViewLoader
 from lowland.common.data.views.operations import ASPECTS, CROP_AREA, GRAY, GRAY_CHANCE, JITTER, MAGNITUDES
 from lowland.common.utils.distributed import DistributedContext
@@ -160,9 +160,9 @@ class WorkerViewLoader(ViewLoader):
     """Decodes each image whenever it is drawn, so memory holds none."""
 
     def __init__(
-        self, catalog: Catalog, preprocessing: Preprocessing, pipelines: Views, distributed: DistributedContext
+        self, table: ImageTable, preprocessing: Preprocessing, pipelines: Views, distributed: DistributedContext
     ) -> None:
-        super().__init__(catalog, preprocessing, distributed)
+        super().__init__(table, preprocessing, distributed)
         self.pipelines = pipelines
 
     def views(
@@ -176,8 +176,8 @@ class WorkerViewLoader(ViewLoader):
     def _of_sampler(self, sampler: InfiniteSampler, step: int, strong: bool) -> list[Tensor]:
         rows, drawn = sampler.at(step), []
         for position in self.distributed.shard(len(rows)):
-            with self.catalog.naming_faults(rows[position]):
-                image = self.catalog.images.open(rows[position], at_least=2 * self.preprocessing.longer_side)
+            with self.table.naming_faults(rows[position]):
+                image = self.table.images.open(rows[position], at_least=2 * self.preprocessing.longer_side)
                 pixels = self.preprocessing.pixels(image, self.pipelines.resize_first)
                 drawn.append(self.pipelines.draw(pixels, seed_for(sampler.view_seed, "views", step, position), strong))
         return [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.pixel_cache import Decoded, PixelCache
 from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.settings import DataSettings
+from lowland.common.data.table import ImageTable
 from lowland.common.data.views.batched import (
     CROP_DRAWS,
     JITTER_DRAWS,
@@ -35,14 +35,14 @@ WEAK_DRAWS = CROP_DRAWS + JITTER_DRAWS
 class DeviceViewLoader(ViewLoader):
     def __init__(
         self,
-        catalog: Catalog,
+        table: ImageTable,
         preprocessing: Preprocessing,
         data: DataSettings,
         distributed: DistributedContext,
         crops: bool,
     ) -> None:
         """A weak view is DomainBed's if it `crops`, and otherwise FixMatch's."""
-        super().__init__(catalog, preprocessing, distributed)
+        super().__init__(table, preprocessing, distributed)
         self.data = data
         self.crops = crops
 
@@ -50,7 +50,7 @@ class DeviceViewLoader(ViewLoader):
         self, samplers: Samplers, steps: range, device: torch.device, workers: int
     ) -> Iterator[list[list[Tensor]]]:
         side = math.ceil(MARGIN * self.preprocessing.longer_side) if self.crops else None
-        read = partial(self._read, PixelCache(self.catalog, self.preprocessing, side), samplers)
+        read = partial(self._read, PixelCache(self.table, self.preprocessing, side), samplers)
         shares = [len(self.distributed.shard(sampler.size)) for sampler, _ in samplers]
         needs_strong = [strong for _, strong in samplers]
         twice = np.flatnonzero(np.repeat(needs_strong, shares))

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import InfiniteSampler
+from lowland.common.data.table import ImageTable
 from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.randomness import seed_for
 
@@ -23,8 +23,8 @@ Samplers: TypeAlias = Sequence[tuple[InfiniteSampler, bool]]
 class ViewLoader(ABC):
     """An image's views are a function of its sampler's seed, the step and its position in the whole batch."""
 
-    def __init__(self, catalog: Catalog, preprocessing: Preprocessing, distributed: DistributedContext) -> None:
-        self.catalog = catalog
+    def __init__(self, table: ImageTable, preprocessing: Preprocessing, distributed: DistributedContext) -> None:
+        self.table = table
         self.preprocessing = preprocessing
         # Without its process groups, which cannot be sent to a worker.
         self.distributed = DistributedContext(distributed.rank, distributed.world_size)

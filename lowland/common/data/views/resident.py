@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowland.common.data.catalog import Catalog
 from lowland.common.data.images import Rows
 from lowland.common.data.pixel_cache import PixelCache
 from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import InfiniteSampler
+from lowland.common.data.table import ImageTable
 from lowland.common.data.views.batched import Draws, cut_out, operated, shifted
 from lowland.common.data.views.loader import Samplers, ViewLoader
 from lowland.common.utils.distributed import DistributedContext
@@ -34,21 +34,21 @@ def fits(images: int, preprocessing: Preprocessing) -> bool:
 class ResidentViewLoader(ViewLoader):
     def __init__(
         self,
-        catalog: Catalog,
+        table: ImageTable,
         preprocessing: Preprocessing,
         flip: bool,
         strong_ops: int,
         distributed: DistributedContext,
     ) -> None:
-        super().__init__(catalog, preprocessing, distributed)
+        super().__init__(table, preprocessing, distributed)
         self.flip = flip
         self.strong_ops = strong_ops
 
     def views(
         self, samplers: Samplers, steps: range, device: torch.device, workers: int
     ) -> Iterator[list[list[Tensor]]]:
-        cache, images = PixelCache(self.catalog, self.preprocessing), sum(sampler.size for sampler, _ in samplers)
-        store = torch.empty(len(self.catalog.labels), *cache.shape, dtype=torch.uint8, device=device)
+        cache, images = PixelCache(self.table, self.preprocessing), sum(sampler.size for sampler, _ in samplers)
+        store = torch.empty(len(self.table.labels), *cache.shape, dtype=torch.uint8, device=device)
         # Several steps at once, because each operation costs a few kernels however few images get it.
         step_bytes = images // self.distributed.world_size * self.preprocessing.bytes
         most, at_once = min(max(1, BYTES_AT_ONCE // step_bytes), MOST_STEPS_AT_ONCE), 1
@@ -66,7 +66,7 @@ class ResidentViewLoader(ViewLoader):
 
     def _new_rows(self, samplers: list[InfiniteSampler], steps: range) -> Iterator[Rows]:
         """For each step, the rows that no step before it has drawn, until there are no more."""
-        missing = np.zeros(len(self.catalog.labels), bool)
+        missing = np.zeros(len(self.table.labels), bool)
         missing[np.concatenate([sampler.rows for sampler in samplers])] = True
         for step in steps:
             rows = np.concatenate([self.rows(sampler, step) for sampler in samplers])

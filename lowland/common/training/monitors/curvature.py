@@ -68,5 +68,5 @@ class CurvatureMonitor:
         return {"curvature/trajectory_bound": information_bound(self.information, len(split.labeled))}
 
     def _landscape(self, model: nn.Module, rows: Rows) -> Landscape:
-        catalog = self.trainer.catalog
-        return Landscape.of_inputs(model, catalog, self.views, sample(rows, IMAGES, catalog))
+        table = self.trainer.table
+        return Landscape.of_inputs(model, table, self.views, sample(rows, IMAGES, table))

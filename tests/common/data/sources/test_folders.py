@@ -6,7 +6,7 @@ import pytest
 
 import lowland
 from lowland.common.utils.errors import InputError
-from tests.helpers import catalog_of, domain_folders, make_trainer, tiny, write_images
+from tests.helpers import domain_folders, make_trainer, table_of, tiny, write_images
 
 
 def test_a_folder_as_people_keep_it_is_the_same_data(tmp_path):
@@ -18,13 +18,13 @@ def test_a_folder_as_people_keep_it_is_the_same_data(tmp_path):
     write_images(kept, ["__MACOSX/big cat", ".ipynb_checkpoints", "big cat/.thumbnails"])
     for junk in ("README.txt", ".DS_Store", "big cat/._000.png", "big cat/Thumbs.db", "big cat/notes"):
         (kept / junk).write_text("junk")
-    assert catalog_of(kept).fingerprint == catalog_of(clean).fingerprint
+    assert table_of(kept).fingerprint == table_of(clean).fingerprint
 
 
 def test_parts_above_the_classes_are_found_in_any_case(tmp_path):
     write_images(tmp_path, ["Train/cat", "Train/dog", "validation/dog", "TEST/cat", "unlabeled/a/b"], count=2)
-    catalog = catalog_of(tmp_path)
-    assert [catalog.labels[catalog.rows(part)].tolist() for part in ("val", "test", "unlabeled")] == [
+    table = table_of(tmp_path)
+    assert [table.labels[table.rows(part)].tolist() for part in ("val", "test", "unlabeled")] == [
         [1, 1],
         [0, 0],
         [-1, -1],
@@ -32,22 +32,22 @@ def test_parts_above_the_classes_are_found_in_any_case(tmp_path):
 
 
 def test_the_folder_above_the_right_one_gets_a_warning(tmp_path, capsys):
-    catalog_of(write_images(tmp_path, ["labeled/cat", "labeled/dog", "rest"]))
+    table_of(write_images(tmp_path, ["labeled/cat", "labeled/dog", "rest"]))
     assert "labeled/cat count as part of the class 'labeled'" in capsys.readouterr().err
 
 
 def test_train_can_be_a_class(tmp_path):
-    assert catalog_of(write_images(tmp_path, ["bus", "train"])).classes == ["bus", "train"]
+    assert table_of(write_images(tmp_path, ["bus", "train"])).classes == ["bus", "train"]
 
 
 def test_any_parts_name_can_be_a_class_once_the_layout_is_named(tmp_path):
-    assert catalog_of(write_images(tmp_path, ["invalid", "valid"]), layout="class").classes == ["invalid", "valid"]
+    assert table_of(write_images(tmp_path, ["invalid", "valid"]), layout="class").classes == ["invalid", "valid"]
 
 
 def test_a_class_name_that_is_not_text_is_refused(tmp_path):
     write_images(tmp_path, ["cat", "dog"]).joinpath("dog").rename(tmp_path / "caf\udce9")
     with pytest.raises(InputError, match="is not in UTF-8"):
-        catalog_of(tmp_path)
+        table_of(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -65,14 +65,14 @@ def test_a_class_name_that_is_not_text_is_refused(tmp_path):
 )
 def test_a_folder_that_is_unclear_says_why(folders, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        catalog_of(write_images(tmp_path, folders))
+        table_of(write_images(tmp_path, folders))
 
 
 @pytest.mark.parametrize(
     ("layout", "classes"), [("class", ["art", "photo", "sketch"]), ("domain/class", ["cat", "dog"])]
 )
 def test_the_layout_settles_it(layout, classes, tmp_path):
-    assert catalog_of(write_images(tmp_path, domain_folders()), layout=layout).classes == classes
+    assert table_of(write_images(tmp_path, domain_folders()), layout=layout).classes == classes
 
 
 @pytest.mark.parametrize(
@@ -102,19 +102,19 @@ def test_a_skipped_image_is_recorded_and_has_no_role(tmp_path):
 
 def test_a_cached_scan_notices_a_changed_file(tmp_path, monkeypatch):
     monkeypatch.setattr("lowland.common.data.scan.WORTH_CACHING", 1)
-    first = catalog_of(write_images(tmp_path, ["cat", "dog"])).fingerprint
+    first = table_of(write_images(tmp_path, ["cat", "dog"])).fingerprint
     with monkeypatch.context() as patch:
         patch.delattr("lowland.common.data.scan._decode_all")
-        assert catalog_of(tmp_path).fingerprint == first
+        assert table_of(tmp_path).fingerprint == first
     (tmp_path / "cat/000.png").write_text("")
     for _ in ("scanned", "cached"):
         with pytest.raises(InputError, match=r"cat/000\.png"):
-            catalog_of(tmp_path)
+            table_of(tmp_path)
 
 
 def test_copies_of_test_images_never_join_the_unlabeled_pool(tmp_path):
     write_images(tmp_path / "labeled", ["cat", "dog"], count=5), write_images(tmp_path, ["rest/a", "rest/b/c"], seed=1)
     trainer = make_trainer("ssl/images", f"data.source={tmp_path / 'labeled'}", f"data.unlabeled={tmp_path}")
-    hashes, split = trainer.catalog.hashes, trainer.split
+    hashes, split = trainer.table.hashes, trainer.split
     assert (len(split.test), len(split.unlabeled)) == (2, 8 + 8 + 12)
     assert not set(hashes[split.test]) & set(hashes[split.unlabeled])

@@ -1,4 +1,4 @@
-"""One data set in every layout gives one catalog."""
+"""One data set in every layout gives one table."""
 
 import json
 
@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lowland.common.data.catalog import SPLITS
+from lowland.common.data.table import SPLITS
 from lowland.common.utils.errors import InputError
 from tests.common.data.sources.test_manifest import workbook
-from tests.helpers import catalog_of, domain_folders, make_trainer, tiny, write_images, write_manifest
+from tests.helpers import domain_folders, make_trainer, table_of, tiny, write_images, write_manifest
 
 NAMES = ["cat", "big dog", "émeu", "01", "1", "NA", "None", "猫"]
 
@@ -37,7 +37,7 @@ def files(root, rows, pattern):
 
 
 def folders(pattern, **settings):
-    return lambda root, rows: catalog_of(files(root, rows, pattern), **settings)
+    return lambda root, rows: table_of(files(root, rows, pattern), **settings)
 
 
 def table(name, write):
@@ -47,7 +47,7 @@ def table(name, write):
             for file, _, label, domain, split in rows
         ]
         write(files(root, rows, "all/{name}.png") / name, records)
-        return catalog_of(root / name)
+        return table_of(root / name)
 
     return layout
 
@@ -73,7 +73,7 @@ def beside_the_images(name, line, header=None, pattern="{split}/{name}.png"):
         for split in ("train", "test"):
             lines = [line(f"{file}.png", label) for file, _, label, _, own in rows if own == split]
             (root / split / name).write_text("\n".join([header] * bool(header) + lines))
-        return catalog_of(root)
+        return table_of(root)
 
     return layout
 
@@ -84,7 +84,7 @@ def lists(root, rows):
         (root / f"{split}.txt").write_text(
             "".join(f"a b/{file}.png {label}\n" for file, _, label, _, own in rows if own == split)
         )
-    return catalog_of(root / "train.txt", test=str(root / "test.txt"))
+    return table_of(root / "train.txt", test=str(root / "test.txt"))
 
 
 def npz(images, labels, arrange=lambda pixels: pixels):
@@ -94,7 +94,7 @@ def npz(images, labels, arrange=lambda pixels: pixels):
             arrays[images.format(split)] = arrange(np.stack([row[1] for row in rows if row[4] == split]))
             arrays[labels.format(split)] = np.array([[row[2]] for row in rows if row[4] == split])
         np.savez(root / "all.npz", **arrays)
-        return catalog_of(root / "all.npz")
+        return table_of(root / "all.npz")
 
     return layout
 
@@ -104,7 +104,7 @@ def parquet(root, rows):
     datasets.Dataset.from_dict(columns | {"is_train": [row[4] == "train" for row in rows]}).to_parquet(
         root / "all.parquet"
     )
-    return catalog_of(root / "all.parquet")
+    return table_of(root / "all.parquet")
 
 
 LAYOUTS = {
@@ -146,17 +146,17 @@ LAYOUTS = {
 @pytest.mark.parametrize("seed", range(3))
 def test_every_layout_gives_the_same_catalog(layout, seed, tmp_path):
     rows = draw(seed)
-    catalog = LAYOUTS[layout](tmp_path, rows)
-    assert catalog.classes == sorted({row[2] for row in rows})
-    domains = [*catalog.domain_names, None]
+    table = LAYOUTS[layout](tmp_path, rows)
+    assert table.classes == sorted({row[2] for row in rows})
+    domains = [*table.domain_names, None]
     found = [
         (
-            catalog.images.open(row).tobytes(),
-            catalog.classes[label],
-            domains[catalog.domains[row]],
-            SPLITS[catalog.splits[row]],
+            table.images.open(row).tobytes(),
+            table.classes[label],
+            domains[table.domains[row]],
+            SPLITS[table.splits[row]],
         )
-        for row, label in enumerate(catalog.labels)
+        for row, label in enumerate(table.labels)
     ]
     has_domains = "domain" in layout or layout in ("csv", "json", "xlsx")
     assert sorted(found) == sorted(
@@ -169,8 +169,8 @@ def test_other_files_are_ignored_and_images_without_labels_are_left_out(tmp_path
     for name in ("meta", "train/cat/README", "train/cat/BMW notes.1", "test/sample_submission.csv"):
         (tmp_path / name).write_text("BM id,label\n000.png,cat\n")
     (tmp_path / "train/cat/000.png.bak").write_bytes((tmp_path / "train/cat/000.png").read_bytes())
-    catalog = catalog_of(tmp_path)
-    assert (len(catalog.labels), len(catalog.rows("train"))) == (12, 12)
+    table = table_of(tmp_path)
+    assert (len(table.labels), len(table.rows("train"))) == (12, 12)
     assert "test, whose images have no labels" in capsys.readouterr().err
 
 
@@ -186,15 +186,15 @@ def test_other_files_are_ignored_and_images_without_labels_are_left_out(tmp_path
 def test_class_folders_win_over_a_table_that_is_not_named(table, warned, tmp_path, capsys):
     (write_images(tmp_path, ["cat", "dev"]) / "metadata.csv").write_text(table)
     Image.new("RGB", (16, 16)).save(tmp_path / "cat/folder.ico")
-    catalog = catalog_of(tmp_path)
-    assert (catalog.classes, len(catalog.labels)) == (["cat", "dev"], 12)
+    table = table_of(tmp_path)
+    assert (table.classes, len(table.labels)) == (["cat", "dev"], 12)
     assert ("metadata.csv has labels or splits" in capsys.readouterr().err) == warned
 
 
 def test_splits_never_become_classes(tmp_path):
     write_images(tmp_path, [f"{domain}/{split}/cat" for domain in "ab" for split in ("train", "test", "full")], count=1)
     with pytest.raises(InputError, match="splits such as train and test beside other things"):
-        catalog_of(tmp_path, layout="domain/class")
+        table_of(tmp_path, layout="domain/class")
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_splits_never_become_classes(tmp_path):
 def test_arrays_that_are_unclear_say_why(arrays, message, tmp_path):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(InputError, match=message):
-        catalog_of(tmp_path / "a.npz")
+        table_of(tmp_path / "a.npz")
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_arrays_that_are_unclear_say_why(arrays, message, tmp_path):
 )
 def test_two_spellings_of_a_name_are_refused(folders, twins, tmp_path):
     with pytest.raises(InputError, match=twins):
-        catalog_of(write_images(tmp_path, folders, count=1), layout="domain/class")
+        table_of(write_images(tmp_path, folders, count=1), layout="domain/class")
 
 
 def labeled(path, labels):
@@ -235,15 +235,15 @@ def labeled(path, labels):
 
 def test_only_a_second_tables_label_that_is_no_class_matches_by_its_value(tmp_path):
     train = labeled(tmp_path / "first.csv", ["01", "1", "2", "a", "A", "cat"])
-    catalog = catalog_of(train, test=str(labeled(tmp_path / "second.csv", ["1", "01", "2.0", "Cat", "A"])))
-    assert [catalog.classes[label] for label in catalog.labels[6:]] == ["1", "01", "2", "cat", "A"]
+    table = table_of(train, test=str(labeled(tmp_path / "second.csv", ["1", "01", "2.0", "Cat", "A"])))
+    assert [table.classes[label] for label in table.labels[6:]] == ["1", "01", "2", "cat", "A"]
     with pytest.raises(InputError, match=r"lack: 1\.0"):
-        catalog_of(train, test=str(labeled(tmp_path / "third.csv", ["1.0"])))
+        table_of(train, test=str(labeled(tmp_path / "third.csv", ["1.0"])))
 
 
 @pytest.mark.parametrize("label", ["rust|mold", "rust;scab", "rust, scab", "rust scab", "['rust', 'mold']", "unknown"])
 def test_a_label_that_may_be_several_or_none_is_quoted(label, tmp_path, capsys):
-    catalog_of(labeled(tmp_path / "a.csv", ["rust", "scab", "tench, Tinca tinca", "leaf rust", label]))
+    table_of(labeled(tmp_path / "a.csv", ["rust", "scab", "tench, Tinca tinca", "leaf rust", label]))
     (warning,) = capsys.readouterr().err.splitlines()
     assert f"'{label}' counts as a class" in warning
 
@@ -253,7 +253,7 @@ def test_domaingen_keeps_a_sources_own_splits_unless_a_domain_is_held_out(keys, 
     write_images(tmp_path, [f"{split}/{each}" for split in ("train", "val", "test") for each in domain_folders()])
     data = f"data.source={tmp_path}", "data.labels=null"
     trainer = make_trainer(*tiny("domaingen", "erm", *data, "data.test_domain=null", *keys))
-    split, rows = trainer.split, trainer.catalog.rows
+    split, rows = trainer.split, trainer.table.rows
     assert np.array_equal(split.val, rows("val"))
     assert set(split.unlabeled) <= set(rows("train"))
     assert set(split.test) == (

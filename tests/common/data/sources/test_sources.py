@@ -9,16 +9,16 @@ import torchvision
 from PIL import Image
 from scipy.io import savemat
 
-from lowland.common.data.catalog import read_catalog
 from lowland.common.data.settings import DataSettings
+from lowland.common.data.table import read_table
 from lowland.common.utils.errors import InputError
 
 RANDOM = np.random.default_rng(0)
 NAMES = list("abcdefghij")
 
 
-def catalog_of(source, **settings):
-    return read_catalog(DataSettings(source=str(source), **settings))
+def table_of(source, **settings):
+    return read_table(DataSettings(source=str(source), **settings))
 
 
 def noise(*shape):
@@ -76,20 +76,20 @@ def no_checksums(monkeypatch):
 @pytest.mark.parametrize("write", [cifar10, cifar100, svhn, stl10, fashion])
 def test_torchvisions_files_read_as_torchvision_reads_them(write, tmp_path):
     expected = [pair for part in write(tmp_path) for pair in part]
-    catalog = catalog_of(tmp_path)
-    assert catalog.labels.tolist() == [label for _, label in expected]
-    assert all(np.array_equal(catalog.images.open(row), image) for row, (image, _) in enumerate(expected))
-    assert len(catalog.rows("test")) == 10
-    assert catalog.channels == (1 if write is fashion else 3)
+    table = table_of(tmp_path)
+    assert table.labels.tolist() == [label for _, label in expected]
+    assert all(np.array_equal(table.images.open(row), image) for row, (image, _) in enumerate(expected))
+    assert len(table.rows("test")) == 10
+    assert table.channels == (1 if write is fashion else 3)
 
 
 def test_compressed_idx_files_are_the_same_data(tmp_path):
     fashion(tmp_path)
-    plain = catalog_of(tmp_path)
+    plain = table_of(tmp_path)
     for path in list(tmp_path.rglob("*ubyte")):
         path.with_suffix(".gz").write_bytes(gzip.compress(path.read_bytes()))
         path.unlink()
-    assert catalog_of(tmp_path).fingerprint == plain.fingerprint
+    assert table_of(tmp_path).fingerprint == plain.fingerprint
     assert plain.classes[1] == "Trouser"
 
 
@@ -100,17 +100,17 @@ def test_a_pickle_cannot_run_code(tmp_path):
 
     (tmp_path / "batches.meta").write_bytes(pickle.dumps(Trap()))
     with pytest.raises(InputError, match="not an array"):
-        catalog_of(tmp_path)
+        table_of(tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_root_with_two_sets_or_half_of_one_is_refused(tmp_path):
     cifar10(tmp_path), cifar100(tmp_path)
     with pytest.raises(InputError, match="several data sets"):
-        catalog_of(tmp_path)
+        table_of(tmp_path)
     (tmp_path / "cifar-100-python" / "test").unlink()
     with pytest.raises(InputError, match="incomplete or damaged"):
-        catalog_of(tmp_path / "cifar-100-python")
+        table_of(tmp_path / "cifar-100-python")
 
 
 def write_parquet(path, names, labels, **columns):
@@ -128,32 +128,32 @@ def test_a_parquet_folder_gives_its_parts_columns_and_names(tmp_path):
         tmp_path / "train-00000-of-00001.parquet", ["dog", "cat"], [1, 0, -1], domain=["b", "a", "b"]
     )
     write_parquet(tmp_path / "test-00000-of-00001.parquet", ["dog", "cat"], [0], domain=["a"])
-    catalog = catalog_of(tmp_path)
-    assert (catalog.classes, catalog.labels.tolist()) == (["dog", "cat"], [1, 0, -1, 0])
-    assert (catalog.domain_names, catalog.domains.tolist()) == (["a", "b"], [1, 0, 1, 0])
-    assert catalog.rows("test").tolist() == [3]
-    assert np.array_equal(catalog.images.open(1), pixels[1])
+    table = table_of(tmp_path)
+    assert (table.classes, table.labels.tolist()) == (["dog", "cat"], [1, 0, -1, 0])
+    assert (table.domain_names, table.domains.tolist()) == (["a", "b"], [1, 0, 1, 0])
+    assert table.rows("test").tolist() == [3]
+    assert np.array_equal(table.images.open(1), pixels[1])
 
 
 def test_further_sources_match_classes_by_name_and_lend_no_labels(tmp_path):
     write_parquet(tmp_path / "main" / "train.parquet", ["dog", "cat"], [0, 1])
     write_parquet(tmp_path / "other" / "train.parquet", ["cat", "dog"], [0, 0, 1])
     write_parquet(tmp_path / "strange" / "train.parquet", ["cat", "eel"], [0, 1])
-    catalog = catalog_of(tmp_path / "main", val=str(tmp_path / "other"), unlabeled=str(tmp_path / "strange"))
-    assert catalog.labels[catalog.rows("val")].tolist() == [1, 1, 0]
-    assert catalog.labels[catalog.rows("unlabeled")].tolist() == [-1, -1]
+    table = table_of(tmp_path / "main", val=str(tmp_path / "other"), unlabeled=str(tmp_path / "strange"))
+    assert table.labels[table.rows("val")].tolist() == [1, 1, 0]
+    assert table.labels[table.rows("unlabeled")].tolist() == [-1, -1]
     with pytest.raises(InputError, match="test images have classes that the training images lack: eel"):
-        catalog_of(tmp_path / "main", test=str(tmp_path / "strange"))
+        table_of(tmp_path / "main", test=str(tmp_path / "strange"))
 
 
 def test_a_damaged_parquet_file_is_refused(tmp_path):
     (tmp_path / "train.parquet").write_bytes(b"not parquet")
     with pytest.raises(InputError, match="Cannot read the parquet files"):
-        catalog_of(tmp_path)
+        table_of(tmp_path)
 
 
 def test_the_digits_are_balanced_and_no_two_domains_share_an_image():
-    digits, turned = catalog_of("digits"), catalog_of("rotated-digits")
+    digits, turned = table_of("digits"), table_of("rotated-digits")
     assert np.bincount(digits.labels[digits.rows("train")]).tolist() == [400] * 10
     assert np.bincount(digits.labels[digits.rows("test")]).tolist() == [100] * 10
     assert turned.domain_names == ["0", "15", "30", "45", "60", "75"]
@@ -163,15 +163,15 @@ def test_the_digits_are_balanced_and_no_two_domains_share_an_image():
 
 def test_columns_are_found_by_type_or_named(tmp_path):
     write_parquet(tmp_path / "a" / "train.parquet", ["dog", "cat"], [1, 0], place=["in", "out"], size=[10, 9])
-    catalog = catalog_of(tmp_path / "a", columns={"label": "size", "domain": "Place"})
-    assert (catalog.classes, catalog.labels.tolist(), catalog.domain_names) == (["9", "10"], [1, 0], ["in", "out"])
+    table = table_of(tmp_path / "a", columns={"label": "size", "domain": "Place"})
+    assert (table.classes, table.labels.tolist(), table.domain_names) == (["9", "10"], [1, 0], ["in", "out"])
     with pytest.raises(InputError, match="Choose from: img, place, size, label"):
-        catalog_of(tmp_path / "a", columns={"label": "kind"})
+        table_of(tmp_path / "a", columns={"label": "kind"})
     table = datasets.Dataset.from_parquet(str(tmp_path / "a" / "train.parquet"))
     table.rename_columns({"img": "shot", "label": "pet"}).to_parquet(tmp_path / "b" / "train.parquet")
-    assert catalog_of(tmp_path / "b").fingerprint == catalog_of(tmp_path / "a").fingerprint
+    assert table_of(tmp_path / "b").fingerprint == table_of(tmp_path / "a").fingerprint
 
 
 def test_a_source_of_several_parts_is_no_validation_set():
     with pytest.raises(InputError, match="has no val split, but train and test"):
-        catalog_of("digits", val="digits")
+        table_of("digits", val="digits")

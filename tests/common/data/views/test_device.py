@@ -133,8 +133,8 @@ def test_views_depend_neither_on_workers_nor_on_processes_and_read_nothing_back(
 def test_auto_takes_the_device_only_on_a_gpu(arguments, on_a_gpu):
     trainer = make_trainer(*tiny(*arguments))
     preprocessing = Preprocessing(trainer.settings.data.image_size, (0.5,), (0.5,))
-    assert isinstance(trainer.view_loader(preprocessing, SINGLE_PROCESS, gpu=True), on_a_gpu)
-    assert not isinstance(trainer.view_loader(preprocessing, SINGLE_PROCESS, gpu=False), DeviceViewLoader)
+    assert isinstance(trainer.batches(preprocessing, SINGLE_PROCESS, gpu=True).view_loader, on_a_gpu)
+    assert not isinstance(trainer.batches(preprocessing, SINGLE_PROCESS, gpu=False).view_loader, DeviceViewLoader)
 
 
 def test_a_run_keeps_its_views_wherever_it_resumes_and_an_old_one_keeps_the_workers(tmp_path, monkeypatch, refusal):

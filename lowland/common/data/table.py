@@ -23,7 +23,7 @@ SPLITS = ("train", "val", "test", "unlabeled")
 
 
 @dataclass(frozen=True)
-class Catalog:
+class ImageTable:
     """The training images come first, so their rows are the indices that other suites use."""
 
     name: str
@@ -82,7 +82,7 @@ class Catalog:
         return digest.hexdigest()[:16]
 
 
-def read_catalog(data: DataSettings, labeled: bool = True) -> Catalog:
+def read_table(data: DataSettings, labeled: bool = True) -> ImageTable:
     """Unless `labeled`, the source need have no labels, and its folders are no classes."""
     source = read_source(data.source, data, labeled)
     if "train" not in source:
@@ -107,12 +107,12 @@ def read_catalog(data: DataSettings, labeled: bool = True) -> Catalog:
             f"A classifier needs at least 2 classes, but {data.source} has {some(classes) or 'no labels'}. "
             "Check the path, or name the labels' column in data.columns.label."
         )
-    catalog = join(Path(data.source.removeprefix("hf:")).name, by_split, classes, data.skip_unreadable)
+    table = join(Path(data.source.removeprefix("hf:")).name, by_split, classes, data.skip_unreadable)
     if data.rules != 1:
         require_one_spelling(classes, "class")
-        require_one_spelling(catalog.domain_names, "domain")
+        require_one_spelling(table.domain_names, "domain")
     warn_of_odd_classes(classes)
-    return catalog
+    return table
 
 
 def split_of(source: Source, split: str) -> list[SourceSplit]:
@@ -122,7 +122,7 @@ def split_of(source: Source, split: str) -> list[SourceSplit]:
     return [source.get(split) or next(iter(source.values()))]
 
 
-def join(name: str, by_split: dict[str, list[SourceSplit]], classes: list[str], skip_unreadable: bool) -> Catalog:
+def join(name: str, by_split: dict[str, list[SourceSplit]], classes: list[str], skip_unreadable: bool) -> ImageTable:
     listed = [(split, content) for split in SPLITS for content in by_split.get(split, [])]
     contents, known = [content for _, content in listed], set(classes)
     labels = [spelled_as(content.labels, classes) for content in contents]
@@ -146,7 +146,7 @@ def join(name: str, by_split: dict[str, list[SourceSplit]], classes: list[str], 
     splits = np.concatenate([np.full(len(content.images), SPLITS.index(split)) for split, content in listed])
     domains, domain_names = numbered([content.domains for content in contents])
     groups, group_names = numbered([content.groups for content in contents])
-    catalog = Catalog(
+    table = ImageTable(
         name=name,
         images=images,
         hashes=np.array([each.hash for each in scanned], np.int64),
@@ -167,18 +167,18 @@ def join(name: str, by_split: dict[str, list[SourceSplit]], classes: list[str], 
         listed_splits=splits,
     )
     require_bright([each.brightest for each in scanned], name)
-    _warn_of_doubts(catalog, scanned)
+    _warn_of_doubts(table, scanned)
     if faults and not skip_unreadable:
         raise InputError(
-            f"Cannot read {some(catalog.unreadable())}. Repair or remove what is damaged, "
+            f"Cannot read {some(table.unreadable())}. Repair or remove what is damaged, "
             "or leave it out with data.skip_unreadable=true."
         )
     if faults:
-        warn(f"Leaving out what cannot be read: {some(catalog.unreadable())}.")
-    return catalog
+        warn(f"Leaving out what cannot be read: {some(table.unreadable())}.")
+    return table
 
 
-def _warn_of_doubts(catalog: Catalog, scanned: list[Scanned]) -> None:
+def _warn_of_doubts(table: ImageTable, scanned: list[Scanned]) -> None:
     doubts = {
         "have several pages or frames, of which only the first is used": [each.pages for each in scanned],
         "have a fourth band unlike transparency, which is what it counts as, but for TIFFs, where it is left out": [
@@ -187,7 +187,7 @@ def _warn_of_doubts(catalog: Catalog, scanned: list[Scanned]) -> None:
     }
     for doubt, flags in doubts.items():
         if any(flags):
-            warn(f"{sum(flags):,} images, such as {catalog.name_of(flags.index(True))}, {doubt}.")
+            warn(f"{sum(flags):,} images, such as {table.name_of(flags.index(True))}, {doubt}.")
 
 
 def _unlabeled_splits(source: Source) -> list[SourceSplit]:

@@ -21,11 +21,11 @@ INDEX = "(no header)"
 """What pandas' index is called."""
 Lines = list[tuple[int, list[str]]]
 """The rows that are not blank, each with its number."""
-Table = tuple[list[str], list[tuple[int, dict[str, str]]]]
+Sheet = tuple[list[str], list[tuple[int, dict[str, str]]]]
 """The headers, and each row with its number."""
 
 
-def read_table(path: Path, reading: Reading) -> Table:
+def read_sheet(path: Path, reading: Reading) -> Sheet:
     try:
         content, suffix = path.read_bytes(), path.suffix.lower()
         if suffix == ".xlsx":
@@ -40,7 +40,7 @@ def read_table(path: Path, reading: Reading) -> Table:
     return _csv(text, path, reading)
 
 
-def _csv(text: str, path: Path, reading: Reading) -> Table:
+def _csv(text: str, path: Path, reading: Reading) -> Sheet:
     """Under the delimiter that finds most of the columns."""
     ranked = [
         (rank, delimiter)
@@ -78,7 +78,7 @@ def _header_rank(lines: Iterable[tuple[int, list[str]]], columns: Columns) -> tu
     return max(ranks, default=None)
 
 
-def _below_header(lines: Lines, header_line: int, path: Path, legacy: bool = False) -> Table:
+def _below_header(lines: Lines, header_line: int, path: Path, legacy: bool = False) -> Sheet:
     (_, first), *body = (row for row in lines if row[0] >= header_line)
     body = [(line, cells) for line, cells in body if cells != first or legacy]  # of a file that was appended
     headers, width = [first[0] or INDEX, *first[1:]], max(index for index, header in enumerate(first, 1) if header)
@@ -96,7 +96,7 @@ def _no_header(path: Path, columns: Columns) -> InputError:
     )
 
 
-def _list(text: str, path: Path) -> Table | None:
+def _list(text: str, path: Path) -> Sheet | None:
     """With no header: on each line an image's path, its label, and perhaps a box. None for any other text."""
     suffixes = "|".join(map(re.escape, Rules().suffixes))
     pattern = re.compile(rf'"?([^,;\t|]*?(?:{suffixes}))"?(?: *([,;\t|]| +(?=[^ ,;\t|]))(.*))?', re.IGNORECASE)
@@ -120,7 +120,7 @@ def _list(text: str, path: Path) -> Table | None:
     return ["path", "label"], [(line, dict(zip(("path", "label"), cells, strict=False))) for line, cells in lines]
 
 
-def _workbook(content: bytes, path: Path, columns: Columns) -> Table:
+def _workbook(content: bytes, path: Path, columns: Columns) -> Sheet:
     import openpyxl  # few need it
 
     try:
@@ -141,7 +141,7 @@ def _workbook(content: bytes, path: Path, columns: Columns) -> Table:
     return next(iter(sheets.values()))
 
 
-def _json(text: str, path: Path, rules: Rules) -> Table:
+def _json(text: str, path: Path, rules: Rules) -> Sheet:
     """An object on each line or, in a .json file, a list of them or one object of paths and labels."""
 
     def parsed(content: str, where: str) -> Any:
