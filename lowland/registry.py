@@ -1,4 +1,4 @@
-"""Every trainer and method part by name, and how parts combine."""
+"""Every task and method part by name, and how parts combine."""
 
 from collections.abc import Mapping
 
@@ -23,7 +23,7 @@ from lowland.common.methods.swad import Swad
 from lowland.common.methods.wiseft import WiseFt
 from lowland.common.objective import Erm
 from lowland.common.part import STACKING, Part
-from lowland.common.training.trainer import Trainer
+from lowland.common.recipe import Task
 from lowland.common.utils.errors import InputError, suggest
 from lowland.domaingen.objectives.cdann import Cdann
 from lowland.domaingen.objectives.coral import Coral
@@ -38,7 +38,7 @@ from lowland.domaingen.objectives.mmd import Mmd
 from lowland.domaingen.objectives.rsc import Rsc
 from lowland.domaingen.objectives.selfreg import SelfReg
 from lowland.domaingen.objectives.vrex import Vrex
-from lowland.domaingen.trainer import DomainTrainer
+from lowland.domaingen.protocol import DOMAINGEN
 from lowland.ssl.adamatch import AdaMatch
 from lowland.ssl.debiaspl import DebiasPl
 from lowland.ssl.finessl import FineSsl
@@ -47,15 +47,15 @@ from lowland.ssl.flexmatch import FlexMatch
 from lowland.ssl.freematch import FreeMatch
 from lowland.ssl.meanteacher import MeanTeacher
 from lowland.ssl.mixmatch import MixMatch
+from lowland.ssl.protocol import SSL
 from lowland.ssl.pseudolabel import PseudoLabel
 from lowland.ssl.simclr import SimClr
 from lowland.ssl.simmatch import SimMatch
 from lowland.ssl.softmatch import SoftMatch
-from lowland.ssl.trainer import SslTrainer
 from lowland.ssl.uda import Uda
 from lowland.ssl.vat import Vat
 
-TRAINERS: dict[str, type[Trainer]] = {"ssl": SslTrainer, "domaingen": DomainTrainer}
+TASKS: dict[str, Task] = {"ssl": SSL, "domaingen": DOMAINGEN}
 
 PARTS: dict[str, type[Part]] = {
     "erm": Erm,
@@ -108,6 +108,8 @@ PARTS: dict[str, type[Part]] = {
 }
 USUAL_OBJECTIVES: dict[type[Part], str] = {FlatMatch: "freematch", DebiasPl: "fixmatch"}
 """What these parts imply in place of `erm`, so that each alone is its paper's method."""
+IMPLIED = {"erm", "sam", *USUAL_OBJECTIVES.values()}
+"""The parts that a method may have without naming them."""
 
 
 def parts_of(method: str, classes: Mapping[str, type[Part]] = PARTS) -> list[str]:
@@ -124,8 +126,11 @@ def parts_of(method: str, classes: Mapping[str, type[Part]] = PARTS) -> list[str
             raise InputError(f"A method has one {kind}, but '{method}' names {rivals[0]} and {name}. Drop one.")
         named.append(name)
     kinds = {classes[name].kind for name in named}
-    usual = next((objective for part, objective in USUAL_OBJECTIVES.items() if part in map(classes.get, named)), "erm")
-    named += [usual] * ("objective" not in kinds) + ["sam"] * ("sft" in named and "rule" not in kinds)
+    if "objective" not in kinds:
+        usual = (objective for part, objective in USUAL_OBJECTIVES.items() if part in map(classes.get, named))
+        named.append(next(usual, "erm"))
+    if "rule" not in kinds and Sft in (classes[name] for name in named):
+        named.append("sam")
     return [name for name in classes if name in named]
 
 

@@ -21,8 +21,9 @@ from lowland.cli import main as command
 from lowland.common.data.images import Rows
 from lowland.common.runs.result import Result
 from lowland.common.runs.run_folder import RunFolder
-from lowland.inference.evaluate import predictions
+from lowland.inference.evaluate import own_predictions
 from lowland.inference.predict import least_confidence
+from lowland.recipes import stored_recipe
 
 RECIPE, ALONE, SEEDS, LABELS = "ssl/dinov2", "model.fit_head=probe", 5, 40
 Figures = Iterator[dict[str, float]]
@@ -63,8 +64,10 @@ class Study:
         """With 200 labels: `predict --accuracy 0.95`, and the cross-validated interval."""
         for seed in range(20):
             with self._run(self.source, "data.labels=200", f"seed={seed}") as result:
-                tested, _ = predictions(RunFolder(result.path), [], trust_code=False, held_out=False)
+                folder = RunFolder(result.path)
+                tested, _ = own_predictions(lowland.load(folder.path), stored_recipe(folder), folder)
                 least = least_confidence(result.path, 0.95)
+            assert tested
             assert result.cross_validation
             assert result.accuracy
             right, kept = tested.predicted == tested.labels, tested.confidence >= least

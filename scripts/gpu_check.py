@@ -21,7 +21,8 @@ from typing import Any
 
 import torch
 
-from lowland.common.training.build import build_step
+from lowland.common.experiment import draw_experiment
+from lowland.common.stages.train import trial_step
 from lowland.common.training.capture import CapturedStep
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note
@@ -59,8 +60,8 @@ def against_eager(run: str, spoil: bool = False) -> str:
     """Takes the steps both ways. With `spoil`, the model reads the device, which no capture allows."""
     with init_distributed() as distributed, torch.backends.cudnn.flags(enabled=True, deterministic=True):
         device = hardware.best_device()
-        trainer = load_recipe(*run.split()).trainer()
-        (eager, batches), (again, _), (step, _) = (build_step(trainer, device, distributed) for _ in range(3))
+        experiment = draw_experiment(load_recipe(*run.split()))
+        (eager, batches), (again, _), (step, _) = (trial_step(experiment, device, distributed) for _ in range(3))
         if not step.settings.cuda_graph:
             return "skipped: no CUDA device"
         if spoil:
@@ -87,7 +88,7 @@ def _leave_verdict(folder: Path) -> None:
 
 
 def views_against_cpu(run: str) -> str:
-    _, batches = build_step(load_recipe(*run.split()).trainer(), torch.device("cpu"))
+    _, batches = trial_step(draw_experiment(load_recipe(*run.split())), torch.device("cpu"))
     devices = torch.device("cpu"), hardware.best_device()
     here, there = (torch.cat(next(batches.load(range(1), device, 0)).strong).cpu() for device in devices)
     share = float(((here - there).abs() > 0.05).float().mean())

@@ -6,7 +6,8 @@ import time
 
 import torch
 
-from lowland.common.evaluation.propagation import propagated_head
+from lowland.common.features.graph import smoothed_features
+from lowland.common.features.heads import propagated_head
 
 CLASSES, WIDTH, LABELS = 10, 384, 40
 
@@ -14,7 +15,9 @@ CLASSES, WIDTH, LABELS = 10, 384, 40
 def fit(rows: int) -> None:
     labels = torch.arange(rows) % CLASSES
     features = torch.randn(rows, WIDTH).add_(torch.randn(CLASSES, WIDTH)[labels], alpha=0.3)
-    propagated_head(features, labels.where(torch.arange(rows) < LABELS, -1), CLASSES)
+    propagated_head(
+        features, smoothed_features(features, CLASSES), labels.where(torch.arange(rows) < LABELS, -1), CLASSES
+    )
 
 
 def peak_megabytes() -> float:

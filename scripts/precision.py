@@ -16,12 +16,13 @@ from torch import Tensor
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import ForwardOptions, Network
 from lowland.common.engine.passes import Pass
+from lowland.common.experiment import draw_experiment
 from lowland.common.methods.iam import Iam
 from lowland.common.methods.inconsistency import PerturbationSearch
 from lowland.common.methods.rules.sam import Sam
 from lowland.common.methods.sft import sharpness
 from lowland.common.runs.run_folder import RunFolder
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from lowland.common.utils import hardware
 from lowland.recipes import load_recipe
 
@@ -57,7 +58,7 @@ def main() -> None:
     recipe, device = load_recipe(arguments.recipe, "method=iam", *arguments.overrides), hardware.best_device()
     settings, iam = recipe.settings, recipe.method.one(Iam)
     assert iam is not None
-    step, batches = build_step(recipe.trainer(), device)
+    step, batches = trial_step(draw_experiment(recipe), device)
     model = step.network.model
     if arguments.weights:
         model.load_state_dict(RunFolder(arguments.weights).read_model().weights)

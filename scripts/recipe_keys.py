@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from lowland.common.part import KINDS, Part
 from lowland.common.settings import Range, Settings
 from lowland.recipes.validation import leaves
-from lowland.registry import PARTS, TRAINERS
+from lowland.registry import PARTS, TASKS
 
 HEAD = """# Recipe keys
 
@@ -46,7 +46,7 @@ def parts() -> str:
 
 
 def page() -> str:
-    ssl, domaingen = (rows(TRAINERS[task].Settings) for task in ("ssl", "domaingen"))
+    ssl, domaingen = (rows(TASKS[task].settings) for task in ("ssl", "domaingen"))
     blocks = [HEAD, "## All parts", parts(), "## Both tasks", table(ssl), "## Where `domaingen` differs"]
     blocks.append(table([line for line in domaingen if line not in ssl]))
     for name, part in PARTS.items():

@@ -16,12 +16,20 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from lowland.common.context import Context, Counts, Memory
+from lowland.common.data.reading import read_table
 from lowland.common.data.settings import DataSettings
-from lowland.common.data.table import read_table
+from lowland.common.data.views.choice import view_loader
+from lowland.common.experiment import draw_experiment
 from lowland.common.methods.inconsistency import PerturbationSearch
-from lowland.common.training.build import build_step
+from lowland.common.models.build import Blueprint, build_backbone
+from lowland.common.models.settings import ModelSettings
+from lowland.common.runs.run_folder import RunFolder
+from lowland.common.stages.train import trial_step
+from lowland.common.training.build import batches_of
 from lowland.common.training.step import Step
+from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.common.utils.randomness import seeded
+from lowland.inference.classifier import load_as_trained
 from lowland.recipes import load_recipe
 from lowland.registry import PARTS, USUAL_OBJECTIVES
 from tests.parts import OWN
@@ -111,13 +119,23 @@ def context_for(classes, step=0, memory=None, labeled=1, unlabeled=1):
     return Context(step, step, Memory(CPU) if memory is None else memory, counts, scalars=scalars)
 
 
-def make_trainer(*arguments, table=None, split=None):
-    return load_recipe(*arguments).trainer(table, split)
+def make_experiment(*arguments, table=None):
+    return draw_experiment(load_recipe(*arguments), table)
+
+
+def batches_for(experiment, preprocessing, distributed=SINGLE_PROCESS, gpu=False):
+    style = experiment.recipe.task.crops, experiment.objective.augmentation
+    loader = view_loader(experiment.table, preprocessing, experiment.settings.data, distributed, gpu, *style)
+    return batches_of(experiment, loader)
+
+
+def backbone_of(classes, size, **settings):
+    return build_backbone(Blueprint(ModelSettings(**settings), classes, 3, size))
 
 
 def make_step(*arguments, device=CPU, count=1):
     """A step and its first batches."""
-    step, batches = build_step(make_trainer(*arguments), device)
+    step, batches = trial_step(make_experiment(*arguments), device)
     return step, list(batches.load(range(count), device, workers=0))
 
 
@@ -195,6 +213,11 @@ def domain_folders(domains=("art", "photo", "sketch"), classes=("cat", "dog")):
 
 def weights_of(run):
     return load_file(run / "model.safetensors")
+
+
+def trained_weights_of(run):
+    """As they were before calibration."""
+    return load_as_trained(RunFolder(run), trust_code=True).model.state_dict()
 
 
 def log_of(run, timings=False):

@@ -14,7 +14,17 @@ from lowland.common.run_settings import RunSettings
 from lowland.common.utils.distributed import init_distributed
 from lowland.launch import launch
 from lowland.recipes.validation import leaves
-from tests.helpers import CPU, domain_folders, log_of, make_trainer, same_bits, tiny, weights_of, write_images
+from tests.helpers import (
+    CPU,
+    batches_for,
+    domain_folders,
+    log_of,
+    make_experiment,
+    same_bits,
+    tiny,
+    weights_of,
+    write_images,
+)
 from tests.recorder import RecordedGraphs, use_recorder
 
 LARGE = {"workers": 2, "precision": "bf16", "sync_batchnorm": True, "compile": True, "cuda_graph": True}
@@ -53,8 +63,8 @@ def train_all(root, backend):
     # Where workers are spawned, as on macOS, they get the loader through a pickle.
     with init_distributed() as distributed:
         for gpu in (False, True):
-            trainer = make_trainer(*RUNS["domaingen"], source)
-            pickle.dumps(trainer.batches(Preprocessing(8, (0.5,), (0.5,)), distributed, gpu).view_loader)
+            experiment = make_experiment(*RUNS["domaingen"], source)
+            pickle.dumps(batches_for(experiment, Preprocessing(8, (0.5,), (0.5,)), distributed, gpu).view_loader)
 
 
 @pytest.fixture(
@@ -76,9 +86,7 @@ def runs(request, tmp_path_factory):
 
 def test_every_key_that_takes_auto_is_forced():
     fields = leaves(RunSettings)
-    assert {*LARGE, "data.views", "data.rules"} == {
-        key for key, field in fields if "auto" in str(get_args(field.annotation))
-    }
+    assert {*LARGE, "data.views"} == {key for key, field in fields if "auto" in str(get_args(field.annotation))}
 
 
 @pytest.mark.parametrize(("run", "keys"), CASES, ids=str)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lowland
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.registry import PARTS
 from scripts import gpu_check
@@ -17,8 +17,8 @@ from tests.helpers import (
     fail_before,
     free_port,
     gradients_of,
+    make_experiment,
     make_step,
-    make_trainer,
     same_bits,
     snapshot,
     tiny,
@@ -36,7 +36,7 @@ CASES += [("ssl", "vgd", ["vgd.degrees=5"])]
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize(("task", "method", "overrides"), CASES)
 def test_a_step_and_its_batch_never_wait_for_the_device(task, method, overrides, precision):
-    step, batches = build_step(make_trainer(*tiny(task, method, *overrides, f"precision={precision}")), GPU)
+    step, batches = trial_step(make_experiment(*tiny(task, method, *overrides, f"precision={precision}")), GPU)
     loaded = batches.load(range(20), GPU, workers=0)
     step(next(loaded), 0)
     torch.cuda.set_sync_debug_mode("error")

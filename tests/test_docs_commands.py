@@ -18,8 +18,9 @@ from torch.nn.functional import cross_entropy
 
 import lowland
 from lowland.cli import _parse
+from lowland.common.settings import Role
 from lowland.recipes import load_recipe
-from lowland.recipes.keys import COMPUTE_KEYS, parse_value, split_overrides
+from lowland.recipes.keys import keys_with, parse_value, split_overrides
 from lowland.recipes.naming import home_of, run_path
 from tests.helpers import PAGES, ROOT, domain_folders, plain_net, rows_of, write_files, write_images
 
@@ -114,7 +115,7 @@ def check_train(arguments, out):
     score = (
         f"test accuracy {result['accuracy']:.2%}, " if result["class_accuracy"] else f"accuracy {folds['accuracy']:.1%}"
     )
-    assert out.startswith(f"{recipe.settings.method}: ")
+    assert out.startswith((f"{recipe.settings.method}: ", "The fitted head: "))
     assert score in out
 
 
@@ -244,9 +245,9 @@ def test_a_pages_commands_work(page, backbone, cli, capsys, tmp_path, monkeypatc
     monkeypatch.setattr(sys, "path", list(sys.path))
     write_files(page, tmp_path)
     monkeypatch.setattr("lowland.sweep.estimate.TIMED_SECONDS", 0)
-    monkeypatch.setattr("lowland.common.training.loop.Loop._show_confusion", lambda *_: None)  # most of so short a run
     # Folders keep the names that the page gives them.
-    monkeypatch.setattr("lowland.recipes.naming.COMPUTE_KEYS", {*COMPUTE_KEYS, *SMALL, *BY_RECIPE})
+    unnamed = {Role.COMPUTE: [*SMALL, *BY_RECIPE]}
+    monkeypatch.setattr("lowland.recipes.naming.keys_with", lambda role: keys_with(role) + unnamed.get(role, []))
     data = tmp_path / "stand-ins"
     write_images(data / "ssl", [f"{part}/{name}" for part in ("train", "test") for name in CLASSES])
     write_images(data / "domaingen", domain_folders())

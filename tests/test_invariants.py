@@ -1,4 +1,4 @@
-"""What must hold for every method, in both trainers, on a model with BatchNorm and dropout."""
+"""What must hold for every method, in both experiments, on a model with BatchNorm and dropout."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -17,15 +17,15 @@ from lowland.common.methods.closure import LossClosure
 from lowland.common.models.layers import FEATURES
 from lowland.common.objective import Loss
 from lowland.common.part import STACKING
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from lowland.common.training.parts import PartRunner
-from lowland.registry import PARTS, TRAINERS
+from lowland.registry import PARTS, TASKS
 from tests.combinations import pairwise_methods, parts_in, product_methods, slots
 from tests.helpers import (
     CHEAP,
     CPU,
     gradients_of,
-    make_trainer,
+    make_experiment,
     record_calls,
     same_bits,
     snapshot,
@@ -104,8 +104,8 @@ def cases():
 def data_of(task):
     """The table and split, and a table that has no hidden label and refuses to show a held-out image, or to
     share the first one's cache."""
-    trainer = make_trainer(*tiny(task, "erm", *SMALL[task]))
-    table, split = trainer.table, trainer.split
+    experiment = make_experiment(*tiny(task, "erm", *SMALL[task]))
+    table, split = experiment.table, experiment.split
     labels = np.full_like(table.labels, UNKNOWN)
     labels[split.labeled] = table.labels[split.labeled]
     forbidden = {*split.test, *split.oracle, *split.val}
@@ -121,7 +121,7 @@ def data_of(task):
 def start(task, method, *overrides, blind=False):
     honest, blinded, split = data_of(task)
     arguments = tiny(task, method, *SMALL[task], *overrides)
-    return build_step(make_trainer(*arguments, table=blinded if blind else honest, split=split), CPU)
+    return trial_step(make_experiment(*arguments, table=blinded if blind else honest, split=split), CPU)
 
 
 def uses_unlabeled(method):
@@ -135,13 +135,13 @@ def first_batch(batches):
 def test_the_methods_cover_every_valid_pair_and_are_few():
     methods = [parts_in("domaingen", method) for method in pairwise_methods("domaingen")]
     for pair in combinations(PARTS, 2):
-        valid = any(parts_in(task, "+".join(pair)) for task in TRAINERS)
+        valid = any(parts_in(task, "+".join(pair)) for task in TASKS)
         assert any(set(pair) <= method for method in methods) == valid, pair
     assert len(methods) < 1.5 * len(slots()[0]) * len(slots()[1])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", TRAINERS)
+@pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("objective", slots()[0])
 def test_the_invariants_for_the_full_product(task, objective, monkeypatch):
     for method in product_methods(task, objective):

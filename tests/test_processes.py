@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lowland
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from lowland.common.training.step import Step
 from lowland.common.utils.distributed import init_distributed
 from lowland.launch import launch
@@ -22,11 +22,12 @@ from tests.helpers import (
     domain_folders,
     free_port,
     log_of,
-    make_trainer,
+    make_experiment,
     record_calls,
     same_bits,
     snapshot,
     tiny,
+    trained_weights_of,
     weights_of,
     write_images,
 )
@@ -45,8 +46,8 @@ SAME_AS_ALONE = {
     "fixmatch+iam": tiny("ssl", "fixmatch+iam", *SGD, PLAIN, "fixmatch.threshold=0.13", "data.val=0.0125"),
     "sam": tiny("domaingen", "sam", *SGD, PLAIN),
     "fitted head": tiny("ssl", "sft", *SGD, PLAIN, "model.fit_head=true"),
-    "frozen": tiny("ssl", "fixmatch", *SGD, PLAIN, "model={frozen: true, fit_head: propagate}", "calibrate=true"),
-    "lora": tiny("domaingen", "sam", *SGD, PLAIN, "model={lora: 2, fit_head: probe}", "calibrate=true"),
+    "frozen": tiny("ssl", "fixmatch", *SGD, PLAIN, "model={frozen: true, fit_head: propagate}"),
+    "lora": tiny("domaingen", "sam", *SGD, PLAIN, "model={lora: 2, fit_head: probe}"),
     "sft+iam": tiny("domaingen", "sft+iam", *SGD, PLAIN),
     "cheap forms": tiny("ssl", "fixmatch+iam+sft", *SGD, PLAIN, *CHEAP, "batch_size=8", "fixmatch.threshold=0.13"),
     "synchronized": tiny(
@@ -75,7 +76,7 @@ def count_and_replay(distributed, root):
         with pytest.MonkeyPatch.context() as patch:
             calls = record_calls(patch, torch.distributed, "all_reduce")
             lowland.train(*tiny("ssl", *form.split(), *short, "cuda_graph=false"), out=root / "eager" / form)
-        # Evaluations add up confusion matrices, which are no floats.
+        # Evaluations add up predicted classes, which are no floats.
         seen[form] = sum(arguments[0].is_floating_point() or not arguments[0].ndim for arguments, _ in calls) / 6
         with pytest.MonkeyPatch.context() as patch:
             use_recorder(patch)
@@ -94,7 +95,7 @@ def count_and_replay(distributed, root):
         lowland.train(*tiny("ssl", "fixmatch+iam", *short), out=root / "failed")
 
     # Only one process overflows, and that in a gradient which is exchanged together with others.
-    step, batches = build_step(make_trainer(*tiny("ssl", "iam", PLAIN, "precision=fp16")), CPU, distributed)
+    step, batches = trial_step(make_experiment(*tiny("ssl", "iam", PLAIN, "precision=fp16")), CPU, distributed)
     step.network.loss_scale.scale.fill_(4.0)
     before = snapshot(step.network.model)
     step.network.loss_scale.overflowed.fill_(distributed.rank == 1)
@@ -138,13 +139,13 @@ def trained(request, tmp_path_factory):
 def test_the_result_does_not_depend_on_the_number_of_processes(name, trained, tmp_path):
     root, size = trained
     lowland.train(*SAME_AS_ALONE[name], out=tmp_path)
-    found, expected = weights_of(root / name), weights_of(tmp_path)
+    found, expected = trained_weights_of(root / name), trained_weights_of(tmp_path)
     print(f"{size} processes, {name}: {max((found[key] - expected[key]).abs().max() for key in found):.1e}")
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
     for ours, alone in zip(log_of(root / name), log_of(tmp_path), strict=True):
         assert {key: pytest.approx(value, abs=1e-4) for key, value in ours.items()} == alone
-    counts = [torch.load(run / "checkpoint.pt")["selected"]["confusions"] for run in (root / name, tmp_path)]
-    assert same_bits(*({name: each.to_dense() for name, each in one.items()} for one in counts))
+    selected = [torch.load(run / "checkpoint.pt")["selection"]["trained"] for run in (root / name, tmp_path)]
+    assert same_bits(*(each["answers"] for each in selected))
     assert len(list((root / name).glob("events.*"))) == 1
 
 
@@ -155,7 +156,7 @@ def test_nor_does_that_of_any_part(part, trained, tmp_path):
     last = [torch.load(run / "checkpoint.pt")["step"]["model"]["weights"] for run in runs]
     torch.testing.assert_close(*last, atol=1e-5, rtol=0)
     # A linear probe magnifies the rounding of its features.
-    torch.testing.assert_close(*map(weights_of, runs), atol=1e-2 if part == "simclr" else 1e-5, rtol=0)
+    torch.testing.assert_close(*map(trained_weights_of, runs), atol=1e-2 if part == "simclr" else 1e-5, rtol=0)
 
 
 def test_a_local_perturbation_for_each_process_is_one_for_each_micro_batch(trained, tmp_path):

@@ -48,8 +48,7 @@ def test_the_folder_holds_the_run_and_every_file_has_a_format(run):
         yaml.safe_load((run / "config.yaml").read_text()),
         torch.load(run / "checkpoint.pt", weights_only=True),
     )
-    assert {stored["format"] for stored in (result, split, checkpoint, *log_of(run))} == {1}
-    assert config["format"] == 2
+    assert {stored["format"] for stored in (config, result, split, checkpoint, *log_of(run))} == {3}
     assert "auto" not in config.values()
     assert (len(split["labeled"]), len(split["val"]), len(split["test"]), len(split["classes"])) == (20, 200, 1000, 10)
     best = max((line for line in log_of(run) if "accuracy/val" in line), key=lambda line: line["accuracy/val"])
@@ -62,7 +61,7 @@ def test_the_folder_holds_the_run_and_every_file_has_a_format(run):
     assert result["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
 
 
-def test_tensorboard_has_the_logs_numbers_the_pictures_and_the_recipe(run):
+def test_tensorboard_has_the_logs_numbers_the_pictures_and_the_recipe(confusion_pictures, run):
     board = board_of(run)
     assert set(board.Tags()["scalars"]) == {
         *(f"loss/{term}" for term in ("labeled", "unlabeled", "iam", "total")),
@@ -144,7 +143,9 @@ def test_data_may_move_between_resumes_but_not_change(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="fingerprint"):
         lowland.train(*on("moved"), out=tmp_path / "run")
     shutil.rmtree(tmp_path / "moved")
-    assert lowland.train(*on("moved"), out=tmp_path / "run").step == 4
+    with pytest.raises(InputError, match=r"There is no folder.*config\.yaml"):
+        lowland.train(*on("moved"), out=tmp_path / "run")
+    assert lowland.train(tmp_path / "run/config.yaml", out=tmp_path / "run").step == 4
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint(cli, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ log_every: 20
 evaluate_every: 120 # scoring takes as long as 120 steps of erm
 checkpoint_every: 60
 data: {image_size: 96, unlabeled_ratio: 1}
-model: {name: resnet18.a1_in1k, fit_head: true, freeze_share: 0.5}
+model: {name: resnet18.a1_in1k, fit_head: probe, freeze_share: 0.5}
 optimizer: {lr: 1e-3, schedule: cosine, warmup: 10}
 fixmatch: {threshold: 0.7}
 iam: {rho: 0.01, carry: true, subsample: 4}

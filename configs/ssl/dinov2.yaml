@@ -6,8 +6,6 @@ ema: null
 compile: false
 log_every: 20
 evaluate_every: 100
-evaluate_start: true
-calibrate: true
 data: {image_size: 224}
 model: {name: vit_small_patch14_dinov2.lvd142m, pretrained: true, frozen: true, fit_head: propagate}
 optimizer: {name: adamw, lr: 1e-4, weight_decay: 0.01, schedule: cosine}

@@ -2,9 +2,7 @@
 base: ssl/dinov2
 method: iam
 steps: 300
-evaluate_every: 300
-evaluate_start: false
-calibrate: false
+evaluate_every: null
 data: {source: cifar10, labels: 40, image_size: 112, unlabeled_ratio: 8}
 model: {fit_head: probe}
 optimizer: {lr: 2.4e-3, weight_decay: 0.35}

@@ -36,7 +36,7 @@ class Part(Settings):
     needs_strong_views: ClassVar[bool] = False
     """Whether `batch.weak` and `batch.strong` are always filled, if need be from the labeled images."""
     needs_weak_views: ClassVar[bool] = False
-    """Likewise, for `batch.weak` alone."""
+    """Whether `batch.weak` is always filled, if need be from the labeled images."""
     needs_second_views: ClassVar[bool] = False
     """Whether `batch.second_weak` and `batch.second_strong` hold those images again, augmented afresh."""
     needs_features: ClassVar[bool] = False
@@ -65,7 +65,7 @@ class Part(Settings):
         return None
 
     def shard_objection(self, name: str, images: int, micro_batches: int) -> str | None:
-        """Likewise, for a process that has this many labeled `images` of a domain. `name` is the part's section."""
+        """Returns why a process cannot do with so few labeled `images` of a domain. `name` is the part's section."""
         return None
 
     def caution(self, method: "Method", settings: RunSettings) -> str | None:
@@ -105,10 +105,6 @@ class Part(Settings):
         return DEFAULT_OPTIONS
 
 
-def kind_of(part: Part) -> str:
-    return type(part).kind  # through the class, since a part may have a field of this name
-
-
 def too_late(name: str, from_step: int, settings: RunSettings) -> str | None:
     """The caution of a part that would start only after the run."""
     if from_step >= settings.steps:
@@ -127,14 +123,14 @@ class Method:
 
     def of(self, base: type[P]) -> dict[str, P]:
         """The parts of the kind that `base` is of."""
-        return {name: cast(P, part) for name, part in self.parts.items() if kind_of(part) == base.kind}
+        return {name: cast(P, part) for name, part in self.parts.items() if part.kind == base.kind}
 
     def one(self, base: type[P]) -> P | None:
         return next(iter(self.of(base).values()), None)
 
     def declaring(self, need: str) -> list[str]:
         """The names of the parts whose class sets this attribute, such as `needs_features`."""
-        return [name for name, part in self.parts.items() if getattr(type(part), need)]
+        return [name for name, part in self.parts.items() if getattr(part, need)]
 
     @property
     def needs_unlabeled_views(self) -> bool:
@@ -181,7 +177,7 @@ class Method:
             return f"{name} needs labels, and a self-supervised objective has none. Drop one of the two."
         if part is self.objective and not part.uses_labels and settings.model.frozen:
             return f"{name} trains the trunk alone, and model.frozen the head alone. Drop one of the two."
-        if kind_of(part) == "adjustment" and not self.objective.takes_shifts:
+        if part.kind == "adjustment" and not self.objective.takes_shifts:
             objective = next(name for name, other in self.parts.items() if other is self.objective)
             return f"{objective} takes no logit adjustment. Drop one of the two."
         if settings.cuda_graph is True and not is_static(part):
@@ -194,4 +190,4 @@ class Method:
         return None
 
     def _first(self, kind: str) -> Part | None:
-        return next((part for part in self.parts.values() if kind_of(part) == kind), None)
+        return next((part for part in self.parts.values() if part.kind == kind), None)

@@ -1,7 +1,7 @@
 """The keys of a recipe that belong to no method part."""
 
 import math
-from typing import Literal, Self
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -9,12 +9,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from lowland.common.data.settings import DataSettings
 from lowland.common.engine.optimizer import OptimizerSettings
 from lowland.common.models.settings import ModelSettings
-from lowland.common.settings import Decay, Settings
+from lowland.common.settings import Decay, Role, Settings
 from lowland.common.utils import hardware
 
 
 class RunSettings(Settings):
-    task: str
+    task: Annotated[str, Role.SOUP]
     """`ssl` or `domaingen`."""
     method: str = "erm"
     """Parts joined by `+`, in any order."""
@@ -26,38 +26,34 @@ class RunSettings(Settings):
     """The number of updates. With 0, the model is its fitted head."""
     batch_size: PositiveInt = 64
     """Labeled images a step, over all processes."""
-    micro_batch: PositiveInt | None = None
+    micro_batch: Annotated[PositiveInt | None, Role.COMPUTE] = None
     """Cuts each process's batch into pieces of this many labeled images, each with its share of the unlabeled."""
     perturbation: Literal["shared", "local"] = "shared"
     """One perturbation `shared` by the whole batch, or a `local` one for each process and micro-batch."""
-    sync_batchnorm: Literal["auto"] | bool = "auto"
+    sync_batchnorm: Annotated[Literal["auto"] | bool, Role.SETTLED] = "auto"
     """Whether BatchNorm takes its statistics over all processes. `auto` does on GPUs."""
     label_smoothing: Decay = 0.0
     """The share of each label that is spread evenly over all classes. Pseudo-labels stay hard."""
     ema: Decay | None = 0.999
     """The decay of the weight average that is evaluated and saved. `null` uses the raw weights."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Role.SETTLED] = "auto"
     """`fp32`, `bf16` or `fp16`. `auto` is bf16 where the hardware has instructions for it, and otherwise fp32."""
-    compile: Literal["auto"] | bool = "auto"
+    compile: Annotated[Literal["auto"] | bool, Role.COMPUTE] = "auto"
     """Whether to use `torch.compile`. `auto` does when the run is long enough to repay it, and on a GPU
     only within a CUDA graph."""
-    cuda_graph: Literal["auto"] | bool = "auto"
+    cuda_graph: Annotated[Literal["auto"] | bool, Role.COMPUTE] = "auto"
     """Whether to replay the step as a CUDA graph. `auto` does if every part is static, and the model
     is not your own code."""
-    workers: Literal["auto"] | NonNegativeInt = "auto"
+    workers: Annotated[Literal["auto"] | NonNegativeInt, Role.COMPUTE] = "auto"
     """Loader processes, for each training process. They change no result."""
-    log_every: PositiveInt = 128
+    log_every: Annotated[PositiveInt, Role.LOGGING] = 128
     """Steps between lines of the log. A line holds the means since the last one."""
-    evaluate_every: PositiveInt = 1024
-    """Steps between evaluations."""
-    evaluate_start: bool = False
-    """Whether step 0 is evaluated too, and is the result where no later step does as well on the validation images."""
-    checkpoint_every: PositiveInt = 1024
+    evaluate_every: PositiveInt | None = 1024
+    """Steps between evaluations, among which the validation images select. A fitted head is evaluated at step 0 too.
+    `null` evaluates the last step alone."""
+    checkpoint_every: Annotated[PositiveInt, Role.COMPUTE] = 1024
     """Steps between checkpoints."""
-    calibrate: bool = False
-    """Whether the saved model's confidences are calibrated, on the validation images or, under `model.frozen`, by
-    cross-validation. `predict --accuracy` needs it."""
-    track_curvature: bool = False
+    track_curvature: Annotated[bool, Role.LOGGING] = False
     """Whether each evaluation also logs the Hessian's top eigenvalue, its stability threshold and the trajectory
     bound. It changes no result, and needs the `measure` extra."""
     data: DataSettings
@@ -83,29 +79,21 @@ class RunSettings(Settings):
             return "The keys of the unlabeled tail need data.imbalance. Set it, to 1 for even labels."
         if data.imbalance and isinstance(data.labels, list):
             return "Both data.imbalance and the list in data.labels say which images have labels. Drop one."
-        if data.pixel_range and (data.rules == 1 or data.pixel_range[0] >= data.pixel_range[1]):
-            return "data.pixel_range is [BLACK, WHITE] with the lower value first, and needs data.rules=2."
+        if data.pixel_range and data.pixel_range[0] >= data.pixel_range[1]:
+            return "data.pixel_range is [BLACK, WHITE] with the lower value first."
         if data.fold >= (data.folds or 1):
             return f"data.fold={data.fold} counts from 0, and must be below data.folds."
         return None
 
     def micro_batches(self, processes: int, images: int) -> int:
-        """In each process, where a step has this many labeled `images` of a domain."""
+        """Returns how many each process has, where a step has this many labeled `images` of a domain."""
         return math.ceil(images / processes / self.micro_batch) if self.micro_batch else 1
 
     def evaluates_after(self, done: int) -> bool:
-        return done % self.evaluate_every == 0 or done == self.steps
+        return done % (self.evaluate_every or self.steps) == 0 or done == self.steps
 
     def logs_after(self, done: int) -> bool:
         return done % self.log_every == 0 or self.evaluates_after(done)
 
-    def resolved(self, device: torch.device) -> Self:
-        """With each `auto` replaced by what it means on `device`. Those that depend on the method or the data wait."""
-        choices = {
-            "precision": hardware.best_precision(device),
-            "sync_batchnorm": device.type == "cuda",
-            "workers": hardware.best_workers(device),
-        }
-        settled = {key: value for key, value in choices.items() if getattr(self, key) == "auto"}
-        data = self.data.model_copy(update={"rules": 2}) if self.data.rules == "auto" else self.data
-        return self.model_copy(update=settled | {"data": data})
+    def workers_on(self, device: torch.device) -> int:
+        return hardware.best_workers(device) if self.workers == "auto" else self.workers

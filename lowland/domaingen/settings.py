@@ -8,7 +8,7 @@ from lowland.common.data.settings import DataSettings, ImageSize
 from lowland.common.engine.optimizer import LrSchedule, OptimizerSettings
 from lowland.common.models.settings import ModelSettings
 from lowland.common.run_settings import RunSettings
-from lowland.common.settings import Decay, Fraction, Name, OneOf, Power
+from lowland.common.settings import Decay, Fraction, Name, OneOf, Power, Role
 
 
 class DomainData(DataSettings):
@@ -23,14 +23,18 @@ class DomainData(DataSettings):
     """With no domain held out, the fraction of each domain's "in" part that is kept for testing."""
     image_size: ImageSize = 224
     """What images are resized to: the side of a square, or `[H, W]`."""
-    test_domain: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    test_domain: Annotated[Name | Annotated[list[Name], Field(min_length=1)] | None, Role.SOUP] = None
     """The domain to hold out, or a list of them. `null` trains on all, and in a sweep holds out each in turn."""
-    adapt: bool = False
+    adapt: Annotated[bool, Role.SOUP] = False
     """Whether the held-out domain's images are trained on too, without their labels."""
 
     @property
     def test_domains(self) -> list[str]:
         return [self.test_domain] if isinstance(self.test_domain, str) else sorted(set(self.test_domain or []))
+
+    @property
+    def target_domains(self) -> list[str]:
+        return self.test_domains if self.adapt else []
 
 
 class DomainModel(ModelSettings):
@@ -58,8 +62,9 @@ class DomainSettings(RunSettings):
     """Labeled images a step, from each source domain."""
     ema: Decay | None = None
     """The decay of the weight average that is evaluated and saved. `null` uses the raw weights."""
-    evaluate_every: PositiveInt = 300
-    """Steps between evaluations."""
+    evaluate_every: PositiveInt | None = 300
+    """Steps between evaluations, among which the validation images select. A fitted head is evaluated at step 0 too.
+    `null` evaluates the last step alone."""
     data: DomainData
     model: DomainModel = DomainModel()
     optimizer: DomainOptimizer = DomainOptimizer()

@@ -13,14 +13,19 @@ def domain_seed(trial: int, domain: int) -> int:
     return int(hashlib.md5(str((trial, domain)).encode(), usedforsecurity=False).hexdigest(), 16) % 2**31
 
 
-def in_and_out(rows: Rows, fraction: float, seed: int) -> tuple[Rows, Rows]:
-    shuffled = rows[np.random.RandomState(seed).permutation(len(rows))]
-    cut = int(len(rows) * fraction)
-    return shuffled[cut:], shuffled[:cut]
+def in_and_out_parts(table: ImageTable, rows: Rows, fraction: float, trial: int) -> tuple[Rows, Rows]:
+    """Returns the "in" parts of all domains, and the "out" parts, which have this fraction of each."""
+    inside, outside = [], []
+    for index, members in enumerate(table.by_domain(rows).values()):
+        order = np.random.RandomState(domain_seed(trial, index)).permutation(len(members))
+        shuffled, cut = _in_folder_order(table, members)[order], int(len(members) * fraction)
+        inside.append(shuffled[cut:])
+        outside.append(shuffled[:cut])
+    return np.concatenate(inside), np.concatenate(outside)
 
 
-def in_folder_order(table: ImageTable, rows: Rows) -> Rows:
-    """By class name and then by file name, as the images lie in DomainBed's folders, however the source lists them."""
+def _in_folder_order(table: ImageTable, rows: Rows) -> Rows:
+    """Sorts by class name and then by file name, as the images lie in DomainBed's folders."""
 
     def place(row: int) -> tuple[str, str]:
         return table.classes[table.labels[row]], PurePath(table.images.name(row)).name

@@ -1,6 +1,7 @@
 """A run's selected model, with its class names and preprocessing."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -11,23 +12,20 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from lowland.common.data.decoding import BRIGHTEST, WHITE, Rules, open_image
+from lowland.common.data.decoding import BRIGHTEST, PixelRange, open_image
 from lowland.common.data.images import Pixels
-from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.evaluation.embedding import Embedding
 from lowland.common.evaluation.outputs import chunk_size
-from lowland.common.models.backbones import build_model
-from lowland.common.models.heads import last_linear
-from lowland.common.models.layers import FEATURES, capturing
+from lowland.common.models.backbone import Backbone
+from lowland.common.models.build import Blueprint, build_backbone
+from lowland.common.models.heads import has_added_head
 from lowland.common.models.passed_model import was_made_here
 from lowland.common.models.running import evaluating
-from lowland.common.models.settings import ModelSettings, pretrained_args
+from lowland.common.models.settings import pretrained_args
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils.console import warn_once
 from lowland.common.utils.errors import InputError
-from lowland.common.utils.passed import PYTHON, passing
+from lowland.common.utils.passed import PYTHON
 from lowland.common.utils.randomness import seeded
-from lowland.common.utils.stored import read_json
 from lowland.recipes import stored_recipe
 
 ImageLike = str | PathLike[str] | Image.Image | Pixels
@@ -44,21 +42,18 @@ class Classifier(nn.Module):
     _mean: Tensor
     _std: Tensor
 
-    def __init__(
-        self, model: nn.Module, settings: ModelSettings, preprocessing: Preprocessing, classes: list[str], rules: Rules
-    ) -> None:
+    def __init__(self, backbone: Backbone, classes: list[str], pixel_range: PixelRange) -> None:
         super().__init__()
+        self.backbone = backbone
         self.classes = classes
-        self._model = model
-        self._settings = settings
-        self._preprocessing = preprocessing
-        self._rules = rules
+        self.pixel_range = pixel_range
+        self._model = backbone.model  # so that it moves with this module
         self._warned: set[str] = set()
-        self.register_buffer("_mean", torch.tensor(preprocessing.mean).view(-1, 1, 1))
-        self.register_buffer("_std", torch.tensor(preprocessing.std).view(-1, 1, 1))
+        self.register_buffer("_mean", torch.tensor(backbone.preprocessing.mean).view(-1, 1, 1))
+        self.register_buffer("_std", torch.tensor(backbone.preprocessing.std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._model((images - self._mean) / self._std)
+        return self._model(self._normalized(images))
 
     def prepare(self, images: Iterable[ImageLike]) -> Tensor:
         """The model's input, from paths, PIL images or arrays of bytes, resized as in evaluation."""
@@ -76,14 +71,11 @@ class Classifier(nn.Module):
 
     def features(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> Tensor:
         """The head's input for each image, as [N, D]. It takes what `predict` takes."""
-        head = self._head()
-        features = [self._mean.new_empty(0, self._model.get_parameter(f"{head}.weight").shape[1])]
-        with evaluating([self]):
-            for batch in self._batches(images):
-                with capturing(self._model, [FEATURES], head, len(batch)) as outputs:
-                    self(batch)
-                features.append(outputs[FEATURES])
-        return torch.cat(features)
+        none = self._mean.new_empty(0, self.backbone.linear.in_features)
+        return torch.cat([none, *(self.backbone.features(self._normalized(batch)) for batch in self._batches(images))])
+
+    def _normalized(self, images: Tensor) -> Tensor:
+        return (images - self._mean) / self._std
 
     def _batches(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> Iterable[Tensor]:
         if isinstance(images, Tensor) and images.ndim == 4 and images.is_floating_point():
@@ -91,29 +83,14 @@ class Classifier(nn.Module):
                 warn_once(self._warned, "range", "The model takes values from 0 to 1, and normalizes them itself.")
             return [images.to(self._mean)]
         single = isinstance(images, str | PathLike | Image.Image) or _is_one_array(images)
-        rest, size = iter([images] if single else images), chunk_size(self._preprocessing)  # type: ignore[arg-type]
+        rest, size = iter([images] if single else images), chunk_size(self.backbone.preprocessing)  # type: ignore[arg-type]
         return map(self.prepare, iter(lambda: list(islice(rest, size)), []))  # type: ignore[arg-type]
 
     def _pixels(self, given: ImageLike) -> Pixels:
-        image = open_image(given, self._rules)
-        if image.info.get(BRIGHTEST, WHITE) < 2**12:
+        image = open_image(given, self.pixel_range)
+        if 0 < image.info.get(BRIGHTEST, 0) < 2**12:
             warn_once(self._warned, "dark", "Some 16-bit images use only 12 bits, and look nearly black to this model.")
-        return self._preprocessing.pixels(image)
-
-    def _head(self) -> str:
-        if (head := last_linear(self._model, self._preprocessing.shape)) is None:
-            raise InputError(
-                f"'{self._settings.name}' has no features to read, since its last step is no nn.Linear. "
-                "A timm model gets one when it trains with model.fit_head=true."
-            )
-        return head
-
-    def _embedding(self) -> Embedding:
-        return Embedding(self._model, self._head(), self._preprocessing)
-
-    @torch.no_grad()
-    def _logits_of(self, features: Tensor) -> Tensor:
-        return self._model.get_submodule(self._head())(features.to(self._mean.device)).cpu()
+        return self.backbone.preprocessing.pixels(image)
 
 
 def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:
@@ -132,22 +109,37 @@ def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:
             f"Loading {folder.path} would run the code in '{folder.pickle if pickle else settings.name}'. "
             "If you trust it, add --trust-code (in Python, trust_code=True)."
         )
-    classes = read_json(folder.split)["classes"]
-    weights, preprocessing, timm_args = folder.read_model()
-    timm_args = timm_args or {"model_args": pretrained_args(run_settings.model)}
-    linear_head = any(name.startswith("trunk.") for name in weights)
-    with seeded(0), passing(pickle):  # so that the caller's random state stays as it is
-        model, _ = build_model(
-            settings, len(classes), preprocessing.channels, preprocessing.size, linear_head, timm_args
-        )
+    if not (stored := folder.read_split()):
+        raise InputError(f"{folder.path} has no {folder.split.name}, which names its classes. Restore it from a copy.")
+    saved = folder.read_model()
+    blueprint = Blueprint(
+        settings,
+        len(stored["classes"]),
+        saved.preprocessing.channels,
+        saved.preprocessing.size,
+        keeps_size=True,
+        linear_head=has_added_head(saved.weights),
+        timm_args=saved.timm_args or {"model_args": pretrained_args(run_settings.model)},
+        passed=pickle,
+    )
+    with seeded(0):  # so that the caller's random state stays as it is
+        backbone = replace(build_backbone(blueprint), preprocessing=saved.preprocessing)
     try:
-        model.load_state_dict(weights)
+        backbone.model.load_state_dict(saved.weights)
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()
         raise InputError(
             f"{folder.model} does not fit '{settings.name}', which {folder.config.name} names: {cause:.200}"
         ) from error
-    return Classifier(model, settings, preprocessing, classes, run_settings.data.reading_rules).eval()
+    return Classifier(backbone, stored["classes"], saved.pixel_range).eval()
+
+
+def load_as_trained(run: RunFolder, trust_code: bool) -> Backbone:
+    """Loads a run's model as training left it, before calibration scaled its head."""
+    backbone = load(run.path, trust_code=trust_code).backbone
+    if backbone.head:
+        backbone.scale_logits(run.read_temperature())
+    return backbone
 
 
 def _is_one_array(images: object) -> bool:

@@ -1,6 +1,5 @@
 """`lowland evaluate`: scores a run's model on its own test images, or on others."""
 
-from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -9,23 +8,25 @@ from typing import Any
 import numpy as np
 from rich.table import Column, Table
 
-from lowland.common.data.images import Rows
-from lowland.common.data.reading import read_source
+from lowland.common.data.readers import read_source
+from lowland.common.data.reading import join, split_of
 from lowland.common.data.settings import absolute
 from lowland.common.data.split import with_labels
-from lowland.common.data.table import ImageTable, join, split_of
-from lowland.common.evaluation.scores import accuracy, balanced_accuracy, class_accuracy, class_counts, mean_accuracy
+from lowland.common.evaluation.scores import accuracy, scores_of
+from lowland.common.recipe import Recipe
 from lowland.common.runs.result import Result
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note, stdout, warn
 from lowland.common.utils.errors import InputError
-from lowland.common.utils.passed import PYTHON, passing
-from lowland.inference.classifier import load
-from lowland.inference.own_data import require_only_locations, trainer_of
-from lowland.inference.predictions import Predictions, held_out_predictions, predictions_of
-from lowland.recipes import Recipe, trusted_recipe
+from lowland.common.utils.passed import NOTHING, PYTHON, Passed
+from lowland.inference.classifier import Classifier, load
+from lowland.inference.own_data import experiment_of, require_only_locations, with_images
+from lowland.inference.predictions import Predictions, predictions_of
+from lowland.recipes import stored_recipe
 from lowland.recipes.keys import split_overrides
+
+NO_TEST_IMAGES = "There are no labeled test images. Name some with data.test=FOLDER or, in Python, `dataset`."
 
 
 def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool = False) -> Result:
@@ -33,78 +34,87 @@ def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool 
 
     `dataset` is what `train` takes as `labeled`, or a place that `data.test` could name.
     """
-    folder, name = RunFolder(Path(run).expanduser()), f"{PYTHON}test"
-    other = dataset if dataset is None or isinstance(dataset, str | PathLike) else name
-    with passing({name: dataset}):
-        tested, _ = predictions(folder, [] if other is None else [f"data.test={other}"], trust_code, held_out=False)
-    counts, classes = list(tested.confusions().values()), tested.table.classes
-    return replace(
-        folder.read_result(),
-        accuracy=mean_accuracy(counts),
-        balanced_accuracy=balanced_accuracy(counts, classes),
-        class_accuracy=class_accuracy(counts, classes),
-    ).of_run(folder.path)
+    folder = RunFolder(Path(run).expanduser())
+    model, recipe = _opened(folder, [], trust_code)
+    if dataset is None:
+        tested, _ = own_predictions(model, recipe, folder)
+    elif isinstance(dataset, str | PathLike):
+        tested = _other_predictions(model, recipe, folder, str(dataset))
+    else:
+        tested = _other_predictions(model, recipe, folder, f"{PYTHON}test", {f"{PYTHON}test": dataset})
+    if not tested:
+        raise InputError(NO_TEST_IMAGES)
+    return replace(folder.read_result(), **scores_of(tested.answers(), model.classes))
 
 
 def print_evaluation(run: Path, overrides: list[str], trust_code: bool, page: Path | None) -> None:
     if page and page.exists():
         raise InputError(f"{page} exists already. Name a new file in --html.")
-    tested, others = predictions(RunFolder(run), overrides, trust_code, held_out=True)
-    by_set, classes = tested.confusions(), tested.table.classes
-    counts = list(by_set.values())
-    grid = Table("", Column("images", justify="right"), Column("accuracy", justify="right"), box=None, pad_edge=False)
-    if len(counts) > 1:
-        for name, confusion in by_set.items():
-            grid.add_row(f"domain {name}", f"{int(confusion.values().sum()):,}", f"{accuracy(confusion):.2%}")
-    sizes = dict(zip(classes, class_counts(counts)[1].tolist(), strict=True))
-    for name, score in class_accuracy(counts, classes).items():
-        grid.add_row(f"class {name}", f"{sizes[name]:,}", f"{score:.2%}")
+    if places := [word for word in overrides if "=" not in word]:
+        raise InputError(f"To score other images, write data.test={places[0]}.")
+    folder, changes = RunFolder(run), split_overrides(overrides)
+    require_only_locations(changes, "evaluate")
+    other = changes.pop("data.test", None)
+    model, recipe = _opened(folder, [f"{key}={text}" for key, text in changes.items()], trust_code)
+    if other:
+        tested, held_out = _other_predictions(model, recipe, folder, other), None
+    else:
+        tested, held_out = own_predictions(model, recipe, folder, shown=bool(page))
+    if not tested:  # what calibrated the model stands in for test images
+        tested, held_out = held_out, None
+    if not tested:
+        raise InputError(NO_TEST_IMAGES)
     if page:
         from lowland.inference.page import write_page
 
-        write_page(page, str(run), tested, others)
+        write_page(page, str(run), tested, held_out)
         note(f"Wrote {page}")
-    stdout.print(f"{tested.summary()}\n", grid)
+    stdout.print(f"{tested.summary()}\n", _grid(tested))
 
 
-def predictions(
-    folder: RunFolder, overrides: list[str], trust_code: bool, held_out: bool
-) -> tuple[Predictions, Predictions | None]:
-    """Those to score, and any others that the run has stored. These stand in for a test set if `held_out` allows."""
-    if places := [word for word in overrides if "=" not in word]:
-        raise InputError(f"To score other images, write data.test={places[0]}.")
-    changes = split_overrides(overrides)
-    require_only_locations(changes, "evaluate")
-    model, device = load(folder.path, trust_code=trust_code), hardware.best_device()
-    other = changes.pop("data.test", None)
-    changed = [f"{key}={text}" for key, text in ({"workers": "auto"} | changes).items()]
-    recipe = trusted_recipe(folder, *changed, trust_code=trust_code)
-    table, sets = _other_images(recipe, other, model.classes) if other else _own_images(recipe, folder)
-    stored = held_out_predictions(folder, table) if held_out and not other else None
-    if stored and not sets:
-        return stored, None
-    if not sets:
-        raise InputError("There are no labeled test images. Name some with data.test=FOLDER or, in Python, `dataset`.")
-    if other:
-        _warn_if_trained_on(table, recipe, folder)
-    tested = predictions_of(model.to(device), table, sets, int(recipe.settings.resolved(device).workers))
-    return replace(tested, adapted=not other and bool(recipe.protocol().get("data.adapt"))), stored
+def own_predictions(
+    model: Classifier, recipe: Recipe, folder: RunFolder, shown: bool = False
+) -> tuple[Predictions | None, Predictions | None]:
+    """Returns those for the run's test images, and the held-out ones that it stored, whose images may be `shown`."""
+    experiment, stored = experiment_of(recipe, folder), folder.read_held_out()
+    split = experiment.split
+    experiment = with_images(experiment, np.concatenate([split.test, stored.rows]) if shown and stored else split.test)
+    tested = held_out = None
+    if len(split.test):
+        workers = recipe.settings.workers_on(model.backbone.device)
+        tested = predictions_of(model.backbone, experiment.table, experiment.by_domain(split.test), workers)
+        tested = replace(tested, adapted=bool(recipe.settings.data.target_domains))
+    if stored:
+        role = "validation" if len(split.val) else "cross-validated"
+        held_out = Predictions(role, experiment.table, {"": stored.rows}, stored.predicted, stored.confidence)
+    return tested, held_out
 
 
-def _own_images(recipe: Recipe, folder: RunFolder) -> tuple[ImageTable, dict[str, Rows]]:
-    trainer = trainer_of(recipe, folder)
-    return trainer.table, {name: rows for name, rows in trainer.groups(trainer.split.test).items() if len(rows)}
+def _opened(folder: RunFolder, overrides: list[str], trust_code: bool) -> tuple[Classifier, Recipe]:
+    model = load(folder.path, trust_code=trust_code).to(hardware.best_device())
+    return model, stored_recipe(folder, "workers=auto", *overrides)
 
 
-def _other_images(recipe: Recipe, location: str, classes: list[str]) -> tuple[ImageTable, dict[str, Rows]]:
-    data = recipe.settings.data
-    by_split = {"test": split_of(read_source(absolute(location), data), "test")}
-    table = join(location, by_split, classes, data.skip_unreadable)
-    return table, table.by_domain(with_labels(table, table.rows("test")))
+def _other_predictions(
+    model: Classifier, recipe: Recipe, folder: RunFolder, location: str, passed: Passed = NOTHING
+) -> Predictions | None:
+    data = recipe.settings.data.model_copy(update={"pixel_range": model.pixel_range})
+    by_split = {"test": split_of(read_source(absolute(location), data, passed), "test")}
+    table = join(location, by_split, model.classes, data.skip_unreadable, model.pixel_range)
+    if not (sets := table.by_domain(with_labels(table, table.rows("test")))):
+        return None
+    if (seen := folder.trained_on(table)) is not None and (count := np.isin(table.likeness, seen).sum()):
+        warn(f"{count:,} of these {len(table.hashes):,} images were trained on, so this is no fair test.")
+    return predictions_of(model.backbone, table, sets, recipe.settings.workers_on(model.backbone.device))
 
 
-def _warn_if_trained_on(other: ImageTable, recipe: Recipe, folder: RunFolder) -> None:
-    with suppress(InputError):  # the training data need not be here any more
-        trainer = trainer_of(recipe, folder)
-        if count := np.isin(other.pixel_hashes, trainer.table.pixel_hashes[trainer.split.unlabeled]).sum():
-            warn(f"{count:,} of these {len(other.hashes):,} images were trained on, so this is no fair test.")
+def _grid(tested: Predictions) -> Table:
+    by_domain, classes = tested.answers(), tested.table.classes
+    grid = Table("", Column("images", justify="right"), Column("accuracy", justify="right"), box=None, pad_edge=False)
+    if len(by_domain) > 1:
+        for name, answers in by_domain.items():
+            grid.add_row(f"domain {name}", f"{answers.shape[1]:,}", f"{accuracy(answers):.2%}")
+    sizes = dict(zip(classes, np.bincount(tested.labels, minlength=len(classes)), strict=True))
+    for name, score in scores_of(by_domain, classes)["class_accuracy"].items():
+        grid.add_row(f"class {name}", f"{sizes[name]:,}", f"{score:.2%}")
+    return grid

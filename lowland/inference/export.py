@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +13,6 @@ import safetensors.torch
 import torch
 
 from lowland.common.data.decoding import WHITE
-from lowland.common.models.backbones import timm_args_of
 from lowland.common.models.heads import WithLinearHead
 from lowland.common.utils.errors import InputError, needs_extra
 from lowland.common.utils.stored import replacing
@@ -37,15 +37,15 @@ def export(model: Classifier, form: str, out: Path) -> None:
         raise InputError(f"Cannot write {out}: {error.strerror}. Make room, or choose another --out.") from error
 
 
-def _pixel_range(model: Classifier) -> tuple[float, float]:
+def _pixel_range(model: Classifier) -> Sequence[float]:
     """Black and white, in an image of over 8 bits."""
-    return model._rules.pixel_range or (0, WHITE)
+    return model.pixel_range or (0, WHITE)
 
 
 def _onnx(model: Classifier) -> bytes:
     if not find_spec("onnxscript"):
         raise InputError(needs_extra("Export to ONNX", "onnx"))
-    channels, height, width = model._preprocessing.shape
+    channels, height, width = model.backbone.preprocessing.shape
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's notes on its own internals
         program = torch.onnx.export(
@@ -76,14 +76,14 @@ def _onnx(model: Classifier) -> bytes:
 
 def _timm(model: Classifier) -> dict[str, bytes]:
     """What `timm.create_model("local-dir:PATH", pretrained=True)` reads."""
-    settings, preprocessing = model._settings, model._preprocessing
-    timm_args = timm_args_of(model._model)
+    settings, preprocessing = model.backbone.settings, model.backbone.preprocessing
+    timm_args = model.backbone.timm_args
     if not timm_args or settings.is_user_code or settings.prompts:
         what = "has prompt tokens, which timm lacks" if settings.prompts else "is not one of timm's models"
         raise InputError(f"'{settings.name}' {what}. Use --format onnx.")
-    if isinstance(model._model, WithLinearHead):
+    if isinstance(model.backbone.model, WithLinearHead):
         raise InputError(f"This run gave '{settings.name}' a linear head, which timm's lacks. Use --format onnx.")
-    published = cast(dict[str, Any], model._model.pretrained_cfg)
+    published = cast(dict[str, Any], model.backbone.model.pretrained_cfg)
     config = {
         "architecture": timm_args["architecture"],
         "num_classes": len(model.classes),
@@ -102,5 +102,5 @@ def _timm(model: Classifier) -> dict[str, bytes]:
             "first_conv": published["first_conv"] if preprocessing.channels == 3 else None,
         },
     }
-    weights = {name: tensor.contiguous() for name, tensor in model._model.state_dict().items()}
+    weights = {name: tensor.contiguous() for name, tensor in model.backbone.model.state_dict().items()}
     return {"config.json": json.dumps(config, indent=2).encode(), "model.safetensors": safetensors.torch.save(weights)}

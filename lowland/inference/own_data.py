@@ -1,29 +1,31 @@
 """The data that a finished run was trained on."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from lowland.common.data.table import ImageTable, read_table
+from lowland.common.data.images import Rows
+from lowland.common.data.reading import find_images
+from lowland.common.experiment import Experiment
+from lowland.common.recipe import Recipe
 from lowland.common.runs.run_folder import RunFolder
-from lowland.common.training.trainer import Trainer
+from lowland.common.settings import Role
 from lowland.common.utils.errors import InputError
-from lowland.recipes import Recipe
-from lowland.recipes.keys import LOCATION_KEYS
+from lowland.recipes.keys import keys_with
 
 
 def require_only_locations(keys: Iterable[str], command: str, also: tuple[str, ...] = ()) -> None:
-    allowed = (*LOCATION_KEYS, "data.layout", "data.columns", "data.skip_unreadable", "workers", *also)
+    allowed = (*keys_with(Role.LOCATION), "data.layout", "data.columns", "data.skip_unreadable", "workers", *also)
     if fixed := [key for key in keys if not any(f"{key}.".startswith(f"{each}.") for each in allowed)]:
         raise InputError(f"{fixed[0]} cannot change for a trained model. {command} takes: {', '.join(allowed)}.")
 
 
-def trainer_of(recipe: Recipe, folder: RunFolder, table: ImageTable | None = None) -> Trainer:
-    """With the run's own split. `table` is the recipe's data, where the caller has read it already."""
-    table = table or read_table(recipe.settings.data)
-    try:
-        split = folder.split_of(folder.read_split(), table)
-    except InputError as error:
-        raise InputError(
-            f"The data is not what {folder.path} was trained on, so its own images cannot be found. "
-            "Name the original in data.source or, to evaluate, other images in data.test."
-        ) from error
-    return recipe.trainer(table, split)
+def experiment_of(recipe: Recipe, folder: RunFolder) -> Experiment:
+    """Returns a run's recipe with its stored images and roles. Only `with_images` makes sure of the images."""
+    if not (stored := folder.read_data(recipe.settings.data)):
+        raise InputError(f"{folder.path} has no {folder.split.name}. Restore it from a copy.")
+    return Experiment(recipe, *stored)
+
+
+def with_images(experiment: Experiment, rows: Rows) -> Experiment:
+    """Returns a stored experiment in which the images of `rows` can be opened."""
+    return replace(experiment, table=find_images(experiment.table, rows, experiment.settings.data))

@@ -1,16 +1,17 @@
 """`evaluate --html`: one file, with its pictures in it, that needs no server and runs no script."""
 
 import base64
+import warnings
 from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
-from lowland.common.evaluation.scores import class_counts
+from lowland.common.data.images import Rows
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.stored import replacing
 from lowland.inference.predictions import Predictions
@@ -24,10 +25,10 @@ BINS = 10
 class ClassScores(NamedTuple):
     name: str
     images: int
-    precision: float | None
-    """None where the model never names the class."""
-    recall: float | None
-    f1: float | None
+    precision: float
+    """NaN where the model never names the class."""
+    recall: float
+    f1: float
 
 
 class Bin(NamedTuple):
@@ -47,23 +48,26 @@ class Picture(NamedTuple):
 
 
 def write_page(path: Path, run: str, tested: Predictions, others: Predictions | None) -> None:
-    """`others` are searched for wrong labels too."""
-    classes, confusions = tested.table.classes, list(tested.confusions().values())
-    right, true, said = counts = class_counts(confusions)
-    shown = (2 * right - true - said).argsort(stable=True)[:LARGEST_MATRIX].sort().values
-    matrix = torch.stack([each.index_select(0, shown).index_select(1, shown).to_dense() for each in confusions]).sum(0)
+    """Writes the page of `tested`. `others` are searched for wrong labels too."""
+    classes, labels, predicted = tested.table.classes, tested.labels, tested.predicted
+    mistakes = np.concatenate([labels[labels != predicted], predicted[labels != predicted]])
+    shown = np.sort(np.argsort(-np.bincount(mistakes, minlength=len(classes)), kind="stable")[:LARGEST_MATRIX])
+    with warnings.catch_warnings(action="ignore"):  # of sets with one class, or with many
+        matrix = confusion_matrix(labels, predicted, labels=shown)
+        scores = class_scores(classes, labels, predicted)
     wrong, bins = tested.predicted != tested.labels, reliability(tested)
     doubted = [(each, likely_wrong(each)) for each in (tested, others) if each]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lowland.inference", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["percent"] = lambda share: "n/a" if share is None else f"{share:.1%}"
+    environment.filters["percent"] = lambda share: "n/a" if np.isnan(share) else f"{share:.1%}"
     text = environment.get_template("page.html").render(
         run=run,
         tested=tested,
-        scores=[class_scores(name, *own) for name, own in zip(classes, counts.T.tolist(), strict=True)],
+        scores=scores,
         matrix=[
-            (classes[row], matrix[place].tolist(), max(1, int(true[row]))) for place, row in enumerate(shown.tolist())
+            (classes[label], row.tolist(), max(1, scores[label].images))
+            for label, row in zip(shown, matrix, strict=True)
         ],
         bins=bins,
         calibration_error=sum(each.images * abs(each.accuracy - each.confidence) for each in bins) / len(wrong),
@@ -80,9 +84,11 @@ def write_page(path: Path, run: str, tested: Predictions, others: Predictions | 
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --html.") from error
 
 
-def class_scores(name: str, right: int, true: int, said: int) -> ClassScores:
-    shares = ((right, said), (right, true), (2 * right, true + said))
-    return ClassScores(name, true, *(part / whole if whole else None for part, whole in shares))
+def class_scores(classes: list[str], labels: Rows, predicted: Rows) -> list[ClassScores]:
+    *shares, sizes = precision_recall_fscore_support(
+        labels, predicted, labels=range(len(classes)), zero_division=np.nan
+    )
+    return [ClassScores(*each) for each in zip(classes, sizes.astype(int), *shares, strict=True)]
 
 
 def reliability(predictions: Predictions) -> list[Bin]:
@@ -104,7 +110,7 @@ def likely_wrong(predictions: Predictions) -> NDArray[np.bool_]:
 
 
 def _pictures(predictions: Predictions, mask: NDArray[np.bool_]) -> list[Picture]:
-    """The most confident first."""
+    """Returns pictures of the masked images, the most confident first."""
     table, places, pictures = predictions.table, np.flatnonzero(mask), []
     for place in places[np.argsort(-predictions.confidence[places], kind="stable")[:MOST_PICTURES]]:
         row, jpeg = predictions.rows[place], BytesIO()

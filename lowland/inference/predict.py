@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lowland.common.data.decoding import Rules
 from lowland.common.data.sources.listing import walk
 from lowland.common.evaluation.outputs import chunk_size
 from lowland.common.runs.run_folder import RunFolder
@@ -23,10 +22,10 @@ from lowland.inference.classifier import Classifier
 
 
 def predict(model: Classifier, places: list[Path], top: int, least: float = 0.0) -> None:
-    """Below the `least` confidence, the label is empty. An unreadable image stops no other, and is named at the end."""
-    paths = [path for place in places for path in _images_in(place, model._rules)]
+    """Prints each image's rows, with no label below `least` confidence. It names unreadable images at the end."""
+    paths = [path for place in places for path in _images_in(place)]
     model.to(hardware.best_device())
-    size, faults = chunk_size(model._preprocessing), []
+    size, faults = chunk_size(model.backbone.preprocessing), []
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["path", "label", "confidence"])
 
@@ -58,11 +57,11 @@ def predict(model: Classifier, places: list[Path], top: int, least: float = 0.0)
 
 
 def least_confidence(run: Path, accuracy: float) -> float:
-    """The one at which the labels that remain should be this accurate, by the run's held-out predictions."""
+    """Returns the confidence above which labels should be this accurate, by the run's held-out predictions."""
     if not (held_out := RunFolder(run.expanduser()).read_held_out()):
         raise InputError(
-            f"--accuracy needs held-out predictions, and {run} has none. Train with calibrate=true, as the dinov2 "
-            "recipes do, and with at least two labels in each class."
+            f"--accuracy needs held-out predictions, and {run} has none. Train with data.val, or by a frozen recipe "
+            "such as ssl/dinov2 with at least two labels in each class."
         )
     images = f"{len(held_out.rows):,} held-out images"
     if (least := held_out.least_confidence(accuracy)) is None:
@@ -73,12 +72,12 @@ def least_confidence(run: Path, accuracy: float) -> float:
     return least
 
 
-def _images_in(place: Path, rules: Rules) -> list[str]:
+def _images_in(place: Path) -> list[str]:
     if place.is_file():
         return [str(place)]
     if not place.is_dir():
         raise InputError(f"There is no file or folder {place}.")
-    if paths := [str(folder / name) for folder, names in walk(place, rules) for name in names]:
+    if paths := [str(folder / name) for folder, names in walk(place) for name in names]:
         return paths
     raise InputError(f"There are no images in {place}.")
 

@@ -1,48 +1,47 @@
 """`lowland measure`: how flat finished runs are, and which measure ranks their generalization gaps."""
 
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from lowland.common.curvature.limits import Unmeasurable, measuring
-from lowland.common.data.table import ImageTable, read_table
 from lowland.common.runs.run_folder import Measured, RunFolder, folders_below
+from lowland.common.settings import Role
 from lowland.common.utils.console import note, warn
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.progress import progress
-from lowland.inference.classifier import load
-from lowland.inference.own_data import trainer_of
+from lowland.inference.classifier import load, load_as_trained
+from lowland.inference.own_data import experiment_of, with_images
 from lowland.measure.across import compare_seeds, rank_correlations
 from lowland.measure.formats import FORMATS
 from lowland.measure.pictures import draw_against_gap, draw_surfaces
 from lowland.measure.readings import TITLES, Readings, Request, Subject, read
 from lowland.recipes import trusted_recipe
-from lowland.recipes.keys import LOCATION_KEYS, split_overrides
+from lowland.recipes.keys import keys_with, split_overrides
 
 
 def measure(words: list[str], request: Request, form: str, pictures: Path | None, trust_code: bool) -> str:
-    """`words` are folders with runs in or below them, and KEY=VALUE for data that has moved."""
+    """Measures runs. `words` are folders with runs in or below them, and KEY=VALUE for data that has moved."""
     overrides = [word for word in words if "=" in word and not Path(word).exists() and "/" not in word.split("=")[0]]
-    if fixed := [key for key in split_overrides(overrides) if key not in LOCATION_KEYS]:
-        raise InputError(f"{fixed[0]} cannot change for a trained model. measure takes: {', '.join(LOCATION_KEYS)}.")
+    locations = keys_with(Role.LOCATION)
+    if fixed := [key for key in split_overrides(overrides) if key not in locations]:
+        raise InputError(f"{fixed[0]} cannot change for a trained model. measure takes: {', '.join(locations)}.")
     folders = _finished_runs([Path(word) for word in words if word not in overrides])
     if pictures:
         RunFolder(pictures).create("--pictures")
 
     # Every run is opened first, so that a bad one is named before the long work.
-    tables: dict[tuple[Any, ...], ImageTable] = {}
-    trainers = []
+    experiments = []
     for folder in folders:
         load(folder.path, trust_code=trust_code)
         folder.read_measures()
-        recipe = trusted_recipe(folder, *overrides, trust_code=trust_code)
-        if (data := recipe.settings.data.what_is_read()) not in tables:
-            tables[data] = read_table(recipe.settings.data)
-        trainers.append((recipe, trainer_of(recipe, folder, tables[data])))
+        experiment = experiment_of(trusted_recipe(folder, *overrides, trust_code=trust_code), folder)
+        experiments.append(with_images(experiment, np.concatenate([experiment.split.labeled, experiment.split.scored])))
 
     runs: list[Readings] = []
     with progress("measuring", len(folders), "runs") as bar:
-        for folder, (recipe, trainer) in zip(folders, trainers, strict=True):
-            subject = Subject(folder, recipe, trainer, load(folder.path, trust_code=trust_code))
+        for folder, experiment in zip(folders, experiments, strict=True):
+            subject = Subject(folder, experiment, load_as_trained(folder, trust_code))
             runs.append(read(subject, request))
             _store(runs[-1], request)
             if pictures:
@@ -63,7 +62,7 @@ def measure(words: list[str], request: Request, form: str, pictures: Path | None
 
 
 def _store(run: Readings, request: Request) -> None:
-    """For `lowland report`. It comes before the measures across seeds, which depend on the other runs named."""
+    """Stores a run's own measures for `lowland report`, and not those across seeds, which depend on other runs."""
     measured = {
         name: Measured(value=value, images=request.images, probes=request.probes)
         for name in TITLES

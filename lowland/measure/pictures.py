@@ -3,7 +3,6 @@
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
 
 import torch
 from matplotlib.figure import Figure
@@ -11,8 +10,9 @@ from torch import nn
 
 from lowland.common.curvature.surfaces import Surfaces, losses_over, random_plane, surface_figure
 from lowland.common.engine.network import Network
+from lowland.common.methods.kinds import Refiner
 from lowland.common.methods.sft import Sft
-from lowland.common.models.backbones import build_model
+from lowland.common.models.build import Blueprint, build_backbone
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.progress import progress
@@ -24,11 +24,9 @@ COLUMNS = 5
 
 
 def draw_surfaces(subject: Subject, images: int, path: Path, trust_code: bool) -> None:
-    plane, refiner, sft = (
-        random_plane(Network(subject.model)),
-        _refiner(subject, trust_code),
-        cast(Sft | None, subject.trainer.method.parts.get("sft")),
-    )
+    plane, sft = random_plane(Network(subject.model)), subject.experiment.method.one(Refiner)
+    sft = sft if isinstance(sft, Sft) else None
+    refiner = _refiner(subject, sft, trust_code) if sft else None
     surfaces: Surfaces = {}
     with progress("drawing", len(subject.domains), "domains") as bar:
         for domain, rows in subject.domains.items():
@@ -63,11 +61,9 @@ def draw_against_gap(runs: list[Readings], correlations: dict[str, Correlation],
     figure.savefig(path)
 
 
-def _refiner(subject: Subject, trust_code: bool) -> nn.Module | None:
-    """As it was after the last step. Only the checkpoint has it."""
-    if not (sft := cast(Sft | None, subject.trainer.method.parts.get("sft"))):
-        return None
-    settings = subject.trainer.settings.model.named(sft.model).model_copy(update={"pretrained": False})
+def _refiner(subject: Subject, sft: Sft, trust_code: bool) -> nn.Module | None:
+    """Loads the refiner as it was after the last step. Only the checkpoint has it."""
+    settings = subject.experiment.settings.model.named(sft.model).model_copy(update={"pretrained": False})
     if settings.is_user_code and not trust_code:
         warn(f"The refiner is the code in '{settings.name}', so its labels are drawn only with --trust-code.")
         return None
@@ -76,11 +72,12 @@ def _refiner(subject: Subject, trust_code: bool) -> nn.Module | None:
         return None
     checkpoint = None
     with suppress(InputError):
-        checkpoint = subject.folder.checkpoints.read()
+        checkpoint = subject.folder.checkpoints.read(subject.experiment.recipe.parts, subject.experiment.settings)
     if not checkpoint:
         warn(f"{subject.folder.path} has no checkpoint that is whole, so its refiner's labels cannot be drawn.")
         return None
-    shape = subject.preprocessing
-    refiner, _ = build_model(settings, len(subject.trainer.table.classes), shape.channels, shape.size)
-    refiner.load_state_dict(checkpoint["step"]["refiner"]["weights"])
+    images, weights = subject.backbone.preprocessing, checkpoint["step"]["refiner"]["weights"]
+    sizes = len(subject.experiment.table.classes), images.channels, images.size
+    refiner = build_backbone(Blueprint(settings, *sizes, keeps_size=True)).model
+    refiner.load_state_dict(weights)
     return refiner.to(subject.device).eval()

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowland.common.curvature.formulas import end_bound
 from lowland.common.curvature.landscape import Estimate, Landscape, sample
@@ -20,18 +20,18 @@ from lowland.common.curvature.limits import Unmeasurable, measuring
 from lowland.common.curvature.measures import Measures
 from lowland.common.data.images import Rows
 from lowland.common.engine.network import norm
+from lowland.common.evaluation.embedding import embed, head_model
 from lowland.common.evaluation.outputs import EvalLoader, Inputs, outputs
+from lowland.common.experiment import Experiment
+from lowland.common.models.backbone import Backbone
 from lowland.common.runs.run_folder import RunFolder
-from lowland.common.training.frozen import FrozenTrunk
-from lowland.common.training.initial_model import initial_model
-from lowland.common.training.trainer import Trainer
+from lowland.common.settings import Role
+from lowland.common.stages.backbone import first_backbone
 from lowland.common.utils import hardware
-from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.progress import progress
-from lowland.inference.classifier import Classifier
-from lowland.recipes import Recipe
-from lowland.recipes.keys import LOGGING_KEYS
+from lowland.recipes import protocol_of
+from lowland.recipes.keys import keys_with
 
 # By their names in JSON, with their names in tables and pictures.
 OF_A_DOMAIN = {
@@ -68,26 +68,25 @@ class Request(NamedTuple):
         names = list(TITLES) if only is None else only.split(",")
         if unknown := [name for name in names if name not in TITLES]:
             raise InputError(f"--only: there is no measure '{unknown[0]}'. {suggest(unknown[0], TITLES)}")
-        return cls(names + ["sam_sharpness"] * (SHARPNESS_GAP in names), images, probes)
+        if SHARPNESS_GAP in names:
+            names.append("sam_sharpness")
+        return cls(names, images, probes)
 
 
 class Subject:
     """A finished run, with its model on the best device."""
 
-    def __init__(self, folder: RunFolder, recipe: Recipe, trainer: Trainer, classifier: Classifier) -> None:
+    def __init__(self, folder: RunFolder, experiment: Experiment, backbone: Backbone) -> None:
         self.folder = folder
-        self.recipe = recipe
-        self.trainer = trainer
+        self.experiment = experiment
+        self.backbone = backbone
         self.device = hardware.best_device()
-        self.model = classifier._model.to(self.device)
-        self.preprocessing = classifier._preprocessing
-        self.trunk = None
-        if recipe.settings.model.frozen:  # only the head trained, and its inputs are in the cache
-            head = classifier._head()
-            linear = self.model.get_submodule(head)
-            self.trunk = FrozenTrunk(self.model, head, trainer.table, self.preprocessing)
-            self.model = nn.Sequential(nn.Flatten(), linear).eval()
-        val, test, self.trained = (trainer.groups(getattr(trainer.split, role)) for role in ("val", "test", "labeled"))
+        backbone.model.to(self.device)
+        # Of a frozen model, only the head has trained.
+        self.model = head_model(backbone.linear).eval() if backbone.settings.frozen else backbone.model
+        val, test, self.trained = (
+            experiment.by_domain(getattr(experiment.split, role)) for role in ("val", "test", "labeled")
+        )
         self.held_out = {name: rows for name, rows in [*test.items(), *val.items()] if len(rows)}
 
     @property
@@ -96,16 +95,16 @@ class Subject:
         return dict(sorted((self.held_out | self.trained).items()))
 
     def landscape(self, rows: Rows, images: int) -> Landscape:
-        rows = sample(rows, images, self.trainer.table)
-        return Landscape.of_inputs(self.model, self.trainer.table, self._views(rows), rows)
+        rows = sample(rows, images, self.experiment.table)
+        return Landscape.of_inputs(self.model, self.experiment.table, self._inputs(rows), rows)
 
     def logits(self, rows: Rows) -> Tensor:
-        return outputs(self.model, self._views(rows), rows, self.device, workers=0)
+        return outputs(self.model, self._inputs(rows), rows, self.device, workers=0)
 
-    def _views(self, rows: Rows) -> Inputs:
-        if self.trunk:
-            self.trunk.embed(rows, 0, SINGLE_PROCESS)
-        return self.trunk or EvalLoader(self.trainer.table.images, self.preprocessing)
+    def _inputs(self, rows: Rows) -> Inputs:
+        if self.backbone.settings.frozen:
+            return embed(self.backbone, self.experiment.table, rows, workers=0)
+        return EvalLoader(self.experiment.table.images, self.backbone.preprocessing)
 
 
 @dataclass
@@ -132,7 +131,7 @@ class Readings:
 
 
 def read(subject: Subject, request: Request) -> Readings:
-    table, split, result = subject.trainer.table, subject.trainer.split, subject.folder.read_result()
+    table, split, result = subject.experiment.table, subject.experiment.split, subject.folder.read_result()
     names, images, probes = request
     of_a_domain = [name for name in OF_A_DOMAIN if name in names]
     domains: dict[str, dict[str, Reading]] = {}
@@ -152,7 +151,8 @@ def read(subject: Subject, request: Request) -> Readings:
         whole[BOUND] = _attempt(partial(_end_bound, subject, result.step))
     tested = sample(split.test, SCORED_IMAGES, table)
     compared = len(tested) and ACROSS_SEEDS.keys() & names
-    protocol = subject.recipe.protocol() | dict.fromkeys(("seed", *LOGGING_KEYS)) | {"data": table.fingerprint}
+    protocol = protocol_of(subject.experiment.recipe) | {"data": table.fingerprint}
+    protocol |= dict.fromkeys(("seed", *keys_with(Role.LOGGING)))
     return Readings(
         subject.folder.path,
         result.method,
@@ -160,7 +160,7 @@ def read(subject: Subject, request: Request) -> Readings:
         domains,
         list(subject.trained),
         json.dumps(protocol, sort_keys=True),
-        subject.trainer.settings.seed,
+        subject.experiment.settings.seed,
         dict(zip(tested.tolist(), subject.logits(tested).log_softmax(1), strict=True)) if compared else {},
         whole,
     )
@@ -190,23 +190,23 @@ def _sharpness_gap(readings: list[Reading]) -> Reading:
 
 
 def _training_accuracy(subject: Subject) -> float:
-    table = subject.trainer.table
+    table = subject.experiment.table
     samples = [sample(rows, SCORED_IMAGES // len(subject.trained) + 1, table) for rows in subject.trained.values()]
     return fmean(np.mean(subject.logits(rows).argmax(1).numpy() == table.labels[rows]) for rows in samples)
 
 
 def _end_bound(subject: Subject, step: int) -> Estimate:
-    trainer, settings = subject.trainer, subject.trainer.settings
-    if trainer.fits_head or not trainer.objective.uses_labels:
+    experiment, settings = subject.experiment, subject.experiment.settings
+    if experiment.fits_head or not experiment.objective.uses_labels:
         raise Unmeasurable("its head was fitted, not descended to")
     if settings.model.lora or settings.model.frozen:
         raise Unmeasurable("the saved model is not the network that was trained")
     try:
-        start, _ = initial_model(trainer, settings.model)
+        start = first_backbone(experiment, torch.device("cpu")).model
     except InputError as error:
         raise Unmeasurable(f"the first weights cannot be made again. {str(error).rstrip('.')}") from error
     pairs = zip(subject.model.parameters(), start.parameters(), strict=True)
     moved = torch.cat([(now.detach().cpu() - then.detach()).flatten() for now, then in pairs if now.requires_grad])
     batch_size, rate = settings.batch_size * len(subject.trained), settings.optimizer.lr_at(step - 1, settings.steps)
-    rate *= trainer.objective.lr_factor_at(step - 1)
-    return Estimate(end_bound(norm(moved).item(), len(moved), len(trainer.split.labeled), batch_size, rate))
+    rate *= experiment.objective.lr_factor_at(step - 1)
+    return Estimate(end_bound(norm(moved).item(), len(moved), len(experiment.split.labeled), batch_size, rate))

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from lowland.common.runs import migrate
 from lowland.common.utils.errors import InputError, suggest
-from lowland.common.utils.stored import RECIPE_FORMAT, without_format
-from lowland.recipes.keys import merge
-from lowland.recipes.yaml_text import MAX_NESTING, parse
+from lowland.common.utils.sections import merge
+from lowland.common.utils.yaml_text import MAX_NESTING, parse
 
 MAX_BYTES = 8_000_000
 _PACKAGE = Path(__file__).parents[1]
@@ -38,13 +38,6 @@ def read(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
     content = parse(path.read_bytes(), str(path))
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold keys and values, such as `base: ssl/digits`.")
-    if (
-        content.get("format") == 1 and "base" not in content
-    ):  # stored in full, so one without these keys is from before them
-        content = merge(
-            {"data": {"views": "workers", "rules": 1}} | ({"ivon": {"rate": None}} if "ivon" in content else {}),
-            content,
-        )
-    content = without_format({"format": RECIPE_FORMAT} | content, path, RECIPE_FORMAT)
+    content = migrate.recipe(content, path)
     base = content.pop("base", None)
     return merge({} if base is None else read(find(str(base), path.parent), (*heirs, path)), content)

@@ -1,50 +1,31 @@
-"""Dotted keys, such as `data.labels`, over nested sections."""
+"""A recipe's keys: the overrides that change them, and the roles that their fields declare."""
 
-import json
 from collections.abc import Iterable, Mapping
-from os import PathLike
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
+from lowland.common.runs import migrate
+from lowland.common.settings import Role
 from lowland.common.utils.errors import InputError
-from lowland.recipes.yaml_text import MAX_NESTING, parse
+from lowland.common.utils.sections import flatten
+from lowland.common.utils.yaml_text import parse
+from lowland.recipes.validation import leaves
+from lowland.registry import PARTS, TASKS
 
-# They say how to compute, not what, so they may change when a run resumes.
-COMPUTE_KEYS = ("micro_batch", "compile", "cuda_graph", "workers", "checkpoint_every")
-# They change what is logged, and no result.
-LOGGING_KEYS = ("log_every", "track_curvature")
-# Their `auto` is settled when a run begins, and holds on whatever hardware it goes on.
-SETTLED_KEYS = ("precision", "sync_batchnorm", "data.views", "data.rules", "ivon.sample_size", "ivon.rate")
-# They may change too, when they name the same data in another place.
-LOCATION_KEYS = ("data.source", "data.unlabeled", "data.val", "data.test")
-# They say which images have labels.
-LABEL_KEYS = ("data.labels", "data.imbalance", "data.unlabeled_imbalance", "data.unlabeled_largest")
+Override = str | Mapping[str, Any]
+"""A KEY=VALUE text, or keys with their values."""
+_FIELDS = [leaf for task in TASKS.values() for leaf in leaves(task.settings)]
+_FIELDS += [leaf for name, part in PARTS.items() for leaf in leaves(part, f"{name}.")]
 
 
-def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, section by section."""
-    merged = dict(base)
-    for dotted, value in changes.items():
-        if str(dotted).count(".") >= MAX_NESTING:
-            raise InputError(f"The key {dotted:.40}... is nested over {MAX_NESTING} levels deep.")
-        key, dot, rest = str(dotted).partition(".")
-        value = {rest: value} if dot else value
-        old = merged.get(key)
-        merged[key] = merge(old if isinstance(old, dict) else {}, value) if isinstance(value, dict) else value
-    return merged
-
-
-def flatten(sections: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in sections.items():
-        if isinstance(value, dict):
-            flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}
-        else:
-            flat[key] = value
-    return flat
+def keys_with(*roles: Role) -> list[str]:
+    """Returns the keys, of either task and of the built-in parts, that have any of these roles."""
+    return list(dict.fromkeys(key for key, field in _FIELDS if any(role in field.metadata for role in roles)))
 
 
 def split_overrides(overrides: Iterable[str]) -> dict[str, str]:
-    """The text of each KEY=VALUE, by key."""
+    """Returns the text of each KEY=VALUE, by key."""
     texts: dict[str, str] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -54,20 +35,23 @@ def split_overrides(overrides: Iterable[str]) -> dict[str, str]:
     return texts
 
 
-def as_overrides(values: Mapping[str, Any]) -> list[str]:
-    """KEY=VALUE texts that parse to these values."""
-
-    def text_of(key: str, value: Any) -> str:
-        value = str(value) if isinstance(value, PathLike) else value
-        if isinstance(value, str) and not value.startswith(("[", "{", '"', "'")) and parse_value(key, value) == value:
-            return value
-        return json.dumps(value, ensure_ascii=False, default=lambda other: getattr(other, "tolist", other.__str__)())
-
-    return [f"{key}={text_of(key, value)}" for key, value in flatten(dict(values)).items()]
+def parse_overrides(overrides: Iterable[Override]) -> dict[str, Any]:
+    """Returns the value of each key, in the plain types that a recipe's file holds."""
+    values: dict[str, Any] = {}
+    for override in overrides:
+        if isinstance(override, Mapping):
+            values |= flatten(to_jsonable_python(dict(override), fallback=_plain))
+        else:
+            values |= {key: parse_value(key, text) for key, text in split_overrides([override]).items()}
+    return migrate.without_retired_keys(values)
 
 
 def parse_value(key: str, text: str) -> Any:
-    """Only lists, mappings and quoted text are read as YAML, so a `#` or a `:` in a path is just a character."""
+    """Reads only lists, mappings and quoted text as YAML, so a `#` or a `:` in a path is just a character."""
     if text.startswith(("[", "{", '"', "'")) or all(letter.isalnum() or letter in "+-." for letter in text):
         return parse(text, f"The value of {key}")
     return text
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

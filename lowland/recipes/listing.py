@@ -2,9 +2,10 @@
 
 from rich.table import Table
 
+from lowland.common.runs.run_folder import recipe_text
 from lowland.common.utils.console import stdout
+from lowland.common.utils.sections import flatten, merge
 from lowland.recipes import build_recipe, files
-from lowland.recipes.keys import flatten, merge
 from lowland.registry import PARTS
 
 
@@ -27,4 +28,4 @@ def print_recipe(name: str) -> None:
     content = files.read(files.find(name))
     # The `images` recipes leave the source to the user.
     placeholder = {} if flatten(content).get("data.source") else {"data.source": "hf:OWNER/NAME"}
-    print(build_recipe(merge(content, placeholder)).to_yaml(), end="")
+    print(recipe_text(build_recipe(merge(content, placeholder)).sections()), end="")

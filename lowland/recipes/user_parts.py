@@ -12,12 +12,10 @@ from lowland.common.objective import LogitAdjustment, Loss
 from lowland.common.part import KINDS, Part
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.user_code import import_reference, is_reference
+from lowland.registry import IMPLIED, TASKS
 
-# This never grows: a later built-in part gives way to a user's of its name, so their recipes still work.
-RESERVED = (
-    "base format last source validation erm fixmatch flexmatch freematch softmatch simclr coral mmd groupdro irm vrex "
-    "mixup sam asam fishersam sagm iam-s vgd ivon sde iam sft swad"
-)
+# They are a file's own keys, or a result's rules of selection. Any other part gives way to a user's of its name.
+TAKEN_NAMES = {"base", "format", "last", *IMPLIED, *(task.selection for task in TASKS.values())}
 METHODS: dict[str, Callable[..., Any]] = {
     "objective": Loss.goal,
     "auxiliary": Loss.goal,
@@ -38,13 +36,13 @@ class UnimportedPart(Part):
 
 
 def user_parts(listed: Any, keys: Container[str], import_parts: bool) -> dict[str, type[Part]]:
-    """Their classes, in the order of their names. `keys` are the recipe's own."""
+    """Returns their classes, in the order of their names. `keys` are the recipe's own."""
     if not isinstance(listed, dict):
         raise InputError(f"parts must give each part a name, as in parts.mine=my_parts:Mine, but is {listed!r:.80}.")
     for name, reference in listed.items():
         if not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII):
             raise InputError(f"parts: '{name}' must start with a letter, and go on with letters, digits, - or _.")
-        if name.lower() in RESERVED.split() or name in keys:
+        if name.lower() in TAKEN_NAMES or name in keys:
             raise InputError(f"parts: Lowland uses the name '{name}' itself. Choose another, such as my-{name}.")
         if not isinstance(reference, str) or not is_reference(reference):
             raise InputError(
@@ -71,8 +69,9 @@ def _imported(name: str, reference: str) -> type[Part]:
         )
     if getattr(found, METHODS[found.kind].__name__) is METHODS[found.kind]:
         raise InputError(f"{reference} must have a method named {METHODS[found.kind].__name__}.")
-    if fields := [field for field in found.model_fields if field in Part.__class_vars__ - {"kind"}]:
+    if fields := [field for field in found.model_fields if field in Part.__class_vars__ | vars(Part).keys()]:
         raise InputError(
-            f"{reference} makes {fields[0]} a setting by giving it a type. Write `{fields[0]} = ...` alone."
+            f"{reference} makes {fields[0]} a setting by giving it a type, but every part has that name. "
+            f"Write `{fields[0]} = ...` alone, or rename the setting."
         )
     return found

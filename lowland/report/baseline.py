@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from lowland.common.settings import Role
 from lowland.common.utils.errors import InputError
-from lowland.recipes.keys import LABEL_KEYS, parse_value, split_overrides
+from lowland.recipes.keys import keys_with, parse_value, split_overrides
 from lowland.registry import PARTS, parts_of, spelling
 from lowland.report.records import Record
 
 Protocol = dict[str, Any]
 # A paired difference means nothing between rows that differ in one of these.
-SAME_PROBLEM = ("suite", "data", "data.split_seed", "data.val", "data.test", *LABEL_KEYS)
+SAME_PROBLEM = ("suite", "data", *keys_with(Role.SPLIT, Role.LABELS))
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Baseline:
 
     @classmethod
     def named(cls, text: str, records: list[Record]) -> Self:
-        """From METHOD [KEY=VALUE ...]."""
+        """Finds it from METHOD [KEY=VALUE ...]."""
         name, *overrides = text.split() or [text]
         methods = {record.protocol["method"]: record.method for record in records}
         method = _as_spelled(name, methods)
@@ -58,7 +59,7 @@ class Baseline:
 
 
 def _as_spelled(name: str, methods: dict[str, str]) -> str:
-    """`methods` has each as its runs name it, by its spelling. Only they know of a user's parts."""
+    """Returns a method's one spelling. `methods` has the runs' own names by theirs, and knows of users' parts."""
     if name.lower() in methods:
         return name.lower()
     for spelled, named in methods.items():

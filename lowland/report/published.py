@@ -8,9 +8,10 @@ from typing import Any
 
 import yaml
 
+from lowland.common.settings import Role
 from lowland.common.utils.console import note
 from lowland.domaingen.benchmarks import BENCHMARKS
-from lowland.recipes.keys import LABEL_KEYS
+from lowland.recipes.keys import keys_with
 from lowland.report.metrics import BALANCED, ERROR
 from lowland.report.tables import MEAN, Cell, Row, Table
 
@@ -30,7 +31,7 @@ def _rows(paper: dict[str, Any], table: Table) -> Iterator[Row]:
         if _plain(column["dataset"]) != _plain(table.dataset) or _split_of(column) not in splits:
             continue
         like = table.rows[splits.index(_split_of(column))].protocol
-        split = {key: like.get(key) for key in LABEL_KEYS}
+        split = {key: like.get(key) for key in keys_with(Role.LABELS)}
         for method, figures in paper["rows"].items():
             cells = {metric: _cells(figures[place], table, metric) for metric in table.metrics}
             if any(cell.scores for by_column in cells.values() for cell in by_column.values()):
@@ -55,7 +56,7 @@ def _cells(figure: float | list[float] | None, table: Table, metric: str) -> dic
 
 
 def _split_of(keys: dict[str, Any]) -> dict[str, Any]:
-    split = {key: keys.get(key) for key in LABEL_KEYS}
+    split = {key: keys.get(key) for key in keys_with(Role.LABELS)}
     return split | {"data.unlabeled_imbalance": split["data.unlabeled_imbalance"] or split["data.imbalance"]}
 
 

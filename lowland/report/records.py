@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from lowland.common.methods.kinds import Averaging
 from lowland.common.runs.result import read_metrics
 from lowland.common.runs.run_folder import Measured, RunFolder
+from lowland.common.settings import Role
 from lowland.common.utils.console import warn
 from lowland.common.utils.meter import Metrics
-from lowland.common.utils.stored import read_json
-from lowland.recipes import build_recipe, stored_recipe
-from lowland.recipes.keys import LOCATION_KEYS, LOGGING_KEYS, SETTLED_KEYS, flatten
+from lowland.common.utils.sections import flatten
+from lowland.recipes import build_recipe, changed, protocol_of, stored_recipe
+from lowland.recipes.keys import keys_with
 
 
 class Evaluation(NamedTuple):
@@ -63,7 +64,9 @@ def _settled(protocol: dict[str, Any], finished: list[dict[str, Any]]) -> dict[s
     nearest = max(
         finished, key=lambda other: sum(other.get(key) == value for key, value in protocol.items()), default={}
     )
-    unsettled = [key for key in (*SETTLED_KEYS, "processes") if protocol.get(key) == "auto" and key in nearest]
+    unsettled = [
+        key for key in (*keys_with(Role.SETTLED), "processes") if protocol.get(key) == "auto" and key in nearest
+    ]
     return protocol | {key: nearest[key] for key in unsettled}
 
 
@@ -71,17 +74,17 @@ def _read_run(folder: RunFolder) -> Record | None:
     started = folder.config.exists() and folder.split.exists()
     if not started and not folder.plan.exists():
         return None
-    about = read_json(folder.plan) if folder.plan.exists() else folder.read_split() or {}
+    about = folder.read_plan() or folder.read_split() or {}
     as_run = stored_recipe(folder) if started else build_recipe(about["recipe"], import_parts=False)
     # All draws of a search share the protocol of the recipe that they were drawn for.
     undrawn = flatten(about["recipe"]) if "recipe" in about else {}
-    recipe = as_run.changed({key: undrawn[key] for key in about.get("drawn", {})})
+    recipe = changed(as_run, {key: undrawn[key] for key in about.get("drawn", {})})
 
     settings = recipe.settings
-    protocol: dict[str, Any] = recipe.protocol() | {"data": about["fingerprint"], "suite": "Lowland"}
+    protocol: dict[str, Any] = protocol_of(recipe) | {"data": about["fingerprint"], "suite": "Lowland"}
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
     trial = trial * (settings.data.folds or 1) + protocol.pop("data.fold")
-    for key in (*LOGGING_KEYS, "data.rules"):  # where the rules matter, the fingerprint differs
+    for key in keys_with(Role.LOGGING):
         del protocol[key]
     # These two may change within a run, but BatchNorm and local perturbations feel them.
     protocol["micro_batch"] = settings.micro_batch
@@ -89,7 +92,9 @@ def _read_run(folder: RunFolder) -> Record | None:
         settings.sync_batchnorm or settings.model.freeze_batchnorm
     )
     result = folder.read_result() if folder.result.exists() else None
-    protocol["processes"] = "auto" if not result else result.processes if feels_processes else "any"
+    protocol["processes"] = "auto"
+    if result:
+        protocol["processes"] = result.processes if feels_processes else "any"
     lines = read_metrics(folder.metrics) if result else []
     if result and not {result.step, settings.steps} <= {line["step"] for line in lines}:
         warn(f"{folder.metrics} lacks some of the run's steps, so the run is left out. Restore it from a copy.")
@@ -116,7 +121,7 @@ def _read_run(folder: RunFolder) -> Record | None:
         draw=(about.get("draw", 0), json.dumps(about.get("drawn", {}))),
         finished=bool(result),
         evaluations=evaluations or ({settings.steps: Evaluation({}, {}, {})} if folds else {}),
-        locations={key: value for key, value in flatten(recipe.sections()).items() if key in LOCATION_KEYS},
+        locations={key: value for key, value in flatten(recipe.sections()).items() if key in keys_with(Role.LOCATION)},
         minutes=result.seconds / 60 if result else None,
         cross_validated=folds["accuracy"] if folds else None,
         measures=folder.read_measures(),

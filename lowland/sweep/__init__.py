@@ -7,7 +7,6 @@ from lowland.common.utils import hardware
 from lowland.common.utils.console import duration, each_warning_once, note
 from lowland.common.utils.distributed import require_gpus
 from lowland.common.utils.errors import TrainingError
-from lowland.common.utils.stored import write_json
 from lowland.recipes.keys import split_overrides
 from lowland.sweep.estimate import estimate_seconds
 from lowland.sweep.plan import Job, check
@@ -38,9 +37,8 @@ def sweep(jobs: list[Job], out: Path, resources: Resources, dry_run: bool) -> No
         note(f"{summary}.")
         for job, description in zip(jobs, descriptions, strict=True):
             job.folder.create()
-            write_json(
-                job.folder.plan, {"recipe": job.cell.sections(), "draw": job.draw, "drawn": job.drawn} | description
-            )
+            planned = {"recipe": job.cell.sections(), "draw": job.draw, "drawn": job.drawn}
+            job.folder.write_plan(planned | description)
         if waiting and (failures := _run(waiting, out, resources)):
             lines = [f"{path}: {cause}" for path, cause in failures.items()]
             raise TrainingError("\n".join([f"{len(failures)} of {len(waiting)} runs failed:", *lines]))

@@ -11,22 +11,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowland.common.data.table import ImageTable, read_table
+from lowland.common.data.reading import read_table
+from lowland.common.data.table import ImageTable
+from lowland.common.experiment import Experiment, draw_experiment
+from lowland.common.recipe import Recipe
+from lowland.common.runs import migrate
 from lowland.common.runs.run_folder import RunFolder
-from lowland.common.training.build import build_step
-from lowland.common.training.trainer import Trainer
+from lowland.common.settings import Role
+from lowland.common.stages.checks import require_workable, warn_of_doubts
+from lowland.common.stages.train import trial_step
 from lowland.common.utils.errors import InputError
+from lowland.common.utils.sections import merge
+from lowland.domaingen.protocol import domains_of
 from lowland.domaingen.settings import DomainSettings
-from lowland.domaingen.trainer import domains_of
-from lowland.recipes import Recipe, build_recipe, files, require_used, stored_recipe
-from lowland.recipes.keys import COMPUTE_KEYS, LOGGING_KEYS, merge, parse_value, split_overrides
+from lowland.recipes import build_recipe, changed, files, require_used
+from lowland.recipes.keys import keys_with, parse_value, split_overrides
 from lowland.recipes.naming import run_path
 from lowland.sweep.search import draw_settings
 from lowland.training import continuing
 
 MOST_RUNS = 50_000
-BUILT_FROM = {"source", "image_size", "augment"}
-IDLE_KEYS = {*COMPUTE_KEYS, *LOGGING_KEYS} - {"micro_batch"}  # which BatchNorm feels
 
 
 @dataclass(frozen=True)
@@ -40,22 +44,24 @@ class Job:
 
     @property
     def recipe(self) -> Recipe:
-        return self.cell.changed(self.drawn)
+        return changed(self.cell, self.drawn)
 
-    def trainer(self) -> Trainer:
-        return self.recipe.trainer(self.table)
+    def experiment(self) -> Experiment:
+        return draw_experiment(self.recipe, self.table)
 
 
 def plan(
     name: str, overrides: list[str], out: Path, seeds: int, draws: int, cross_domain: bool, folds: int | None = None
 ) -> list[Job]:
-    """Seed by seed, so that a sweep that is stopped early still has whole tables."""
+    """Lists the runs seed by seed, so that a sweep that is stopped early still has whole tables."""
     if folds and cross_domain:
         raise InputError("--folds tests on folds, and --cross-domain on held-out domains. Drop one of them.")
     overrides = [*overrides, f"data.folds={folds}"] if folds else overrides
-    listed = {key: _alternatives(text) for key, text in split_overrides(overrides).items()}
+    given = migrate.without_retired_keys(split_overrides(overrides))
+    listed = {key: _alternatives(text) for key, text in given.items()}
     varied = [key for key, texts in listed.items() if len(texts) > 1]
-    if idle := [key for key in varied if key in IDLE_KEYS]:
+    no_result = set(keys_with(Role.COMPUTE, Role.LOGGING)) - {"micro_batch"}  # which BatchNorm feels
+    if idle := [key for key in varied if key in no_result]:
         raise InputError(f"{idle[0]} changes no result, so there is nothing to compare. Give it one value.")
     if "seed" in varied and seeds > 1:
         raise InputError("Both seed=A,B and --seeds give several seeds. Use one of them.")
@@ -66,10 +72,6 @@ def plan(
     cells = [dict(zip(listed, texts, strict=True)) for texts in product(*listed.values())]
     recipes = [build_recipe(merge(content, {k: parse_value(k, text) for k, text in cell.items()})) for cell in cells]
     require_used(list(listed), recipes)
-    recipes = [
-        _by_stored_rules(each, out / run_path(each, cell, varied).parent)
-        for each, cell in zip(recipes, cells, strict=True)
-    ]
 
     tables: dict[tuple[Any, ...], ImageTable] = {}
     jobs: dict[Path, Job] = {}
@@ -81,7 +83,7 @@ def plan(
         test_sets = _test_sets(recipe, tables[data_key], cross_domain, "data.fold" in listed)
         _require_few(len(cells) * seeds * draws * len(test_sets))
         for tested in test_sets:
-            cell = recipe.changed({"seed": seed} | tested)
+            cell = changed(recipe, {"seed": seed} | tested)
             path = out / run_path(cell, texts, varied, draw)
             job = Job(RunFolder(path), cell, draw, draw_settings(cell, draw, pinned=listed), tables[data_key])
             jobs.setdefault(path, job)  # `method=erm,sam sam.rho=A,B` has only one erm
@@ -94,22 +96,21 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
     built, descriptions = set(), []
     for job in jobs:
         try:
-            trainer, settings = job.trainer(), job.cell.settings
-            if job.draw and not len(trainer.split.val):
+            experiment, settings = job.experiment(), job.cell.settings
+            if job.draw and not len(experiment.split.val):
                 raise InputError("--search selects among its draws on validation images. Set data.val.")
             job.recipe.require_divisible(nproc)
             continuing(job.recipe, job.folder)
-            job.folder.split_of(job.folder.read_split(), job.table)
-            trainer.require_workable(nproc)
-            trainer.warn_of_doubts()
+            job.folder.require_same_data(settings.data, job.cell.passed, job.table)
+            require_workable(experiment, nproc)
+            warn_of_doubts(experiment)
             shapes = [value for part in job.cell.parts.values() for _, value in part if not isinstance(value, float)]
-            build = repr(
-                (settings.method, settings.parts, shapes, settings.model, settings.data.model_dump(include=BUILT_FROM))
-            )
+            data = settings.data.model_dump(include={"source", "image_size", "augment", "views", "strong"})
+            build = repr((settings.method, settings.parts, shapes, settings.model, data))
             if build not in built or settings.model.start_from:  # whose images must be held against each split
                 built.add(build)
-                build_step(trainer, torch.device("cpu"))
-            descriptions.append(trainer.describe_data())
+                trial_step(experiment, torch.device("cpu"))
+            descriptions.append(experiment.describe_data())
         except InputError as error:
             faults[str(error)] = None
     if faults:
@@ -123,14 +124,6 @@ def _require_few(runs: int) -> None:
             f"This sweep has {runs:,} runs or more, and the limit is {MOST_RUNS:,}. "
             "List fewer values, or draw some at random with --search."
         )
-
-
-def _by_stored_rules(recipe: Recipe, row: Path) -> Recipe:
-    """A row that has runs goes on reading its data as they did."""
-    config = next(row.glob("*/config.yaml"), None)
-    if config and recipe.settings.data.rules == "auto":
-        return recipe.changed({"data.rules": stored_recipe(RunFolder(config.parent)).settings.data.rules})
-    return recipe
 
 
 def _alternatives(text: str) -> list[str]:

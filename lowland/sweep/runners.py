@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from lowland.common.runs.run_folder import recipe_text
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError, Stopped, TrainingError
@@ -73,7 +74,7 @@ def share_of_machine(slot: int, slots: int, nproc: int) -> dict[str, str]:
 
 def _start(job: Job, nproc: int, slot: int, slots: int) -> subprocess.Popen[bytes]:
     recipe = job.folder.path / "planned.yaml"
-    recipe.write_text(job.recipe.to_yaml(), "utf-8")
+    recipe.write_text(recipe_text(job.recipe.sections()), "utf-8")
     command = [
         sys.executable,
         "-m",

@@ -4,10 +4,10 @@ from collections.abc import Container
 from random import Random
 from typing import Any
 
+from lowland.common.recipe import Recipe
 from lowland.common.settings import Range
 from lowland.common.utils.randomness import seed_for
-from lowland.recipes import Recipe
-from lowland.recipes.keys import flatten
+from lowland.common.utils.sections import flatten
 from lowland.recipes.validation import leaves
 
 
@@ -27,7 +27,7 @@ def draw_settings(recipe: Recipe, draw: int, pinned: Container[str]) -> dict[str
         for rule in field.metadata
         if isinstance(rule, Range) and key not in pinned
     }
-    if {"iam", "iam-s"} <= recipe.parts.keys():  # they share one δ
+    if {"iam", "iam-s"} <= recipe.parts.keys() - recipe.settings.parts.keys():  # they share one δ
         rho = drawn["iam.rho"] if {"iam.rho", "iam-s.rho"} <= drawn.keys() else values["iam.rho"]
         drawn |= {"iam.rho": rho, "iam-s.rho": rho}
     return drawn

@@ -17,8 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lowland.common.data.batches import Batch
 from lowland.common.data.views.augment import WorkerViewLoader
+from lowland.common.experiment import draw_experiment
 from lowland.common.methods.sft import Sft
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from lowland.common.training.capture import CapturedStep, runner_of
 from lowland.common.utils import hardware
 from lowland.common.utils.distributed import DistributedContext
@@ -52,7 +53,7 @@ class Contender:
         """Our step for the recipe in `arguments`, or `baseline` on that recipe's model and batches."""
         recipe, self.device = load_recipe(*arguments), hardware.best_device()
         settings, sft = recipe.settings, recipe.method.one(Sft)
-        step, batches = build_step(recipe.trainer(), self.device)
+        step, batches = trial_step(draw_experiment(recipe), self.device)
         self.batches = batches.load(range(settings.steps), self.device, int(step.settings.workers))
         self.period = sft.every if sft else 1
         self.batch = next(self.batches)

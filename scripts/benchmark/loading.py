@@ -9,7 +9,10 @@ from unittest.mock import patch
 import torch
 
 from lowland.common.data.batches import Batches
-from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.experiment import draw_experiment
+from lowland.common.stages.backbone import first_backbone
+from lowland.common.stages.train import image_batches
+from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.recipes import load_recipe
 from scripts.benchmark.contender import Operations
 
@@ -18,9 +21,9 @@ BATCHES = 10
 
 def race_loading(arguments: list[str], rounds: int) -> None:
     """On one core and with no workers. Torch's operations are counted, and neither run nor timed: they are a GPU's."""
-    trainers = {way: load_recipe(*arguments, f"data.views={way}").trainer() for way in ("workers", "device")}
-    size = trainers["device"].settings.data.size
-    batches = {way: trainer.batches(Preprocessing(size, (0.5,) * 3, (0.5,) * 3)) for way, trainer in trainers.items()}
+    experiments = {way: draw_experiment(load_recipe(*arguments, f"data.views={way}")) for way in ("workers", "device")}
+    backbone = first_backbone(experiments["device"], torch.device("cpu"))
+    batches = {way: image_batches(experiment, backbone, SINGLE_PROCESS) for way, experiment in experiments.items()}
     rows = {"workers": "workers", "device, first pass": "device", "device, cached": "device"}
     threads, samples = torch.get_num_threads(), []
     torch.set_num_threads(1)

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from lowland.common.data.batches import Batches
-from lowland.common.training.build import build_step
+from lowland.common.experiment import Experiment, draw_experiment
+from lowland.common.stages.train import trial_step
 from lowland.common.training.step import Step
-from lowland.common.training.trainer import Trainer
 from lowland.recipes import load_recipe
 
 CPU = torch.device("cpu")
@@ -31,9 +31,9 @@ def relu_net(num_classes: int, in_chans: int) -> nn.Sequential:
     return nn.Sequential(nn.Flatten(), nn.Linear(in_chans * SIDE**2, 32), nn.ReLU(), nn.Linear(32, num_classes))
 
 
-def start(*overrides: str) -> tuple[Trainer, Step, Batches]:
-    trainer = load_recipe(*PLAIN_SGD, *overrides).trainer()
-    return trainer, *build_step(trainer, CPU)
+def start(*overrides: str) -> tuple[Experiment, Step, Batches]:
+    experiment = draw_experiment(load_recipe(*PLAIN_SGD, *overrides))
+    return experiment, *trial_step(experiment, CPU)
 
 
 def save(figure: Figure, name: str) -> None:

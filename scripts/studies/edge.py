@@ -45,8 +45,8 @@ def descend(rule: Vgd, images: torch.Tensor, targets: torch.Tensor) -> np.ndarra
 
 
 def main() -> None:
-    trainer, step, batches = start("data.labels=200")
-    data = Landscape.of(step.network.model, trainer.table, batches.preprocessing, trainer.split.labeled)
+    experiment, step, batches = start("data.labels=200")
+    data = Landscape.of(step.network.model, experiment.table, batches.preprocessing, experiment.split.labeled)
     figure = Figure(figsize=(12, 3.3), layout="constrained")
     panels = figure.subplots(1, len(RULES), sharey=True)
     for panel, rule in zip(panels, RULES, strict=True):

@@ -19,12 +19,12 @@ PROBES = 64
 def trained(rate: float, batch_size: int) -> Landscape:
     """For the same rate times steps, so that only the noise differs."""
     steps = round(200 / rate)
-    trainer, step, batches = start(
+    experiment, step, batches = start(
         "data.labels=200", f"optimizer.lr={rate}", f"batch_size={batch_size}", f"steps={steps}"
     )
     for index, batch in enumerate(batches.load(range(steps), CPU, workers=0)):
         step(batch, index)
-    return Landscape.of(step.network.model.eval(), trainer.table, batches.preprocessing, trainer.split.labeled)
+    return Landscape.of(step.network.model.eval(), experiment.table, batches.preprocessing, experiment.split.labeled)
 
 
 @torch.no_grad()

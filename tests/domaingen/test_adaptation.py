@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import lowland
-from tests.helpers import domain_folders, make_trainer, same_bits, tiny, weights_of, write_images, write_manifest
+from tests.helpers import domain_folders, make_experiment, same_bits, tiny, weights_of, write_images, write_manifest
 
 ADAPT = "data.adapt=true", "data.labels=null"
 
 
 def test_the_same_images_are_scored_and_the_whole_domain_is_the_pool():
-    adapted, plain = (make_trainer(*tiny("domaingen", "dann", *keys)) for keys in (ADAPT, ADAPT[1:]))
+    adapted, plain = (make_experiment(*tiny("domaingen", "dann", *keys)) for keys in (ADAPT, ADAPT[1:]))
     for role in ("labeled", "val", "test", "oracle"):
         assert np.array_equal(getattr(adapted.split, role), getattr(plain.split, role))
-    assert sorted(adapted.pool) == sorted([*plain.split.test, *plain.split.oracle])
-    assert np.array_equal(adapted.split.training, plain.split.unlabeled)
+    assert sorted(adapted.unlabeled) == sorted([*plain.split.test, *plain.split.oracle])
+    assert np.array_equal(adapted.split.training, plain.split.pool)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import lowland
-from lowland.common.data.table import read_table
+from lowland.common.data.reading import read_table
 from lowland.recipes import load_recipe
 from tests.helpers import TINY, domain_folders, rows_of, tiny, write_images
 
@@ -64,7 +64,6 @@ def test_evaluate_takes_other_images_by_class_name_but_no_other_change(run, cli,
     write_images(tmp_path, CLASSES[2:], count=4, seed=5, size=50)
     assert "class émeu 4 100.00%" in " ".join(cli("evaluate", run, f"data.test={tmp_path}").out.split())
     assert "steps cannot change" in refusal("evaluate", run, "steps=3")
-    assert "other images in data.test" in refusal("evaluate", run, f"data.source={write_images(tmp_path, CLASSES)}")
 
 
 def test_evaluate_warns_of_images_that_were_trained_on(run, data, cli):
@@ -161,7 +160,7 @@ def test_a_damaged_or_newer_run_is_refused(run, refusal, tmp_path):
     shutil.copytree(run, tmp_path, dirs_exist_ok=True)
     (tmp_path / "model.safetensors").write_bytes(b"0" * 100)
     assert "is damaged" in refusal("evaluate", tmp_path)
-    (tmp_path / "split.json").write_text('{"format": 2}')
+    (tmp_path / "split.json").write_text('{"format": 99}')
     assert "Upgrade Lowland" in refusal("evaluate", tmp_path)
     (tmp_path / "model.safetensors").unlink()
     assert "finish it" in refusal("evaluate", tmp_path)

@@ -7,9 +7,10 @@ import torch
 
 import lowland
 from lowland.common.runs.run_folder import RunFolder
-from lowland.inference.own_data import trainer_of
+from lowland.inference.classifier import load_as_trained
+from lowland.inference.own_data import experiment_of, with_images
 from lowland.recipes import stored_recipe
-from tests.helpers import CPU, domain_folders, tiny, weights_of, write_images
+from tests.helpers import CPU, batches_for, domain_folders, tiny, write_images
 
 NET = "model.name=cnn-4"
 
@@ -26,14 +27,16 @@ def runs(tmp_path_factory):
 
 def test_a_soup_has_the_mean_weights_and_statistics_of_its_own_and_is_a_run(runs, cli, tmp_path):
     cli("soup", *(run.path for run in runs[:3]), "--out", tmp_path / "soup")
-    model, each = lowland.load(tmp_path / "soup")._model, [weights_of(run.path) for run in runs[:3]]
+    model, *each = (
+        load_as_trained(RunFolder(path), False).model for path in (tmp_path / "soup", *(run.path for run in runs[:3]))
+    )
     for name, weight in model.named_parameters():
-        torch.testing.assert_close(weight, sum(weights[name] for weights in each) / 3)
+        torch.testing.assert_close(weight, sum(own.get_parameter(name) for own in each) / 3)
 
     folder = RunFolder(tmp_path / "soup")
-    batches = (
-        trainer_of(stored_recipe(folder), folder).batches(folder.read_model().preprocessing).load(range(50), CPU, 0)
-    )
+    experiment = experiment_of(stored_recipe(folder), folder)
+    batches = batches_for(with_images(experiment, experiment.split.rows), folder.read_model().preprocessing)
+    batches = batches.load(range(50), CPU, 0)
     norm, seen = next(layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)), []
     norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     model(torch.cat([view for batch in batches for view in batch.labeled]))
@@ -77,7 +80,9 @@ def test_over_a_frozen_backbone_its_logits_are_the_mean_of_the_runs(backbone, cl
     )  # each saw the other's
     soup = lowland.load(tmp_path / "runs/soup")
     images = soup.prepare(sorted((tmp_path / "images/sketch").rglob("*.png")))
-    torch.testing.assert_close(soup(images), sum(lowland.load(path)(images) for path in paths) / 2)
+    torch.testing.assert_close(
+        soup(images), sum(lowland.load(path)(images) * RunFolder(path).read_temperature() for path in paths) / 2
+    )
     cli("export", tmp_path / "runs/soup", "--format", "timm", "--out", tmp_path / "timm")
     assert "Averaged 2 of 2" in cli("soup", tmp_path / "runs", "--out", tmp_path / "again").err
 

@@ -9,7 +9,7 @@ from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from torch import nn
 
 import lowland
-from tests.helpers import make_trainer, rows_of, write_manifest
+from tests.helpers import make_experiment, rows_of, write_manifest
 
 NAMES = ["<script>document.title='x'</script>", "a&amp;b", '"><img src=x>', "{{ 7 * 7 }}", "émeu", "=1+1"]
 DIGITS = [0, 1, 3, 4, 8, 9]
@@ -22,7 +22,7 @@ def pixels_net(num_classes, in_chans):
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     """200 labeled images, 300 unlabeled and 600 for testing. The last of these is a 1 that is labeled as a 0."""
-    folder, table = tmp_path_factory.mktemp("digits"), make_trainer("ssl/digits").table
+    folder, table = tmp_path_factory.mktemp("digits"), make_experiment("ssl/digits").table
     picked, rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isin(table.labels, DIGITS)))[:1100], []
     for place, row in enumerate(picked):
         table.images.open(row).save(path := folder / f"<b>{place}&.png")
@@ -49,13 +49,17 @@ def predictions(cli, run, data, *options):
     return labels, np.array([float(row["confidence"]) for row in rows]), labels == truth
 
 
-def test_calibration_changes_the_confidences_to_match_the_accuracy_and_no_label(run, data, cli, refusal, tmp_path):
+def test_calibration_changes_the_confidences_to_match_the_accuracy_and_no_label(
+    run, data, cli, refusal, tmp_path, monkeypatch
+):
     labels, confidence, right = predictions(cli, run, data)
-    raw_labels, raw, _ = predictions(cli, train(data, tmp_path, "calibrate=false"), data)
+    with monkeypatch.context() as patch:
+        patch.setattr("lowland.common.pipeline.calibrate", lambda *_: None)
+        raw_labels, raw, _ = predictions(cli, train(data, tmp_path), data)
     assert (labels == raw_labels).all()
     assert abs(confidence.mean() - right.mean()) < 0.03
     assert abs(raw - confidence).max() > 0.05
-    assert "calibrate=true" in refusal("predict", tmp_path, data[0].parent, "--trust-code", "--accuracy", 0.9)
+    assert "Train with data.val" in refusal("predict", tmp_path, data[0].parent, "--trust-code", "--accuracy", 0.9)
 
 
 def test_predict_leaves_out_the_least_confident_labels(run, data, cli):
@@ -108,4 +112,4 @@ def test_the_page_in_a_browser(run, data, browser, cli, refusal, tmp_path):
 
 def test_the_held_out_predictions_are_of_the_labeled_images(run):
     held_out, split = (json.loads((run / name).read_text()) for name in ("held_out.json", "split.json"))
-    assert (held_out["format"], sorted(held_out["rows"])) == (1, split["labeled"])
+    assert (held_out["format"], sorted(held_out["rows"])) == (3, split["labeled"])

@@ -11,7 +11,17 @@ import lowland
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.operators import Curvature
 from lowland.measure.readings import OF_A_DOMAIN
-from tests.helpers import PLAIN, domain_folders, make_step, make_trainer, table_of, tiny, weights_of, write_images
+from tests.helpers import (
+    PLAIN,
+    domain_folders,
+    make_experiment,
+    make_step,
+    table_of,
+    tiny,
+    trained_weights_of,
+    weights_of,
+    write_images,
+)
 
 QUICK = "--images", 8, "--probes", 2, "--trust-code"
 SEEDS = tiny("ssl", "erm", PLAIN, "steps=30", "evaluate_every=30", "checkpoint_every=30")
@@ -43,16 +53,18 @@ def seeds(tmp_path_factory):
 def test_several_runs_get_their_gaps_bounds_seed_measures_and_ranks(seeds, cli, tmp_path):
     found = json.loads(cli("measure", seeds, *QUICK, "--format", "json", "--pictures", tmp_path).out)
     models = [lowland.load(run["run"], trust_code=True) for run in found["runs"]]
-    trainer, first = make_trainer(*SEEDS), found["runs"][0]
+    experiment, first = make_experiment(*SEEDS), found["runs"][0]
 
     def predictions(model, rows):
-        return model._model(Landscape.of(model._model, trainer.table, model._preprocessing, rows).images).softmax(1)
+        return model._model(
+            Landscape.of(model._model, experiment.table, model.backbone.preprocessing, rows).images
+        ).softmax(1)
 
     def accuracy(rows):
-        return np.mean(predictions(models[0], rows).argmax(1).numpy() == trainer.table.labels[rows])
+        return np.mean(predictions(models[0], rows).argmax(1).numpy() == experiment.table.labels[rows])
 
-    assert first["gap"] == pytest.approx(accuracy(trainer.split.labeled) - accuracy(trainer.split.test))
-    own, *others = (predictions(model, trainer.split.test).detach() for model in models)
+    assert first["gap"] == pytest.approx(accuracy(experiment.split.labeled) - accuracy(experiment.split.test))
+    own, *others = (predictions(model, experiment.split.test).detach() for model in models)
     start = make_step(*SEEDS)[0].network.weights
     moved = sum((weights_of(seeds / "seed=0")[name] - weight).square().sum().item() for name, weight in start.items())
     rate = 0.05 * math.cos(7 * math.pi * 29 / (16 * 30))
@@ -77,7 +89,8 @@ def test_a_frozen_run_is_measured_on_its_features_as_on_its_images(backbone, cli
     run = lowland.train(*tiny("ssl", "erm", *keys), out=tmp_path / "run").path
     cli("measure", run, "--only", "hessian_top", "--pictures", tmp_path / "pictures")
     model, table = lowland.load(run), table_of(source)
-    whole = Landscape.of(model._model, table, model._preprocessing, table.rows("train"))
+    model._model.load_state_dict(trained_weights_of(run))
+    whole = Landscape.of(model._model, table, model.backbone.preprocessing, table.rows("train"))
     found = json.loads((run / "measures.json").read_text())["hessian_top"]["value"]
     assert found == pytest.approx(Curvature(whole, "hessian").top()[0].item(), rel=1e-2)
 

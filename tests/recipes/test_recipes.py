@@ -4,9 +4,10 @@ import pytest
 import torch
 import yaml
 
+from lowland.common.runs.run_folder import recipe_text
 from lowland.common.utils.errors import InputError
-from lowland.recipes import files, load_recipe
-from lowland.recipes.yaml_text import dump, parse
+from lowland.common.utils.yaml_text import dump, parse
+from lowland.recipes import files, load_recipe, protocol_of
 from tests.helpers import domain_folders, make_step, snapshot, write_images
 
 
@@ -16,7 +17,7 @@ def test_a_bundled_recipe_loads_and_its_printed_form_is_the_same_recipe(name, tm
     usual = {"ssl": "fixmatch+iam", "domaingen": "sft"}[name.split("/")[0]]
     usual = "iam" if name.endswith(("-full", "/iam-cpu")) else usual
     assert recipe.settings.method.removesuffix("-s") == usual or re.search("dinov2|ermpp|usb", name)
-    (tmp_path / "copy.yaml").write_text(recipe.to_yaml())
+    (tmp_path / "copy.yaml").write_text(recipe_text(recipe.sections()))
     assert load_recipe(str(tmp_path / "copy.yaml")) == recipe
 
 
@@ -81,7 +82,7 @@ def test_what_we_write_reads_the_same_in_any_yaml_reader():
 def test_parts_come_in_any_order_and_imply_others():
     one, other = (load_recipe("ssl/digits", f"method={method}") for method in ("sft+iam", "erm+sam+iam+sft"))
     assert list(one.parts) == ["erm", "sam", "iam", "sft"]
-    assert one.protocol() == other.protocol()
+    assert protocol_of(one) == protocol_of(other)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,7 @@ def test_a_bad_override_gets_its_cause_and_fix(overrides, message):
         (b"base: domaingen/images", "needs data.source"),
         (b"steps: !!int 1e3", "cannot read this YAML"),
         (b"- a list", "must hold keys and values"),
-        (b"format: 3\nbase: ssl/digits", "Upgrade Lowland"),
+        (b"format: 99\nbase: ssl/digits", "Upgrade Lowland"),
         (b"base: \xff\xfe\xfd", "not text in UTF-8"),
         (b"base: !!python/object/apply:os.getcwd []", "cannot read this YAML"),
     ],

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lowland.recipes import load_recipe
+from lowland.recipes import changed, load_recipe
 from tests.helpers import TINY, log_of, tiny, write_images
 
 FILE = """
@@ -67,7 +67,6 @@ def test_it_trains_on_two_processes_and_its_run_is_read_without_it(file, cli, re
     assert min(log_of(tmp_path / "run")[-1][f"loss/{term}"] for term in ("labeled", "size", "penalty")) > 0
     assert "finished" in cli("train", *arguments).err
     assert "mine.weight is 0.1, not 0.2" in refusal("train", *arguments[:-2], "mine.weight=0.2", "--out", "run")
-    assert "test accuracy" in cli("evaluate", "run", "--trust-code").out
 
     remove(file)
     file.write_text("raise SystemExit('imported')")
@@ -75,8 +74,8 @@ def test_it_trains_on_two_processes_and_its_run_is_read_without_it(file, cli, re
     assert "mine+coral+sam" in cli("report", "run").out
     cli("export", "run", "--format", "onnx", "--out", "model.onnx")
     assert (tmp_path / "model.onnx").exists()
-    for command in ("evaluate", "measure"):
-        assert "'my_parts:Mine'. If you trust it, add --trust-code" in refusal(command, "run")
+    assert "test accuracy" in cli("evaluate", "run").out
+    assert "'my_parts:Mine'. If you trust it, add --trust-code" in refusal("measure", "run")
 
 
 def test_a_sweep_searches_its_ranges_and_pairs_it_with_a_baseline_that_knows_nothing_of_it(file, cli, tmp_path):
@@ -96,11 +95,11 @@ def test_a_sweep_searches_its_ranges_and_pairs_it_with_a_baseline_that_knows_not
 
 
 def test_the_key_is_stored_only_where_it_is_used(file, capsys):
-    assert "parts" not in load_recipe("ssl/digits", MINE).to_yaml()
+    assert "parts" not in load_recipe("ssl/digits", MINE).sections()
     assert "names no part of yours" in capsys.readouterr().err
     recipe = load_recipe("ssl/digits", "method=mine", MINE, "parts.needy=my_parts:Needy", "mine.norm=l1")
     assert recipe.sections()["parts"] == {"mine": "my_parts:Mine"}
-    assert recipe.changed({}) == recipe
+    assert changed(recipe, {"seed": 0}) == recipe
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,12 @@ from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves
 
 import lowland
+from lowland.common.runs.run_folder import RunFolder
 from lowland.common.training.step import Step
+from lowland.common.utils.sections import flatten
+from lowland.recipes import files, load_recipe, stored_recipe
 from scripts.released import RUNS, STORED_AT
-from tests.helpers import log_of, rows_of
+from tests.helpers import log_of, rows_of, write_images
 
 HERE = Path(__file__).parent
 FINISHED = [("b120537", name) for name in ("fixmatch", "ivon", "sft")] + [("c981911", name) for name in (*RUNS, "soup")]
@@ -137,3 +140,51 @@ def test_a_run_of_the_first_release_keeps_the_images_that_it_read(source, unpack
     shown = "runs/12-bit" if source == "12-bit" else "runs/photos"
     assert_predicts_as_before(cli("predict", folder / "finished", shown).out, folder / "predictions.csv")
     assert_goes_on_with_all_its_state(folder / "stopped", [folder / "stopped/config.yaml", moved], monkeypatch, capsys)
+
+
+@pytest.mark.parametrize(("commit", "name"), STOPPED)
+def test_no_key_of_a_stored_recipe_is_left_to_todays_default(commit, name, unpacked):
+    unpacked(commit)
+    folder = RunFolder(Path("runs", name, "stopped"))
+    recipe = stored_recipe(folder)
+    assert flatten(recipe.sections()).keys() <= flatten(files.read(folder.config)).keys()
+
+
+def test_a_read_only_run_opens_and_is_left_as_it_is(unpacked, cli, monkeypatch):
+    def read_only(*_):
+        raise PermissionError
+
+    unpacked("c981911")
+    run = Path("runs/manifest/finished")
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    monkeypatch.setattr("lowland.common.runs.stored_table.replacing", read_only)
+    assert f"{stored(run / 'result.json')['accuracy']:.2%}" in cli("evaluate", run).out
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+
+
+def test_once_an_old_run_has_its_table_files_may_be_added_to_its_source(unpacked, cli, refusal):
+    unpacked("c981911")
+    before = cli("evaluate", "runs/fitted/finished").out
+    write_images(Path("photos"), ["dim"])
+    assert cli("evaluate", "runs/fitted/finished").out == before
+    assert "that run has no table of its images" in refusal("evaluate", "runs/frozen/finished")
+
+
+def test_an_old_run_still_says_which_images_it_trained_on(unpacked, cli):
+    unpacked("c981911")
+    assert "28 of these 28 images were trained on" in cli("evaluate", "runs/fitted/finished", "data.test=photos").err
+
+
+def test_a_new_run_from_an_old_recipe_reads_by_todays_rules(unpacked):
+    unpacked("b120537-own-data", "runs")
+    old = Path("runs/runs/photos/finished")
+    new = lowland.train(old / "config.yaml", "data.source=runs/photos", out="new").path
+    assert [
+        len(split["unlabeled"] + split["test"]) for split in (stored(run / "split.json") for run in (old, new))
+    ] == [18, 24]
+
+
+def test_retired_keys_in_a_users_recipe_or_command_do_nothing_and_say_so(tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_text("base: ssl/digits\ncalibrate: true\ndata: {rules: 2}")
+    assert load_recipe(str(tmp_path / "mine.yaml"), "evaluate_start=true") == load_recipe("ssl/digits")
+    assert capsys.readouterr().err.count("is no longer a key") == 3

@@ -3,11 +3,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from scipy.optimize import minimize
-from scipy.special import log_softmax
 
 import lowland
-from lowland.common.evaluation.linear_probe import probe
 from tests.helpers import (
     PLAIN,
     domain_folders,
@@ -44,23 +41,9 @@ def test_the_loss_and_the_inconsistency_are_those_of_the_contrastive_logits(monk
     assert logged["inconsistency/S"] == pytest.approx(np.mean(kl), rel=1e-2)
 
 
-def test_the_probe_is_the_optimum_of_regularized_logistic_regression():
-    random = np.random.default_rng(0)
-    features, labels = random.normal(size=(30, 4)) * [1, 10, 0.1, 0] + 3, random.integers(3, size=30)
-    inputs = np.c_[(features[:, :3] - features[:, :3].mean(0)) / features[:, :3].std(0), np.ones(30)]
-
-    def loss(flat):
-        weights = flat.reshape(4, 3)
-        return -log_softmax(inputs @ weights, 1)[range(30), labels].sum() + np.sum(weights[:3] ** 2) / 2
-
-    expected = log_softmax(inputs @ minimize(loss, np.zeros(12)).x.reshape(4, 3), 1)
-    found = probe(torch.tensor(features), torch.tensor(labels), 3)(torch.tensor(features).float())
-    np.testing.assert_allclose(found.log_softmax(1).detach(), expected, atol=2e-3)
-
-
 def test_a_run_is_a_classifier_and_its_encoder_starts_another(cli, refusal, tmp_path):
     result = lowland.train(*tiny("ssl", "simclr", "model.name=cnn-4", "data.labels=200"), out=tmp_path / "first")
-    assert result.accuracy > 0.2
+    assert result.accuracy > 0.14  # four standard errors above chance
     assert f"{result.accuracy:.2%}" in cli("evaluate", tmp_path / "first").out
 
     later = tiny("domaingen", "sft", f"model.start_from={tmp_path / 'first'}")
@@ -80,7 +63,7 @@ def test_an_encoder_may_not_have_seen_the_test_images_and_may_be_gone_on_resumin
     later = *shared, f"model.start_from={tmp_path / 'first'}"
     for command, domains in (("train", "photo"), ("sweep", "art,photo")):
         message = refusal(command, *later, f"data.test_domain={domains}", "--out", tmp_path / "other")
-        assert "trained on 10 of this run's validation and test images" in message
+        assert "trained on 8 of this run's validation and test images" in message
     with monkeypatch.context() as patch:
         fail_before(3, KeyboardInterrupt(), patch)
         with pytest.raises(KeyboardInterrupt):

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from lowland.common.utils.errors import InputError
-from tests.helpers import make_trainer, write_images
+from tests.helpers import make_experiment, write_images
 
 
 def split_of(*overrides):
-    trainer = make_trainer("ssl/digits", *overrides)
-    return trainer.split, trainer.table.labels
+    experiment = make_experiment("ssl/digits", *overrides)
+    return experiment.split, experiment.table.labels
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -15,8 +15,8 @@ def test_labels_are_balanced_and_stay_in_the_pool_and_no_other_role_does(seed):
     split, labels = split_of(f"seed={seed}", "data.val=0.1")
     assert np.bincount(labels[split.labeled]).tolist() == [4] * 10
     assert np.bincount(labels[split.val]).tolist() == [40] * 10
-    assert set(split.labeled) < set(split.unlabeled)
-    assert sorted([*split.unlabeled, *split.val, *split.test]) == list(range(5000))
+    assert set(split.labeled) < set(split.pool)
+    assert sorted([*split.pool, *split.val, *split.test]) == list(range(5000))
 
 
 def test_the_split_depends_on_the_split_seed_alone_and_never_changes():

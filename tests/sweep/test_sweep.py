@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lowland.recipes import load_recipe
+from lowland.recipes import changed, load_recipe
 from lowland.sweep.plan import plan
 from lowland.sweep.search import draw_settings
 from tests.helpers import TINY, domain_folders, same_bits, weights_of, write_images
@@ -35,7 +35,7 @@ def test_lists_seeds_domains_and_draws_multiply_but_a_part_counts_only_where_it_
     jobs = plan(
         "domaingen/digits", ["method=erm,sam", "sam.rho=0.01,0.1"], Path("out"), seeds=2, draws=3, cross_domain=False
     )
-    assert len(jobs) == len({job.recipe.to_yaml() for job in jobs}) == (1 + 2) * 2 * 6 * 3
+    assert len(jobs) == len({str(job.recipe.sections()) for job in jobs}) == (1 + 2) * 2 * 6 * 3
     assert {job.recipe.parts["sam"].rho for job in jobs if "sam" in job.recipe.parts} == {0.01, 0.1}
 
 
@@ -62,7 +62,7 @@ def test_the_search_draws_from_domainbeds_ranges_after_the_defaults():
     for key, (low, high) in ranges.items():
         assert low <= min(found[key]) < 1.3 * low < high / 1.3 < max(found[key]) <= high
     assert draw_settings(erm, 1, pinned=()).items() < draws[0].items()
-    assert draw_settings(erm.changed({"seed": 1}), 1, pinned=()) != draw_settings(erm, 1, pinned=())
+    assert draw_settings(changed(erm, {"seed": 1}), 1, pinned=()) != draw_settings(erm, 1, pinned=())
 
 
 def test_a_wider_sweep_skips_finished_runs_resumes_broken_ones_and_reports_all(cli, sweep, tmp_path):

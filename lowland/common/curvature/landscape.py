@@ -51,9 +51,9 @@ class Landscape:
         return cls.of_inputs(model, table, EvalLoader(table.images, preprocessing), rows)
 
     @classmethod
-    def of_inputs(cls, model: nn.Module, table: ImageTable, views: Inputs, rows: Rows) -> Self:
+    def of_inputs(cls, model: nn.Module, table: ImageTable, inputs: Inputs, rows: Rows) -> Self:
         device = next(model.parameters()).device
-        images = torch.cat(list(views.load(rows, device, workers=0)))
+        images = torch.cat(list(inputs.load(rows, device, workers=0)))
         return cls(model, images, torch.from_numpy(table.labels[rows]).to(device))
 
     @cached_property

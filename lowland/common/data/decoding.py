@@ -1,11 +1,12 @@
 """From an image file, as people keep them, to upright 8-bit pixels."""
 
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from io import BytesIO
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 import pillow_heif
@@ -19,53 +20,40 @@ pillow_heif.register_heif_opener()
 
 MAX_PIXELS = 175_000_000
 TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels"
-LEGACY_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
-LEGACY_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
+USUAL_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
+DECODING = 1  # raise it whenever an image would decode to other pixels, so that the store forgets the old ones
 # Pillow knows these, but has no decoder for them, or would run another program.
 UNDECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 ICONS = {".ico", ".icns", ".cur"}
 WHITE = 65535
 # What decoding notes in an image's `info`:
-DEEP = "had over 8 bits"
-BRIGHTEST = "brightest value, where white is taken to be 65535"
+BRIGHTEST = "of over 8 bits: the brightest value where white is only taken to be 65535, and otherwise 0"
 FOURTH_BAND = "had a fourth band"
 PAGES = "had several pages"
 
-
-class Rules(NamedTuple):
-    """What a recipe says of how its data is read."""
-
-    legacy: bool = False
-    """Whether as under `data.rules=1`."""
-    pixel_range: tuple[float, float] | None = None
-
-    @property
-    def formats(self) -> tuple[str, ...]:
-        return LEGACY_FORMATS if self.legacy else _formats()
-
-    @property
-    def suffixes(self) -> set[str]:
-        return LEGACY_SUFFIXES if self.legacy else _suffixes()
+PixelRange: TypeAlias = Sequence[float] | None
+"""The values of black and white in images of over 8 bits. None is what each file says."""
 
 
 @cache
-def _formats() -> tuple[str, ...]:
+def image_formats() -> tuple[str, ...]:
     Image.init()
-    return tuple(dict.fromkeys(name for name in (*LEGACY_FORMATS, *Image.ID) if name not in UNDECODED))
+    return tuple(dict.fromkeys(name for name in (*USUAL_FORMATS, *Image.ID) if name in Image.OPEN.keys() - UNDECODED))
 
 
 @cache
-def _suffixes() -> set[str]:
-    return {suffix for suffix, name in Image.registered_extensions().items() if name in (*_formats(), "MPO")} - ICONS
+def image_suffixes() -> set[str]:
+    known = (*image_formats(), "MPO")
+    return {suffix for suffix, name in Image.registered_extensions().items() if name in known} - ICONS
 
 
-def decode(content: bytes, rules: Rules, at_least: int | None = None) -> Image.Image:
-    """Given `at_least`, a JPEG may come out smaller, down to that side, which is several times faster."""
-    if not rules.legacy and content[:4] in TiffImagePlugin.PREFIXES and (deep := _deep_tiff(content, rules)):
+def decode(content: bytes, pixel_range: PixelRange, at_least: int | None = None) -> Image.Image:
+    """Decodes a file. Given `at_least`, a JPEG may come out smaller, down to that side, which is faster."""
+    if content[:4] in TiffImagePlugin.PREFIXES and (deep := _deep_tiff(content, pixel_range)):
         return deep
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         try:
-            image: Image.Image = Image.open(BytesIO(content), formats=rules.formats)
+            image: Image.Image = Image.open(BytesIO(content), formats=image_formats())
         except Image.UnidentifiedImageError:
             raise ValueError("not an image in a format that can be read") from None
         except Image.DecompressionBombError:
@@ -73,48 +61,47 @@ def decode(content: bytes, rules: Rules, at_least: int | None = None) -> Image.I
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(TOO_LARGE)
         # A phone's JPEG is an MPO, whose further frames are previews.
-        pages = not rules.legacy and image.format != "MPO" and getattr(image, "is_animated", False)
-        if not rules.legacy and image.format == "PNG" and content[24] == 16 and not image.mode.startswith("I"):
-            image = _noted(from_deep(_all_bits(content), rules), "exif", image.getexif().tobytes())
+        pages = image.format != "MPO" and getattr(image, "is_animated", False)
+        if image.format == "PNG" and content[24] == 16 and not image.mode.startswith("I"):
+            image = _noted(from_deep(_all_bits(content), pixel_range), "exif", image.getexif().tobytes())
         elif at_least:
             image.draft(None, (at_least, at_least))
-        return _noted(plain(image, rules), PAGES, pages)
+        return _noted(plain(image, pixel_range), PAGES, pages)
 
 
-def plain(image: Image.Image, rules: Rules) -> Image.Image:
+def plain(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
     """The image as a viewer shows it: upright, in 8-bit gray or RGB, and on white where it is transparent."""
     holds_16_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")
     is_tiff, image = image.format == "TIFF", ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") and rules.legacy:
-        return Image.fromarray(np.round(np.asarray(image).clip(0, WHITE) / 257).astype(np.uint8))
     if image.mode.startswith(("I", "F")):  # Pillow would clip them, not scale them
-        return from_deep(np.asarray(image, np.uint16 if holds_16_bits and image.mode != "F" else None), rules)
-    if image.mode == "RGBA" and not rules.legacy and _is_a_band(np.asarray(image.getchannel("A"))):
+        return from_deep(np.asarray(image, np.uint16 if holds_16_bits and image.mode != "F" else None), pixel_range)
+    if image.mode == "RGBA" and _is_a_band(np.asarray(image.getchannel("A"))):
         image = _noted(image.convert("RGB") if is_tiff else image, FOURTH_BAND, True)
     if image.has_transparency_data:
         flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        flat.info = {key: image.info[key] for key in (DEEP, BRIGHTEST, FOURTH_BAND) if key in image.info}
+        flat.info = {key: image.info[key] for key in (BRIGHTEST, FOURTH_BAND) if key in image.info}
         image = flat
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
-def from_deep(values: np.ndarray, rules: Rules, bits: int = 16) -> Image.Image:
+def from_deep(values: np.ndarray, pixel_range: PixelRange, bits: int = 16) -> Image.Image:
     """[H, W] or [H, W, C] values, of which only unsigned ones of up to 16 `bits` say what white is."""
     unsigned = values.dtype.kind == "u" and values.itemsize == 2
     colors = values[..., :3] if values.ndim == 3 else values
-    if not (unsigned or rules.pixel_range):
+    if not (unsigned or pixel_range):
         raise ValueError(
             f"its pixels are {values.dtype.name}, from {np.nanmin(colors):g} to {np.nanmax(colors):g}, so black and "
             "white are not defined: give them as data.pixel_range=[BLACK,WHITE]"
         )
-    shades = np.interp(np.nan_to_num(colors, nan=-np.inf), rules.pixel_range or (0, 2**bits - 1), (0, 255))
+    shades = np.interp(np.nan_to_num(colors, nan=-np.inf), pixel_range or (0, 2**bits - 1), (0, 255))
     if unsigned and values.shape[2:] == (4,):
         shades = np.dstack([shades, values[..., 3] * (255 / (2**bits - 1))])
-    image = _noted(Image.fromarray(shades.round().astype(np.uint8)), DEEP, True)
-    return _noted(image, BRIGHTEST, 0 if rules.pixel_range or bits < 16 else int(colors.max()))
+    image = Image.fromarray(shades.round().astype(np.uint8))
+    image.info[BRIGHTEST] = 0 if pixel_range or bits < 16 else int(colors.max())
+    return image
 
 
-def open_image(image: str | PathLike[str] | Image.Image | np.ndarray | Tensor, rules: Rules) -> Image.Image:
+def open_image(image: str | PathLike[str] | Image.Image | np.ndarray | Tensor, pixel_range: PixelRange) -> Image.Image:
     if isinstance(image, Tensor):
         if image.ndim not in (2, 3) or (image.ndim == 3 and len(image) not in (1, 3, 4)):
             raise InputError(f"An image tensor is [C, H, W] with 1 or 3 channels, not {list(image.shape)}.")
@@ -124,23 +111,27 @@ def open_image(image: str | PathLike[str] | Image.Image | np.ndarray | Tensor, r
             image = (255 * image).round().byte()
         image = (image.permute(1, 2, 0) if image.ndim == 3 else image).cpu().numpy()
     if isinstance(image, np.ndarray):
-        if image.dtype not in (np.uint8, np.uint16) and not rules.pixel_range:
+        if image.dtype not in (np.uint8, np.uint16) and not pixel_range:
             raise InputError(f"An image array must hold bytes (uint8), not {image.dtype}, or set data.pixel_range.")
         if image.ndim < 2 or image.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
             raise InputError(f"An image array is [H, W] or [H, W, C], not {list(image.shape)}.")
         values = image[..., 0] if image.shape[2:] == (1,) else image
-        image = Image.fromarray(values) if values.dtype == np.uint8 else from_deep(values, rules)
+        image = Image.fromarray(values) if values.dtype == np.uint8 else from_deep(values, pixel_range)
     if not isinstance(image, Image.Image | str | PathLike):
         raise InputError(f"An image is a path, a PIL image, an array or a tensor, not a {type(image).__name__}.")
     try:
-        return plain(image, rules) if isinstance(image, Image.Image) else decode(Path(image).read_bytes(), rules)
+        return (
+            plain(image, pixel_range)
+            if isinstance(image, Image.Image)
+            else decode(Path(image).read_bytes(), pixel_range)
+        )
     except Exception as error:  # a decoder may raise anything at a damaged file
         name = "an image" if isinstance(image, Image.Image) else Path(image)
         raise InputError(f"Cannot read {name} ({fault_of(error)}).") from error
 
 
 def require_bright(of_images: list[int], where: str) -> None:
-    """A camera's 12 bits in a 16-bit file would come out nearly black. A few images may have a hot pixel."""
+    """Refuses a camera's 12 bits in 16-bit files, which would come out nearly black. It ignores a few hot pixels."""
     brightest = int(np.quantile([each for each in of_images if each] or [0], 0.9, method="higher"))
     if 0 < brightest <= WHITE // 4:
         white = 2 ** max(8, brightest.bit_length() + brightest.bit_length() % 2) - 1
@@ -154,8 +145,8 @@ def fault_of(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-def _deep_tiff(content: bytes, rules: Rules) -> Image.Image | None:
-    """None for one of plain bytes. Pillow drops the low bits of color, and opens no 10 or 14 bits."""
+def _deep_tiff(content: bytes, pixel_range: PixelRange) -> Image.Image | None:
+    """Decodes a TIFF of over 8 bits, and no other. Pillow drops the low bits of color, and opens no 10 or 14."""
     file = BytesIO(content)
     tags = TiffImagePlugin.ImageFileDirectory_v2(file.read(16 if content[2] == 43 else 8))
     file.seek(tags.next)
@@ -171,9 +162,9 @@ def _deep_tiff(content: bytes, rules: Rules) -> Image.Image | None:
     if tags[Tag.ImageWidth] * tags[Tag.ImageLength] > MAX_PIXELS:
         raise ValueError(TOO_LARGE)
     values = _all_bits(content)
-    image = from_deep(values >> (16 - bits) if 8 < bits < 16 else values, rules, bits)
+    image = from_deep(values >> (16 - bits) if 8 < bits < 16 else values, pixel_range, bits)
     image.format = "TIFF"
-    image = plain(image, rules)
+    image = plain(image, pixel_range)
     white_is_zero = tags.get(Tag.PhotometricInterpretation) == 0
     return _noted(ImageOps.invert(image) if white_is_zero else image, PAGES, bool(tags.next))
 
@@ -188,7 +179,7 @@ def _all_bits(content: bytes) -> np.ndarray:
 
 
 def _is_a_band(alpha: np.ndarray) -> bool:
-    """Such as infrared. Transparency is even, or all or nothing but for its edges."""
+    """Whether it is a band such as infrared. Transparency is even, or all or nothing but for its edges."""
     return bool(alpha.min() < alpha.max() and ((alpha > 0) & (alpha < 255)).mean() > 0.5)
 
 

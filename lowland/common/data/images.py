@@ -10,32 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from lowland.common.data.decoding import Rules, decode
+from lowland.common.data.decoding import PixelRange, decode
+from lowland.common.data.scan import Scanned, content_hash, likeness_of, scan_files
 
 Pixels = NDArray[np.uint8]
 Rows = NDArray[np.int64]
 
 
 class Images(ABC):
-    rules = Rules()
-
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def stored(self, row: int) -> bytes:
-        """The image as it is kept, which is what a fingerprint covers."""
-
     def open(self, row: int, at_least: int | None = None) -> Image.Image:
-        return decode(self.stored(row), self.rules, at_least)
+        """Decodes an image. Given `at_least`, it may come out smaller, down to that side."""
+
+    @abstractmethod
+    def scan(self) -> list[Scanned]: ...
 
     def name(self, row: int) -> str:
-        """Its file's path, or nothing where it never was a file."""
+        """Returns its file's path, or nothing where it never was a file."""
         return ""
-
-    def stamp(self) -> str | None:
-        """Text that is quick to get, and changes when an image does. None where no image can be damaged."""
-        return None
 
 
 class Arrays(Images):
@@ -47,63 +42,83 @@ class Arrays(Images):
     def __len__(self) -> int:
         return len(self.pixels)
 
-    def stored(self, row: int) -> bytes:
-        return self.pixels[row].tobytes()
-
     def open(self, row: int, at_least: int | None = None) -> Image.Image:
         return Image.fromarray(self.pixels[row])
 
+    def scan(self) -> list[Scanned]:
+        return [Scanned(content_hash(image.tobytes()), likeness_of(image)) for image in self.pixels]
 
-class Files(Images):
-    def __init__(self, paths: Sequence[str], rules: Rules) -> None:
+
+class Encoded(Images):
+    """Images that are kept as the bytes of a file."""
+
+    pixel_range: PixelRange
+
+    @abstractmethod
+    def content(self, row: int) -> bytes: ...
+
+    @abstractmethod
+    def stamps(self) -> list[str]:
+        """Returns for each image a text that is quick to get, and changes when the image does."""
+
+    def open(self, row: int, at_least: int | None = None) -> Image.Image:
+        return decode(self.content(row), self.pixel_range, at_least)
+
+    def scan(self) -> list[Scanned]:
+        return scan_files(self.content, self.stamps(), self.pixel_range)
+
+
+class Files(Encoded):
+    def __init__(self, paths: Sequence[str], pixel_range: PixelRange) -> None:
         self.paths = paths
-        self.rules = rules
+        self.pixel_range = pixel_range
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def stored(self, row: int) -> bytes:
+    def content(self, row: int) -> bytes:
         return Path(self.paths[row]).read_bytes()
 
     def name(self, row: int) -> str:
         return self.paths[row]
 
-    def stamp(self) -> str:
-        return stamp_of(self.paths)
+    def stamps(self) -> list[str]:
+        return [stamp_of(path) for path in self.paths]
 
 
-def stamp_of(paths: Sequence[str]) -> str:
-    return repr([(path, _last_change(Path(path))) for path in paths])
-
-
-def _last_change(path: Path) -> tuple[int, int] | None:
+def stamp_of(path: str) -> str:
     try:
-        status = path.stat()
+        status = Path(path).stat()
     except (OSError, ValueError):
-        return None
-    return status.st_size, status.st_ctime_ns
+        return path
+    return f"{path} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
 
 
 class Joined(Images):
-    def __init__(self, pieces: Sequence[Images]) -> None:
+    """Several sets of images, one after the other or, given `order`, those at these places among them."""
+
+    def __init__(self, pieces: Sequence[Images], order: Rows | None = None) -> None:
         self.pieces = pieces
         self.starts = list(accumulate(map(len, pieces), initial=0))
+        self.order = np.arange(self.starts[-1]) if order is None else order
 
     def __len__(self) -> int:
-        return self.starts[-1]
-
-    def stored(self, row: int) -> bytes:
-        piece, row = self._locate(row)
-        return piece.stored(row)
+        return len(self.order)
 
     def open(self, row: int, at_least: int | None = None) -> Image.Image:
-        piece, row = self._locate(row)
+        piece, row = self.locate(row)
         return piece.open(row, at_least)
 
+    def scan(self) -> list[Scanned]:
+        scans = [each for piece in self.pieces for each in piece.scan()]
+        return [scans[place] for place in self.order]
+
     def name(self, row: int) -> str:
-        piece, row = self._locate(row)
+        piece, row = self.locate(row)
         return piece.name(row)
 
-    def _locate(self, row: int) -> tuple[Images, int]:
-        index = bisect_right(self.starts, row) - 1
-        return self.pieces[index], int(row - self.starts[index])
+    def locate(self, row: int) -> tuple[Images, int]:
+        """Returns the set that holds a row, and its row there."""
+        place = int(self.order[row])
+        index = bisect_right(self.starts, place) - 1
+        return self.pieces[index], place - self.starts[index]

@@ -2,20 +2,28 @@
 
 import numpy as np
 
+from lowland.common.data.images import Rows
 from lowland.common.data.sources.base import UNKNOWN
 from lowland.common.data.split import Split
 from lowland.common.data.table import ImageTable
 from lowland.common.utils.console import warn
 
 
+def copies_of_training_images(table: ImageTable, split: Split, rows: Rows) -> list[tuple[int, int]]:
+    """Returns each of `rows` that is a copy of a training image, with that image."""
+    training = split.training[::-1]
+    originals = dict(zip(table.likeness[training].tolist(), training.tolist(), strict=True))
+    return [(row, originals[table.likeness[row]]) for row in rows.tolist() if table.likeness[row] in originals]
+
+
 def warn_of_leaks(table: ImageTable, split: Split, cross_validates: bool) -> None:
     training = split.training
     for role, rows in (("test", split.test), ("validation", split.val)):
-        if len(copies := rows[np.isin(table.pixel_hashes[rows], table.pixel_hashes[training])]):
-            original = training[table.pixel_hashes[training] == table.pixel_hashes[copies[0]]][0]
+        if copies := copies_of_training_images(table, split, rows):
+            copy, original = map(table.name_of, copies[0])
             warn(
                 f"{len(copies):,} of the {len(rows):,} {role} images are copies of training images, as "
-                f"{table.name_of(copies[0])} is of {table.name_of(original)}. `lowland check` lists them."
+                f"{copy} is of {original}. `lowland check` lists them."
             )
     for column, groups in table.likely_groups.items():
         held_out, labeled = (groups[rows][groups[rows] != UNKNOWN] for rows in (split.scored, split.labeled))

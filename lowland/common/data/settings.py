@@ -7,12 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from lowland.common.data.decoding import Rules
 from lowland.common.data.preprocessing import Size
 from lowland.common.data.sources.columns import Columns
 from lowland.common.data.sources.digits import BUILT_IN
 from lowland.common.data.sources.folders import Layout
-from lowland.common.settings import Fraction, Name, Settings
+from lowland.common.settings import Fraction, Name, Role, Settings
 from lowland.common.utils.passed import PYTHON
 
 ON_THE_HUB = {
@@ -51,7 +50,7 @@ ImageSize = Annotated[
 class DataSettings(Settings):
     usual_layout: ClassVar[Layout] = "class"
 
-    source: Location
+    source: Annotated[Location, Role.LOCATION]
     """A known name, a folder, a manifest file, or `hf:OWNER/NAME`."""
     layout: Layout | None = None
     """What the levels of an image folder are: `class` or `domain/class`. `null` is the task's usual one."""
@@ -62,43 +61,41 @@ class DataSettings(Settings):
     """Whether to leave out images that cannot be read, and list them in `split.json`. Otherwise they stop the run."""
     pixel_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     """The values of black and white in images of over 8 bits, such as `[0, 4095]`. `null` is what the file says."""
-    rules: Literal["auto", 1, 2] = "auto"
-    """Which rules data is read by. 1 are those of Lowland 0.1. `auto` is 2, or what the run in the folder has."""
-    labels: PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    labels: Annotated[PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None, Role.LABELS] = None
     """Keep this many labels and hide the rest. `null` keeps all. Or the training images to label, as a list of
     indices, or a `.npy` or text file of them."""
-    imbalance: Annotated[float, Field(ge=1)] | None = None
+    imbalance: Annotated[Annotated[float, Field(ge=1)] | None, Role.LABELS] = None
     """Cuts a long tail, in which the first class has this many times the labels of the last. `labels` is then the
     count of the first class, and `null` as many as there can be."""
-    unlabeled_imbalance: PositiveFloat | None = None
-    """Likewise, for the images whose labels are hidden. `null` follows `imbalance`, 1 is uniform, and 0.01 is the tail
-    of 100 reversed."""
-    unlabeled_largest: PositiveInt | None = None
-    """How many of those their largest class has. `null` is as many as there can be."""
-    split_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    unlabeled_imbalance: Annotated[PositiveFloat | None, Role.LABELS] = None
+    """The long tail of the images whose labels are hidden. `null` follows `imbalance`, 1 is uniform, and 0.01 is the
+    tail of 100 reversed."""
+    unlabeled_largest: Annotated[PositiveInt | None, Role.LABELS] = None
+    """How many images with hidden labels the largest class has. `null` is as many as there can be."""
+    split_seed: Annotated[Annotated[int, Field(ge=0, lt=2**32)] | None, Role.SPLIT] = None
     """Seeds the split. `null` follows `seed`."""
-    unlabeled: Location | None = None
+    unlabeled: Annotated[Location | None, Role.LOCATION] = None
     """A further source of unlabeled images."""
     unlabeled_ratio: PositiveInt = 7
     """Unlabeled images a step, for each labeled one."""
-    val: Holdout = None
+    val: Annotated[Holdout, Role.LOCATION, Role.SPLIT] = None
     """A source, or a fraction cut from the training images where the source has no validation split. It selects the
     model, and is not counted in `labels`."""
-    test: Holdout = None
-    """Likewise, for the test images."""
+    test: Annotated[Holdout, Role.LOCATION, Role.SPLIT] = None
+    """A source, or a fraction cut from the training images where the source has no test split."""
     folds: Annotated[int, Field(ge=2)] | None = None
     """Cuts the labeled training images into this many folds, and tests on one. `sweep --folds` sets it."""
     fold: NonNegativeInt = 0
-    """That one, counted from 0."""
-    image_size: ImageSize = 32
+    """The fold to test on, counted from 0."""
+    image_size: Annotated[ImageSize, Role.SOUP] = 32
     """What images are resized to: the side of a square, or `[H, W]`."""
     balanced: bool = False
     """Whether labeled batches draw every class equally often, however rare it is."""
     augment: list[str | dict[str, Any]] | None = None
     """An albumentations pipeline to use as the weak view, such as `[HorizontalFlip, {Rotate: {limit: 20}}]`."""
-    views: Literal["auto", "workers", "device"] = "auto"
-    """Where large images are augmented: by loader `workers`, or on the `device`, with other random draws. `auto` is the
-    device on a GPU, except under `augment` or an objective with views of its own."""
+    views: Annotated[Literal["auto", "workers", "device"], Role.COMPUTE] = "auto"
+    """Where large images are augmented: by loader `workers`, or on the `device`. Both make the same views. `auto` is
+    the device on a GPU, except under `augment`, `strong=torchvision` or an objective with views of its own."""
     flip: bool = True
     """Whether training images are mirrored at random. Turn it off for digits and text."""
     strong_ops: NonNegativeInt = 2
@@ -112,13 +109,18 @@ class DataSettings(Settings):
         return self.image_size if isinstance(self.image_size, int) else (self.image_size[0], self.image_size[1])
 
     @property
-    def reading_rules(self) -> Rules:
-        return Rules(self.rules == 1, (self.pixel_range[0], self.pixel_range[1]) if self.pixel_range else None)
+    def test_domains(self) -> list[str]:
+        return []
+
+    @property
+    def target_domains(self) -> list[str]:
+        """The held-out domains whose images are trained on, without their labels."""
+        return []
 
     def what_is_read(self) -> tuple[Any, ...]:
-        """Equal for all settings that give the same table."""
+        """Returns a key that is equal for all settings that give the same table."""
         sources = [place if isinstance(place, str) else None for place in (self.val, self.test)]
-        how = self.layout, self.columns, self.group, self.skip_unreadable, self.reading_rules
+        how = self.layout, self.columns, self.group, self.skip_unreadable, repr(self.pixel_range)
         return self.source, self.unlabeled, *sources, *how
 
     @field_validator("labels", mode="before")

@@ -1,9 +1,9 @@
 """Which rows of the table have which role, and the draws that both trainers make them with.
 
-The draws use NumPy's legacy generator, whose stream is frozen, so a seed means the same split for good.
+The draws use NumPy's RandomState, whose stream is frozen, so a seed means the same split for good.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,20 +19,16 @@ from lowland.common.utils.randomness import seed_for
 @dataclass(frozen=True)
 class Split:
     labeled: Rows
-    unlabeled: Rows
-    """The pool of unlabeled images, which includes the labeled ones."""
+    pool: Rows
+    """All that is trained on, with its labels or without."""
     val: Rows
     test: Rows
     oracle: Rows
     """The "out" part of a held-out domain, which only a report's `oracle` selection looks at."""
 
-    @classmethod
-    def roles(cls) -> list[str]:
-        return [role.name for role in fields(cls)]
-
     @property
     def rows(self) -> Rows:
-        """Of any role."""
+        """The rows that have any role."""
         return np.concatenate([self.training, self.scored])
 
     @property
@@ -42,7 +38,12 @@ class Split:
     @property
     def training(self) -> Rows:
         """The pool, less the images that are scored. It has some of those only under `data.adapt`."""
-        return self.unlabeled[~np.isin(self.unlabeled, self.scored)]
+        return without(self.pool, self.scored)
+
+
+def without(rows: Rows, others: Rows) -> Rows:
+    """Returns the `rows` that are not among `others`, in their order."""
+    return rows[~np.isin(rows, others)]
 
 
 def with_labels(table: ImageTable, rows: Rows) -> Rows:
@@ -74,7 +75,7 @@ def keep_labels(table: ImageTable, rows: Rows, count: int, seed: int, where: str
 
 def in_turns(table: ImageTable, rows: Rows, seed: int) -> Rows:
     """The labeled `rows` in a random order in which the classes take turns."""
-    labels, random = table.labels[rows], _legacy_generator(seed, "labels")
+    labels, random = table.labels[rows], _generator(seed, "labels")
     turn = random.permutation(len(table.classes))[labels]
     return rows[np.lexsort((turn, _places_within_class(labels, random)))]
 
@@ -82,7 +83,7 @@ def in_turns(table: ImageTable, rows: Rows, seed: int) -> Rows:
 def hold_out(table: ImageTable, rows: Rows, fraction: float, seed: int, split: str) -> Rows:
     """Cuts about `fraction` of each class of each domain from the labeled `rows`. Copies and groups stay whole."""
     strata = table.labels[rows] + len(table.classes) * (1 + table.domains[rows])
-    held = rows[cut_units(units_of(table, rows, rows), strata, fraction, _legacy_generator(seed, split))]
+    held = rows[cut_units(units_of(table, rows), strata, fraction, _generator(seed, split))]
     if not len(held):
         raise InputError(
             f"data.{split}={fraction} cannot be cut, since a class would be left with no image. Set it to null."
@@ -92,10 +93,10 @@ def hold_out(table: ImageTable, rows: Rows, fraction: float, seed: int, split: s
 
 def folds_of(table: ImageTable, pool: Rows, labeled: Rows, folds: int, seed: int) -> tuple[Rows, Rows]:
     """The fold and the unit of each row of `pool`. Those that are not `labeled` have the fold of their unit, if any."""
-    units, is_labeled = units_of(table, pool, labeled), np.isin(pool, labeled)
+    units, is_labeled = units_of(table, pool), np.isin(pool, labeled)
     of_unit = np.full(len(pool), UNKNOWN)
     labels = table.labels[pool[is_labeled]]
-    of_unit[units[is_labeled]] = deal_folds(units[is_labeled], labels, folds, _legacy_generator(seed, "folds"))
+    of_unit[units[is_labeled]] = deal_folds(units[is_labeled], labels, folds, _generator(seed, "folds"))
     return of_unit[units], units
 
 
@@ -111,28 +112,30 @@ def held_out_fold(table: ImageTable, pool: Rows, labeled: Rows, folds: int, fold
 
 
 def without_shared_groups(table: ImageTable, split: Split) -> Split:
-    """A group that has several roles keeps only the first of test, validation and training."""
-    kept: dict[str, Rows] = {}
-    taken = np.empty(0, np.int64)
-    for roles in (("test", "oracle"), ("val",), ("unlabeled", "labeled")):
-        kept |= {role: (rows := getattr(split, role))[~np.isin(table.groups[rows], taken)] for role in roles}
-        taken = np.setdiff1d(np.concatenate([taken, *(table.groups[kept[role]] for role in roles)]), UNKNOWN)
-    if dropped := len(split.val) + len(split.unlabeled) - len(kept["val"]) - len(kept["unlabeled"]):
+    """Leaves a group that has several roles only the first of test, validation and training."""
+
+    def apart_from(rows: Rows, others: Rows) -> Rows:
+        taken = np.setdiff1d(table.groups[others], UNKNOWN)
+        return rows[~np.isin(table.groups[rows], taken)]
+
+    kept = replace(split, val=apart_from(split.val, np.concatenate([split.test, split.oracle])))
+    kept = replace(kept, labeled=apart_from(split.labeled, kept.scored), pool=apart_from(split.pool, kept.scored))
+    if dropped := len(split.rows) - len(kept.rows):
         warn(f"Leaving out {dropped:,} images whose data.group also has images that are held out from them.")
-        require_every_class(table, kept["labeled"], " outside the held-out values of data.group")
-    return Split(**kept)
+        require_every_class(table, kept.labeled, " outside the held-out values of data.group")
+    return kept
 
 
-def without_held_out_copies(table: ImageTable, split: Split) -> Split:
-    """People often name a folder that holds everything as their unlabeled images, the test images included."""
-    further = np.intersect1d(split.unlabeled, table.rows("unlabeled"))
-    copies = further[np.isin(table.hashes[further], table.hashes[split.scored])]
+def without_scored_copies(table: ImageTable, split: Split) -> Split:
+    """Drops the unlabeled copies of scored images, since people often name a folder that holds everything."""
+    further = np.intersect1d(split.pool, table.rows("unlabeled"))
+    copies = further[np.isin(table.likeness[further], table.likeness[split.scored])]
     if len(copies):
         warn(f"Leaving out {len(copies):,} unlabeled images that are copies of validation or test images.")
-    return replace(split, unlabeled=split.unlabeled[~np.isin(split.unlabeled, copies)])
+    return replace(split, pool=without(split.pool, copies))
 
 
-def _legacy_generator(seed: int, purpose: str) -> np.random.RandomState:
+def _generator(seed: int, purpose: str) -> np.random.RandomState:
     return np.random.RandomState(seed_for(seed, purpose) % 2**32)
 
 

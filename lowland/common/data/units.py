@@ -1,7 +1,5 @@
 """Images that must not be parted, because a model that has seen one knows the others: copies, and a group's."""
 
-import hashlib
-
 import numpy as np
 
 from lowland.common.data.images import Rows
@@ -9,25 +7,13 @@ from lowland.common.data.sources.base import UNKNOWN
 from lowland.common.data.table import ImageTable
 
 
-def pixel_hash(table: ImageTable, row: int) -> int:
-    """Of all its pixels, so the same for a JPEG and its copy as a PNG."""
-    if row in table.faults:
-        return row
-    digest = hashlib.sha256(table.images.open(row).convert("RGB").tobytes()).digest()
-    return int.from_bytes(digest[:8], signed=True)
-
-
-def units_of(table: ImageTable, rows: Rows, labeled: Rows) -> Rows:
-    """A number for each of `rows`, which those of a unit share. Only the `labeled` are compared by their pixels."""
+def units_of(table: ImageTable, rows: Rows) -> Rows:
+    """Returns a number for each of `rows`, which those of a unit share."""
     from scipy.sparse import coo_array, csgraph  # it takes a second to import
 
-    decoded, grouped = np.flatnonzero(np.isin(rows, labeled)), np.flatnonzero(table.groups[rows] != UNKNOWN)
-    keys = (
-        (np.arange(len(rows)), table.hashes[rows]),
-        (decoded, np.array([pixel_hash(table, row) for row in rows[decoded]], np.int64)),
-        (grouped, table.groups[rows[grouped]]),
-    )
-    links = np.concatenate([_with_the_first_alike(places, values) for places, values in keys], axis=1)
+    grouped = np.flatnonzero(table.groups[rows] != UNKNOWN)
+    copies = _links(np.arange(len(rows)), table.likeness[rows])
+    links = np.concatenate([copies, _links(grouped, table.groups[rows[grouped]])], axis=1)
     graph = coo_array((np.ones(links.shape[1]), tuple(links)), (len(rows), len(rows)))
     return csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
 
@@ -71,6 +57,7 @@ def cut_units(units: Rows, labels: Rows, fraction: float, random: np.random.Rand
     return taken[units]
 
 
-def _with_the_first_alike(places: Rows, values: Rows) -> Rows:
+def _links(places: Rows, values: Rows) -> Rows:
+    """Pairs each place with the first that has its value, as [2, N]."""
     _, first, kinds = np.unique(values, return_index=True, return_inverse=True)
     return np.stack([places, places[first[kinds]]])

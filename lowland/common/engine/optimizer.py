@@ -75,9 +75,7 @@ class Optimizer(Stateful):
         return self.settings.lr_at(step, self.steps) * self.lr_factor_at(step)
 
     def scheduled_lr(self, step: int) -> Tensor:
-        """On the device. A CPU's fused kernels work with a float64 rate, and a GPU's take only float32."""
-        device = self.network.device
-        return torch.full((), self.lr_at(step), dtype=torch.float64 if device.type == "cpu" else None, device=device)
+        return torch.full((), self.lr_at(step), dtype=self.network.dtype, device=self.network.device)
 
     def step(self, gradient: Tensor, loss: Tensor, lr: Tensor) -> Tensor:
         """Takes one step, and returns the gradient's norm before clipping."""

@@ -1,98 +1,99 @@
-"""Features of images, with a cache on the disk, so that a trunk sees each image once for all runs."""
+"""Features of images, kept in the store, so that a backbone sees each image once for all runs."""
 
-import hashlib
-import zipfile
-from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
-from uuid import uuid4
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lowland.common.data.images import Rows
-from lowland.common.data.pixel_cache import DECODING
-from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.table import ImageTable
-from lowland.common.evaluation.outputs import EvalLoader
-from lowland.common.models.heads import with_head
-from lowland.common.models.lora import merged
-from lowland.common.models.running import evaluating
+from lowland.common.evaluation.outputs import EvalLoader, Inputs
+from lowland.common.models.backbone import Backbone
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.progress import progress
-from lowland.common.utils.stored import FORMAT, cache_folder, replacing
+from lowland.common.utils.store import Store
+from lowland.common.utils.user_code import code_digest
 
-IMAGES_A_FILE = 256  # the most that an interruption loses
+ROWS_AT_ONCE = 4096
+HEAD = "head"
+SAMPLE = 0  # the key of the features of one fixed image
 
 
-class Embedding:
-    """The cache knows an image by its content, so it serves any source, split or order that has the image."""
+@dataclass(frozen=True)
+class Features:
+    """The features of some rows of a table, which those rows index."""
 
-    def __init__(self, model: nn.Module, head: str, preprocessing: Preprocessing) -> None:
-        self.trunk = with_head(model, head, nn.Identity())
-        self.preprocessing = preprocessing
-        self.device = next(model.parameters()).device
+    rows: Rows
+    """In rising order."""
+    values: Tensor
+    """[N, D]."""
 
-    @cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr((DECODING, self.preprocessing)).encode())
-        for name, weight in sorted(merged(self.trunk.state_dict()).items()):
-            digest.update(name.encode() + weight.cpu().flatten().view(torch.uint8).numpy().tobytes())
-        return digest.hexdigest()[:32]
+    def __getitem__(self, rows: Rows) -> Tensor:
+        return self.values[np.searchsorted(self.rows, rows)]
 
-    @cached_property
-    def sample(self) -> Tensor:
-        """The features of one fixed image. They tell apart two trunks whose weights are the same, but not the code."""
-        noise = torch.randn(2, *self.preprocessing.shape, generator=torch.Generator().manual_seed(0))
-        with evaluating([self.trunk]):
-            return self.trunk(noise.to(self.device))[0].float().cpu()
+    def load(self, rows: Rows, device: torch.device, workers: int) -> Iterator[Tensor]:
+        """Yields them as images of one pixel, so that a part that expects four axes works."""
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            yield self[rows[start : start + ROWS_AT_ONCE]][..., None, None]
 
-    @property
-    def folder(self) -> Path:
-        return cache_folder() / f"features-{FORMAT}-{self.fingerprint}"
 
-    def of(
-        self, table: ImageTable, rows: Rows, workers: int, distributed: DistributedContext = SINGLE_PROCESS
-    ) -> Tensor:
-        """On the CPU. Each process works out its share."""
-        hashes, first, places = np.unique(table.hashes[rows], return_index=True, return_inverse=True)
-        features, share = torch.zeros(len(hashes), len(self.sample)), distributed.shard(len(hashes))
-        own = slice(share.start, share.stop)
-        # Through the group that can wait for long, since one process may find in its cache what another lacks.
-        distributed.run_on_all(lambda: self._fill(features[own], table, rows[first[own]], workers))
-        return distributed.all_reduce(features)[places]
+def head_model(linear: nn.Module, dropout: float = 0.0) -> nn.Module:
+    """Returns a model that takes what `Features.load` yields, and whose head is named HEAD."""
+    return nn.Sequential(OrderedDict({"flatten": nn.Flatten(), "dropout": nn.Dropout(dropout), HEAD: linear}))
 
-    def missing(self, hashes: Rows) -> Rows:
-        hashes = np.unique(hashes)
-        return hashes[self._read(torch.empty(len(hashes), len(self.sample)), hashes)]
 
-    def _fill(self, features: Tensor, table: ImageTable, rows: Rows, workers: int) -> None:
-        missing = np.flatnonzero(self._read(features, table.hashes[rows]))
-        views, done, saved = EvalLoader(table.images, self.preprocessing), 0, 0
-        with evaluating([self.trunk]), progress("embedding", len(missing), "images") as bar:
-            for images in views.load(rows[missing], self.device, workers):
-                features[missing[done : done + len(images)]] = self.trunk(images).float().cpu()
-                done += len(images)
-                bar.advance(len(images))
-                if done - saved >= IMAGES_A_FILE or done == len(missing):
-                    self._write(features[missing[saved:done]], table.hashes[rows[missing[saved:done]]])
-                    saved = done
+def model_and_inputs(backbone: Backbone, table: ImageTable, features: Features | None) -> tuple[nn.Module, Inputs]:
+    """Returns what classifies the table's rows: a frozen model's head on `features`, or the whole model on images."""
+    if backbone.settings.frozen and features:
+        return head_model(backbone.linear), features
+    return backbone.model, EvalLoader(table.images, backbone.preprocessing)
 
-    def _read(self, features: Tensor, hashes: Rows) -> np.ndarray:
-        """Fills in what the cache has of the sorted `hashes`, and returns a mask of the rest."""
-        missing = np.ones(len(hashes), bool)
-        for path in sorted(self.folder.glob("*.npz")):
-            # A zip file has checksums, so what is damaged is embedded again.
-            with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
-                _, ours, theirs = np.intersect1d(hashes, stored["hashes"], assume_unique=True, return_indices=True)
-                off = np.linalg.norm(stored["sample"] - self.sample.numpy())
-                if missing[ours].any() and off <= 0.01 * self.sample.norm():  # a GPU's convolutions round that much
-                    features[ours], missing[ours] = torch.from_numpy(stored["features"][theirs]), False
-        return missing
 
-    def _write(self, features: Tensor, hashes: Rows) -> None:
-        with suppress(OSError):  # with no room for a cache, the next run is only slower
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
-            with replacing(self.folder / f"{uuid4().hex}.npz") as file:
-                np.savez(file, hashes=hashes, features=features.numpy(), sample=self.sample.numpy())
+def embed(
+    backbone: Backbone, table: ImageTable, rows: Rows, workers: int, distributed: DistributedContext = SINGLE_PROCESS
+) -> Features:
+    """Returns the features of `rows` on the backbone's device. Each process works out its share of what is new."""
+    rows = np.unique(rows)
+    hashes, first, places = np.unique(table.hashes[rows], return_index=True, return_inverse=True)
+    values, share = torch.zeros(len(hashes), backbone.linear.in_features), distributed.shard(len(hashes))
+    own = slice(share.start, share.stop)
+    # Through the group that can wait for long, since one process may find in its store what another lacks.
+    distributed.run_on_all(lambda: _fill(values[own], backbone, table, rows[first[own]], workers))
+    return Features(rows, distributed.all_reduce(values)[places].to(backbone.device))
+
+
+def store_of(backbone: Backbone, table: ImageTable) -> Store:
+    """Opens the store of a backbone's features, by each image's hash."""
+    store = Store("features", backbone.fingerprint, code_digest(backbone.settings.name), table.pixel_range)
+    # The same weights may run through other code, as after a library's upgrade. One fixed image shows that.
+    noise = torch.randn(2, *backbone.preprocessing.shape, generator=torch.Generator().manual_seed(0))
+    sample = backbone.features(noise.to(backbone.device))[0].float().cpu().numpy()
+    if (stored := store.read([SAMPLE]).get(SAMPLE)) and len(stored) == sample.nbytes:
+        off = np.linalg.norm(np.frombuffer(stored, np.float32) - sample)
+        if off <= 0.01 * np.linalg.norm(sample):  # a GPU's convolutions round that much
+            return store
+    if stored:
+        store.clear()
+    store.write({SAMPLE: sample.tobytes()})
+    return store
+
+
+def _fill(values: Tensor, backbone: Backbone, table: ImageTable, rows: Rows, workers: int) -> None:
+    store, keys, missing = store_of(backbone, table), table.hashes[rows].tolist(), []
+    for start in range(0, len(keys), ROWS_AT_ONCE):
+        stored = store.read(keys[start : start + ROWS_AT_ONCE])
+        for place, key in enumerate(keys[start : start + ROWS_AT_ONCE], start):
+            if key in stored:
+                values.numpy()[place] = np.frombuffer(stored[key], np.float32)
+            else:
+                missing.append(place)
+
+    with progress("embedding", len(missing), "images") as bar:
+        for images in EvalLoader(table.images, backbone.preprocessing).load(rows[missing], backbone.device, workers):
+            places = missing[bar.done : bar.done + len(images)]
+            values[places] = backbone.features(images).float().cpu()
+            store.write({keys[place]: values[place].numpy().tobytes() for place in places})
+            bar.advance(len(images))

@@ -12,7 +12,7 @@ from lowland.common.data.images import Images, Rows
 from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.table import ImageTable
-from lowland.common.evaluation.scores import confusion_of
+from lowland.common.evaluation.scores import Answers
 from lowland.common.models.running import evaluating
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.progress import progress
@@ -47,7 +47,7 @@ class EvalLoader:
 
 
 def outputs(
-    function: Callable[[Tensor], Tensor], views: Inputs, rows: Rows, device: torch.device, workers: int
+    function: Callable[[Tensor], Tensor], inputs: Inputs, rows: Rows, device: torch.device, workers: int
 ) -> Tensor:
     """`function` of the images in `rows`, which must not be empty.
 
@@ -55,21 +55,21 @@ def outputs(
     """
     chunks = []
     with torch.no_grad(), progress("evaluating", len(rows), "images") as bar:
-        for images in views.load(rows, device, workers):
+        for images in inputs.load(rows, device, workers):
             chunks.append(function(images))
             bar.advance(len(images))
     return torch.cat(chunks).cpu()
 
 
-def confusions(
+def answers_of(
     models: list[nn.Module],
     table: ImageTable,
-    views: Inputs,
+    inputs: Inputs,
     sets: dict[str, Rows],
     workers: int,
     distributed: DistributedContext = SINGLE_PROCESS,
-) -> list[dict[str, Tensor]]:
-    """For each model and set, the counts of [true class, predicted class]."""
+) -> list[Answers]:
+    """Returns what each model says of each set. Each process works out its share of every set."""
     if not sets:
         return [{} for _ in models]
     device = next(models[0].parameters()).device
@@ -84,24 +84,19 @@ def confusions(
     guessed = torch.zeros(len(rows), len(models), dtype=torch.long)
     if len(places):
         with evaluating(models):
-            guessed[places] = outputs(guesses, views, rows[places], device, workers)
-    labels = torch.from_numpy(table.labels[rows]).split(sizes)
-    return [
-        {
-            name: confusion_of(true, said, len(table.classes))
-            for name, true, said in zip(sets, labels, own.split(sizes), strict=True)
-        }
-        for own in distributed.all_reduce(guessed).T
-    ]
+            guessed[places] = outputs(guesses, inputs, rows[places], device, workers)
+    labels = torch.from_numpy(table.labels[rows])
+    pairs = (torch.stack([labels, own]).split(sizes, dim=1) for own in distributed.all_reduce(guessed).T)
+    return [dict(zip(sets, by_set, strict=True)) for by_set in pairs]
 
 
 def shared_outputs(
-    model: nn.Module, views: Inputs, rows: Rows, workers: int, distributed: DistributedContext
+    model: nn.Module, inputs: Inputs, rows: Rows, workers: int, distributed: DistributedContext
 ) -> Tensor:
     """The model's outputs for all of `rows`, on the CPU. Each process works out its share."""
     device, share = next(model.parameters()).device, distributed.shard(len(rows))
     with evaluating([model]):
-        own = outputs(model, views, rows[share] if share else rows[:1], device, workers)
+        own = outputs(model, inputs, rows[share] if share else rows[:1], device, workers)
     whole = own.new_zeros(len(rows), own.shape[1])
     whole[share.start : share.stop] = own[: len(share)]
     return distributed.all_reduce(whole)

@@ -1,49 +1,45 @@
-"""Accuracies from counts of [true class, predicted class], which are sparse, since there may be 10,000 classes."""
+"""Accuracies, from the true and the predicted class of each image."""
 
+import warnings
 from statistics import fmean
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
-
-def confusion_of(labels: Tensor, predicted: Tensor, classes: int) -> Tensor:
-    cells, ones = torch.stack([labels, predicted]), torch.ones_like(labels)
-    with torch.sparse.check_sparse_tensor_invariants():  # torch warns unless it is told
-        return torch.sparse_coo_tensor(cells, ones, (classes, classes)).coalesce()
+Answers = dict[str, Tensor]
+"""For each set of images, [2, N]: their true classes, and the predicted ones. A set is named as in the log."""
 
 
-def class_counts(confusions: list[Tensor]) -> Tensor:
-    """[3, C], over all the sets: each class's images that are right, its images, and those said to be of it."""
-    counts = torch.zeros(3, len(confusions[0]), dtype=torch.long)
-    for confusion in (each.to_sparse().coalesce() for each in confusions):  # a checkpoint of 0.1 has dense ones
-        (labels, predicted), sizes = confusion.indices(), confusion.values()
-        counts[0].index_add_(0, labels, sizes * (labels == predicted))
-        counts[1].index_add_(0, labels, sizes)
-        counts[2].index_add_(0, predicted, sizes)
-    return counts
+class Scores(TypedDict):
+    accuracy: float | None
+    balanced_accuracy: float | None
+    class_accuracy: dict[str, float]
 
 
-def accuracy(confusion: Tensor) -> float:
-    right, images, _ = class_counts([confusion]).sum(1).tolist()
-    return right / images
+def accuracy(answers: Tensor) -> float:
+    true, predicted = answers
+    return int((true == predicted).sum()) / len(true)
 
 
-def of_role(confusions: dict[str, Tensor], role: str) -> list[Tensor]:
-    return [confusion for name, confusion in confusions.items() if name.split("/")[0] == role]
+def of_role(answers: Answers, role: str) -> Answers:
+    return {name: own for name, own in answers.items() if name.split("/")[0] == role}
 
 
-def mean_accuracy(confusions: list[Tensor]) -> float | None:
-    """Each set counts the same, whatever its size."""
-    return sum(map(accuracy, confusions)) / len(confusions) if confusions else None
+def mean_accuracy(answers: Answers) -> float | None:
+    """Averages over the sets. Each counts the same, whatever its size."""
+    return sum(map(accuracy, answers.values())) / len(answers) if answers else None
 
 
-def class_accuracy(confusions: list[Tensor], classes: list[str]) -> dict[str, float]:
-    """Over all the sets together, for each class that they have."""
-    if not confusions:
-        return {}
-    counts = zip(classes, *class_counts(confusions)[:2].tolist(), strict=True)
-    return {name: right / size for name, right, size in counts if size}
+def scores_of(answers: Answers, classes: list[str]) -> Scores:
+    """Scores the sets. A class's accuracy is over all of them together."""
+    if not answers:
+        return Scores(accuracy=None, balanced_accuracy=None, class_accuracy={})
+    from sklearn.metrics import recall_score  # it takes a second to import
 
-
-def balanced_accuracy(confusions: list[Tensor], classes: list[str]) -> float | None:
-    return fmean(class_accuracy(confusions, classes).values()) if confusions else None
+    true, predicted = torch.cat(list(answers.values()), dim=1)
+    present = true.unique().tolist()
+    with warnings.catch_warnings(action="ignore"):  # that so many classes might be a regression's values
+        recalls = recall_score(true, predicted, labels=present, average=None).tolist()
+    by_class = {classes[label]: recall for label, recall in zip(present, recalls, strict=True)}
+    return Scores(accuracy=mean_accuracy(answers), balanced_accuracy=fmean(recalls), class_accuracy=by_class)

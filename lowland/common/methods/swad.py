@@ -13,6 +13,8 @@ from lowland.common.methods.kinds import Averaging
 from lowland.common.settings import Uniform
 from lowland.common.utils.meter import Metrics
 
+PLAIN_STATE = ("observed", "limit", "closed", "starts", "segments")
+
 
 class Swad(Averaging):
     """Averages the weights of every step while the validation loss stays low. It takes the place of `ema`."""
@@ -82,14 +84,12 @@ class SwadAverage(Average):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        own = {key: getattr(self, key) for key in ("observed", "limit", "closed", "starts", "sums")}
-        return own | {"stretches": self.segments, "model": super().state_dict()}
+        return {key: getattr(self, key) for key in (*PLAIN_STATE, "sums")} | {"model": super().state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state["model"])
         torch._foreach_copy_(self.sums, state["sums"])
-        vars(self).update({key: state[key] for key in ("observed", "limit", "closed", "starts")})
-        self.segments = state["stretches"]
+        vars(self).update({key: state[key] for key in PLAIN_STATE})
 
     @torch.no_grad()
     def _end_segment(self, loss: float, done: int) -> None:

@@ -25,7 +25,7 @@ class WiseFt(Averaging):
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if not (settings.model.fit_head or settings.model.is_user_code):
-            return "wiseft blends in the first weights, whose head must already work. Set model.fit_head=true."
+            return "wiseft blends in the first weights, whose head must already work. Set model.fit_head=probe."
         return None
 
     def caution(self, method: Method, settings: RunSettings) -> str | None:
@@ -44,10 +44,6 @@ class Interpolation(Average):
     def __init__(self, source: nn.Module) -> None:
         super().__init__(source)
         self.first = [tensor.detach().clone() for tensor in moving(source)]
-
-    @torch.no_grad()
-    def begin(self) -> None:
-        torch._foreach_copy_(self.first, moving(self.source))
 
     @torch.no_grad()
     def update(self, scalars: Mapping[str, Tensor]) -> None:

@@ -26,12 +26,12 @@ def frozen_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def copy_model(model: nn.Module) -> nn.Module:
-    """The copy shares the frozen weights, so memory and a checkpoint hold them once."""
+    """Returns a copy that shares the frozen weights, so memory and a checkpoint hold them once."""
     return deepcopy(model, {id(weight): weight for weight in model.parameters() if not weight.requires_grad})
 
 
 def share_frozen(model: nn.Module, source: nn.Module) -> None:
-    """Likewise for a model that was built apart, wherever the two hold the same values."""
+    """Makes `model` share each frozen weight of `source` that has the same values as its own."""
     theirs = frozen_weights(source)
     for name, own in frozen_weights(model).items():
         if name in theirs and torch.equal(own, theirs[name]):

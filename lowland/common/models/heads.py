@@ -1,10 +1,11 @@
 """A model's head: the linear layer whose output is the logits."""
 
+from collections.abc import Iterable
+
 from torch import Tensor, nn
 
 from lowland.common.models.freezing import copy_model
 from lowland.common.models.running import dry_run
-from lowland.common.utils.errors import InputError
 
 
 class WithLinearHead(nn.Module):
@@ -27,13 +28,9 @@ def last_linear(model: nn.Module, image_shape: tuple[int, int, int]) -> str | No
     return next((name for name, layer in layers if isinstance(layer, nn.Linear) and outputs.get(layer) is logits), None)
 
 
-def find_head(model: nn.Module, image_shape: tuple[int, int, int], needed_by: str, with_bias: bool = False) -> str:
-    """Its name among the model's modules."""
-    if (name := last_linear(model, image_shape)) is None:
-        raise InputError(f"{needed_by} needs a model whose last step is an nn.Linear. Drop it, or change model.name.")
-    if with_bias and model.get_submodule(name).bias is None:
-        raise InputError(f"{needed_by} fits a linear head with a bias. Give the model's head one, or drop it.")
-    return name
+def has_added_head(weights: Iterable[str]) -> bool:
+    """Whether a model with weights of these names was a WithLinearHead."""
+    return any(name.startswith("trunk.") for name in weights)
 
 
 def with_head(model: nn.Module, name: str, head: nn.Module) -> nn.Module:

@@ -13,13 +13,13 @@ from lowland.common.data.preprocessing import Size, sides
 from lowland.common.models.heads import last_linear
 from lowland.common.models.running import dry_run, weighted_layers
 from lowland.common.utils.errors import InputError
-from lowland.common.utils.passed import PYTHON, passed
+from lowland.common.utils.passed import PYTHON
 
 _made_here: set[bytes] = set()
 
 
 def pickled(model: nn.Module) -> tuple[str, bytes]:
-    """With its name in a recipe, which tells it from a model with other layers or weights."""
+    """Returns its name in a recipe, which tells it from a model with other layers or weights, and its pickle."""
     if not isinstance(model, nn.Module) or not list(model.parameters()):
         raise InputError("`model` must be a torch.nn.Module with weights.")
     try:
@@ -34,14 +34,14 @@ def pickled(model: nn.Module) -> tuple[str, bytes]:
 
 
 def was_made_here(content: bytes) -> bool:
-    """Then loading it runs no code but the caller's own."""
+    """Whether this process made the pickle, so that loading it runs no code but the caller's own."""
     return hashlib.sha256(content).digest() in _made_here
 
 
-def passed_model(name: str, classes: int, channels: int, size: Size) -> tuple[nn.Module, int]:
-    """With the channels that it takes. It gets a fresh head if it puts out anything but a logit for each class."""
+def passed_model(content: bytes, classes: int, channels: int, size: Size) -> tuple[nn.Module, int]:
+    """Returns the module and its channels. It gets a fresh head unless it gives a logit for each class."""
     try:
-        model = pickle.loads(passed(name))
+        model = pickle.loads(content)
     except (ImportError, AttributeError, pickle.UnpicklingError, EOFError) as error:
         raise InputError(f"Cannot rebuild the model that was passed in Python: {error}.") from error
     first = next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)

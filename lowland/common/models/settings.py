@@ -6,24 +6,29 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeInt, field_validator, model_validator
 
-from lowland.common.settings import Decay, Settings
+from lowland.common.settings import Decay, Role, Settings
 from lowland.common.utils.user_code import is_reference
 
 HUB, LOCAL = "hf-hub:", "local-dir:"
+Folder = Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))]
+
+
+def _true_as_probe(how: bool | str) -> bool | str:
+    return "probe" if how is True else how
 
 
 class ModelSettings(Settings):
-    name: str = "wrn-28-2"
+    name: Annotated[str, Role.SOUP] = "wrn-28-2"
     """`wrn-DEPTH-WIDTH[-relu]`, `cnn-WIDTH`, a timm name, `hf-hub:OWNER/NAME` or `local-dir:PATH` in timm's format,
     or `module:function`, called with `(num_classes, in_chans)`."""
-    pretrained: bool = False
+    pretrained: Annotated[bool, Role.SOUP] = False
     """Whether a timm model starts from its published weights, with a fresh head. Unless it is set, one from
     `hf-hub:` or `local-dir:` does."""
-    start_from: Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))] | None = None
+    start_from: Annotated[Folder | None, Role.SOUP] = None
     """The folder of a finished run of the same model, whose weights this one starts from, with a fresh head."""
-    fit_head: bool | Literal["probe", "propagate"] = False
-    """How the head is fitted before the first step. `true` is a quick fit to some labeled images, `probe` a logistic
-    regression on all of them, and `propagate` also learns from the unlabeled ones."""
+    fit_head: Annotated[bool | Literal["probe", "propagate"], AfterValidator(_true_as_probe)] = False
+    """How the head is fitted before the first step. `probe`, or `true`, is a logistic regression on the labeled images,
+    and `propagate` also learns from the unlabeled ones."""
     frozen: bool = False
     """Whether only the head trains. Each image is then embedded once, with no augmentation, and a strong view drops
     half of its features."""
@@ -37,7 +42,7 @@ class ModelSettings(Settings):
     """The share of the layers, from the input on, that keep their weights. 0.5 is a ResNet-18's first two stages."""
     freeze_batchnorm: bool = False
     """Whether BatchNorm keeps the statistics that it starts with. Its scale and shift still train."""
-    prompts: NonNegativeInt = 0
+    prompts: Annotated[NonNegativeInt, Role.SOUP] = 0
     """Learned tokens for each layer of a timm ViT. With any, only they and the head train (visual prompt tuning)."""
 
     @model_validator(mode="before")

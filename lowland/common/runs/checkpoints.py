@@ -3,14 +3,16 @@
 import io
 import warnings
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lowland.common.runs import migrate
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError
-from lowland.common.utils.stored import FORMAT, replacing, without_format
+from lowland.common.utils.stored import replacing
 
 
 class Checkpoints:
@@ -20,21 +22,21 @@ class Checkpoints:
 
     def write(self, state: dict[str, Any]) -> None:
         content = io.BytesIO()  # torch would report a full disk as a fault of its own
-        torch.save({"format": FORMAT} | state, content)
+        torch.save(migrate.stamped(state), content)
         with replacing(self.last) as file:
             file.write(content.getbuffer())
             if self.last.exists():
                 self.last.replace(self.previous)
 
-    def read(self) -> dict[str, Any] | None:
-        """The newest state that is whole, or None for a run that has saved nothing yet."""
+    def read(self, parts: Mapping[str, Any], settings: Any) -> dict[str, Any] | None:
+        """Returns the newest whole state of the run with these parts and settings, or None if it has saved none."""
         present = [path for path in (self.last, self.previous) if path.exists()]
         for path in present:
             if (state := _load(path)) is not None:
                 if path != present[0]:
                     warn(f"{self.last} is damaged. Going on from the checkpoint before it.")
                     self.last.replace(self.last.with_suffix(".damaged"))  # or the next save would keep it as the spare
-                return without_format(state, path)
+                return migrate.checkpoint(state, path, {name: part.kind for name, part in parts.items()}, settings)
         if present:
             raise InputError(
                 f"No checkpoint is whole: {' and '.join(map(str, present))}. Restore one from a copy, "

@@ -1,11 +1,13 @@
 """Pictures of batches and of results."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from sklearn.metrics import confusion_matrix
 from torch import Tensor
 from torchvision.utils import make_grid
 
@@ -22,8 +24,9 @@ def view_grid(views: list[Tensor]) -> Pixels:
     return make_grid(images, nrow=ROW, pad_value=255).permute(1, 2, 0).numpy()
 
 
-def confusion_picture(confusion: Tensor, classes: list[str]) -> Pixels:
-    shares = (100 * confusion / confusion.sum(1, keepdim=True).clamp(min=1)).numpy()
+def confusion_picture(answers: Tensor, classes: list[str]) -> Pixels:
+    with warnings.catch_warnings(action="ignore"):  # of sets with one class, or with many
+        shares = 100 * confusion_matrix(*answers.numpy(), labels=range(len(classes)), normalize="true")
     figure = Figure(figsize=(6, 5.2), layout="constrained")
     axes = figure.subplots()
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class")

@@ -5,11 +5,11 @@ import platform
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, TypedDict
 
+from lowland.common.runs import migrate
 from lowland.common.utils.console import duration, warn
 from lowland.common.utils.meter import Metrics
-from lowland.common.utils.stored import without_format
 
 METRICS = "metrics.jsonl"
 
@@ -50,20 +50,13 @@ class Result:
     """Of a frozen model."""
     adapted_to: list[str] = field(default_factory=list)
     """The held-out domains whose images it trained on, without their labels."""
-
-    @property
-    def path(self) -> Path:
-        """The run's folder."""
-        return vars(self)["path"]  # no field, since two results are equal wherever they lie
+    path: Path = field(default=Path(), compare=False)
+    """The run's folder, which is not stored."""
 
     @property
     def history(self) -> list[dict[str, Any]]:
         """The logged numbers: a dict for each logged step."""
-        return [without_format(line, self.path) for line in read_metrics(self.path / METRICS)]
-
-    def of_run(self, path: Path) -> Self:
-        vars(self)["path"] = path
-        return self
+        return [migrate.unstamped(line, self.path) for line in read_metrics(self.path / METRICS)]
 
     def __str__(self) -> str:
         scores = {"test": self.accuracy, "balanced": self.balanced_accuracy, "validation": self.val_accuracy}
@@ -73,9 +66,12 @@ class Result:
                 f"cross-validated accuracy {folds['accuracy']:.1%} (95% interval {folds['interval'][0]:.1%} to "
                 f"{folds['interval'][1]:.1%}; labels alone {folds['labels_alone']:.1%})"
             )
-        words += [f"after adapting to {' and '.join(self.adapted_to)},"] * bool(self.adapted_to)
-        picked = f"at step {self.step:,} (selection: {self.selection})"
-        return f"{self.method}: {', '.join(words) or 'not scored'} {picked}, in {duration(self.seconds)}"
+        if self.adapted_to:
+            words.append(f"after adapting to {' and '.join(self.adapted_to)},")
+        said = ", ".join(words) or "not scored"
+        if not self.step:
+            return f"The fitted head: {said.rstrip(',')}, in {duration(self.seconds)}"
+        return f"{self.method}: {said} at step {self.step:,} (selection: {self.selection}), in {duration(self.seconds)}"
 
 
 def installed_versions() -> dict[str, str]:

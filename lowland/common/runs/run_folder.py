@@ -1,31 +1,44 @@
 """The files of a run."""
 
-import errno
-import fcntl
+import base64
+import binascii
 import json
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
+import filelock
 import numpy as np
 import safetensors.torch
 import torch
 import xxhash
 from torch import Tensor
 
+from lowland.common.data.decoding import PixelRange
+from lowland.common.data.images import Files, Rows
 from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.reading import read_table
+from lowland.common.data.settings import DataSettings
 from lowland.common.data.split import Split
 from lowland.common.data.table import ImageTable
-from lowland.common.evaluation.calibration import HeldOut
+from lowland.common.features.calibration import HeldOut
+from lowland.common.runs import migrate
 from lowland.common.runs.checkpoints import Checkpoints
 from lowland.common.runs.result import METRICS, Result
-from lowland.common.utils.console import warn
+from lowland.common.runs.stored_table import ROLES, read_stored_table, write_table
 from lowland.common.utils.errors import InputError
-from lowland.common.utils.stored import FORMAT, PARTIAL, read_json, replacing, without_format, write_json
+from lowland.common.utils.passed import NOTHING, Passed
+from lowland.common.utils.stored import PARTIAL, read_json, replacing, write_json
+from lowland.common.utils.yaml_text import dump
+
+
+class StoredData(NamedTuple):
+    table: ImageTable
+    split: Split
 
 
 class Measured(TypedDict):
@@ -40,8 +53,25 @@ class Measured(TypedDict):
 class SavedModel(NamedTuple):
     weights: dict[str, Tensor]
     preprocessing: Preprocessing
+    pixel_range: PixelRange
     timm_args: dict[str, Any] | None = None
     """For a model from a repository, all that timm needs to build it without that."""
+
+
+def recipe_text(sections: dict[str, Any]) -> str:
+    return dump(migrate.stamped(sections))
+
+
+def packed(hashes: Rows) -> str:
+    return base64.b64encode(hashes.astype("<i8").tobytes()).decode()
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return migrate.unstamped(read_json(path), path)
+
+
+def _write(path: Path, content: dict[str, Any]) -> None:
+    write_json(path, migrate.stamped(content))
 
 
 def _checksum(weights: dict[str, Tensor]) -> str:
@@ -52,7 +82,7 @@ def _checksum(weights: dict[str, Tensor]) -> str:
 
 
 def folders_below(root: Path) -> list[Path]:
-    """It and every folder in it, through links too, each once."""
+    """Returns `root` and every folder in it, through links too, each once."""
     found: dict[Path, Path] = {}
     for folder, subfolders, _ in os.walk(root, followlinks=True):
         subfolders.sort()
@@ -72,6 +102,7 @@ class RunFolder:
         self.path = path
         self.config = path / "config.yaml"
         self.split = path / "split.json"
+        self.table = path / "images.parquet"
         self.metrics = path / METRICS
         self.model = path / "model.safetensors"
         self.pickle = path / "model.pkl"
@@ -103,61 +134,99 @@ class RunFolder:
         """Keeps other writers out. A run that never starts leaves no folder."""
         new = [path for path in (self.path, *self.path.parents) if not path.exists()]
         self.create()
-        # The system frees a POSIX lock when its process dies, and loader workers do not inherit it.
-        with (lock := self.path / ".lock").open("w") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise InputError(
-                        f"Another process is training in {self.path}. Wait for it, or choose another --out."
-                    ) from None
-                warn(f"{self.path} cannot be locked ({error.strerror}), so do not start this run twice at once.")
-            try:
-                yield
-            finally:
-                if not self.config.exists():
-                    with suppress(OSError):
-                        lock.unlink()
-                        for path in new:
-                            path.rmdir()
+        # The system frees the lock when its process dies, and a forked loader worker does not keep it.
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is training in {self.path}. Wait for it, or choose another --out."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+            if not self.config.exists():
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink(missing_ok=True)
+                    for path in new:
+                        path.rmdir()
 
-    def write_config(self, text: str) -> None:
+    def write_config(self, sections: dict[str, Any]) -> None:
         with replacing(self.config) as file:
-            file.write(text.encode())
+            file.write(recipe_text(sections).encode())
 
-    def write_split(self, split: Split, description: dict[str, Any]) -> None:
-        write_json(self.split, description | {role: rows.tolist() for role, rows in vars(split).items()})
+    def write_plan(self, content: dict[str, Any]) -> None:
+        _write(self.plan, content)
+
+    def read_plan(self) -> dict[str, Any] | None:
+        return migrate.plan(read_json(self.plan), self.plan) if self.plan.exists() else None
+
+    def write_data(self, table: ImageTable, split: Split, about: dict[str, Any]) -> None:
+        write_table(self.table, table, split)
+        _write(self.split, about | {ROLES[field]: rows.tolist() for field, rows in vars(split).items()})
 
     def read_split(self) -> dict[str, Any] | None:
-        stored = read_json(self.split) if self.split.exists() else None
-        if stored is not None and (missing := {"fingerprint", "classes", *Split.roles()} - stored.keys()):
+        stored = _read(self.split) if self.split.exists() else None
+        if stored is not None and (missing := {"fingerprint", "classes", *ROLES.values()} - stored.keys()):
             raise InputError(f"{self.split} is damaged: it lacks '{min(missing)}'. Restore it from a copy.")
         return stored
 
-    def split_of(self, stored: dict[str, Any] | None, table: ImageTable) -> Split | None:
-        """The split that `read_split` found, which must be of this very data."""
-        if stored is None:
+    def read_data(self, data: DataSettings, passed: Passed = NOTHING) -> StoredData | None:
+        """Returns the run's images and their roles, or None for a run that has not begun.
+
+        Where the table is missing, it is made again from the sources in `data`, and kept if the folder allows.
+        """
+        if not (stored := self.read_split()):
             return None
-        if stored["fingerprint"] != table.fingerprint:
+        split = Split(**{field: np.array(stored[role], np.int64) for field, role in ROLES.items()})
+        if self.table.exists():
+            return StoredData(read_stored_table(self.table), split)
+        table = migrate.table(self.config, stored["fingerprint"], data, passed)
+        with suppress(OSError):
+            write_table(self.table, table, split)
+        paths = [table.images.name(row) for row in range(len(table.images))]
+        return StoredData(replace(table, images=Files(paths, table.pixel_range)), split)
+
+    def require_same_data(self, data: DataSettings, passed: Passed, listed: ImageTable | None) -> None:
+        """Refuses sources that no longer hold just what the run began on. `listed` is their table, if it is known."""
+        try:
+            if not (stored := self.read_data(data, passed)):
+                return
+            now = migrate.listing_of(self.config, data, passed) or listed or read_table(data, passed)
+        except InputError as error:
+            raise InputError(f"{error} {self.how_to_finish}" if self.table.exists() else str(error)) from error
+        if now.fingerprint != stored.table.fingerprint:
             raise InputError(
-                f"The data is not what the run in {self.path} started on: its fingerprint was {stored['fingerprint']} "
-                f"and is {table.fingerprint}. Name the original data, or start a new run with --out."
+                f"The data is not what the run in {self.path} started on: its fingerprint was "
+                f"{stored.table.fingerprint} and is {now.fingerprint}. Start a new run with --out. {self.how_to_finish}"
             )
-        return Split(**{role: np.array(stored[role], np.int64) for role in Split.roles()})
+
+    @property
+    def how_to_finish(self) -> str:
+        return f"To finish or see that run as it began: lowland train {self.config} --out {self.path}"
+
+    def trained_on(self, table: ImageTable) -> Rows | None:
+        """Returns the likeness of the images that its weights have seen, at least of those in `table`, if it says."""
+        try:
+            return migrate.trained_on(read_json(self.split), table) if self.read_split() else None
+        except (binascii.Error, TypeError) as error:
+            raise InputError(f"{self.split} is damaged. Restore it from a copy.") from error
 
     def finish(self, model: SavedModel, result: Result, held_out: HeldOut | None) -> None:
-        # One key, because several come out in any order. Hugging Face tools claim the key `format` for themselves.
-        about = asdict(model.preprocessing) | ({"timm": model.timm_args} if model.timm_args else {})
-        packed = {name: each.to("cpu", copy=True).contiguous() for name, each in model.weights.items()}
-        metadata = {"lowland": json.dumps({"format": FORMAT} | about | {"checksum": _checksum(packed)})}
+        weights = {name: each.to("cpu", copy=True).contiguous() for name, each in model.weights.items()}
+        about = asdict(model.preprocessing) | {"pixel_range": model.pixel_range, "checksum": _checksum(weights)}
+        if model.timm_args:
+            about["timm"] = model.timm_args
         with replacing(self.model) as file:
-            file.write(safetensors.torch.save(packed, metadata))
+            # One key, because several come out in any order. Hugging Face tools claim the key `format` for themselves.
+            file.write(safetensors.torch.save(weights, {"lowland": json.dumps(migrate.stamped(about))}))
         self.checkpoints.previous.unlink(missing_ok=True)
         if held_out:
-            write_json(self.held_out, {key: np.asarray(value).tolist() for key, value in vars(held_out).items()})
+            _write(self.held_out, {key: np.asarray(value).tolist() for key, value in vars(held_out).items()})
+        stored = {key: value for key, value in asdict(result).items() if key != "path"}
         optional = ("cross_validation", "adapted_to")
-        write_json(self.result, {key: value for key, value in asdict(result).items() if value or key not in optional})
+        _write(self.result, {key: value for key, value in stored.items() if value or key not in optional})
 
     def require_model(self) -> None:
         if not self.config.is_file():
@@ -171,9 +240,11 @@ class RunFolder:
     def read_model(self) -> SavedModel:
         try:
             with safetensors.safe_open(self.model, "pt") as file:
-                stored = without_format(json.loads((file.metadata() or {}).get("lowland", "{}")), self.model)
+                metadata = json.loads((file.metadata() or {}).get("lowland", "{}"))
             weights = safetensors.torch.load_file(self.model)
-            if stored.get("checksum", checksum := _checksum(weights)) != checksum:
+            checksum = _checksum(weights)
+            stored = migrate.model_metadata(metadata, self.model, self.config, checksum)
+            if stored["checksum"] != checksum:
                 raise safetensors.SafetensorError("its weights are not those that were saved")
         except (safetensors.SafetensorError, json.JSONDecodeError) as error:
             raise InputError(
@@ -181,7 +252,8 @@ class RunFolder:
                 "run's command again, which saves it afresh from the checkpoint."
             ) from error
         size = stored["size"] if isinstance(stored["size"], int) else tuple(stored["size"])
-        return SavedModel(weights, Preprocessing(size, tuple(stored["mean"]), tuple(stored["std"])), stored.get("timm"))
+        preprocessing = Preprocessing(size, tuple(stored["mean"]), tuple(stored["std"]))
+        return SavedModel(weights, preprocessing, stored["pixel_range"], stored.get("timm"))
 
     def write_pickle(self, content: bytes) -> None:
         with replacing(self.pickle) as file:
@@ -197,17 +269,21 @@ class RunFolder:
     def read_held_out(self) -> HeldOut | None:
         if not self.held_out.exists():
             return None
-        stored = read_json(self.held_out)
+        stored = _read(self.held_out)
         return HeldOut(stored.pop("temperature"), **{key: np.array(values) for key, values in stored.items()})
+
+    def read_temperature(self) -> float:
+        """Returns what calibration divided the saved model's head by."""
+        return held_out.temperature if (held_out := self.read_held_out()) else 1.0
 
     def read_result(self) -> Result:
         try:
-            return Result(**read_json(self.result)).of_run(self.path)
+            return Result(**_read(self.result), path=self.path)
         except TypeError as error:
             raise InputError(f"{self.result} is damaged. Remove it, and give the run's command again.") from error
 
     def read_measures(self) -> dict[str, Measured]:
-        return read_json(self.measures) if self.measures.exists() else {}
+        return _read(self.measures) if self.measures.exists() else {}
 
     def add_measures(self, measures: dict[str, Measured]) -> None:
-        write_json(self.measures, self.read_measures() | measures)
+        _write(self.measures, self.read_measures() | measures)

@@ -14,10 +14,10 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from lowland.common.data.images import Pixels
+from lowland.common.runs import migrate
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils.console import warn
 from lowland.common.utils.meter import Metrics
-from lowland.common.utils.stored import FORMAT
 
 
 class MetricsLogger:
@@ -48,7 +48,7 @@ class MetricsLogger:
 
     def numbers(self, step: int, metrics: Metrics) -> None:
         with self.folder.metrics.open("a") as file:
-            file.write(json.dumps({"format": FORMAT, "step": step} | metrics) + "\n")
+            file.write(json.dumps(migrate.stamped({"step": step} | metrics)) + "\n")
         self._show(step, [_summary(name, value) for name, value in metrics.items()])
 
     def recipe(self, keys: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""The step, the loop around it, and how both are built from a recipe."""
+"""The step, the loop around it, and what that loop watches."""

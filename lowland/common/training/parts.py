@@ -17,7 +17,7 @@ from lowland.common.engine.optimizer import TorchOptimizer, parameter_groups
 from lowland.common.engine.passes import Pass
 from lowland.common.models.layers import FEATURES
 from lowland.common.objective import Goal, Loss, Terms
-from lowland.common.part import STACKING, Part, is_static, kind_of
+from lowland.common.part import Part, is_static
 from lowland.common.run_settings import RunSettings
 from lowland.common.utils.console import warn_once
 from lowland.common.utils.errors import InputError
@@ -31,8 +31,6 @@ NO_VIEWS = (
 
 
 class PartRunner:
-    """It calls `build` and `schedule` through the class, since a part may have a field of either name."""
-
     def __init__(
         self, name: str, part: Part, network: Network, settings: RunSettings, counts: Counts, meter: Meter
     ) -> None:
@@ -41,24 +39,22 @@ class PartRunner:
         self.network = network
         self.settings = settings
         self.memory = Memory(network.device)
-        by_kind = kind_of(part) in ("objective", "rule", "regularizer")
-        self.memory_key = kind_of(part) if by_kind else f"parts/{name}/memory"
         self.counts = counts
         self._warned: set[str] = set()
         self.optimizer = None
         self._shared: dict[str, Any] = {"meter": meter, "network": network, "static": is_static(part)}
         self._shared["peak_lr"] = settings.optimizer.lr
         with seeded(seed_for(settings.seed, "parts", name), network.device):
-            if built := type(part).build(part, network, counts):
+            if built := part.build(network, counts):
                 self.optimizer = self._optimizer(built)
                 self._shared["module"] = self.optimizer.network.model
 
     def holders(self) -> dict[str, Any]:
-        return {self.memory_key: self.memory, f"parts/{self.name}/module": self.optimizer}
+        return {f"parts/{self.name}/memory": self.memory, f"parts/{self.name}/module": self.optimizer}
 
     def context(self, step: int, lr: Tensor) -> Context:
-        seed = self._seed(step)
-        scheduled = type(self.part).schedule(self.part, step, int(seed), self.counts)
+        seed = seed_for(step_seed(self.settings.seed, "step", step), "parts", self.name)
+        scheduled = self.part.schedule(step, int(seed), self.counts)
         if not isinstance(scheduled, tuple):
             raise InputError(f"The schedule of {self.name} must return a pair, as in `return {{'weight': 0.5}}, None`.")
         numbers, phase = scheduled
@@ -85,23 +81,16 @@ class PartRunner:
             case (nn.Module() as module, float() | int() as factor) if any(
                 w.requires_grad for w in module.parameters()
             ):
-                if kind_of(self.part) not in ("objective", "auxiliary"):
+                if self.part.kind not in ("objective", "auxiliary"):
                     raise InputError(f"{self.name} builds a module, which only an objective or an auxiliary loss can.")
                 own, settings = Network(module.to(self.network.device)), self.settings.optimizer
                 groups = parameter_groups(own, settings, [factor] * len(own.weights))
                 return TorchOptimizer(own, settings, self.settings.steps, groups)
         raise InputError(f"The build of {self.name} must return (a module with trainable weights, its lr factor).")
 
-    def _seed(self, step: int) -> int:
-        kind = kind_of(self.part)
-        if kind == "refiner":
-            return step_seed(self.settings.seed, kind, step)
-        purpose = ("parts", self.name) if kind in STACKING else ("probe" if kind == "regularizer" else kind,)
-        return seed_for(step_seed(self.settings.seed, "step", step), *purpose)
-
 
 def on_device(value: float | Sequence[float], network: Network) -> Tensor:
-    """Without waiting for the device. A list of whole numbers stays one, so that it can index."""
+    """Makes a tensor without waiting for the device. A list of whole numbers stays one, so that it can index."""
     if not np.ndim(value):
         return torch.full((), cast(float, value), dtype=network.dtype, device=network.device)
     tensor = to_device(np.asarray(value), network.device)
@@ -113,7 +102,7 @@ def _with_features(terms: Callable[..., Terms], logits: Tensor, features: Tensor
 
 
 def _repeatable(terms: Callable[..., Terms], context: Context) -> Callable[..., Terms]:
-    """However often a rule evaluates them, the module draws the same masks, and its statistics move once."""
+    """Returns terms whose module draws the same masks, and moves its statistics once, however often they run."""
     before = {name: buffer.clone() for name, buffer in context.module.named_buffers()}
 
     def repeated(*outputs: Tensor) -> Terms:

@@ -1,10 +1,9 @@
-"""One training step, for every trainer and every combination of parts."""
+"""One training step, for every task and every combination of parts."""
 
 from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -16,7 +15,7 @@ from lowland.common.methods.closure import CleanPass, LossClosure, total
 from lowland.common.methods.kinds import Averaging, Refiner, Regularizer, Relabeler, Rule
 from lowland.common.models.layers import FEATURES
 from lowland.common.objective import AuxiliaryLoss, LogitAdjustment, Objective, PseudoLabels, distributions
-from lowland.common.part import Method, is_static, kind_of
+from lowland.common.part import Method, is_static
 from lowland.common.run_settings import RunSettings
 from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
 from lowland.common.training.parts import PartRunner, on_device
@@ -92,15 +91,12 @@ class Step(Stateful):
         self.initial_weights = None
         if "initial" in method.other_weights:
             self.initial_weights = network.other_weights["initial"] = Memory(network.device)
+            self.initial_weights.update({name: weight.detach().clone() for name, weight in network.weights.items()})
 
     def __call__(self, batch: Batch, step: int) -> None:
         self.run(batch, self.schedule(step))
 
     def schedule(self, step: int) -> Schedule:
-        if self.initial_weights == {}:  # not before now, since the head may have been fitted
-            self.initial_weights.update({name: w.detach().clone() for name, w in self.network.weights.items()})
-        if not step and (ema := self.network.other_weights.get("ema")):  # likewise
-            torch._foreach_copy_(list(ema.values()), [weight.detach() for weight in self.network.weights.values()])
         if not step and self.average:
             self.average.begin()
         lr = self.optimizer.scheduled_lr(step)
@@ -178,7 +174,7 @@ class Step(Stateful):
         return [self.network, self.refiner.optimizer.network] if self.refiner else [self.network]
 
     def memory_of(self, kind: str) -> Memory:
-        memories = (runner.memory for runner in self.parts.values() if kind_of(runner.part) == kind)
+        memories = (runner.memory for runner in self.parts.values() if runner.part.kind == kind)
         return next(memories, Memory(self.network.device))
 
     def diverged(self) -> bool:
@@ -200,10 +196,6 @@ class Step(Stateful):
         own = {"model": self.optimizer, "average": self.average, "refiner": refiner, "meter": self.meter}
         of_parts = {key: holder for part in self.parts.values() for key, holder in part.holders().items()}
         return own | {"initial": self.initial_weights} | of_parts
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        # A memory that a checkpoint of 0.1.0 has no key for is empty.
-        super().load_state_dict({part.memory_key: {} for part in self.parts.values()} | state)
 
     def _clean_pass(self, objective: Objective, batch: Batch, step: int) -> CleanPass:
         asked = [part.clean_options(self.network) for part in self.method.parts.values()]

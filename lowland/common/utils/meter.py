@@ -37,7 +37,4 @@ class Meter:
         return dict(self._sums)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sums = {
-            name: (total.to(self.device), torch.as_tensor(count).to(self.device, total.dtype))
-            for name, (total, count) in state.items()
-        }
+        self._sums = {name: (total.to(self.device), count.to(self.device)) for name, (total, count) in state.items()}

@@ -24,13 +24,13 @@ from lowland.common.curvature.operators import Curvature
 from lowland.common.curvature.surfaces import losses_over, random_plane
 from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.methods.inconsistency import PerturbationSettings
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from lowland.common.training.monitors.curvature import CurvatureMonitor
 from tests.helpers import (
     CPU,
     fail_before,
     log_of,
-    make_trainer,
+    make_experiment,
     same_bits,
     tiny,
     weights_of,
@@ -189,17 +189,18 @@ def linear_net(num_classes, in_chans):
 @pytest.mark.parametrize(("rule", "adam"), [("erm", True), ("vgd", False), ("vgd", True), ("ivon", False)])
 def test_tracking_logs_the_dense_eigenvalue_threshold_and_bound(rule, adam):
     optimizer = "optimizer.name=adam" if adam else "optimizer.momentum=0", "optimizer.schedule=constant"
-    trainer = make_trainer(
+    experiment = make_experiment(
         *tiny("ssl", rule, "model.name=tests.common.curvature.test_curvature:linear_net", *optimizer)
     )
-    step, batches = build_step(trainer, CPU)
+    step, batches = trial_step(experiment, CPU)
     for index, batch in enumerate(batches.load(range(2), CPU, 0)):
         step(batch, index)
-    views = EvalLoader(trainer.table.images, batches.preprocessing)
-    monitor = CurvatureMonitor(trainer, views, step.optimizer, step.counts, step.memory_of("rule"))
+    views = EvalLoader(experiment.table.images, batches.preprocessing)
+    monitor = CurvatureMonitor(experiment, views, step.optimizer, step.counts, step.memory_of("rule"))
     found = monitor.measure(2)
     trained, held_out = (
-        densely(monitor._landscape(step.network.model, rows)) for rows in (trainer.split.labeled, trainer.split.test)
+        densely(monitor._landscape(step.network.model, rows))
+        for rows in (experiment.split.labeled, experiment.split.test)
     )
 
     preconditioner = step.optimizer.stability(1).preconditioner
@@ -207,7 +208,7 @@ def test_tracking_logs_the_dense_eigenvalue_threshold_and_bound(rule, adam):
     values, vectors = torch.linalg.eigh(scale[:, None] * trained.hessian * scale)
     assert found["curvature/top_eigenvalue"] == pytest.approx(values[-1].item(), rel=1e-2)
     # In the coordinates θ / scale, where the optimizer is plain descent.
-    variance = 1 / (1000 * step.memory_of("rule")["h + d"]) if rule == "ivon" else 0.003**2
+    variance = 1 / (1000 * step.memory_of("rule")["precision"]) if rule == "ivon" else 0.003**2
     top, rate = vectors[:, -1], 0.05 / 19 if adam else 0.05
     z = (top @ (scale * trained.gradient)) ** 2 / (top @ (variance / scale**2).diag() @ top)
     expected = 2 / rate * (1 if rule == "erm" else formulas.variational_factor(z.item(), rate))

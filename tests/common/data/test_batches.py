@@ -5,9 +5,9 @@ import torch
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import InfiniteSampler
 from lowland.common.data.views.augment import GRAY, OPERATIONS, RandAugment, Shift, Views, mirror
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from lowland.common.utils.errors import InputError
-from tests.helpers import CPU, make_step, make_trainer, tiny, write_images
+from tests.helpers import CPU, batches_for, make_experiment, make_step, tiny, write_images
 
 PIXELS = np.random.default_rng(0).integers(0, 100, (16, 16, 3), dtype=np.uint8)
 
@@ -22,7 +22,7 @@ def test_a_stream_draws_every_row_once_a_lap_in_a_new_order(size):
 
 @pytest.mark.parametrize("task", ["ssl", "domaingen"])
 def test_workers_change_no_batch_and_repeat_no_draw(task):
-    _, batches = build_step(make_trainer(*tiny(task, "fixmatch", "data.image_size=16")), CPU)
+    _, batches = trial_step(make_experiment(*tiny(task, "fixmatch", "data.image_size=16")), CPU)
     alone, helped = (
         torch.cat([torch.cat(batch.labeled + batch.strong) for batch in batches.load(range(4), CPU, workers)])
         for workers in (0, 2)
@@ -75,8 +75,8 @@ def test_balanced_sampling_draws_a_rare_class_as_often_as_a_common_one(balanced,
 
 def test_a_users_pipeline_replaces_the_weak_view_and_follows_the_seed():
     def drawn(pipeline):
-        trainer = make_trainer("ssl/digits", f"data.augment={pipeline}")
-        views = trainer.batches(Preprocessing(16, (0.5,) * 3, (0.5,) * 3)).view_loader.pipelines
+        experiment = make_experiment("ssl/digits", f"data.augment={pipeline}")
+        views = batches_for(experiment, Preprocessing(16, (0.5,) * 3, (0.5,) * 3)).view_loader.pipelines
         return [views.draw(PIXELS, seed, strong=False)[0].tobytes() for seed in range(12)]
 
     assert set(drawn("[]")) == {PIXELS.tobytes()}
@@ -102,12 +102,12 @@ def test_a_bad_pipeline_is_refused_before_training(pipeline, message, refusal, t
 
 @pytest.mark.parametrize("overrides", [[], ["data.augment=[]"]], ids=["on the device", "in a worker"])
 def test_an_image_that_fails_later_is_named_without_a_traceback(overrides, tmp_path):
-    trainer = make_trainer(
+    experiment = make_experiment(
         *tiny("ssl", "erm", f"data.source={write_images(tmp_path, ['cat', 'dog'])}", "data.labels=null", *overrides)
     )
     (tmp_path / "dog/003.png").unlink()
     with pytest.raises(InputError, match=r"^Cannot make a view of \S+dog/003.png: .*suits it.$"):
-        list(build_step(trainer, CPU)[1].load(range(3), CPU, workers=1))
+        list(trial_step(experiment, CPU)[1].load(range(3), CPU, workers=1))
 
 
 @pytest.mark.parametrize(
@@ -127,9 +127,12 @@ def test_every_view_has_the_height_and_width_that_were_asked_for(task, method, m
 
 
 def test_torchvisions_strong_views_follow_the_seed_and_have_no_cutout():
-    trainer, state = make_trainer("ssl/digits", "data.strong=torchvision", "data.strong_ops=1"), torch.get_rng_state()
+    experiment, state = (
+        make_experiment("ssl/digits", "data.strong=torchvision", "data.strong_ops=1"),
+        torch.get_rng_state(),
+    )
     views, flat = (
-        trainer.batches(Preprocessing(16, (0.5,) * 3, (0.5,) * 3)).view_loader.pipelines,
+        batches_for(experiment, Preprocessing(16, (0.5,) * 3, (0.5,) * 3)).view_loader.pipelines,
         np.full_like(PIXELS, 200),
     )
     first, again = ([views.draw(flat, seed, strong=True)[1].tobytes() for seed in range(100)] for _ in range(2))

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import lowland
-from lowland.common.data.decoding import Rules, open_image
+from lowland.common.data.decoding import open_image
 from lowland.common.utils.errors import InputError
 from tests.helpers import table_of, tiny
 
@@ -56,7 +56,7 @@ def turned(orientation):
 )
 def test_every_kind_of_file_gives_the_pixels_that_a_viewer_shows(name, image, options, expected, tmp_path):
     image.save(tmp_path / name, **options)
-    found = np.asarray(open_image(tmp_path / name, Rules()), int)
+    found = np.asarray(open_image(tmp_path / name, None), int)
     np.testing.assert_allclose(found, expected, atol=4 if name.endswith(("jpg", "avif", "heic")) else 0)
 
 
@@ -76,15 +76,15 @@ def write_tiff(path, values, bits, **tags):
 def test_a_tiff_that_states_its_bits_needs_no_setting(bits, tmp_path):
     shades = np.arange(256).reshape(16, 16)
     path = write_tiff(tmp_path / "a.tif", np.round(shades / 255 * (2**bits - 1)), bits)
-    assert np.array_equal(open_image(path, Rules()), shades)
+    assert np.array_equal(open_image(path, None), shades)
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
 def test_deep_color_keeps_its_low_bits_and_its_transparency(suffix, tmp_path):
     cv2.imwrite(path := tmp_path / f"a.{suffix}", RGB[..., ::-1].astype(np.uint16) * 4)
-    assert np.array_equal(open_image(path, Rules(pixel_range=(0, 1020))), RGB)
+    assert np.array_equal(open_image(path, (0, 1020)), RGB)
     cv2.imwrite(path, np.dstack([RGB[..., ::-1], 255 * (GRAY > 100)]).astype(np.uint16) * 257)
-    assert np.array_equal(open_image(path, Rules()), np.where(GRAY[..., None] > 100, RGB, 255))
+    assert np.array_equal(open_image(path, None), np.where(GRAY[..., None] > 100, RGB, 255))
 
 
 @pytest.mark.parametrize(
@@ -95,15 +95,15 @@ def test_signed_wide_and_float_pixels_need_a_range(kind, black, step, tmp_path):
     cv2.imwrite(path := tmp_path / "a.tif", values)
     for given in (path, values, *[Image.fromarray(values)] * kind.endswith("32")):
         with pytest.raises(InputError, match=f"{kind}.*data.pixel_range"):
-            open_image(given, Rules())
-        assert np.array_equal(open_image(given, Rules(pixel_range=(black, black + 255 * step))), GRAY)
+            open_image(given, None)
+        assert np.array_equal(open_image(given, (black, black + 255 * step)), GRAY)
 
 
 def test_bands_that_are_no_picture_are_refused(tmp_path):
     with pytest.raises(InputError, match="6 bands"):
-        open_image(write_tiff(tmp_path / "a.tif", np.ones((4, 4, 6)), 8), Rules())
+        open_image(write_tiff(tmp_path / "a.tif", np.ones((4, 4, 6)), 8), None)
     with pytest.raises(InputError, match="one after the other"):
-        open_image(write_tiff(tmp_path / "a.tif", np.ones((4, 4, 3)), 16, t262=2, t284=2), Rules())
+        open_image(write_tiff(tmp_path / "a.tif", np.ones((4, 4, 3)), 16, t262=2, t284=2), None)
 
 
 def two_classes(root, save):
@@ -135,7 +135,6 @@ def test_twelve_bits_in_sixteen_are_refused_until_named_and_then_are_the_same_ru
     theirs = lowland.load(lowland.train(*keys, f"data.source={plain}", out=tmp_path / "b").path)
     assert ours.predict(deep / "lit/1.png") == theirs.predict(plain / "lit/1.png")
     assert "nearly black" in cli("predict", tmp_path / "b", deep).err
-    assert len({table_of(deep, pixel_range=[0.0, white]).fingerprint for white in (4095.0, 8191.0)}) == 2
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,15 @@ import shutil
 import pytest
 from PIL import Image
 
-from tests.helpers import domain_folders, make_trainer, tiny, write_images, write_manifest
+from lowland.common.stages.checks import warn_of_doubts
+from tests.helpers import domain_folders, make_experiment, tiny, write_images, write_manifest
 
 
 @pytest.fixture
 def doubts(capsys):
     def of(task, *keys):
         capsys.readouterr()
-        make_trainer(*tiny(task, "erm", "data.labels=null", *keys)).warn_of_doubts()
+        warn_of_doubts(make_experiment(*tiny(task, "erm", "data.labels=null", *keys)))
         return capsys.readouterr().err
 
     return of
@@ -59,15 +60,15 @@ def test_a_group_in_two_spellings_stays_together(tmp_path):
         "data.test=0.5",
         "data.group=who",
     )
-    split = make_trainer(*tiny("ssl", "erm", *keys)).split
-    assert not set(split.test // 2) & set(split.unlabeled // 2)
+    split = make_experiment(*tiny("ssl", "erm", *keys)).split
+    assert not set(split.test // 2) & set(split.pool // 2)
 
 
 @pytest.mark.parametrize(
     ("task", "keys"),
     [
         ("domaingen", ["data.test_domain=sketch"]),
-        ("domaingen", ["data.test_domain=null", "data.labels=10", "calibrate=true"]),
+        ("domaingen", ["data.test_domain=null", "data.labels=10"]),
         ("ssl", ["data.layout=domain/class", "data.test=0.2", "data.val=0.2", "data.labels=10"]),
         ("ssl", ["data.layout=domain/class", "data.folds=3"]),
     ],
@@ -76,7 +77,7 @@ def test_a_skipped_file_moves_no_other_image(task, keys, tmp_path):
     def roles():
         data = f"data.source={tmp_path}", "data.skip_unreadable=true", "data.labels=null"
         return {
-            role: rows.tolist() for role, rows in vars(make_trainer(*tiny(task, "erm", *data, *keys)).split).items()
+            role: rows.tolist() for role, rows in vars(make_experiment(*tiny(task, "erm", *data, *keys)).split).items()
         }
 
     write_images(tmp_path, domain_folders(), count=12)
@@ -114,10 +115,10 @@ def test_a_cut_keeps_the_copies_of_a_photo_on_one_side(task, keys, tmp_path):
     for path in list(write_images(tmp_path, domain_folders(), count=8).rglob("*.png")):
         shutil.copy(path, path.with_name(f"{path.stem}-again.png"))
         Image.open(path).save(path.with_suffix(".bmp"))
-    trainer = make_trainer(*tiny(task, "erm", f"data.source={tmp_path}", "data.labels=null", *keys))
+    experiment = make_experiment(*tiny(task, "erm", f"data.source={tmp_path}", "data.labels=null", *keys))
     trained, val, test = (
-        {trainer.table.name_of(row).rsplit(".")[-2].removesuffix("-again") for row in rows}
-        for rows in (trainer.split.unlabeled, trainer.split.val, trainer.split.test)
+        {experiment.table.name_of(row).rsplit(".")[-2].removesuffix("-again") for row in rows}
+        for rows in (experiment.split.pool, experiment.split.val, experiment.split.test)
     )
     assert min(len(trained), len(val), len(test)) > 0
     assert not trained & val

@@ -1,16 +1,18 @@
-"""CIFAR-LT's splits, in both trainers."""
+"""CIFAR-LT's splits, in both experiments."""
 
 import numpy as np
 import pytest
 
 from lowland.common.data.long_tail import long_tail
-from tests.helpers import make_trainer, tiny
+from lowland.common.stages.checks import warn_of_doubts
+from lowland.common.training.build import unlabeled_samplers
+from tests.helpers import make_experiment, tiny
 
 TAIL = "data.labels=20", "data.imbalance=10"
 
 
-def sizes(trainer, rows):
-    return np.bincount(trainer.table.labels[rows], minlength=10).tolist()
+def sizes(experiment, rows):
+    return np.bincount(experiment.table.labels[rows], minlength=10).tolist()
 
 
 def test_the_published_counts():
@@ -31,29 +33,32 @@ def test_rounding_never_takes_an_image_from_either_end(classes):
 )
 def test_unlabeled_batches_follow_their_own_tail_and_hold_no_labeled_image(imbalance, expected):
     keys = "data.unlabeled_largest=50", f"data.unlabeled_imbalance={imbalance}"
-    trainer, even = make_trainer(*tiny("ssl", "fixmatch", *TAIL, *keys)), make_trainer(*tiny("ssl", "fixmatch"))
-    assert sizes(trainer, trainer.split.labeled) == [20, 15, 11, 9, 7, 5, 4, 3, 2, 2]
-    (sampler,) = trainer._samplers("unlabeled", trainer.pool, 8)
-    assert sizes(trainer, sampler.rows) == expected
-    assert not np.isin(sampler.rows, trainer.split.labeled).any()
-    assert np.array_equal(trainer.split.test, even.split.test)
+    experiment, even = (
+        make_experiment(*tiny("ssl", "fixmatch", *TAIL, *keys)),
+        make_experiment(*tiny("ssl", "fixmatch")),
+    )
+    assert sizes(experiment, experiment.split.labeled) == [20, 15, 11, 9, 7, 5, 4, 3, 2, 2]
+    (sampler,) = unlabeled_samplers(experiment)
+    assert sizes(experiment, sampler.rows) == expected
+    assert not np.isin(sampler.rows, experiment.split.labeled).any()
+    assert np.array_equal(experiment.split.test, even.split.test)
 
 
 def test_a_tail_that_leaves_next_to_no_unlabeled_image_is_warned_of(capsys):
     for labels in (20, 398):
-        make_trainer(*tiny("ssl", "fixmatch", "data.imbalance=10", f"data.labels={labels}")).warn_of_doubts()
+        warn_of_doubts(make_experiment(*tiny("ssl", "fixmatch", "data.imbalance=10", f"data.labels={labels}")))
         assert ("leaves only 4 images" in capsys.readouterr().err) == (labels == 398)
 
 
 def test_each_source_domain_gets_the_tail_and_a_count_left_open_is_the_largest_possible():
-    trainer = make_trainer(*tiny("domaingen", "erm", "data.labels=10", "data.imbalance=5"))
-    assert [sizes(trainer, rows) for rows in trainer.groups(trainer.split.labeled).values()] == [
+    experiment = make_experiment(*tiny("domaingen", "erm", "data.labels=10", "data.imbalance=5"))
+    assert [sizes(experiment, rows) for rows in experiment.by_domain(experiment.split.labeled).values()] == [
         long_tail(10, 5, 10).tolist()
     ] * 5
-    trainer, whole = (
-        make_trainer(*tiny("ssl", "erm", "data.labels=null", *keys)) for keys in (["data.imbalance=10"], [])
+    experiment, whole = (
+        make_experiment(*tiny("ssl", "erm", "data.labels=null", *keys)) for keys in (["data.imbalance=10"], [])
     )
-    assert sizes(trainer, trainer.split.unlabeled) == long_tail(sizes(whole, whole.split.labeled)[0], 10, 10).tolist()
+    assert sizes(experiment, experiment.split.pool) == long_tail(sizes(whole, whole.split.labeled)[0], 10, 10).tolist()
 
 
 @pytest.mark.parametrize(

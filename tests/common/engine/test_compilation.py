@@ -6,12 +6,12 @@ from torch._dynamo.utils import counters
 
 import lowland
 from lowland.common.engine import compilation
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from tests.helpers import (
     CPU,
     gradients_of,
+    make_experiment,
     make_step,
-    make_trainer,
     same_bits,
     snapshot,
     tiny,
@@ -64,7 +64,7 @@ def test_a_run_goes_on_with_one_warning_when_compiling_fails(cli, tmp_path, monk
 
 @pytest.mark.parametrize(("steps", "expected"), [(10, False), (2**20, True)])
 def test_auto_compiles_only_a_long_run(steps, expected):
-    step, _ = build_step(make_trainer("ssl/cifar10", "data.source=digits", f"steps={steps}"), CPU)
+    step, _ = trial_step(make_experiment("ssl/cifar10", "data.source=digits", f"steps={steps}"), CPU)
     assert step.settings.compile is expected
 
 

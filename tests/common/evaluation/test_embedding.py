@@ -1,13 +1,17 @@
+import sqlite3
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.evaluation import embedding
-from lowland.common.evaluation.embedding import Embedding
+from lowland.common.evaluation.embedding import embed
 from lowland.common.evaluation.outputs import EvalLoader
-from tests.helpers import CPU, make_trainer, record_calls
+from lowland.common.models.backbone import Backbone
+from lowland.common.models.settings import ModelSettings
+from tests.helpers import CPU, make_experiment, record_calls
 
 PREPROCESSING = Preprocessing(8, (0.5,), (0.5,))
 
@@ -16,11 +20,12 @@ PREPROCESSING = Preprocessing(8, (0.5,), (0.5,))
 def embedded(tmp_path, monkeypatch):
     """Checks the features of some rows, and gives how many images went through the trunk."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    table, calls = make_trainer("ssl/digits").table, record_calls(monkeypatch, EvalLoader, "pixels")
+    table, calls = make_experiment("ssl/digits").table, record_calls(monkeypatch, EvalLoader, "pixels")
 
     def run(trunk, rows, preprocessing=PREPROCESSING):
         calls.clear()
-        features = Embedding(nn.Sequential(trunk, nn.Linear(5, 2)), "1", preprocessing).of(table, np.array(rows), 0)
+        backbone = Backbone(nn.Sequential(trunk, nn.Linear(5, 2)), preprocessing, ModelSettings())
+        features = embed(backbone, table, np.array(rows), 0)[np.array(rows)]
         count = sum(len(pixels) for _, pixels in calls)
         images = torch.cat(list(EvalLoader(table.images, preprocessing).load(np.array(rows), CPU, 0)))
         torch.testing.assert_close(features, trunk(images).detach())
@@ -46,13 +51,13 @@ def test_other_weights_code_or_preprocessing_are_not_served_from_the_cache(embed
     assert embedded(trunk_of(), [1, 2], Preprocessing(8, (0.4,), (0.5,))) == 2
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[:100], lambda b: b"", lambda b: b[:3000] + b"oops" + b[3004:]])
-def test_a_damaged_file_costs_only_its_own_images(damage, embedded, tmp_path, monkeypatch):
-    monkeypatch.setattr(embedding, "IMAGES_A_FILE", 100)
+def test_a_damaged_entry_costs_only_its_own_image(embedded, tmp_path):
     assert embedded(trunk_of(), range(512)) == 512
-    path = next(tmp_path.rglob("*.npz"))
-    path.write_bytes(damage(path.read_bytes()))
-    assert embedded(trunk_of(), range(512)) == 256
+    (path,) = tmp_path.rglob("features-*")
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("UPDATE entries SET value = zeroblob(20) WHERE key = (SELECT max(key) FROM entries)")
+        database.commit()
+    assert embedded(trunk_of(), range(512)) == 1
 
 
 def test_it_works_where_no_cache_can_be_written(embedded, tmp_path):

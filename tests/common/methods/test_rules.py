@@ -198,7 +198,7 @@ def test_ivon_follows_its_equations(offsets):
         pull = momentum / (1 - 0.9 ** (index + 1)) + d * parameters_to_vector(model.parameters()).detach()
         model = moved(model, -0.05 * (0.5 + d) * pull / (h + d))
     torch.testing.assert_close(step.network.model.state_dict(), model.state_dict())
-    torch.testing.assert_close(step.memory_of("rule")["h + d"], h + d)
+    torch.testing.assert_close(step.memory_of("rule")["precision"], h + d)
     assert scipy.stats.kstest(torch.cat(standardized), "norm").pvalue > 0.01
 
 
@@ -238,5 +238,5 @@ def test_sde_takes_every_labeled_image_or_says_why_it_cannot(refusal, tmp_path, 
     assert [len(view) for view in batch.labeled] == [20] * 5
     arguments = *tiny("ssl", "sde", "data.labels=21"), "--out", tmp_path / "run"
     assert "21 do not divide among 2 processes" in refusal("sweep", *arguments, "--nproc", 2)
-    monkeypatch.setattr("lowland.common.training.trainer.MOST_IN_A_STEP", 20)
+    monkeypatch.setattr("lowland.common.stages.checks.MOST_IN_A_STEP", 20)
     assert "Keep at most 20" in refusal("train", *arguments)

@@ -10,7 +10,7 @@ import lowland
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.methods.swad import Swad, SwadAverage
 from lowland.common.training.step import Step
-from tests.helpers import log_of, make_trainer, same_bits, snapshot, tiny, weights_of
+from tests.helpers import log_of, make_experiment, same_bits, snapshot, tiny, trained_weights_of, weights_of
 
 EVERY = 4
 
@@ -53,21 +53,23 @@ def test_a_run_saves_and_reports_the_average_of_its_window(cli, tmp_path, monkey
     arguments = tiny("domaingen", "swad", "model.name=cnn-2", "steps=6", "swad.tolerance=100")
     result = lowland.train(*arguments, out=tmp_path)
     assert (result.selection, result.step, log_of(tmp_path)[-1]["swad/steps_averaged"]) == ("swad", 6, 5)
-    for name, found in weights_of(tmp_path).items():
+    for name, found in trained_weights_of(tmp_path).items():
         if found.is_floating_point():
             torch.testing.assert_close(found, torch.stack([state[name] for state in states[1:]]).mean(0))
     assert json.loads(cli("report", tmp_path, "--format", "json").out)[0]["mean"] == result.accuracy
 
-    trainer, loaded = make_trainer(*arguments), lowland.load(tmp_path)
+    experiment, loaded = make_experiment(*arguments), lowland.load(tmp_path)
     loaded._model.load_state_dict(states[-1])
-    domains = trainer.groups(trainer.split.val).values()
-    each = [Landscape.of(loaded._model, trainer.table, loaded._preprocessing, rows) for rows in domains]
+    domains = experiment.by_domain(experiment.split.val).values()
+    each = [Landscape.of(loaded._model, experiment.table, loaded.backbone.preprocessing, rows) for rows in domains]
     expected = fmean(cross_entropy(one.model(one.images), one.labels).item() for one in each)
     assert log_of(tmp_path)[-1]["swad/validation_loss"] == pytest.approx(expected)
 
 
 def test_validations_between_evaluations_give_the_window_that_as_many_evaluations_would(tmp_path):
-    arguments = tiny("ssl", "swad", "steps=7", "log_every=7", "swad.opens_after=2", "swad.tolerance=100")
+    arguments = tiny(
+        "ssl", "swad", "steps=7", "log_every=7", "swad.opens_after=2", "swad.tolerance=100", "optimizer.lr=1"
+    )
     lowland.train(*arguments, "evaluate_every=2", out=tmp_path / "evaluated")
     lowland.train(*arguments, "evaluate_every=7", "swad.every=2", out=tmp_path / "looked")
     evaluated, looked = log_of(tmp_path / "evaluated"), log_of(tmp_path / "looked")

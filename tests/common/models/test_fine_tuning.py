@@ -15,10 +15,18 @@ from safetensors.torch import load_file
 from timm.optim import param_groups_layer_decay
 
 import lowland
-from lowland.common.models.backbones import build_model
 from lowland.common.models.lora import add_lora, merged
-from lowland.common.models.settings import ModelSettings
-from tests.helpers import log_of, make_step, rows_of, snapshot, tiny, weights_of, write_backbone, write_images
+from tests.helpers import (
+    backbone_of,
+    log_of,
+    make_step,
+    rows_of,
+    snapshot,
+    tiny,
+    weights_of,
+    write_backbone,
+    write_images,
+)
 
 CLASSES = ["cat", "dog", "emu"]
 SHORT = "steps=3", "batch_size=4", "optimizer.warmup=0"
@@ -48,9 +56,13 @@ def test_a_repository_gives_weights_and_normalization_and_its_run_outlives_it(hu
     assert "Using data.image_size=16" in printed.err
     shutil.rmtree(folder)
     model, weights = lowland.load(tmp_path / "run"), weights_of(tmp_path / "run")
-    assert (model._preprocessing.size, model._preprocessing.mean) == (16, (0.4, 0.5, 0.6))
+    assert (model.backbone.preprocessing.size, model.backbone.preprocessing.mean) == (16, (0.4, 0.5, 0.6))
     assert {key for key in published if not torch.equal(published[key], weights[key])} == {"head.weight", "head.bias"}
     assert model.predict(Path(source.split("=")[1], "emu/000.png"))[0].label == "emu"
+
+
+def test_any_timm_model_gets_whole_patches():
+    assert backbone_of(3, (28, 36), name="test_vit").preprocessing.size == (32, 32)
 
 
 def test_a_repository_that_cannot_be_read_says_why(source, refusal, tmp_path):
@@ -65,7 +77,7 @@ def test_a_repository_that_cannot_be_read_says_why(source, refusal, tmp_path):
 @pytest.mark.parametrize("name", ["levit_128s", "dla34", "deit_tiny_distilled_patch16_224"])
 def test_a_head_that_is_not_one_linear_layer_is_replaced(name, source, tmp_path):
     keys = f"model.name={name}", "model.pretrained=false", "data.image_size=32", "data.test=0.3"
-    result = lowland.train("ssl/dinov2", source, *keys, "calibrate=false", out=tmp_path)
+    result = lowland.train("ssl/dinov2", source, *keys, out=tmp_path)
     model, paths = lowland.load(tmp_path), sorted(Path(source.split("=")[1]).rglob("*.png"))
     tested = [paths[row] for row in json.loads((tmp_path / "split.json").read_text())["test"]]
     assert result.accuracy == np.mean([model.predict(path)[0].label == path.parent.name for path in tested])
@@ -76,8 +88,8 @@ def test_a_head_that_is_not_one_linear_layer_is_replaced(name, source, tmp_path)
 
 @pytest.mark.parametrize(("name", "adapted"), [("test_vit", "blocks.0.attn.qkv"), ("test_resnet", "layer1.0.conv1")])
 def test_lora_starts_as_the_model_and_merges_into_it(name, adapted):
-    model, images = build_model(ModelSettings(name=name, lora=2), 3, 3, 32)[0].eval(), torch.randn(2, 3, 32, 32)
-    plain, before = build_model(ModelSettings(name=name), 3, 3, 32)[0].eval(), model(images)
+    model, images = backbone_of(3, 32, name=name, lora=2).model.eval(), torch.randn(2, 3, 32, 32)
+    plain, before = backbone_of(3, 32, name=name).model.eval(), model(images)
     weight = model.get_parameter(f"{adapted}.weight").clone()
     add_lora(model, "head" if name == "test_vit" else "fc", 2)
     torch.testing.assert_close(model(images), before)
@@ -102,7 +114,7 @@ def test_only_lora_and_the_head_train(method, backbone):
 
 @pytest.mark.parametrize("size", ["16", "[12,20]"])
 def test_both_exports_of_a_lora_run_match_predict(size, source, backbone, cli, tmp_path):
-    keys = *backbone, f"data.image_size={size}", *SHORT, "optimizer.lr=0.02", "evaluate_start=false", "data.labels=9"
+    keys = *backbone, f"data.image_size={size}", *SHORT, "optimizer.lr=0.02", "evaluate_every=null", "data.labels=9"
     lowland.train("ssl/dinov2-lora", source, *keys, out=tmp_path / "run")
     published = load_file(Path(backbone[0].split(":")[1], "model.safetensors"))
     assert (weights_of(tmp_path / "run")["blocks.0.attn.qkv.weight"] != published["blocks.0.attn.qkv.weight"]).any()

@@ -2,25 +2,23 @@ import pytest
 import torch
 from torch import nn
 
-from lowland.common.models.backbones import build_model
 from lowland.common.models.running import evaluating
-from lowland.common.models.settings import ModelSettings
 from lowland.common.utils.errors import InputError
-from tests.helpers import make_step, snapshot, tiny
+from tests.helpers import backbone_of, make_step, snapshot, tiny
 
 
 @pytest.mark.parametrize(
     ("name", "millions"), [("wrn-28-2", 1.47), ("wrn-16-8", 10.96), ("wrn-37-2", 5.93), ("wrn-34-2-relu", 1.86)]
 )
 def test_wide_resnets_have_their_published_sizes(name, millions):
-    model, _ = build_model(ModelSettings(name=name), 10, 3, 32)
+    model = backbone_of(10, 32, name=name).model
     slopes = {layer.negative_slope for layer in model.modules() if isinstance(layer, nn.LeakyReLU)}
     assert slopes == {0 if name.endswith("relu") else 0.1}
     assert sum(weight.numel() for weight in model.parameters()) / 1e6 == pytest.approx(millions, abs=0.01)
 
 
 def test_a_timm_model_brings_its_own_normalization():
-    _, preprocessing = build_model(ModelSettings(name="resnet18.a1_in1k"), 4, 3, 32)
+    preprocessing = backbone_of(4, 32, name="resnet18.a1_in1k").preprocessing
     assert preprocessing.mean == (0.485, 0.456, 0.406)
 
 
@@ -36,7 +34,7 @@ def test_frozen_batchnorm_keeps_its_statistics_and_trains_its_scale_also_after_a
 
 @pytest.mark.parametrize(("share", "trained"), [(0.5, {"layer3", "layer4", "fc"}), (0.99, {"fc"})])
 def test_the_first_layers_are_frozen(share, trained):
-    model, _ = build_model(ModelSettings(name="resnet18", freeze_share=share), 4, 3, 32)
+    model = backbone_of(4, 32, name="resnet18", freeze_share=share).model
     assert all(weight.requires_grad == (name.split(".")[0] in trained) for name, weight in model.named_parameters())
 
 
@@ -68,4 +66,4 @@ def wrong_width(num_classes, in_chans):
 )
 def test_a_model_that_cannot_be_built_says_why(settings, size, message):
     with pytest.raises(InputError, match=message):
-        build_model(ModelSettings(**settings), 5, 3, size)
+        backbone_of(5, size, **settings)

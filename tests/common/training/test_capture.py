@@ -9,13 +9,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 import lowland
 from lowland.common.context import Memory
 from lowland.common.objective import AuxiliaryLoss, Goal
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from lowland.common.training.capture import CapturedStep
 from lowland.common.training.step import Step
 from lowland.common.utils.errors import InputError
 from lowland.recipes import load_recipe
 from lowland.registry import PARTS
-from tests.helpers import CHEAP, CPU, log_of, make_step, make_trainer, record_calls, same_bits, tiny, weights_of
+from tests.helpers import CHEAP, CPU, log_of, make_experiment, make_step, record_calls, same_bits, tiny, weights_of
 from tests.recorder import RecordedGraphs, use_recorder
 from tests.test_invariants import Operations
 
@@ -57,12 +57,12 @@ def assert_same_state(first, second):
 @pytest.mark.parametrize(("task", "method", "overrides"), CASES, ids=lambda value: "".join(value))
 def test_a_replay_equals_the_eager_step_across_phases_and_a_resume(task, method, overrides, monkeypatch):
     monkeypatch.setattr("lowland.common.training.capture.warn", pytest.fail)
-    trainer = make_trainer(*tiny(task, method, *STEPS, *overrides))
-    (eager, batches), (step, _) = build_step(trainer, CPU), build_step(trainer, CPU)
+    experiment = make_experiment(*tiny(task, method, *STEPS, *overrides))
+    (eager, batches), (step, _) = trial_step(experiment, CPU), trial_step(experiment, CPU)
     captured, replays = CapturedStep(step), record_calls(monkeypatch, CapturedStep, "_replay")
     for index, batch in enumerate(batches.load(range(20), CPU, workers=0)):
         if index == 11:
-            state, (step, _) = saved(step), build_step(trainer, CPU)
+            state, (step, _) = saved(step), trial_step(experiment, CPU)
             step.load_state_dict(state)
             captured = CapturedStep(step)
         eager(batch, index)
@@ -212,8 +212,8 @@ def test_around_its_replay_a_step_of_cifar_10_dispatches_few_operations_data_inc
             return unseen
 
     use_recorder(monkeypatch, Unseen)
-    step, batches = build_step(
-        make_trainer("ssl/cifar10", "data.source=digits", "model.name=cnn-1", "compile=false"), CPU
+    step, batches = trial_step(
+        make_experiment("ssl/cifar10", "data.source=digits", "model.name=cnn-1", "compile=false"), CPU
     )
     captured, loaded = CapturedStep(step), enumerate(batches.load(range(200), CPU, workers=0))
     for _, (index, batch) in zip(range(63), loaded, strict=False):

@@ -11,7 +11,6 @@ from torch.nn.utils import parameters_to_vector
 import lowland
 from lowland.common.methods.kinds import Rule
 from lowland.common.objective import AuxiliaryLoss, Goal
-from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils.errors import InputError
 from lowland.recipes import load_recipe
 from lowland.registry import PARTS
@@ -27,6 +26,7 @@ from tests.helpers import (
     same_bits,
     snapshot,
     tiny,
+    trained_weights_of,
     weights_of,
 )
 
@@ -120,11 +120,18 @@ def test_what_a_rule_returns_is_left_as_it_is_and_its_memory_may_hold_numbers(mo
     assert torch.equal(step.parts["keeps"].memory["gradient"], step.parts["keeps"].memory["copy"])
 
 
-def test_a_teacher_starts_from_the_model_as_it_is_at_the_first_step():
-    step, model, batch = start("teacher")
-    model[-1].reset_parameters()  # as model.fit_head changes it
-    teacher = step.schedule(0).contexts["teacher"].forward(batch.weak, "ema")
-    torch.testing.assert_close(teacher.constant, model(torch.cat(batch.weak)))
+def test_a_teacher_and_the_first_weights_have_the_fitted_head(tmp_path, monkeypatch):
+    def stop(step, *_):
+        steps.append(step)
+        raise KeyboardInterrupt
+
+    steps = []
+    monkeypatch.setattr("lowland.common.training.step.Step.__call__", stop)
+    with pytest.raises(KeyboardInterrupt):
+        lowland.train(*tiny("ssl", "teacher+drift", PLAIN, "model.fit_head=probe"), out=tmp_path)
+    network, unfitted = steps[0].network, make_step(*tiny("ssl", "erm", PLAIN))[0].network
+    assert not torch.equal(network.weights["4.weight"], unfitted.weights["4.weight"])
+    assert all(same_bits(network.other_weights[name], network.weights) for name in ("ema", "initial"))
 
 
 @pytest.mark.parametrize("objective", ["erm", "fixmatch"])
@@ -239,19 +246,24 @@ def test_a_checkpoint_holds_frozen_weights_once_also_after_a_resume(tmp_path, mo
         torch.manual_seed(0)
         return build(*_)
 
-    build = lowland.common.training.initial_model.build_model
-    monkeypatch.setattr("lowland.common.training.initial_model.build_model", same_start)  # as pretrained ones have
+    build = lowland.common.stages.backbone.build_backbone
+    monkeypatch.setattr("lowland.common.stages.backbone.build_backbone", same_start)  # as pretrained ones have
     arguments = tiny("ssl", "sft+drift", "model.name=cnn-4", "model.freeze_share=0.5", "data.val=0.05", "steps=3")
     with monkeypatch.context() as patch:
         fail_before(2, KeyboardInterrupt, patch)
         with pytest.raises(KeyboardInterrupt):
             lowland.train(*arguments, out=tmp_path)
-    states = [RunFolder(tmp_path).checkpoints.read()]
+    states = [torch.load(tmp_path / "checkpoint.pt")]
     monkeypatch.setattr("lowland.common.training.selection.mean_accuracy", lambda _: 0.5)  # keeps the first selected
     lowland.train(*arguments, out=tmp_path)
-    for state in (*states, RunFolder(tmp_path).checkpoints.read()):
+    for state in (*states, torch.load(tmp_path / "checkpoint.pt")):
         step = state["step"]
-        copies = step["model"]["weights"], step["average"], step["refiner"]["weights"], state["selected"]["weights"]
+        copies = (
+            step["model"]["weights"],
+            step["average"],
+            step["refiner"]["weights"],
+            state["selection"]["trained"]["weights"],
+        )
         assert [len({copy[name].data_ptr() for copy in copies}) for name in ("4.weight", "21.weight")] == [1, 4]
         assert "4.weight" not in step["initial"]
 
@@ -260,7 +272,9 @@ def test_a_users_average_is_the_runs_result(tmp_path, monkeypatch):
     step, model, *batches = start("swa", count=4)
     states = [step(batch, index) or snapshot(model) for index, batch in enumerate(batches)]
     assert lowland.train(*tiny("domaingen", "swa", PLAIN, TWO_DOMAINS), out=tmp_path).selection == "swa"
-    torch.testing.assert_close(weights_of(tmp_path), {key: sum(each[key] for each in states) / 4 for key in states[0]})
+    torch.testing.assert_close(
+        trained_weights_of(tmp_path), {key: sum(each[key] for each in states) / 4 for key in states[0]}
+    )
 
 
 @pytest.mark.parametrize(
@@ -290,7 +304,6 @@ def test_a_need_that_is_not_met_is_refused_when_the_recipe_loads(task, method, o
         (lambda batch, context: Goal(batch.labeled, dict, layers="layer3"), "takes lists"),
         (lambda batch, context: Goal(batch.labeled, dict, layers=["head"]), "layer 'head', which the model lacks"),
         (lambda batch, context: context.forward(batch.labeled, "ema").constant, "must declare them in needs_weights"),
-        (lambda batch, context: context.network.features, "must declare needs_features"),
     ],
 )
 def test_a_slip_in_a_part_is_named(goal, message, monkeypatch, refusal, tmp_path):

@@ -36,8 +36,9 @@ GROUP_COLUMNS = re.compile(
     r"individual|writer|speaker|group)_?(id|uid|no|number|name|instanceuid)?"
 )
 
-LEGACY_SPLITS = {name: name for name in ("train", "val", "test", "unlabeled")} | {"valid": "val", "validation": "val"}
-SPLITS = LEGACY_SPLITS | {"training": "train", "trn": "train", "trainval": "train", "unlabelled": "unlabeled"}
+PLAIN_SPLITS = {name: name for name in ("train", "val", "test", "unlabeled")} | {"valid": "val", "validation": "val"}
+"""The names that no class has."""
+SPLITS = PLAIN_SPLITS | {"training": "train", "trn": "train", "trainval": "train", "unlabelled": "unlabeled"}
 SPLITS |= {"dev": "val", "eval": "val", "crossval": "val", "publictest": "val"}
 SPLITS |= {"testing": "test", "tst": "test", "holdout": "test", "privatetest": "test"}
 
@@ -53,8 +54,6 @@ def tidy(name: str) -> str:
     return "_".join(name.casefold().split())
 
 
-def split_named(name: str, legacy: bool) -> str | None:
-    """Also of such as `Test Data` or `train2017`."""
-    if legacy:
-        return LEGACY_SPLITS.get(name.lower())
+def split_named(name: str) -> str | None:
+    """Returns the split that a name such as `val`, `Test Data` or `train2017` stands for."""
     return SPLITS.get(re.sub(r"^seg_|[-_]?(set|data|images|imgs|\d{4})$", "", tidy(name)))

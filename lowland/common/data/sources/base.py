@@ -37,6 +37,11 @@ class Categories:
     def used(self) -> list[str]:
         return [self.names[index] for index in np.unique(self.indices) if index != UNKNOWN]
 
+    def texts(self) -> list[str]:
+        """Returns each image's name, which is empty where it has none."""
+        names = [*self.names, ""]
+        return [names[index] for index in self.indices.tolist()]
+
     def numbered_as(self, names: list[str]) -> Rows:
         numbers = {name: number for number, name in enumerate(names)}
         return np.array([*(numbers.get(name, UNKNOWN) for name in self.names), UNKNOWN])[self.indices]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lowland.common.data.decoding import Rules
+from lowland.common.data.decoding import PixelRange
 from lowland.common.data.sources.aliases import COLUMNS, GROUP_COLUMNS, RARER_COLUMNS, tidy
 from lowland.common.settings import Name, Settings
 from lowland.common.utils.errors import InputError, some
@@ -13,7 +13,7 @@ class Columns(Settings):
     image: Name | None = None
     """The column of images, or of a manifest's paths. `null` finds it by its type or a usual name."""
     label: Name | None = None
-    """The column of classes, likewise."""
+    """The column of classes. `null` finds it by its type or a usual name."""
     domain: Name | None = None
     """The column of domains. `null` takes one named `domain`, if there is one."""
     split: Name | None = None
@@ -29,7 +29,7 @@ class Reading(NamedTuple):
 
     columns: Columns = Columns()
     group: str | None = None
-    rules: Rules = Rules()
+    pixel_range: PixelRange = None
     labeled: bool = True
     """Whether the source must have labels. If not, its folders are no classes."""
 
@@ -41,7 +41,7 @@ class Reading(NamedTuple):
         if getattr(self.columns, role) and not found:
             raise InputError(f"data.columns.{role}: {where} has no such column. Choose from: {some(headers, 20)}.")
         found = found or list(by_type)
-        if not found and not self.rules.legacy:
+        if not found:
             found = [header for name in RARER_COLUMNS.get(role, ()) for header in headers if tidy(header) == name][:1]
         if len(found) > 1:
             raise InputError(f"In {where}, any of {some(found)} could be the {role}. Name one in data.columns.{role}.")

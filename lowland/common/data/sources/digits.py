@@ -1,5 +1,6 @@
 """The built-in digits: 5,000 images of MNIST. See `digits.md` beside this file for their credit and license."""
 
+from functools import cache
 from importlib.resources import files
 
 import numpy as np
@@ -13,6 +14,7 @@ TRAINING_IMAGES = 4000
 ROTATIONS = (0, 15, 30, 45, 60, 75)
 
 
+@cache
 def digits() -> Source:
     pixels, labels = _stored()
     splits = {"train": slice(TRAINING_IMAGES), "test": slice(TRAINING_IMAGES, None)}
@@ -22,8 +24,9 @@ def digits() -> Source:
     }
 
 
+@cache
 def rotated_digits() -> Source:
-    """Each image is in one domain only."""
+    """Turns each digit by one of the angles, which is its domain."""
     pixels, labels = _stored()
     domains = np.arange(len(labels)) // len(CLASSES) % len(ROTATIONS)
     turned = [

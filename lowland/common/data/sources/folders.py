@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from lowland.common.data.images import Files
-from lowland.common.data.sources.aliases import IMAGE_FOLDERS, LABEL_FILES, split_named, tidy
+from lowland.common.data.sources.aliases import IMAGE_FOLDERS, LABEL_FILES, PLAIN_SPLITS, split_named, tidy
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.listing import listing, walk
@@ -45,14 +45,14 @@ class FolderReader(NamedTuple):
         return source
 
     def _splits_in(self, root: Path) -> dict[str, str]:
-        rules, (subfolders, _) = self.reading.rules, listing(root)
-        splits = {name: split for name in subfolders if (split := split_named(name, rules.legacy))}
+        subfolders, _ = listing(root)
+        splits = {name: split for name in subfolders if (split := split_named(name))}
         train = next((name for name, split in splits.items() if split == "train"), None)
         if not train:  # a class may well be named `dev`
-            splits = {name: split for name, split in splits.items() if split_named(name, legacy=True)}
+            splits = {name: split for name, split in splits.items() if name.lower() in PLAIN_SPLITS}
         others = [name for name in subfolders if splits and name not in splits and self._images_below(root / name)]
         # Beside boat, bus and car, `train` is a class, and then it holds images of its own.
-        is_a_class = train and others and len(splits) == 1 and next(walk(root / train, rules))[1]
+        is_a_class = train and others and len(splits) == 1 and next(walk(root / train))[1]
         if not splits or is_a_class or (self.certain and (others or not train)):
             return {}
         if others or not train or len(set(splits.values())) < len(splits):
@@ -64,15 +64,13 @@ class FolderReader(NamedTuple):
         return splits
 
     def _images_below(self, folder: Path) -> bool:
-        return any(files for _, files in walk(folder, self.reading.rules))
+        return any(files for _, files in walk(folder))
 
     def _read_split(self, root: Path, split: str) -> Source:
         reading = self.reading
-        folders = [Folder(path.relative_to(root).parts, path, files) for path, files in walk(root, reading.rules)]
+        folders = [Folder(path.relative_to(root).parts, path, files) for path, files in walk(root)]
         if not any(folder.files for folder in folders):
             raise InputError(f"There are no images in {root}. Check the path.")
-        if reading.rules.legacy:
-            return {split: self._source_split(root, folders)}
         folders = _without_idle_levels(folders, root)
         flat = not any(folder.place for folder in folders if folder.files)
         if reading.labeled and not flat:
@@ -86,7 +84,7 @@ class FolderReader(NamedTuple):
         return {name: self._source_split(root, members) for name, members in by_split.items()}
 
     def _described(self, root: Path, folders: list[Folder]) -> Source:
-        """By the one table of labels beside images that lie in no class folders."""
+        """Reads the one table of labels beside images that lie in no class folders."""
         tables = [root / name for name in listing(root)[1] if name.lower().endswith(SUFFIXES)]
         if len(tables := [path for path in tables if LABEL_FILES.search(path.stem.lower())]) != 1:
             return {}
@@ -109,7 +107,7 @@ class FolderReader(NamedTuple):
     def _source_split(self, root: Path, folders: list[Folder]) -> SourceSplit:
         places = [folder.place for folder in folders for _ in folder.files]
         paths = [f"{folder.path}{os.sep}{name}" for folder in folders for name in folder.files]
-        layout, depth, images = self.layout, self.layout.count("/") + 1, Files(paths, self.reading.rules)
+        layout, depth, images = self.layout, self.layout.count("/") + 1, Files(paths, self.reading.pixel_range)
         domains = Categories.named([place[0] if place else "" for place in places]) if depth == 2 else None
         if not self.reading.labeled:
             return SourceSplit(images, Categories.unknown(len(paths)), domains)
@@ -136,7 +134,7 @@ class FolderReader(NamedTuple):
 
 
 def _without_idle_levels(folders: list[Folder], root: Path) -> list[Folder]:
-    """Such as `images`, or the second `train` that unzipping makes, where all images lie below one."""
+    """Drops a level that all images lie below, such as `images`, or the second `train` that unzipping makes."""
     places = [folder.place for folder in folders if folder.files]
     for level in reversed(range(min(map(len, places)))):
         names = {place[level] for place in places}
@@ -147,10 +145,10 @@ def _without_idle_levels(folders: list[Folder], root: Path) -> list[Folder]:
 
 
 def _by_inner_split(folders: list[Folder], depth: int, root: Path) -> dict[str, list[Folder]]:
-    """As in DOMAIN/train/CLASS or CLASS/train. Empty where no level holds splits."""
+    """Sorts the folders by a level of splits, as in DOMAIN/train/CLASS or CLASS/train, if there is one."""
     for level in range(1, depth + 1):
         names = {each.place[level] for each in folders if each.files and each.place[level:]}
-        splits = {name: split_named(name, legacy=False) for name in sorted(names)}
+        splits = {name: split_named(name) for name in sorted(names)}
         if "train" not in splits.values() or len(set(splits.values()) - {None}) < 2:
             continue
         if not all(splits.values()) or any(each.files and not each.place[level:] for each in folders):

@@ -5,8 +5,9 @@ from pathlib import Path
 import datasets
 import numpy as np
 
-from lowland.common.data.decoding import Rules
-from lowland.common.data.images import Images, stamp_of
+from lowland.common.data.decoding import PixelRange
+from lowland.common.data.images import Encoded, stamp_of
+from lowland.common.data.scan import content_hash
 from lowland.common.data.sources.aliases import split_named
 from lowland.common.data.sources.base import UNKNOWN, Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
@@ -15,77 +16,75 @@ from lowland.common.utils.errors import InputError
 from lowland.common.utils.hub import from_hub
 
 
-class Column(Images):
+class Column(Encoded):
     """Encoded images in a memory-mapped Arrow table."""
 
-    def __init__(self, table: datasets.Dataset, column: str, rules: Rules) -> None:
+    def __init__(self, table: datasets.Dataset, column: str, pixel_range: PixelRange) -> None:
         self.table = table
-        self.rules = rules
+        self.pixel_range = pixel_range
         self.column = column
 
     def __len__(self) -> int:
         return len(self.table)
 
-    def stored(self, row: int) -> bytes:
+    def content(self, row: int) -> bytes:
         cell = self.table.data.column(self.column)[row]  # many times faster than the data set's own indexing
         return cell["bytes"].as_py() or Path(cell["path"].as_py()).read_bytes()
 
     def name(self, row: int) -> str:
         return self.table.data.column(self.column)[row]["path"].as_py() or ""
 
-    def stamp(self) -> str:
-        return self.column + stamp_of([file["filename"] for file in self.table.cache_files]) + self.table._fingerprint
+    def stamps(self) -> list[str]:
+        files = [stamp_of(file["filename"]) for file in self.table.cache_files]
+        own = content_hash(repr((self.column, files, self.table._fingerprint)).encode())
+        # A cell may hold only the path of a file.
+        return [f"{own} {row} {stamp_of(self.name(row))}" for row in range(len(self))]
 
 
-def from_id(name: str, reading: Reading) -> Source:
-    """`name` is OWNER/NAME, or OWNER/NAME/CONFIG."""
+def hub_tables(name: str) -> datasets.DatasetDict:
+    """Downloads a data set. `name` is OWNER/NAME, or OWNER/NAME/CONFIG."""
     owner, _, rest = name.partition("/")
     repository, _, config = rest.partition("/")
     if not repository:
         raise InputError(f"The hub id 'hf:{name}' needs its owner, as in hf:uoft-cs/cifar10.")
-    tables = from_hub(
+    return from_hub(
         lambda: datasets.load_dataset(f"{owner}/{repository}", config or None),
         what=f"the data set '{name}'",
         otherwise="name a local copy with data.source=FOLDER",
     )
-    return _source(tables, name, reading)
 
 
-def from_parquet(path: Path, reading: Reading) -> Source:
-    """One file, or a folder of them."""
+def parquet_tables(path: Path) -> datasets.DatasetDict:
+    """Opens one file, or a folder of them."""
     try:
-        tables = (
-            datasets.load_dataset(str(path))
-            if path.is_dir()
-            else datasets.load_dataset("parquet", data_files=str(path))
-        )
+        if path.is_dir():
+            return datasets.load_dataset(str(path))
+        return datasets.load_dataset("parquet", data_files=str(path))
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         cause = str(error.__cause__ or error).splitlines()[0]
         raise InputError(f"Cannot read the parquet files in {path}. Copy or download them again. {cause}") from error
-    return _source(tables, str(path), reading)
 
 
-def _source(tables: datasets.DatasetDict, name: str, reading: Reading) -> Source:
-    named = {split: table for key, table in tables.items() if (split := split_named(key, reading.rules.legacy))}
+def from_tables(tables: datasets.DatasetDict, name: str, reading: Reading) -> Source:
+    named = {split: table for key, table in tables.items() if (split := split_named(key))}
     if not named:
         raise InputError(f"'{name}' has no split named train, validation or test, only: {', '.join(tables)}.")
     if named.keys() == {"train"}:
         return from_table(named["train"], name, reading)
-    return {split: _source_split(table, name, reading) for split, table in named.items()}
+    return {split: source_split(table, name, reading) for split, table in named.items()}
 
 
 def from_table(table: datasets.Dataset, name: str, reading: Reading) -> Source:
-    """In the splits that its own columns give."""
-    if not reading.rules.legacy:
-        plain = [key for key, kind in table.features.items() if isinstance(kind, datasets.ClassLabel | datasets.Value)]
-        taken = _roles(table, name, reading)
-        rest = [key for key in plain if key not in taken and "binary" not in str(table.features[key])]
-        texts = {key: np.array([*(own := _categories(table, key)).names, ""])[own.indices].tolist() for key in rest}
-        splits = np.array(splits_of(texts, range(1, len(table) + 1), reading, f"'{name}'"))
-        if (splits != "train").any():
-            parts = {str(split): table.select(np.flatnonzero(splits == split)) for split in np.unique(splits)}
-            return {split: _source_split(part.flatten_indices(), name, reading) for split, part in parts.items()}
-    return {"train": _source_split(table, name, reading)}
+    """Reads one table, in the splits that its own columns give."""
+    plain = [key for key, kind in table.features.items() if isinstance(kind, datasets.ClassLabel | datasets.Value)]
+    taken = _roles(table, name, reading)
+    rest = [key for key in plain if key not in taken and "binary" not in str(table.features[key])]
+    texts = {key: _categories(table, key).texts() for key in rest}
+    splits = np.array(splits_of(texts, range(1, len(table) + 1), reading, f"'{name}'"))
+    if (splits == "train").all():
+        return {"train": source_split(table, name, reading)}
+    parts = {str(split): table.select(np.flatnonzero(splits == split)) for split in np.unique(splits)}
+    return {split: source_split(part.flatten_indices(), name, reading) for split, part in parts.items()}
 
 
 def _roles(table: datasets.Dataset, name: str, reading: Reading) -> tuple[str, str | None, str | None, str | None]:
@@ -102,11 +101,11 @@ def _roles(table: datasets.Dataset, name: str, reading: Reading) -> tuple[str, s
     return reading.find("image", pictures, where, pictures) or pictures[0], label, domain, reading.group_column(headers)
 
 
-def _source_split(table: datasets.Dataset, name: str, reading: Reading) -> SourceSplit:
+def source_split(table: datasets.Dataset, name: str, reading: Reading) -> SourceSplit:
     image, label, domain, group = _roles(table, name, reading)
     values = [key for key, kind in table.features.items() if isinstance(kind, datasets.Value) and key != label]
     return SourceSplit(
-        Column(table, image, reading.rules),
+        Column(table, image, reading.pixel_range),
         _categories(table, label),
         _categories(table, domain),
         groups=_categories(table, group) if group else None,

@@ -6,21 +6,21 @@ from pathlib import Path
 
 from PIL import Image
 
-from lowland.common.data.decoding import LEGACY_FORMATS, Rules
+from lowland.common.data.decoding import USUAL_FORMATS, image_formats, image_suffixes
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 
 OTHER_IMAGES = {".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".svs"}
 
 
-def walk(folder: Path, rules: Rules, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, list[str]]]:
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with its image files, in order. It follows links, but not in circles."""
     real = folder.resolve()
     if real in above:
         return
     subfolders, files = listing(folder)
     suffixes = {name: name[name.rfind(".") :].lower() if "." in name else "" for name in files}
-    unreadable = OTHER_IMAGES - rules.suffixes
+    unreadable = OTHER_IMAGES - image_suffixes()
     if unread := [name for name in files if suffixes[name] in unreadable]:
         warn(f"Leaving out {some(unread, 2)} in {folder}: convert such images to JPEG or PNG.")
     yield (
@@ -28,11 +28,11 @@ def walk(folder: Path, rules: Rules, above: tuple[Path, ...] = ()) -> Iterator[t
         [
             name
             for name, suffix in suffixes.items()
-            if suffix in rules.suffixes or (not rules.legacy and _says_nothing(suffix) and _is_image(folder / name))
+            if suffix in image_suffixes() or (_says_nothing(suffix) and _is_image(folder / name))
         ],
     )
     for name in subfolders:
-        yield from walk(folder / name, rules, (*above, real))
+        yield from walk(folder / name, (*above, real))
 
 
 def listing(folder: Path) -> tuple[list[str], list[str]]:
@@ -46,12 +46,12 @@ def listing(folder: Path) -> tuple[list[str], list[str]]:
 
 
 def _says_nothing(suffix: str) -> bool:
-    """As none, `.001` or `.jpg?w=800`. A backup's `.bak` or `.jpg~` does, and so does a raw file's `.cr2`."""
+    """Whether a suffix leaves the kind of file open, as `.001` and `.jpg?w=800` do, and `.bak` or `.jpg~` do not."""
     return not (suffix[1:].isalpha() or suffix.endswith("~") or suffix in OTHER_IMAGES)
 
 
 def _is_image(path: Path) -> bool:
-    """By the signature of a usual format."""
+    """Whether the file starts with the signature of a usual format."""
     if not path.is_file():  # a pipe would block
         return False
     try:
@@ -59,6 +59,6 @@ def _is_image(path: Path) -> bool:
             start = file.read(16)
     except OSError:
         return False
-    accepts = (Image.OPEN[name][1] for name in Rules().formats if name in (*LEGACY_FORMATS, "AVIF", "HEIF"))
+    accepts = (Image.OPEN[name][1] for name in image_formats() if name in USUAL_FORMATS)
     is_text = start.isascii() and b"\0" not in start  # which may well start with BMP's or PPM's two letters
     return not is_text and any(accept and accept(start) is True for accept in accepts)

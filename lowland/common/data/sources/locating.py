@@ -10,7 +10,6 @@ from operator import eq
 from pathlib import Path
 from urllib.parse import unquote
 
-from lowland.common.data.decoding import Rules
 from lowland.common.data.sources.listing import walk
 from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError, some
@@ -18,13 +17,13 @@ from lowland.common.utils.errors import InputError, some
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio's
 
 
-def locate(written: Sequence[str], manifest: Path, rules: Rules) -> list[str]:
+def locate(written: Sequence[str], manifest: Path) -> list[str]:
     """Paths start at the manifest. If none of them does, they are ids, or another machine's, and are searched for."""
-    paths = [_from(manifest.parent, each) for each in written]
-    if rules.legacy or any(map(os.path.isfile, paths)):
+    paths = [path_from(manifest.parent, each) for each in written]
+    if any(map(os.path.isfile, paths)):
         return paths
     by_name = defaultdict(list)
-    for folder, names in walk(manifest.parent, rules):
+    for folder, names in walk(manifest.parent):
         for name in names:
             for key in {_key(name), _key(Path(name).stem)}:
                 by_name[key].append(folder / name)
@@ -40,8 +39,8 @@ def locate(written: Sequence[str], manifest: Path, rules: Rules) -> list[str]:
     return [str(found[each] or path) for each, path in zip(written, paths, strict=True)]
 
 
-def _from(folder: Path, written: str) -> str:
-    """It may have Windows' backslashes, or another system's spelling of accents."""
+def path_from(folder: Path, written: str) -> str:
+    """Resolves a written path, which may have Windows' backslashes, or another system's spelling of accents."""
     path = os.path.normpath(folder / written.replace("\\", "/"))
     if path.isascii():
         return path

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from lowland.common.data.decoding import Rules
+from lowland.common.data.decoding import image_suffixes
 from lowland.common.data.images import Files
 from lowland.common.data.sources.aliases import NO_VALUE, SPLIT_FLAGS, TRUTHS, tidy
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
@@ -24,10 +24,10 @@ class Entry(NamedTuple):
 
 
 def from_manifest(path: Path, reading: Reading) -> Source:
-    (headers, rows), where, legacy = read_sheet(path, reading), str(path), reading.rules.legacy
+    (headers, rows), where = read_sheet(path, reading), str(path)
     table, lines = {header: [row.get(header, "") for _, row in rows] for header in headers}, [line for line, _ in rows]
     of_paths = [
-        header for header, cells in table.items() if cells and Path(cells[0]).suffix.lower() in Rules().suffixes
+        header for header, cells in table.items() if cells and Path(cells[0]).suffix.lower() in image_suffixes()
     ]
     image = reading.find("image", headers, where, of_paths)
     label, domain = (reading.find(role, headers, where) for role in ("label", "domain"))
@@ -39,19 +39,19 @@ def from_manifest(path: Path, reading: Reading) -> Source:
         )
 
     def names(column: str | None) -> list[str]:
-        return [_plain_name(cell, legacy) for cell in table[column]] if column else [""] * len(rows)
+        return [_plain_name(cell) for cell in table[column]] if column else [""] * len(rows)
 
     group = reading.group_column(headers)
     taken = {image, label, domain, group, INDEX} - {reading.find("split", headers, where)}
-    rest = {header: cells if legacy else names(header) for header, cells in table.items() if header not in taken}
+    rest = {header: names(header) for header in table if header not in taken}
     labels = names(label)
-    if reading.labeled and not legacy:
+    if reading.labeled:
         labels = _without_minus_one(labels, where) if label else _one_hot(rest, lines, where)
     others = {header: cells for header, cells in rest.items() if label or header not in labels}
     listed = map(Entry, labels, names(domain), names(group), splits_of(others, lines, reading, where))
 
     entries: dict[str, tuple[int, Entry]] = {}
-    for row, (file, entry) in enumerate(zip(locate(table[image], path, reading.rules), listed, strict=True)):
+    for row, (file, entry) in enumerate(zip(locate(table[image], path), listed, strict=True)):
         if entries.setdefault(file, (row, entry))[1] != entry:
             raise InputError(
                 f"{path}, line {lines[row]} lists {table[image][row]} again, with other values. Keep one of the lines."
@@ -61,10 +61,10 @@ def from_manifest(path: Path, reading: Reading) -> Source:
         members = {file: row for file, (row, entry) in entries.items() if entry.split == split}
         own_labels, domains, groups, _ = zip(*(entries[file][1] for file in members), strict=True)
         source[split] = SourceSplit(
-            Files(list(members), reading.rules),
+            Files(list(members), reading.pixel_range),
             Categories.named(own_labels, labels),
             Categories.named(domains),
-            groups=Categories.named(groups if legacy else list(map(tidy, groups))) if group else None,
+            groups=Categories.named(list(map(tidy, groups))) if group else None,
             likely_groups={
                 header: Categories.named([cells[row] for row in members.values()])
                 for header, cells in likely_groups.items()
@@ -73,14 +73,14 @@ def from_manifest(path: Path, reading: Reading) -> Source:
     return source
 
 
-def _plain_name(cell: str, legacy: bool) -> str:
-    """Without the apostrophe by which `predict` and `suggest` keep a spreadsheet from running it."""
+def _plain_name(cell: str) -> str:
+    """Tidies a cell, and drops the apostrophe by which `predict` and `suggest` keep a spreadsheet from running it."""
     name = " ".join(cell.split())
-    return name if legacy else "" if name in NO_VALUE else re.sub(r"^'(?=[-=+@])", "", name)
+    return "" if name in NO_VALUE else re.sub(r"^'(?=[-=+@])", "", name)
 
 
 def _without_minus_one(labels: list[str], where: str) -> list[str]:
-    """It means no label, as in scikit-learn, unless it is one of a few signed numbers."""
+    """Reads -1 as no label, as scikit-learn does. It is a class beside 1 alone, or beside other negative numbers."""
     numbers = {label: float(label) for label in set(labels) if re.fullmatch(r"[-+]?\d+(\.\d*)?", label)}
     values, all_numbers = set(numbers.values()), numbers.keys() == set(labels) - {""}
     if all_numbers and values == {-1, 0, 1}:
@@ -94,7 +94,7 @@ def _without_minus_one(labels: list[str], where: str) -> list[str]:
 
 
 def _one_hot(table: dict[str, list[str]], lines: list[int], where: str) -> list[str]:
-    """From a column of ones and zeros for each class, if there are such."""
+    """Reads the labels from a column of ones and zeros for each class, if there are such."""
     classes = [
         header
         for header, cells in table.items()

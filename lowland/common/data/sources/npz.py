@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lowland.common.data.decoding import Rules, open_image
+from lowland.common.data.decoding import PixelRange, open_image
 from lowland.common.data.images import Arrays
 from lowland.common.data.sources.aliases import SPLITS
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
@@ -18,7 +18,7 @@ KINDS = dict.fromkeys(("images", "image", "imgs", "x", "data"), "images")
 KINDS |= dict.fromkeys(("labels", "label", "y", "targets", "target"), "labels")
 
 
-def from_npz(path: Path, rules: Rules) -> Source:
+def from_npz(path: Path, pixel_range: PixelRange) -> Source:
     try:
         with np.load(path, allow_pickle=False) as archive:
             arrays = dict(archive)
@@ -37,10 +37,12 @@ def from_npz(path: Path, rules: Rules) -> Source:
         raise InputError(f"{path} holds {some(arrays, 8)}. Name them images and labels, or train_images and so on.")
     if ignored:
         warn(f"Ignoring the arrays {some(ignored)} in {path}. Splits are named as in test_images and test_labels.")
-    return {split: _source_split(each["images"], each.get("labels"), path, rules) for split, each in by_split.items()}
+    return {
+        split: _source_split(each["images"], each.get("labels"), path, pixel_range) for split, each in by_split.items()
+    }
 
 
-def _source_split(images: np.ndarray, labels: np.ndarray | None, path: Path, rules: Rules) -> SourceSplit:
+def _source_split(images: np.ndarray, labels: np.ndarray | None, path: Path, pixel_range: PixelRange) -> SourceSplit:
     if images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] not in (1, 3, 4):
         images = images.transpose(0, 2, 3, 1)
     if (
@@ -50,12 +52,12 @@ def _source_split(images: np.ndarray, labels: np.ndarray | None, path: Path, rul
         or images.shape[3:] not in ((), (1,), (3,), (4,))
     ):
         raise InputError(f"The images in {path} must be [N, H, W] or [N, H, W, C] numbers, not {list(images.shape)}.")
-    if images.dtype != np.uint8 and not rules.pixel_range:
+    if images.dtype != np.uint8 and not pixel_range:
         raise InputError(
             f"The images in {path} are {images.dtype}, from {images.min():g} to {images.max():g}. "
             "Say what is black and white: data.pixel_range=[BLACK,WHITE]."
         )
-    pixels = np.stack([np.asarray(open_image(image, rules)) for image in images])
+    pixels = np.stack([np.asarray(open_image(image, pixel_range)) for image in images])
     categories = Categories.unknown(len(pixels)) if labels is None else _categories(labels, len(pixels), path)
     return SourceSplit(Arrays(pixels), categories, gray=pixels.ndim == 3)
 

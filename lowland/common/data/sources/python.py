@@ -1,8 +1,8 @@
 """Data sets that a Python caller passes: torch's, any sequence, or Hugging Face's."""
 
-import hashlib
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from lowland.common.data.decoding import BRIGHTEST, Rules, open_image, require_bright
+from lowland.common.data.decoding import PixelRange, open_image
 from lowland.common.data.images import Images
+from lowland.common.data.scan import Scanned, scan_image
 from lowland.common.data.sources.base import UNKNOWN, Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
 from lowland.common.utils.errors import InputError
@@ -21,23 +22,23 @@ from lowland.common.utils.progress import progress
 READ_TWICE = 16
 
 
+@dataclass
 class Items(Images):
     """The images stay in the data set, which is asked for each whenever it is needed."""
 
-    def __init__(self, dataset: Sequence[Any], digests: list[bytes], names: list[str], rules: Rules) -> None:
-        self.dataset = dataset
-        self.rules = rules
-        self.digests = digests
-        self.names = names
+    dataset: Sequence[Any]
+    pixel_range: PixelRange
+    scans: list[Scanned] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
-        return len(self.digests)
-
-    def stored(self, row: int) -> bytes:
-        return self.digests[row]
+        return len(self.dataset)
 
     def open(self, row: int, at_least: int | None = None) -> Image.Image:
-        return open_image(_fields(self.dataset[int(row)])[0], self.rules)
+        return open_image(_fields(self.dataset[int(row)])[0], self.pixel_range)
+
+    def scan(self) -> list[Scanned]:
+        return self.scans
 
     def name(self, row: int) -> str:
         return self.names[row]
@@ -56,22 +57,22 @@ def from_python(dataset: Any, reading: Reading) -> Source:
         )
     if not len(dataset):
         raise InputError("The data set is empty.")
-    digests, names, labels, domains, gray, brightest = [], [], [], [], True, []
+    images, labels, domains, gray = Items(dataset, reading.pixel_range), [], [], True
     with progress("checking images", len(dataset), "images") as bar:
         for row in range(len(dataset)):
             given, label, domain = _fields(dataset[row])
-            image = open_image(given, reading.rules)
-            digests.append(_digest(image))
-            if row < READ_TWICE and _digest(open_image(_fields(dataset[row])[0], reading.rules)) != digests[-1]:
+            image = open_image(given, reading.pixel_range)
+            if row < READ_TWICE and images.open(row).tobytes() != image.tobytes():
                 raise InputError("The data set changes its images at random. Drop its transform: Lowland augments.")
-            names.append(str(Path(given).resolve()) if isinstance(given, str | PathLike) else "")
+            # A file has the hash that it has on the command line, so both find the same entries in the store.
+            path = Path(given).resolve() if isinstance(given, str | PathLike) else None
+            content = path.read_bytes() if path else repr(image.size).encode() + image.tobytes()
+            images.scans.append(scan_image(content, image))
+            images.names.append(str(path or ""))
             labels.append(label)
             domains.append(domain)
             gray &= image.mode == "L"
-            brightest.append(image.info.get(BRIGHTEST, 0))
             bar.advance()
-    require_bright(brightest, "the data set")
-    images = Items(dataset, digests, names, reading.rules)
     return {"train": SourceSplit(images, categories_of(labels, _classes(dataset)), categories_of(domains), gray)}
 
 
@@ -79,10 +80,6 @@ def _fields(item: Any) -> tuple[Any, Any, Any]:
     """The image, the label and the domain."""
     image, label, domain, *_ = (*item, None, None) if isinstance(item, tuple | list) else (item, None, None)
     return image, label, domain
-
-
-def _digest(image: Image.Image) -> bytes:
-    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
 
 
 def _classes(dataset: Any) -> list[str]:

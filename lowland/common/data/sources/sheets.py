@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lowland.common.data.decoding import Rules
+from lowland.common.data.decoding import image_suffixes
 from lowland.common.data.sources.aliases import RARER_COLUMNS, tidy
 from lowland.common.data.sources.columns import Columns, Reading
 from lowland.common.utils.errors import InputError, some
@@ -36,7 +36,7 @@ def read_sheet(path: Path, reading: Reading) -> Sheet:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if "json" in suffix:
-        return _json(text, path, reading.rules)
+        return _json(text, path)
     return _csv(text, path, reading)
 
 
@@ -52,7 +52,7 @@ def _csv(text: str, path: Path, reading: Reading) -> Sheet:
     if not ranked:
         raise _no_header(path, reading.columns)
     rank, delimiter = max(ranked, key=lambda each: each[0])
-    return _below_header(list(_cells(text, delimiter, path, strict=True)), -rank[-1], path, reading.rules.legacy)
+    return _below_header(list(_cells(text, delimiter, path, strict=True)), -rank[-1], path)
 
 
 def _cells(text: str, delimiter: str, path: Path, strict: bool) -> Iterator[tuple[int, list[str]]]:
@@ -78,9 +78,9 @@ def _header_rank(lines: Iterable[tuple[int, list[str]]], columns: Columns) -> tu
     return max(ranks, default=None)
 
 
-def _below_header(lines: Lines, header_line: int, path: Path, legacy: bool = False) -> Sheet:
+def _below_header(lines: Lines, header_line: int, path: Path) -> Sheet:
     (_, first), *body = (row for row in lines if row[0] >= header_line)
-    body = [(line, cells) for line, cells in body if cells != first or legacy]  # of a file that was appended
+    body = [(line, cells) for line, cells in body if cells != first]  # of a file that was appended
     headers, width = [first[0] or INDEX, *first[1:]], max(index for index, header in enumerate(first, 1) if header)
     for line, cells in body:
         if any(cells[width:]):
@@ -98,7 +98,7 @@ def _no_header(path: Path, columns: Columns) -> InputError:
 
 def _list(text: str, path: Path) -> Sheet | None:
     """With no header: on each line an image's path, its label, and perhaps a box. None for any other text."""
-    suffixes = "|".join(map(re.escape, Rules().suffixes))
+    suffixes = "|".join(map(re.escape, image_suffixes()))
     pattern = re.compile(rf'"?([^,;\t|]*?(?:{suffixes}))"?(?: *([,;\t|]| +(?=[^ ,;\t|]))(.*))?', re.IGNORECASE)
     numbered = [(line, each.strip()) for line, each in enumerate(text.split("\n"), 1) if each.strip()]
     if not numbered or not (first := pattern.fullmatch(numbered[0][1])):
@@ -141,7 +141,7 @@ def _workbook(content: bytes, path: Path, columns: Columns) -> Sheet:
     return next(iter(sheets.values()))
 
 
-def _json(text: str, path: Path, rules: Rules) -> Sheet:
+def _json(text: str, path: Path) -> Sheet:
     """An object on each line or, in a .json file, a list of them or one object of paths and labels."""
 
     def parsed(content: str, where: str) -> Any:
@@ -154,7 +154,7 @@ def _json(text: str, path: Path, rules: Rules) -> Sheet:
         lines = ((line, each) for line, each in enumerate(text.split("\n"), 1) if each.strip())
         records = [(line, parsed(each, f"{path}, line {line}")) for line, each in lines]
     elif isinstance(whole := parsed(text, str(path)), dict):
-        if nested := [key for key, value in whole.items() if _as_text(value, rules).startswith(("{", "["))]:
+        if nested := [key for key, value in whole.items() if _as_text(value).startswith(("{", "["))]:
             raise InputError(
                 f"{path} has several things inside '{nested[0]}'. Save it as a list of objects, one for each image."
             )
@@ -167,11 +167,11 @@ def _json(text: str, path: Path, rules: Rules) -> Sheet:
             raise InputError(f"{path}, line {line} is not one JSON object. Repair or remove it.")
         if {"annotations", "data"} <= record.keys() and isinstance(record["data"], dict):
             raise InputError(f"{path} is Label Studio's full export. Export it as CSV or as JSON-MIN.")
-        rows.append((line, {tidy(key): _as_text(value, rules) for key, value in record.items()}))
+        rows.append((line, {tidy(key): _as_text(value) for key, value in record.items()}))
     return list(dict.fromkeys(key for _, row in rows for key in row)), rows
 
 
-def _as_text(value: object, rules: Rules) -> str:
-    if isinstance(value, list) and len(value) < 2 and not rules.legacy:
-        return _as_text(value[0], rules) if value else ""
+def _as_text(value: object) -> str:
+    if isinstance(value, list) and len(value) < 2:
+        return _as_text(value[0]) if value else ""
     return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)

@@ -16,10 +16,10 @@ ROLES = ("train", "test", "val", "unlabeled")
 def splits_of(table: Mapping[str, Sequence[str]], lines: Sequence[int], reading: Reading, where: str) -> list[str]:
     """`table` has the columns that hold nothing else, and `lines` number its rows for messages."""
     named = reading.find("split", list(table), where)
-    headers = [named] if named or reading.rules.legacy else list(table)
+    headers = [named] if named else list(table)
     found = {}
-    for header in filter(None, headers):
-        if meanings := _meanings(header, set(table[header]), header == named, reading.rules.legacy, where):
+    for header in headers:
+        if meanings := _meanings(header, set(table[header]), header == named, where):
             found[header] = meanings
     if found.keys() - {named}:
         note(f"In {where}, the splits are those of {some(found)}.")
@@ -34,7 +34,7 @@ def splits_of(table: Mapping[str, Sequence[str]], lines: Sequence[int], reading:
     return splits
 
 
-def _meanings(header: str, values: set[str], certain: bool, legacy: bool, where: str) -> dict[str, Allowed]:
+def _meanings(header: str, values: set[str], certain: bool, where: str) -> dict[str, Allowed]:
     """The roles that each value allows. Empty for a column that is about something else."""
     if flag := SPLIT_FLAGS.fullmatch(tidy(header)):
         role, truths = SPLITS[flag[1] or flag[2]], {value: TRUTHS.get(tidy(value)) for value in values}
@@ -45,7 +45,7 @@ def _meanings(header: str, values: set[str], certain: bool, legacy: bool, where:
             raise InputError(
                 f"In {where}, '{header}' holds '{odd}'. If it is the split, write 1 and 0. If not, rename it."
             )
-    roles = {value: split_named(value, legacy) for value in values if value}
+    roles = {value: split_named(value) for value in values if value}
     usual_name = tidy(header) in SPLIT_COLUMNS
     if certain or (usual_name and any(roles.values())) or (len(roles) > 1 and all(roles.values())):
         return {value: {role} if role else set() for value, role in roles.items()} | {"": set(ROLES)}

@@ -13,7 +13,7 @@ from lowland.common.methods.closure import LossClosure
 from lowland.common.methods.kinds import Rule
 from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
-from lowland.common.settings import Around, Decay
+from lowland.common.settings import Around, Decay, Role
 
 LEAST_RATE = 0.3
 
@@ -25,10 +25,10 @@ class Ivon(Rule):
 
     hessian: Annotated[PositiveFloat, Around(3)] = 1.0
     """What the estimate h starts at."""
-    sample_size: Literal["auto"] | PositiveFloat | None = "auto"
+    sample_size: Annotated[Literal["auto"] | PositiveFloat | None, Role.SETTLED] = "auto"
     """The effective sample size λ. More means less noise. `null` is the number of labeled images, and `auto` is that
     or ten times the trained weights, whichever is more, so that the first noise has a norm of 0.3 at most."""
-    rate: Literal["auto"] | PositiveFloat | None = "auto"
+    rate: Annotated[Literal["auto"] | PositiveFloat | None, Role.SETTLED] = "auto"
     """The peak learning rate. `null` is `optimizer.lr`, and `auto` raises one that is meant for Adam to 0.3."""
     beta2: Decay = 0.99999
     """The momentum of h. That of the gradient is `optimizer.momentum`."""
@@ -55,8 +55,8 @@ class Ivon(Rule):
         return IvonOptimizer(network, own, settings.steps, self, memory, lr / own.lr)
 
     def noise_variance(self, counts: Counts, memory: Memory) -> Tensor:
-        size = max(counts.labeled, 10 * len(memory["h + d"])) if self.sample_size == "auto" else self.sample_size
-        return 1 / ((size or counts.labeled) * memory["h + d"])
+        size = max(counts.labeled, 10 * len(memory["precision"])) if self.sample_size == "auto" else self.sample_size
+        return 1 / ((size or counts.labeled) * memory["precision"])
 
 
 class IvonOptimizer(Optimizer):
@@ -68,7 +68,7 @@ class IvonOptimizer(Optimizer):
         self.lr_factor = lr_factor
         self.memory = memory
         self.decay = network.flatten(torch.full_like(w, settings.decay_of(w)) for w in network.weights.values())
-        memory["h + d"] = rule.hessian + self.decay
+        memory["precision"] = rule.hessian + self.decay  # the paper's h + δ
         self.restart()
 
     def restart(self) -> None:
@@ -81,9 +81,9 @@ class IvonOptimizer(Optimizer):
     @torch.no_grad()
     def _update(self, gradient: Tensor, lr: Tensor, skip: Tensor) -> None:
         memory, network, beta1 = self.memory, self.network, self.settings.momentum
-        change = (1 - self.rule.beta2) * (memory.pop("estimate") + self.decay - memory["h + d"])
+        change = (1 - self.rule.beta2) * (memory.pop("estimate") + self.decay - memory["precision"])
         moved = {
-            "h + d": memory["h + d"] + change + change.square() / (2 * memory["h + d"]),
+            "precision": memory["precision"] + change + change.square() / (2 * memory["precision"]),
             "momentum": beta1 * memory["momentum"] + (1 - beta1) * gradient,
             "mass": beta1 * memory["mass"] + (1 - beta1),
         }
@@ -96,4 +96,4 @@ class IvonOptimizer(Optimizer):
 
     def _preconditioner(self) -> Tensor:
         """Relative to its start, so that the learning rate means the same for every `hessian`."""
-        return self.memory["h + d"] / (self.rule.hessian + self.decay)
+        return self.memory["precision"] / (self.rule.hessian + self.decay)

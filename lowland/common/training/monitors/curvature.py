@@ -15,8 +15,8 @@ from lowland.common.curvature.operators import Curvature
 from lowland.common.data.images import Rows
 from lowland.common.engine.optimizer import Optimizer
 from lowland.common.evaluation.outputs import Inputs
+from lowland.common.experiment import Experiment
 from lowland.common.methods.kinds import Rule
-from lowland.common.training.trainer import Trainer
 from lowland.common.utils.console import warn_once
 from lowland.common.utils.meter import Metrics
 
@@ -24,20 +24,22 @@ IMAGES = 128
 
 
 class CurvatureMonitor:
-    def __init__(self, trainer: Trainer, views: Inputs, optimizer: Optimizer, counts: Counts, memory: Memory) -> None:
+    def __init__(
+        self, experiment: Experiment, inputs: Inputs, optimizer: Optimizer, counts: Counts, memory: Memory
+    ) -> None:
         """`memory` is the rule's."""
-        self.trainer = trainer
+        self.experiment = experiment
+        self.inputs = inputs
         self.optimizer = optimizer
         self.counts = counts
         self.memory = memory
-        self.views = views
         self._warned: set[str] = set()
         self.information = 0.0
         """The sum in the trajectory bound. Each measurement stands for the steps since the one before."""
 
     def measure(self, done: int) -> Metrics:
         metrics: Metrics = {}
-        trained = self._landscape(deepcopy(self.optimizer.network.model).eval(), self.trainer.split.labeled)
+        trained = self._landscape(deepcopy(self.optimizer.network.model).eval(), self.experiment.split.labeled)
         for reading in (self._edge, self._bound):
             try:
                 with measuring():
@@ -50,23 +52,23 @@ class CurvatureMonitor:
         rate, preconditioner = self.optimizer.stability(done - 1)
         scale = torch.ones_like(trained.gradient) if preconditioner is None else preconditioner.rsqrt()
         (top,), (direction,) = Curvature(trained, "hessian", scale).top()
-        rule = self.trainer.method.one(Rule)
+        rule = self.experiment.method.one(Rule)
         of_weights = rule.noise_variance(self.counts, self.memory) if rule else 0
         variance = float(((direction / scale).square() * of_weights).sum())  # along it, in the scaled coordinates
         threshold = stability_threshold(rate, float(direction @ (scale * trained.gradient)), variance)
         return {"curvature/top_eigenvalue": top.item(), "curvature/threshold": threshold}
 
     def _bound(self, trained: Landscape, done: int) -> Metrics:
-        settings, split = self.trainer.settings, self.trainer.split
+        settings, split = self.experiment.settings, self.experiment.split
         if not len(held_out := split.val if len(split.val) else split.test):
             raise Unmeasurable("the trajectory bound needs held-out images")
         variances = [gradient_variance(each) for each in (self._landscape(trained.model, held_out), trained)]
-        batch_size = settings.batch_size * len(self.trainer.groups(split.labeled))
+        batch_size = settings.batch_size * len(self.experiment.by_domain(split.labeled))
         if math.isinf(each_step := step_information(variances[0], variances[1], len(split.labeled), batch_size)):
             raise Unmeasurable("the trajectory bound needs batches smaller than the labeled set")
-        self.information += each_step * ((done - 1) % settings.evaluate_every + 1)
+        self.information += each_step * ((done - 1) % (settings.evaluate_every or settings.steps) + 1)
         return {"curvature/trajectory_bound": information_bound(self.information, len(split.labeled))}
 
     def _landscape(self, model: nn.Module, rows: Rows) -> Landscape:
-        table = self.trainer.table
-        return Landscape.of_inputs(model, table, self.views, sample(rows, IMAGES, table))
+        table = self.experiment.table
+        return Landscape.of_inputs(model, table, self.inputs, sample(rows, IMAGES, table))

@@ -6,7 +6,7 @@ import pytest
 
 import lowland
 from lowland.common.utils.errors import InputError
-from tests.helpers import domain_folders, make_trainer, table_of, tiny, write_images
+from tests.helpers import domain_folders, make_experiment, table_of, tiny, write_images
 
 
 def test_a_folder_as_people_keep_it_is_the_same_data(tmp_path):
@@ -101,10 +101,9 @@ def test_a_skipped_image_is_recorded_and_has_no_role(tmp_path):
 
 
 def test_a_cached_scan_notices_a_changed_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("lowland.common.data.scan.WORTH_CACHING", 1)
     first = table_of(write_images(tmp_path, ["cat", "dog"])).fingerprint
     with monkeypatch.context() as patch:
-        patch.delattr("lowland.common.data.scan._decode_all")
+        patch.delattr("lowland.common.data.scan.decode")
         assert table_of(tmp_path).fingerprint == first
     (tmp_path / "cat/000.png").write_text("")
     for _ in ("scanned", "cached"):
@@ -114,7 +113,7 @@ def test_a_cached_scan_notices_a_changed_file(tmp_path, monkeypatch):
 
 def test_copies_of_test_images_never_join_the_unlabeled_pool(tmp_path):
     write_images(tmp_path / "labeled", ["cat", "dog"], count=5), write_images(tmp_path, ["rest/a", "rest/b/c"], seed=1)
-    trainer = make_trainer("ssl/images", f"data.source={tmp_path / 'labeled'}", f"data.unlabeled={tmp_path}")
-    hashes, split = trainer.table.hashes, trainer.split
-    assert (len(split.test), len(split.unlabeled)) == (2, 8 + 8 + 12)
-    assert not set(hashes[split.test]) & set(hashes[split.unlabeled])
+    experiment = make_experiment("ssl/images", f"data.source={tmp_path / 'labeled'}", f"data.unlabeled={tmp_path}")
+    hashes, split = experiment.table.hashes, experiment.split
+    assert (len(split.test), len(split.pool)) == (2, 8 + 8 + 12)
+    assert not set(hashes[split.test]) & set(hashes[split.pool])

@@ -10,7 +10,7 @@ from PIL import Image
 from lowland.common.data.table import SPLITS
 from lowland.common.utils.errors import InputError
 from tests.common.data.sources.test_manifest import workbook
-from tests.helpers import domain_folders, make_trainer, table_of, tiny, write_images, write_manifest
+from tests.helpers import domain_folders, make_experiment, table_of, tiny, write_images, write_manifest
 
 NAMES = ["cat", "big dog", "émeu", "01", "1", "NA", "None", "猫"]
 
@@ -248,15 +248,13 @@ def test_a_label_that_may_be_several_or_none_is_quoted(label, tmp_path, capsys):
     assert f"'{label}' counts as a class" in warning
 
 
-@pytest.mark.parametrize("keys", [[], ["calibrate=true"], ["data.folds=2"]])
+@pytest.mark.parametrize("keys", [[], ["data.folds=2"]])
 def test_domaingen_keeps_a_sources_own_splits_unless_a_domain_is_held_out(keys, tmp_path):
     write_images(tmp_path, [f"{split}/{each}" for split in ("train", "val", "test") for each in domain_folders()])
     data = f"data.source={tmp_path}", "data.labels=null"
-    trainer = make_trainer(*tiny("domaingen", "erm", *data, "data.test_domain=null", *keys))
-    split, rows = trainer.split, trainer.table.rows
+    experiment = make_experiment(*tiny("domaingen", "erm", *data, "data.test_domain=null", *keys))
+    split, rows = experiment.split, experiment.table.rows
     assert np.array_equal(split.val, rows("val"))
-    assert set(split.unlabeled) <= set(rows("train"))
-    assert set(split.test) == (
-        set(rows("train")) - set(split.unlabeled) if "data.folds=2" in keys else set(rows("test"))
-    )
-    assert len(make_trainer(*tiny("domaingen", "erm", *data, "data.test_domain=art")).split.rows) == 108
+    assert set(split.pool) <= set(rows("train"))
+    assert set(split.test) == (set(rows("train")) - set(split.pool) if "data.folds=2" in keys else set(rows("test")))
+    assert len(make_experiment(*tiny("domaingen", "erm", *data, "data.test_domain=art")).split.rows) == 108

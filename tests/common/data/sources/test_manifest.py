@@ -6,7 +6,6 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from lowland.common.data.decoding import Rules
 from lowland.common.data.sources.columns import Columns, Reading
 from lowland.common.data.sources.manifest import from_manifest
 from lowland.common.utils.errors import InputError
@@ -223,11 +222,3 @@ def test_a_missing_file_never_takes_another_ones_place(tmp_path):
     assert read(tmp_path, "path,label\nimages/1.png,cat\n")[0][0] == "images/1.png"
     with pytest.raises(InputError, match=r"both /a/dog/1\.png and /b/dog/1\.png"):
         read(tmp_path, "path,label\n/a/dog/1.png,cat\n/b/dog/1.png,dog\n")
-
-
-def test_the_first_rules_read_every_name_as_it_is_written(tmp_path):
-    (path := tmp_path / "a.csv").write_text(
-        "path,label,split,set\na.png,'+ve,train,test\nb.png,NaN,,test\nc.png,-1,test,test\n"
-    )
-    source = from_manifest(path, Reading(Columns(domain="split"), rules=Rules(legacy=True)))
-    assert [each.labels.used() for each in source.values()] == [["'+ve", "NaN"], ["-1"]]

@@ -9,8 +9,8 @@ import torchvision
 from PIL import Image
 from scipy.io import savemat
 
+from lowland.common.data.reading import read_table
 from lowland.common.data.settings import DataSettings
-from lowland.common.data.table import read_table
 from lowland.common.utils.errors import InputError
 
 RANDOM = np.random.default_rng(0)

@@ -15,7 +15,17 @@ from lowland.common.data.views.device import DeviceViewLoader
 from lowland.common.data.views.resident import ResidentViewLoader
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.recipes import load_recipe
-from tests.helpers import CPU, domain_folders, fail_before, make_trainer, same_bits, tiny, weights_of, write_images
+from tests.helpers import (
+    CPU,
+    batches_for,
+    domain_folders,
+    fail_before,
+    make_experiment,
+    same_bits,
+    tiny,
+    weights_of,
+    write_images,
+)
 from tests.test_invariants import Operations
 
 
@@ -90,10 +100,10 @@ def test_whole_views_have_the_workers_statistics(task, size, tmp_path):
 
     def statistics(views):
         data = f"data.source={tmp_path}", "data.layout=domain/class", f"data.image_size={size}", f"data.views={views}"
-        trainer = make_trainer(
+        experiment = make_experiment(
             f"{task}/digits", "method=fixmatch", "data.labels=2", "data.flip=true", "batch_size=30", *data
         )
-        batches = list(trainer.batches(Preprocessing(size, (0,) * 3, (1,) * 3)).load(range(8), CPU, 0))
+        batches = list(batches_for(experiment, Preprocessing(size, (0,) * 3, (1,) * 3)).load(range(8), CPU, 0))
         for kind in ("weak", "strong"):
             images = torch.cat([view for batch in batches for view in getattr(batch, kind)])
             yield from images.mean((2, 3)).T
@@ -105,14 +115,17 @@ def test_whole_views_have_the_workers_statistics(task, size, tmp_path):
 
 @pytest.mark.parametrize(("task", "size"), [("domaingen", 12), ("ssl", 66)])
 def test_views_depend_neither_on_workers_nor_on_processes_and_read_nothing_back(task, size):
-    trainer = make_trainer(*tiny(task, "fixmatch", "data.views=device", f"data.image_size={size}", "batch_size=6"))
+    experiment = make_experiment(
+        *tiny(task, "fixmatch", "data.views=device", f"data.image_size={size}", "batch_size=6")
+    )
     preprocessing = Preprocessing(size, (0.5,), (0.5,))
     with Operations() as operations:
-        whole = list(trainer.batches(preprocessing).load(range(4), CPU, workers=2))[3]
+        whole = list(batches_for(experiment, preprocessing).load(range(4), CPU, workers=2))[3]
     assert not set(operations.reads) - {torch.ops.aten._local_scalar_dense.default}
     assert len(operations.reads) <= 2  # the DataLoader's seed
     shares = [
-        next(trainer.batches(preprocessing, DistributedContext(rank, 3)).load(range(3, 4), CPU, 0)) for rank in range(3)
+        next(batches_for(experiment, preprocessing, DistributedContext(rank, 3)).load(range(3, 4), CPU, 0))
+        for rank in range(3)
     ]
     for kind in ("labeled", "weak", "strong"):
         by_domain = zip(*(getattr(share, kind) for share in shares), strict=True)
@@ -131,10 +144,12 @@ def test_views_depend_neither_on_workers_nor_on_processes_and_read_nothing_back(
     ],
 )
 def test_auto_takes_the_device_only_on_a_gpu(arguments, on_a_gpu):
-    trainer = make_trainer(*tiny(*arguments))
-    preprocessing = Preprocessing(trainer.settings.data.image_size, (0.5,), (0.5,))
-    assert isinstance(trainer.batches(preprocessing, SINGLE_PROCESS, gpu=True).view_loader, on_a_gpu)
-    assert not isinstance(trainer.batches(preprocessing, SINGLE_PROCESS, gpu=False).view_loader, DeviceViewLoader)
+    experiment = make_experiment(*tiny(*arguments))
+    preprocessing = Preprocessing(experiment.settings.data.image_size, (0.5,), (0.5,))
+    assert isinstance(batches_for(experiment, preprocessing, SINGLE_PROCESS, gpu=True).view_loader, on_a_gpu)
+    assert not isinstance(
+        batches_for(experiment, preprocessing, SINGLE_PROCESS, gpu=False).view_loader, DeviceViewLoader
+    )
 
 
 def test_a_run_keeps_its_views_wherever_it_resumes_and_an_old_one_keeps_the_workers(tmp_path, monkeypatch, refusal):

@@ -11,9 +11,9 @@ from lowland.common.data.views.augment import OPERATIONS, WorkerViewLoader
 from lowland.common.data.views.batched import cut_out, operated, shifted
 from lowland.common.data.views.operations import GRAY, MAGNITUDES
 from lowland.common.data.views.resident import ResidentViewLoader, fits
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from lowland.common.utils.distributed import DistributedContext
-from tests.helpers import CPU, make_trainer, tiny
+from tests.helpers import CPU, batches_for, make_experiment, tiny
 
 WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
 
@@ -75,12 +75,13 @@ def test_the_cutout_is_a_gray_square_of_at_most_half_the_side():
 
 
 def test_a_view_depends_neither_on_the_steps_made_with_it_nor_on_the_processes():
-    trainer = make_trainer(*tiny("ssl", "fixmatch", "data.image_size=20", "batch_size=6"))
-    batches = build_step(trainer, CPU)[1]
+    experiment = make_experiment(*tiny("ssl", "fixmatch", "data.image_size=20", "batch_size=6"))
+    batches = trial_step(experiment, CPU)[1]
     together = [batch.strong[0] for batch in batches.load(range(20), CPU, 0)]
     for step in (0, 7, 19):
         shares = [
-            trainer.batches(batches.preprocessing, DistributedContext(rank, 3))[step].strong[0] for rank in range(3)
+            batches_for(experiment, batches.preprocessing, DistributedContext(rank, 3))[step].strong[0]
+            for rank in range(3)
         ]
         assert torch.equal(batches.preprocessing.inputs(torch.cat(shares), CPU), together[step])
 
@@ -94,7 +95,7 @@ def test_a_view_depends_neither_on_the_steps_made_with_it_nor_on_the_processes()
     ],
 )
 def test_large_images_and_a_users_pipeline_go_to_workers(override, kind):
-    assert isinstance(build_step(make_trainer(*tiny("ssl", "erm", override)), CPU)[1].view_loader, kind)
+    assert isinstance(trial_step(make_experiment(*tiny("ssl", "erm", override)), CPU)[1].view_loader, kind)
 
 
 def test_a_set_of_over_a_gigabyte_is_not_held():

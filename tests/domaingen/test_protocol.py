@@ -6,12 +6,12 @@ import pytest
 
 import lowland
 from lowland.common.data.images import Arrays
+from lowland.common.data.reading import join
 from lowland.common.data.sources.base import Categories, SourceSplit
-from lowland.common.data.table import join
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from lowland.common.utils.errors import InputError
 from lowland.domaingen.split import domain_seed
-from tests.helpers import CPU, TINY, domain_folders, log_of, make_trainer, same_bits, tiny, weights_of, write_images
+from tests.helpers import CPU, TINY, domain_folders, log_of, make_experiment, same_bits, tiny, weights_of, write_images
 
 # For trial 0: each domain's seed, its "out" and "in" sizes, and its first "out" indices.
 PACS = {
@@ -51,28 +51,28 @@ def test_the_split_is_domainbeds_however_the_rows_are_listed(order, capsys):
     table, starts = like_pacs(order)
     for index, (name, (seed, out, inside, first)) in enumerate(PACS.items()):
         assert domain_seed(0, index) == seed
-        trainer = make_trainer("domaingen/pacs", f"data.test_domain={name}", table=table)
-        assert (len(trainer.split.oracle), len(trainer.split.test)) == (out, inside)
-        assert (order[trainer.split.oracle[:5]] - starts[index]).tolist() == first
-        for source, rows in trainer.groups(trainer.split.val).items():
+        experiment = make_experiment("domaingen/pacs", f"data.test_domain={name}", table=table)
+        assert (len(experiment.split.oracle), len(experiment.split.test)) == (out, inside)
+        assert (order[experiment.split.oracle[:5]] - starts[index]).tolist() == first
+        for source, rows in experiment.by_domain(experiment.split.val).items():
             assert (order[rows[:5]] - starts[list(PACS).index(source)]).tolist() == PACS[source][3]
-    assert trainer.dataset == "PACS"
+    assert experiment.describe_data()["dataset"] == "PACS"
     assert capsys.readouterr().err == ""
 
 
 def test_a_benchmark_with_other_counts_is_warned_of(capsys):
-    make_trainer("domaingen/pacs", table=like_pacs(np.arange(9990))[0])
+    make_experiment("domaingen/pacs", table=like_pacs(np.arange(9990))[0])
     assert "PACS has 9,990 images in 7 classes, but the published tables used 9,991" in capsys.readouterr().err
 
 
 def test_each_source_domain_has_its_own_labels_pool_and_share_of_the_batch():
-    trainer = make_trainer(*tiny("domaingen", "fixmatch"))
-    labeled = trainer.groups(trainer.split.labeled)
-    assert list(labeled) == list(trainer.groups(trainer.split.unlabeled)) == ["0", "15", "30", "45", "60"]
-    assert all(np.bincount(trainer.table.labels[rows]).tolist() == [2] * 10 for rows in labeled.values())
-    batch = build_step(trainer, CPU)[1][0]
+    experiment = make_experiment(*tiny("domaingen", "fixmatch"))
+    labeled = experiment.by_domain(experiment.split.labeled)
+    assert list(labeled) == list(experiment.by_domain(experiment.split.pool)) == ["0", "15", "30", "45", "60"]
+    assert all(np.bincount(experiment.table.labels[rows]).tolist() == [2] * 10 for rows in labeled.values())
+    batch = trial_step(experiment, CPU)[1][0]
     assert [len(views) for views in batch.labeled + batch.weak + batch.strong] == [4] * 5 + [8] * 10
-    assert trainer.table.domains[batch.unlabeled_rows].tolist() == np.repeat(range(5), 8).tolist()
+    assert experiment.table.domains[batch.unlabeled_rows].tolist() == np.repeat(range(5), 8).tolist()
 
 
 def test_replacing_the_held_out_domain_changes_no_selected_weight(tmp_path):
@@ -108,9 +108,9 @@ def test_the_first_step_with_the_best_mean_over_source_domains_is_selected(tmp_p
 
 
 def test_with_no_domain_held_out_all_train_and_a_part_of_each_tests():
-    trainer = make_trainer("domaingen/digits")
-    split = trainer.split
-    assert len(trainer.groups(split.labeled)) == len(trainer.groups(split.test)) == 6
+    experiment = make_experiment("domaingen/digits")
+    split = experiment.split
+    assert len(experiment.by_domain(split.labeled)) == len(experiment.by_domain(split.test)) == 6
     assert sorted([*split.labeled, *split.val, *split.test]) == list(range(5000))
 
 
@@ -122,7 +122,7 @@ def test_a_class_missing_from_one_domain_is_reported_and_shifts_no_label(tmp_pat
     assert "Domain 'art' has no image of class 'ant'" in capsys.readouterr().err
     classes, table = (
         json.loads((tmp_path / "run/split.json").read_text())["classes"],
-        make_trainer(*arguments).table,
+        make_experiment(*arguments).table,
     )
     assert all(f"/{classes[label]}/" in table.name_of(row) for row, label in enumerate(table.labels))
 
@@ -130,8 +130,8 @@ def test_a_class_missing_from_one_domain_is_reported_and_shifts_no_label(tmp_pat
 def test_a_further_unlabeled_source_never_brings_the_held_out_domain(tmp_path):
     def pools(unlabeled, test_domain):
         overrides = ("method=fixmatch", f"data.unlabeled={tmp_path / unlabeled}", f"data.test_domain={test_domain}")
-        trainer = make_trainer(*on_folders(tmp_path / "data", *overrides, "data.test=null"))
-        return {name: len(rows) for name, rows in trainer.groups(trainer.split.unlabeled).items()}
+        experiment = make_experiment(*on_folders(tmp_path / "data", *overrides, "data.test=null"))
+        return {name: len(rows) for name, rows in experiment.by_domain(experiment.split.pool).items()}
 
     write_images(tmp_path / "data", domain_folders())
     write_images(tmp_path, ["rest/images/art", "rest/images/photo", "misspelled/photos", "misspelled/2026"], 3, seed=1)
@@ -154,4 +154,4 @@ def test_a_further_unlabeled_source_never_brings_the_held_out_domain(tmp_path):
 )
 def test_bad_domains_are_refused(override, message):
     with pytest.raises(InputError, match=message):
-        make_trainer("domaingen/digits", *override.split())
+        make_experiment("domaingen/digits", *override.split())

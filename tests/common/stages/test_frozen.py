@@ -8,15 +8,17 @@ import torch
 from PIL import Image
 
 import lowland
+from lowland.common.engine.optimizer import Optimizer
 from lowland.common.evaluation.outputs import EvalLoader
-from lowland.common.training.build import build_step, trunk_of
-from lowland.common.training.loop import Loop
+from lowland.common.features import graph
+from lowland.common.stages import calibrate
+from lowland.common.stages.train import trial_step
 from lowland.registry import PARTS
 from tests.helpers import (
     CPU,
     domain_folders,
     fail_before,
-    make_trainer,
+    make_experiment,
     record_calls,
     rows_of,
     same_bits,
@@ -45,11 +47,23 @@ def test_a_run_without_test_images_trains_on_every_label_and_cross_validates(bac
     keys = f"data.source={tmp_path / 'labeled'}", f"data.unlabeled={tmp_path / 'rest'}", *backbone
     printed = cli("train", "ssl/dinov2", *keys, "--out", tmp_path / "run").out
     assert printed.startswith(
-        "erm: cross-validated accuracy 100.0% (95% interval 71.0% to 100.0%; labels alone 100.0%)"
+        "The fitted head: cross-validated accuracy 100.0% (95% interval 71.0% to 100.0%; labels alone 100.0%)"
     )
     split = json.loads((tmp_path / "run/split.json").read_text())
     assert (len(split["labeled"]), len(split["unlabeled"]), split["test"], split["val"]) == (14, 54, [], [])
     assert cli("evaluate", tmp_path / "run").out.startswith("cross-validated accuracy 100.00%")
+
+
+def test_a_fitted_run_builds_no_optimizer_and_its_folds_share_one_graph(backbone, tmp_path, monkeypatch):
+    optimizers, graphs = (
+        record_calls(monkeypatch, Optimizer, "__init__"),
+        record_calls(monkeypatch, graph, "neighbor_graph"),
+    )
+    keys = f"data.source={write_images(tmp_path / 'data', ['cat', 'dog'], count=20)}", "data.labels=10", *backbone
+    assert lowland.train("ssl/dinov2", *keys, out=tmp_path / "fitted").cross_validation["folds"] == 5
+    assert (len(optimizers), len(graphs)) == (0, 1)
+    lowland.train("ssl/dinov2", *keys, "steps=1", out=tmp_path / "trained")
+    assert (len(optimizers), len(graphs)) == (1 + 5, 2)
 
 
 def test_a_second_run_embeds_nothing(backbone, tmp_path, monkeypatch):
@@ -66,8 +80,8 @@ def test_a_second_run_embeds_nothing(backbone, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("part", sorted(set(PARTS) - {"simclr", "miro"}))
 def test_every_part_trains_the_head_of_a_frozen_trunk(part, backbone):
-    step, batches = build_step(make_trainer(*tiny("domaingen", part, *FROZEN, *backbone)), CPU)
-    trunk_of(batches).features.normal_(generator=torch.Generator().manual_seed(0))
+    step, batches = trial_step(make_experiment(*tiny("domaingen", part, *FROZEN, *backbone)), CPU)
+    batches.view_loader.features.values.normal_(generator=torch.Generator().manual_seed(0))
     before = snapshot(step.network.model)
     for index, batch in enumerate(batches.load(range(3), CPU, 0)):
         step(batch, index)
@@ -79,19 +93,19 @@ def test_every_part_trains_the_head_of_a_frozen_trunk(part, backbone):
 def test_the_trunk_is_stored_once_and_a_resumed_run_needs_the_same(backbone, refusal, tmp_path, monkeypatch):
     source, name = write_images(tmp_path / "data", ["cat", "dog"], count=12), write_backbone(tmp_path / "model")
     keys = tiny("ssl", "fixmatch+sam+sft", *FROZEN, *backbone, name, f"data.source={source}", "data.labels=10")
-    unbroken = lowland.train(*keys, "calibrate=true", out=tmp_path / "unbroken")
+    unbroken = lowland.train(*keys, out=tmp_path / "unbroken")
     sizes = [(unbroken.path / file).stat().st_size for file in ("checkpoint.pt", "model.safetensors")]
     assert sizes[0] < sizes[1] / 10
     for out in ("resumed", "changed"):
         with monkeypatch.context() as patch:
             fail_before(3, KeyboardInterrupt(), patch)
             with pytest.raises(KeyboardInterrupt):
-                lowland.train(*keys, "calibrate=true", out=tmp_path / out)
-    resumed = lowland.train(*keys, "calibrate=true", out=tmp_path / "resumed")
+                lowland.train(*keys, out=tmp_path / out)
+    resumed = lowland.train(*keys, out=tmp_path / "resumed")
     assert same_bits(weights_of(unbroken.path), weights_of(resumed.path))
     assert resumed.cross_validation == unbroken.cross_validation
     write_backbone(tmp_path / "model", img_size=16, patch_size=4, depth=1)
-    assert "not those that the run" in refusal("train", *keys, "calibrate=true", "--out", tmp_path / "changed")
+    assert "not those that this run" in refusal("train", *keys, "--out", tmp_path / "changed")
 
 
 @pytest.mark.parametrize("alike", ["bytes", "pixels", "group"])
@@ -110,13 +124,13 @@ def test_copies_and_groups_do_not_cross_folds(alike, backbone, cli, tmp_path, mo
     if alike == "group":
         assert lowland.train(*keys, out=tmp_path / "leaky").cross_validation["accuracy"] > 0.5
         keys += ("data.group=patient",)
-    folds = record_calls(monkeypatch, Loop, "_logits_of_fold")
+    folds = record_calls(monkeypatch, calibrate, "fit_head")
     score = lowland.train(*keys, out=tmp_path / "run").cross_validation
     assert (score["accuracy"] < 0.5, score["images"], len(folds)) == (True, 60, 5)
-    for (_, split, held), _ in folds:
-        assert not set(held // 2) & set(split.unlabeled // 2)
+    for (fold, *_), _ in folds:
+        assert (np.unique(fold.split.pool // 2, return_counts=True)[1].tolist()) == [2] * 24
 
-    cli("sweep", *keys, "calibrate=false", "--folds", 3, "--out", tmp_path / "folds")
+    cli("sweep", *keys, "--folds", 3, "--out", tmp_path / "folds")
     (cell,) = json.loads(cli("report", tmp_path / "folds", "--format", "json").out)
     splits = [json.loads(path.read_text()) for path in (tmp_path / "folds").rglob("split.json")]
     assert (cell["runs"], sorted(row for split in splits for row in split["test"])) == (3, list(range(60)))
@@ -133,8 +147,8 @@ def test_a_group_has_one_role(task, seed, tmp_path):
     ]
     keys = f"data.source={write_manifest(tmp_path / 'all.csv', rows)}", "data.val=0.2", "data.test=0.2", f"seed={seed}"
     for more in ((), ("data.folds=3", "data.fold=1")):
-        split = make_trainer(f"{task}/images", *keys, "data.group=patient_id", *more).split
-        train, val, test = (set(patients[rows]) for rows in (split.unlabeled, split.val, split.test))
+        split = make_experiment(f"{task}/images", *keys, "data.group=patient_id", *more).split
+        train, val, test = (set(patients[rows]) for rows in (split.pool, split.val, split.test))
         assert not (train & val)
         assert not (train & test)
         assert not (val & test)
@@ -157,7 +171,6 @@ def test_one_label_a_class_trains_but_cannot_be_scored(backbone, cli, refusal, t
         (["model.lora=4"], "model.frozen and model.lora each say"),
         (["data.augment=[D4]"], "data.augment would do nothing"),
         (["model.fit_head=false"], "nothing would be learned"),
-        (["model.frozen=false"], "calibrate needs validation images"),
         (["data.group=patient"], "has no column 'patient'"),
         (["data.folds=3", "data.fold=3"], "must be below data.folds"),
         (["method=simclr", "steps=2"], "model.frozen"),
@@ -174,9 +187,9 @@ def test_copies_do_not_cross_into_the_images_that_select_and_calibrate(task, tmp
     for index, path in enumerate(noise(tmp_path / "images", 40)):
         Image.open(path).save(twin := path.with_suffix(".bmp"))
         rows += [{"path": each, "label": index % 2, "domain": index % 3 > 0} for each in (path, twin)]
-    split = make_trainer(f"{task}/dinov2-lora", f"data.source={write_manifest(tmp_path / 'all.csv', rows)}").split
+    split = make_experiment(f"{task}/dinov2-lora", f"data.source={write_manifest(tmp_path / 'all.csv', rows)}").split
     assert len(split.val) >= 8
-    assert not set(split.val // 2) & set(split.unlabeled // 2)
+    assert not set(split.val // 2) & set(split.pool // 2)
 
 
 def test_a_sweep_without_test_images_shows_the_cross_validation(backbone, cli, tmp_path):

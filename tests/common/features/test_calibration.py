@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import binomtest
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
-from lowland.common.evaluation import calibration
-from lowland.common.evaluation.calibration import HeldOut, accuracy_interval, fit_temperature
+from lowland.common.features import validation
+from lowland.common.features.calibration import HeldOut, fit_temperature
+from lowland.common.features.validation import accuracy_interval, cross_validated
 
 
 def drawn(count, seed, temperature=1.0):
@@ -14,13 +17,17 @@ def drawn(count, seed, temperature=1.0):
     return temperature * logits, logits.softmax(1).multinomial(1, generator=generator)[:, 0]
 
 
+def calibrated(logits, labels):
+    return HeldOut.of(np.arange(len(labels)), logits, labels.numpy(), fit_temperature(logits, labels))
+
+
 @pytest.mark.parametrize("temperature", [0.1, 1, 7])
 def test_the_temperature_is_the_one_that_the_labels_were_drawn_with(temperature):
     assert fit_temperature(*drawn(20_000, 0, temperature)) == pytest.approx(temperature, rel=0.03)
 
 
 def test_a_few_right_answers_do_not_make_a_model_certain():
-    held_out = HeldOut.of(np.arange(8), torch.eye(2).repeat(4, 1), np.arange(8) % 2)
+    held_out = calibrated(torch.eye(2).repeat(4, 1), torch.arange(8) % 2)
     np.testing.assert_allclose(held_out.confidence, 1 - 1 / 20, atol=1e-4)
     assert held_out.least_confidence(0.99) is None
 
@@ -29,7 +36,7 @@ def test_abstaining_keeps_its_promise_on_fresh_images():
     right, kept = [], []
     for seed in range(20):
         logits, labels = drawn(200, seed, temperature=3)
-        held_out = HeldOut.of(np.arange(200), logits, labels.numpy())
+        held_out = calibrated(logits, labels)
         logits, labels = drawn(5000, 100 + seed, temperature=3)
         confidence, predicted = (logits / held_out.temperature).softmax(1).max(1)
         keeps = confidence >= held_out.least_confidence(0.95)
@@ -41,7 +48,7 @@ def test_abstaining_keeps_its_promise_on_fresh_images():
 
 @pytest.mark.parametrize("hits", [0, 1, 31, 40])
 def test_the_interval_of_independent_images_is_scipys(hits, monkeypatch):
-    monkeypatch.setattr(calibration, "FOLD_DEPENDENCE", 1)
+    monkeypatch.setattr(validation, "FOLD_DEPENDENCE", 1)
     found = accuracy_interval(np.arange(40) < hits, np.arange(40))
     assert found == pytest.approx(tuple(binomtest(hits, 40).proportion_ci()))
 
@@ -50,3 +57,18 @@ def test_the_interval_of_independent_images_is_scipys(hits, monkeypatch):
 def test_copies_do_not_narrow_the_interval(hits):
     right, units = np.arange(20) < hits, np.arange(20)
     assert accuracy_interval(right.repeat(5), units.repeat(5)) == pytest.approx(accuracy_interval(right, units))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_cross_validation_is_scikit_learns(seed):
+    random = np.random.default_rng(seed)
+    features, targets, folds = random.normal(size=(40, 3)), random.normal(size=(40, 2)), random.permutation(40) % 4
+
+    def fit(kept):
+        ridge, head = Ridge().fit(features[kept], targets[kept]), torch.nn.Linear(3, 2, dtype=torch.float64)
+        head.load_state_dict({"weight": torch.tensor(ridge.coef_), "bias": torch.tensor(ridge.intercept_)})
+        return head
+
+    scored = np.arange(40) % 5 > 0
+    expected = cross_val_predict(Ridge(), features, targets, cv=PredefinedSplit(folds))
+    np.testing.assert_allclose(cross_validated(fit, torch.tensor(features), folds, scored), expected[scored])

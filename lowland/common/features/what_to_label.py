@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lowland.common.data.images import Rows
-from lowland.common.evaluation.propagation import smoothed_features
+from lowland.common.features.graph import smoothed_features
 
 FEWEST_AXES = 8
 
 
 def choose(features: Tensor, labeled: Tensor, count: int, seed: int, weights: Tensor | None = None) -> Rows:
-    """The central image of each of the `count` heaviest clusters that have no `labeled` one, heaviest first.
+    """Returns the central image of each of the `count` heaviest clusters that have no `labeled` one, heaviest first.
 
     After TypiClust (Hacohen et al., arXiv 2202.02794), and with entropies as `weights`, CLUE (arXiv 2010.08666).
     """
@@ -31,7 +31,6 @@ def choose(features: Tensor, labeled: Tensor, count: int, seed: int, weights: Te
     distances = np.linalg.norm(coordinates - found.cluster_centers_[found.labels_], axis=1)
     heaviest_first = np.lexsort((distances, found.labels_, -np.bincount(found.labels_, masses)[found.labels_]))
     free = heaviest_first[~is_labeled[heaviest_first]]
-    central = np.diff(found.labels_[free], prepend=-1).astype(bool) & ~np.isin(
-        found.labels_[free], found.labels_[is_labeled]
-    )
+    first_of_its_cluster = np.diff(found.labels_[free], prepend=-1) != 0
+    central = first_of_its_cluster & ~np.isin(found.labels_[free], found.labels_[is_labeled])
     return np.concatenate([free[central], free[~central]])[:count]

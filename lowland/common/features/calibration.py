@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from lowland.common.data.images import Rows
 
 WILSON_Z = 0.5  # a larger one gives up many images for little accuracy
-FOLD_DEPENDENCE = 1.3  # folds share training images, so their mean varies more (Bates et al., arXiv 2104.00673)
+VALUES_TO_FIT_TO = 2**22  # one number needs no more, and 10,000 classes would give far more
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,16 @@ class HeldOut:
     confidence: NDArray[np.float64]
 
     @classmethod
-    def of(cls, rows: Rows, logits: Tensor, labels: Rows) -> Self:
-        temperature = fit_temperature(logits, torch.from_numpy(labels))
-        confidence, predicted = (logits.double() / temperature).softmax(1).max(1)
-        return cls(temperature, rows, labels, predicted.numpy(), confidence.numpy())
+    def of(cls, rows: Rows, logits: Tensor, labels: Rows, temperature: float) -> Self:
+        confidence = torch.cat([(some.double() / temperature).softmax(1).amax(1) for some in logits.split(1024)])
+        return cls(temperature, rows, labels, logits.argmax(1).numpy(), confidence.numpy())
 
     @property
     def right(self) -> NDArray[np.bool_]:
         return self.predicted == self.labels
 
     def least_confidence(self, accuracy: float) -> float | None:
-        """The lowest above which both the mean confidence and Wilson's lower bound on accuracy meet the target.
+        """Returns the lowest above which both the mean confidence and Wilson's bound on accuracy meet the target.
 
         The bound alone is met too often by chance, since so many thresholds are tried.
         """
@@ -50,25 +49,17 @@ class HeldOut:
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
-    """By the log-loss (Guo et al., arXiv 1706.04599). As in Platt's scaling, n labels are smoothed by 1 / (n + 2).
+    """Finds the temperature with the least log-loss (Guo et al., arXiv 1706.04599).
 
+    As in Platt's scaling, n labels are smoothed by 1 / (n + 2).
     Otherwise a few images that are all right would make every confidence 1.
     """
     from scipy.optimize import minimize_scalar  # it takes a second to import
+
+    every = math.ceil(logits.numel() / VALUES_TO_FIT_TO)
+    logits, labels = logits[::every], labels[::every]
 
     def loss(log: float) -> float:
         return cross_entropy(logits.double() / math.exp(log), labels, label_smoothing=1 / (len(labels) + 2)).item()
 
     return math.exp(minimize_scalar(loss, bounds=(-8, 8), method="bounded").x)
-
-
-def accuracy_interval(right: NDArray[np.bool_], units: Rows) -> tuple[float, float]:
-    """Clopper and Pearson's at 95%, for folds. Images of a unit that are right or wrong together count as fewer."""
-    from scipy.stats import beta
-
-    share, sizes = right.mean(), np.bincount(units)
-    variance = np.square(np.bincount(units, right - share)).sum() / len(right) ** 2
-    count = min(len(right), share * (1 - share) / variance) if variance > 1e-12 else len(right) ** 2 / (sizes @ sizes)
-    hits, misses = share * count / FOLD_DEPENDENCE, (1 - share) * count / FOLD_DEPENDENCE
-    low = beta.ppf(0.025, hits, misses + 1) if hits else 0
-    return float(low), float(beta.ppf(0.975, hits + 1, misses) if misses else 1)

@@ -8,9 +8,9 @@ import lowland
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.training.step import Step
-from tests.helpers import fail_before, make_trainer, same_bits, tiny, weights_of
+from tests.helpers import fail_before, make_experiment, same_bits, tiny, weights_of
 
-FITTED = "model.fit_head=true", "model.name=cnn-2"
+FITTED = "model.fit_head=probe", "model.name=cnn-2"
 
 
 @pytest.mark.parametrize("refiner", ["null", "test_resnet", "cnn-1"])
@@ -24,20 +24,24 @@ def test_the_first_step_finds_each_head_at_the_optimum_for_its_own_features(refi
     monkeypatch.setattr(Step, "__call__", stop)
     with pytest.raises(KeyboardInterrupt):
         lowland.train(*arguments, out=tmp_path)
-    trainer = make_trainer(*arguments)
+    experiment = make_experiment(*arguments)
     views = Preprocessing(8, (0.5,), (0.5,))
 
     def is_optimal(model):
-        labeled, taken = Landscape.of(model.eval(), trainer.table, views, trainer.split.labeled), []
+        labeled, taken = Landscape.of(model.eval(), experiment.table, views, experiment.split.labeled), []
         head = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
         head.register_forward_hook(lambda _, inputs, __: taken.append(inputs[0].detach().double().numpy()))
         found = model(labeled.images).log_softmax(1).detach()
         centered = taken[0] - taken[0].mean(0)
-        inputs = np.c_[centered / np.sqrt(np.mean(centered**2)), np.ones(20)]
+        inputs = np.c_[centered / np.sqrt(np.sum(centered**2) / 20), np.ones(20)]
 
         def loss_and_gradient(flat):
             weights = flat.reshape(-1, 10)
-            log_p, truth, pull = log_softmax(inputs @ weights, 1), np.eye(10)[labeled.labels], 0.1 * weights
+            log_p, truth, pull = (
+                log_softmax(inputs @ weights, 1),
+                np.eye(10)[labeled.labels],
+                (0.1 / 20 + 3e-4) * weights,
+            )
             pull[-1] = 0
             loss = -np.sum(truth * log_p) / 20 + np.sum(pull * weights) / 2
             return loss, (inputs.T @ (np.exp(log_p) - truth) / 20 + pull).ravel()
@@ -65,6 +69,6 @@ def headless_net(num_classes, in_chans):
 
 
 def test_a_model_without_a_linear_head_is_refused(refusal, tmp_path):
-    arguments = tiny("ssl", "erm", "model.fit_head=true", f"model.name={__name__}:headless_net")
+    arguments = tiny("ssl", "erm", "model.fit_head=probe", f"model.name={__name__}:headless_net")
     assert "model.fit_head needs a model whose last step" in refusal("train", *arguments, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -6,15 +6,18 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import normalize
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowland.common.evaluation import neighbors, propagation
-from lowland.common.evaluation.linear_probe import logistic_head
-from lowland.common.evaluation.neighbors import nearest, neighbor_graph, smoothed
-from lowland.common.evaluation.propagation import discriminant, propagated_head
-from lowland.common.evaluation.what_to_label import choose
+from lowland.common.features import graph
+from lowland.common.features.graph import nearest, neighbor_graph, smoothed, smoothed_features
+from lowland.common.features.heads import discriminant, logistic_head, propagated_head
+from lowland.common.features.what_to_label import choose
 
 
 def points_of(count, width=6, seed=0):
     return normalize(torch.randn(count, width, generator=torch.Generator().manual_seed(seed)))
+
+
+def propagated(features, labels, classes):
+    return propagated_head(features, smoothed_features(features, classes), labels, classes)
 
 
 def clusters(sizes, seed, spread=0.25, width=32):
@@ -27,7 +30,7 @@ def clusters(sizes, seed, spread=0.25, width=32):
 
 @pytest.mark.parametrize(("rows", "count"), [(50, 5), (33, 20), (17, 3), (4, 10)])
 def test_the_search_in_blocks_finds_what_the_dense_matrix_has(rows, count, monkeypatch):
-    monkeypatch.setattr(neighbors, "BLOCK", 16)
+    monkeypatch.setattr(graph, "BLOCK", 16)
     points = points_of(rows)
     expected = (points @ points.T).fill_diagonal_(-2).topk(min(count, rows - 1))
     values, indices = nearest(points, count)
@@ -55,10 +58,10 @@ def test_no_tensor_grows_faster_than_the_images(monkeypatch):
                 self.size = max(self.size, result.numel())
             return result
 
-    monkeypatch.setattr(neighbors, "BLOCK", 128)
+    monkeypatch.setattr(graph, "BLOCK", 128)
     features, labels = clusters([500] * 4, seed=0)
     with Largest() as largest:
-        propagated_head(features, labels.where(torch.arange(2000) % 100 == 0, -1), 4)
+        propagated(features, labels.where(torch.arange(2000) % 100 == 0, -1), 4)
     assert features.numel() <= largest.size <= 2 * features.numel()
 
 
@@ -71,8 +74,7 @@ def test_the_probe_is_scikit_learns_logistic_regression():
     np.testing.assert_allclose(found, theirs.fit(inputs, labels).predict_proba(inputs), atol=2e-3)
 
 
-def test_the_discriminant_is_scikit_learns_with_equal_priors(monkeypatch):
-    monkeypatch.setattr(propagation, "SHRINKAGE", 0.3)
+def test_the_discriminant_is_scikit_learns_with_equal_priors():
     features, labels = clusters([30, 30, 30], seed=0, spread=1.0, width=10)
     theirs = LinearDiscriminantAnalysis("lsqr", shrinkage=0.3 + 0.7 * 10 / 100).fit(features.double(), labels)
     found = discriminant(features, labels, torch.ones(90), 3)(features).softmax(1).detach()
@@ -85,7 +87,7 @@ def test_unlabeled_images_help_with_even_and_uneven_classes(sizes):
     for seed in range(4):
         (features, labels), (tested, truth) = clusters(sizes, seed), clusters([200] * 4, seed + 10)
         known = torch.cat([torch.arange(size) < 2 for size in sizes])
-        heads = propagated_head(features, labels.where(known, -1), 4), logistic_head(features[known], labels[known], 4)
+        heads = propagated(features, labels.where(known, -1), 4), logistic_head(features[known], labels[known], 4)
         ours, alone = ((head(tested).argmax(1) == truth).double().mean() for head in heads)
         gains.append(ours - alone)
     assert np.mean(gains) > 0.03
@@ -94,7 +96,7 @@ def test_unlabeled_images_help_with_even_and_uneven_classes(sizes):
 @pytest.mark.parametrize("features", [torch.zeros(9, 4), points_of(3), points_of(2).repeat(5, 1)])
 def test_few_or_equal_images_give_a_finite_head_and_distinct_picks(features):
     labels = torch.tensor([0, 1] + [-1] * (len(features) - 2))
-    assert propagated_head(features, labels, 2)(features).isfinite().all()
+    assert propagated(features, labels, 2)(features).isfinite().all()
     assert sorted(choose(features, labels >= 0, len(features) - 2, seed=0)) == list(range(2, len(features)))
 
 

@@ -1,0 +1,59 @@
+"""Finds the reader for a location that a recipe names."""
+
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+
+from lowland.common.data.settings import ON_THE_HUB, DataSettings, is_path
+from lowland.common.data.sources import sheets
+from lowland.common.data.sources.base import Source
+from lowland.common.data.sources.columns import Reading
+from lowland.common.data.sources.digits import BUILT_IN
+from lowland.common.data.sources.folders import FolderReader
+from lowland.common.data.sources.manifest import from_manifest
+from lowland.common.data.sources.npz import from_npz
+from lowland.common.data.sources.python import from_python
+from lowland.common.data.sources.torchvision_files import from_torchvision
+from lowland.common.utils.errors import InputError, suggest
+from lowland.common.utils.passed import NOTHING, PYTHON, Passed, passed_object
+
+FILES = (*sheets.SUFFIXES, ".npz", ".parquet")
+
+
+def read_source(location: str, data: DataSettings, passed: Passed = NOTHING, labeled: bool = True) -> Source:
+    reading = Reading(data.columns, data.group, data.pixel_range, labeled)
+    if location in BUILT_IN:
+        return BUILT_IN[location]()
+    if location.startswith(PYTHON):
+        return from_python(passed_object(location, passed), reading)
+    if not is_path(location):
+        from lowland.common.data.sources.huggingface import (
+            from_tables,
+            hub_tables,
+        )  # `datasets` takes seconds to import
+
+        name = ON_THE_HUB.get(location) or location.removeprefix("hf:")
+        source = from_tables(hub_tables(name), name, reading)
+        return {split: replace(each, gray=location == "fashion-mnist") for split, each in source.items()}
+
+    path = Path(location)
+    suffix = path.suffix.lower() if path.is_file() else None
+    if suffix is not None and suffix not in FILES:
+        raise InputError(f"{path} is no manifest ({', '.join(FILES)}). Name one, or a folder.")
+    if not path.exists():
+        siblings = [other.name for other in path.parent.glob("*") if other.is_dir() or other.suffix in FILES]
+        raise InputError(
+            f"There is no folder or file {path}. Give a folder, a manifest, hf:OWNER/NAME, or a known name. "
+            f"{suggest(path.name, get_close_matches(path.name, siblings) or [*BUILT_IN, *ON_THE_HUB])}"
+        )
+    if suffix in sheets.SUFFIXES:
+        return from_manifest(path, reading)
+    if suffix == ".npz":
+        return from_npz(path, reading.pixel_range)
+    if found := from_torchvision(path):
+        return found
+    if suffix == ".parquet" or any(path.glob("*.parquet")) or any(path.glob("*/*.parquet")):
+        from lowland.common.data.sources.huggingface import from_tables, parquet_tables
+
+        return from_tables(parquet_tables(path), str(path), reading)
+    return FolderReader(data.layout or data.usual_layout, data.layout is not None, reading).read(path)

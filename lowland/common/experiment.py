@@ -1,0 +1,98 @@
+"""A recipe together with its images and their roles. Every stage after the split works from one."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast
+
+import numpy as np
+
+from lowland.common.data.images import Rows
+from lowland.common.data.reading import read_table
+from lowland.common.data.split import Split, require_every_class, without, without_scored_copies, without_shared_groups
+from lowland.common.data.table import SPLITS, ImageTable
+from lowland.common.objective import Objective
+from lowland.common.part import Method
+from lowland.common.recipe import Recipe
+from lowland.common.run_settings import RunSettings
+
+
+@dataclass(frozen=True)
+class Experiment:
+    recipe: Recipe
+    table: ImageTable
+    split: Split
+
+    @property
+    def settings(self) -> RunSettings:
+        return self.recipe.settings
+
+    @property
+    def method(self) -> Method:
+        return self.recipe.method
+
+    @property
+    def objective(self) -> Objective:
+        return cast(Objective, self.method.objective)
+
+    @property
+    def fits_head(self) -> bool:
+        """Whether the head is fitted before the first step. A self-supervised model trains without its head."""
+        return bool(self.settings.model.fit_head) and self.objective.uses_labels
+
+    @property
+    def cross_validates(self) -> bool:
+        """Whether folds stand in for missing test or validation images, as they do for a frozen model."""
+        return self.settings.model.frozen and not (len(self.split.test) and len(self.split.val))
+
+    @property
+    def unlabeled(self) -> Rows:
+        """What unlabeled batches are drawn from. Labeled images would bend a long tail, and dilute a target."""
+        data, hidden = self.settings.data, without(self.split.pool, self.split.labeled)
+        return hidden if len(hidden) and (data.imbalance or data.target_domains) else self.split.pool
+
+    @property
+    def loads_unlabeled(self) -> bool:
+        method, has_unlabeled = self.method, len(self.split.pool) > len(self.split.labeled)
+        adapts = self.settings.data.target_domains and method.declaring("adapts")
+        return method.needs_unlabeled_views or bool(has_unlabeled and (method.declaring("uses_unlabeled") or adapts))
+
+    def by_domain(self, rows: Rows) -> dict[str, Rows]:
+        return self.recipe.task.by_domain(self.table, rows)
+
+    def scored_sets(self) -> dict[str, Rows]:
+        """Returns the rows to evaluate on, named as in the log: by role, with a domain's name after a slash."""
+        return {
+            f"{role}/{name}" if name else role: rows
+            for role in ("val", "test", "oracle")
+            for name, rows in self.by_domain(getattr(self.split, role)).items()
+            if len(rows)
+        }
+
+    def describe_data(self) -> dict[str, Any]:
+        return {
+            "dataset": self.recipe.task.dataset(self.table),
+            "fingerprint": self.table.fingerprint,
+            "classes": self.table.classes,
+            "domains": self.table.domain_names,
+            "skipped": self.table.unreadable(),
+        }
+
+    def with_settings(self, **changes: Any) -> Self:
+        return replace(self, recipe=replace(self.recipe, settings=self.settings.model_copy(update=changes)))
+
+
+def draw_experiment(recipe: Recipe, table: ImageTable | None = None) -> Experiment:
+    """Gives each image its role, by the protocol of the recipe's task. Without a `table`, it reads the data."""
+    table = table or read_table(recipe.settings.data, recipe.passed)
+    # Drawn as if every image were readable, so that a damaged file moves no other.
+    drawn = recipe.task.draw_split(replace(table, faults={}), recipe.settings, recipe.method)
+    split = Split(**{role: table.readable(rows) for role, rows in vars(drawn).items()})
+    if table.faults:
+        require_every_class(table, split.labeled, " that can be read")
+    split = without_scored_copies(table, without_shared_groups(table, split))
+
+    pool = [split.pool]
+    for name in recipe.settings.data.target_domains:
+        rows = table.by_domain(table.rows(*SPLITS))[name]
+        # In the order of their hashes, since a source's own order often gives the classes away.
+        pool.append(rows[table.hashes[rows].argsort(kind="stable")])
+    return Experiment(recipe, table, replace(split, pool=np.concatenate(pool)))

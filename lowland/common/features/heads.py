@@ -1,0 +1,81 @@
+"""Linear heads that are fitted to features: from the labels alone, or also from how the unlabeled images cluster."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, one_hot
+
+from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.features.graph import SHRINKAGE
+
+VALUES_AT_ONCE = 2**23
+
+
+@torch.enable_grad()
+def logistic_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+    """Fits a logistic regression to features [N, D], centered and scaled to unit length on average.
+
+    The penalty on ‖W‖² / 2 has a floor for many labels. Classes count equally: a few labels say little of their shares,
+    and a fold is short of the classes that it is tested on. The head takes the features as they were given.
+    """
+    mean, length = features.double().mean(0), features.double().var(0, correction=0).sum().sqrt()
+    length = length.where(length > 0, torch.inf)
+    inputs, penalty = (features - mean) / length, 0.1 / len(labels) + 3e-4
+    shares = 1 / labels.bincount(minlength=classes).double()[labels]
+    shares /= shares.sum()
+
+    weight = inputs.new_zeros(classes, len(mean)).requires_grad_()
+    bias = inputs.new_zeros(classes).requires_grad_()
+    # With thousands of classes, neither all logits nor a long history would fit in memory.
+    history, rows = min(20, max(2, VALUES_AT_ONCE // weight.numel())), max(1, VALUES_AT_ONCE // 4 // classes)
+    solver = torch.optim.LBFGS([weight, bias], max_iter=300, history_size=history, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        solver.zero_grad()
+        total = penalty * weight.square().sum() / 2
+        total.backward()
+        for own, targets, share in zip(inputs.split(rows), labels.split(rows), shares.split(rows), strict=True):
+            part = share @ cross_entropy(own @ weight.T + bias, targets, reduction="none")
+            part.backward()
+            total = total.detach() + part.detach()
+        return total
+
+    solver.step(loss)
+    head = nn.utils.skip_init(nn.Linear, len(mean), classes)
+    head.load_state_dict({"weight": weight / length, "bias": bias - (weight / length) @ mean})
+    return head
+
+
+@torch.no_grad()
+def propagated_head(features: Tensor, points: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+    """Fits a head to all rows. `points` are their smoothed features, and `labels` is UNKNOWN for the unlabeled ones.
+
+    A probe of the points labels the rows, and a discriminant is fitted to those labels. The head is its mean
+    with the probe of the labels alone, which weighs as much as the labeled rows' share.
+    """
+    known = labels != UNKNOWN
+    probe = logistic_head(points[known], labels[known], classes)
+    probabilities = probe.to(points.device)(points).softmax(1)
+    certainty = (1 - torch.special.entr(probabilities).sum(1) / math.log(classes)).clamp(min=0)
+    guessed = discriminant(features, labels.where(known, probabilities.argmax(1)), certainty.where(~known, 1), classes)
+    head, share = logistic_head(features[known], labels[known], classes), known.float().mean().item()
+    spreads = [each(features.cpu()).var(1).mean().sqrt().clamp(min=1e-12) for each in (head, guessed)]
+    for own, other in zip(head.parameters(), guessed.parameters(), strict=True):
+        own.lerp_(other * spreads[0] / spreads[1], 1 - share)
+    return head
+
+
+def discriminant(features: Tensor, labels: Tensor, weights: Tensor, classes: int) -> nn.Linear:
+    """Fits Fisher's discriminant. Its priors are equal, so that a class that is rare in the pool is not lost."""
+    members = one_hot(labels, classes) * weights[:, None]
+    means = members.T @ features / members.sum(0).clamp(min=1e-12)[:, None]
+    deviations = (features - means[labels]) * (weights / weights.sum()).sqrt()[:, None]
+    covariance, (rows, width) = (deviations.T @ deviations).double(), features.shape
+    shrinkage = SHRINKAGE + (1 - SHRINKAGE) * width / (width + rows)  # few rows say little of a covariance
+    sphere = (covariance.diagonal().mean() + 1e-12) * torch.eye(width, device=features.device)
+    center = means.mean(0)
+    weight = torch.linalg.solve(covariance.lerp(sphere.double(), shrinkage), (means - center).double().T).T
+    head = nn.utils.skip_init(nn.Linear, width, classes)
+    head.load_state_dict({"weight": weight, "bias": -((means + center) / 2 * weight).sum(1)})
+    return head

@@ -1,0 +1,45 @@
+"""Cross-validation of any way to fit a head."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from lowland.common.data.images import Rows
+from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.utils.progress import progress
+
+FOLD_DEPENDENCE = 1.3  # folds share training images, so their mean varies more (Bates et al., arXiv 2104.00673)
+
+Mask = NDArray[np.bool_]
+
+
+def cross_validated(fit: Callable[[Mask], nn.Linear], features: Tensor, folds: Rows, scored: Mask) -> Tensor:
+    """Returns the logits [N, C] of the `scored` rows, each by a head that was fitted without the row's fold.
+
+    Args:
+        fit: Fits a head to the rows that a mask keeps.
+        folds: Each row's fold. A row whose fold is UNKNOWN is always fitted to, and must not be scored.
+    """
+    numbers, places, logits = np.setdiff1d(folds, UNKNOWN), [], []
+    with progress("cross-validating", len(numbers), "folds") as bar:
+        for fold in numbers:
+            head = fit(folds != fold).cpu()
+            places.append(np.flatnonzero(scored & (folds == fold)))
+            logits.append(head(features[places[-1]].cpu()).detach())
+            bar.advance()
+    return torch.cat(logits)[np.concatenate(places).argsort()]
+
+
+def accuracy_interval(right: Mask, units: Rows) -> tuple[float, float]:
+    """Returns Clopper and Pearson's 95% interval. A unit's images that are right or wrong together count as fewer."""
+    from scipy.stats import beta
+
+    share, sizes = right.mean(), np.bincount(units)
+    variance = np.square(np.bincount(units, right - share)).sum() / len(right) ** 2
+    count = min(len(right), share * (1 - share) / variance) if variance > 1e-12 else len(right) ** 2 / (sizes @ sizes)
+    hits, misses = share * count / FOLD_DEPENDENCE, (1 - share) * count / FOLD_DEPENDENCE
+    low = beta.ppf(0.025, hits, misses + 1) if hits else 0
+    return float(low), float(beta.ppf(0.975, hits + 1, misses) if misses else 1)

@@ -1,0 +1,83 @@
+"""A model, with all that the rest of Lowland needs to know of it."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor, nn
+
+from lowland.common.data.decoding import DECODING
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.models.freezing import copy_model
+from lowland.common.models.heads import WithLinearHead, last_linear
+from lowland.common.models.layers import FEATURES, capturing
+from lowland.common.models.running import evaluating
+from lowland.common.models.settings import ModelSettings
+from lowland.common.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """The model is as a run saves it: without LoRA, and with a head that puts out a logit for each class."""
+
+    model: nn.Module
+    preprocessing: Preprocessing
+    settings: ModelSettings
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @cached_property
+    def head(self) -> str:
+        """The name of the nn.Linear that puts out the logits. It is empty where the model ends otherwise."""
+        return last_linear(self.model, self.preprocessing.shape) or ""
+
+    @property
+    def linear(self) -> nn.Linear:
+        """That layer."""
+        if not self.head:
+            raise InputError(
+                f"'{self.settings.name}' has no features to read, since its last step is no nn.Linear. "
+                "A timm model gets one when it trains with model.fit_head=probe."
+            )
+        return cast(nn.Linear, self.model.get_submodule(self.head))
+
+    @property
+    def timm_args(self) -> dict[str, Any]:
+        """The `architecture` and the `model_args` that timm built it with. Empty for any other model."""
+        return getattr(self.model.trunk if isinstance(self.model, WithLinearHead) else self.model, "timm_args", {})
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the preprocessing, and of every weight but the head's."""
+        digest = hashlib.sha256(repr((DECODING, self.preprocessing)).encode())
+        for name, weight in sorted(self.model.state_dict().items()):
+            if not name.startswith(f"{self.head}."):
+                digest.update(name.encode() + weight.cpu().flatten().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()[:32]
+
+    def features(self, images: Tensor) -> Tensor:
+        """Returns the head's input [N, D], for images as `preprocessing.inputs` gives them."""
+        with evaluating([self.model]), capturing(self.model, [FEATURES], self.head, len(images)) as outputs:
+            self.model(images)
+        return outputs[FEATURES]
+
+    def require_head(self, needed_by: str, with_bias: bool = False) -> None:
+        if not self.head:
+            raise InputError(
+                f"{needed_by} needs a model whose last step is an nn.Linear. Drop it, or change model.name."
+            )
+        if with_bias and self.linear.bias is None:
+            raise InputError(f"{needed_by} fits a linear head with a bias. Give the model's head one, or drop it.")
+
+    @torch.no_grad()
+    def scale_logits(self, factor: float) -> None:
+        for weight in self.linear.parameters():
+            weight.mul_(factor)
+
+    def copy(self) -> Self:
+        """Returns a copy that shares the frozen weights."""
+        return replace(self, model=copy_model(self.model))

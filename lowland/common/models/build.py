@@ -1,0 +1,165 @@
+"""Builds the backbone that a recipe names: one of ours, a timm model, a user's function or a passed module."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowland.common.data.preprocessing import Preprocessing, Size, sides
+from lowland.common.models.backbone import Backbone
+from lowland.common.models.cnn import small_cnn
+from lowland.common.models.freezing import freeze_batchnorm, freeze_first_layers
+from lowland.common.models.heads import WithLinearHead
+from lowland.common.models.lora import adapted_weights
+from lowland.common.models.passed_model import passed_model
+from lowland.common.models.running import dry_run
+from lowland.common.models.settings import ModelSettings
+from lowland.common.models.wide_resnet import wide_resnet
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.passed import PYTHON, Passed, passed_object
+from lowland.common.utils.user_code import REFERENCE, import_reference
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a backbone is built from."""
+
+    settings: ModelSettings
+    classes: int
+    channels: int
+    """Those of the images. A pretrained or passed model keeps its own."""
+    size: Size
+    keeps_size: bool = False
+    """Whether `size` stays as it is, where it would be rounded to whole patches."""
+    linear_head: bool = False
+    """Whether a timm model gets a linear head if its own is another."""
+    timm_args: dict[str, Any] = field(default_factory=dict)
+    """They stand in for a model's repository."""
+    passed: Passed = field(default_factory=dict)
+
+    def backbone(self, model: nn.Module) -> Backbone:
+        """Pairs a model with the normalization that it asks for, or else with one to the range from -1 to 1."""
+        published = getattr(model, "pretrained_cfg", {})
+        mean, std = (tuple(published.get(key, ())) for key in ("mean", "std"))
+        if not len(mean) == len(std) == self.channels:
+            mean = std = (0.5,) * self.channels
+        return Backbone(model, Preprocessing(self.size, mean, std), self.settings)
+
+
+def build_backbone(blueprint: Blueprint) -> Backbone:
+    """Builds it on the CPU, in training mode, and with the weights frozen that are not to train."""
+    settings = blueprint.settings
+    if settings.is_user_code and settings.dropout:
+        raise InputError(f"model.dropout cannot reach into '{settings.name}'. Set it to 0, and add dropout there.")
+    pattern = next(pattern for pattern in FAMILIES if re.fullmatch(pattern, settings.name, re.DOTALL))
+    backbone = FAMILIES[pattern](blueprint)
+    if settings.drop_path and not backbone.timm_args:
+        raise InputError(f"model.drop_path is for timm's models, which '{settings.name}' is not. Set it to 0.")
+    _check_logits(backbone, blueprint.classes)
+
+    needs_linear = backbone.timm_args and (blueprint.linear_head or settings.head_needed_by)
+    if needs_linear and (not backbone.head or backbone.linear.bias is None):
+        model = WithLinearHead(backbone.model, backbone.preprocessing.shape, blueprint.classes)
+        backbone = replace(backbone, model=model)
+    _freeze(backbone)
+    if not settings.is_user_code:  # where `Tensor.view` is common, and fails on this layout
+        backbone.model.to(memory_format=torch.channels_last)
+    backbone.model.train()
+    if settings.freeze_batchnorm:
+        freeze_batchnorm(backbone.model)
+    return backbone
+
+
+def _wide_resnet(blueprint: Blueprint) -> Backbone:
+    _, depth, width, *relu = _without_weights(blueprint.settings).split("-")
+    shape = blueprint.classes, blueprint.channels, int(depth), int(width)
+    return blueprint.backbone(wide_resnet(*shape, blueprint.settings.dropout, leak=0 if relu else 0.1))
+
+
+def _cnn(blueprint: Blueprint) -> Backbone:
+    width = int(_without_weights(blueprint.settings).removeprefix("cnn-"))
+    return blueprint.backbone(small_cnn(blueprint.classes, blueprint.channels, width, blueprint.settings.dropout))
+
+
+def _without_weights(settings: ModelSettings) -> str:
+    """Returns the name of one of our models, unless the recipe asks for pretrained weights, which none has."""
+    if settings.pretrained:
+        raise InputError(f"'{settings.name}' has no pretrained weights. Set model.pretrained=false.")
+    return settings.name
+
+
+def _passed_module(blueprint: Blueprint) -> Backbone:
+    pickle = passed_object(blueprint.settings.name, blueprint.passed)
+    model, channels = passed_model(pickle, blueprint.classes, blueprint.channels, blueprint.size)
+    return replace(blueprint, channels=channels).backbone(model)
+
+
+def _user_function(blueprint: Blueprint) -> Backbone:
+    name = blueprint.settings.name
+    try:
+        model = import_reference(name)(blueprint.classes, blueprint.channels)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"Cannot build model '{name}': {error}. It must name a function(num_classes, in_chans) "
+            "in a module that is installed or in the working directory."
+        ) from error
+    if not isinstance(model, nn.Module) or not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError(f"'{name}' must return a torch.nn.Module with trainable weights.")
+    return blueprint.backbone(model.cpu())
+
+
+def _timm(blueprint: Blueprint) -> Backbone:
+    from lowland.common.models.timm_models import timm_model  # timm takes seconds to import
+
+    model = timm_model(blueprint.settings, blueprint.classes, blueprint.channels, blueprint.size, blueprint.timm_args)
+    if not blueprint.keeps_size and (size := _whole_patches(model, blueprint.size)) != blueprint.size:
+        return _timm(replace(blueprint, size=size, keeps_size=True))
+    channels = model.timm_args["model_args"]["in_chans"]  # type: ignore[index]
+    return replace(blueprint, channels=channels).backbone(model)  # type: ignore[arg-type]
+
+
+FAMILIES: dict[str, Callable[[Blueprint], Backbone]] = {
+    r"wrn-\d+-[1-9]\d*(-relu)?": _wide_resnet,
+    r"cnn-[1-9]\d*": _cnn,
+    f"{PYTHON}.*": _passed_module,
+    REFERENCE: _user_function,
+    ".*": _timm,
+}
+"""What builds a backbone, by the first pattern that its name matches."""
+
+
+def _whole_patches(model: nn.Module, size: Size) -> Size:
+    """Returns the nearest size of which the model's patches leave no pixel out."""
+    patch = getattr(getattr(model, "patch_embed", None), "patch_size", 1)
+    height, width = (max(1, round(side / by)) * by for side, by in zip(sides(size), sides(patch), strict=True))
+    return height if isinstance(size, int) and height == width else (height, width)
+
+
+def _freeze(backbone: Backbone) -> None:
+    model, settings = backbone.model, backbone.settings
+    freeze_first_layers(model, settings.freeze_share)
+    if settings.prompts:
+        from lowland.common.models.prompts import add_prompts
+
+        add_prompts(model, settings.prompts)
+    if settings.frozen or settings.lora:
+        backbone.require_head("model.frozen" if settings.frozen else "model.lora")
+        adapted = adapted_weights(model, backbone.head) if settings.lora else []
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(name in adapted or name.rpartition(".")[0] == backbone.head)
+
+
+def _check_logits(backbone: Backbone, classes: int) -> None:
+    name, shape = backbone.settings.name, backbone.preprocessing.shape
+    try:
+        logits, _ = dry_run(backbone.model, shape)
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise InputError(
+            f"Model '{name}' cannot take a batch of shape {[2, *shape]}. Check data.image_size. It said: {error}"
+        ) from error
+    if not isinstance(logits, torch.Tensor) or logits.shape != (2, classes):
+        found = list(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
+        raise InputError(f"Model '{name}' must return logits of shape {[2, classes]}, but returned {found}.")

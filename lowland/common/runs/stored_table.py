@@ -1,0 +1,76 @@
+"""A run's table of images as a parquet file, with a row for each image."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lowland.common.data.images import Files, Rows
+from lowland.common.data.sources.base import UNKNOWN, Categories
+from lowland.common.data.split import Split
+from lowland.common.data.table import SPLITS, ImageTable
+from lowland.common.runs import migrate
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.stored import replacing
+
+ROLES = {"pool": "unlabeled", "labeled": "labeled", "val": "val", "test": "test", "oracle": "oracle"}
+"""By each field of a split, its name in the files. An image that is in several has the last as its role."""
+ABOUT = ("name", "classes", "domain_names", "group_names", "channels", "pixel_range")
+
+
+def write_table(path: Path, table: ImageTable, split: Split) -> None:
+    def named(indices: Rows, names: list[str]) -> pa.Array:
+        return pa.array([text or None for text in Categories(indices, names).texts()], pa.string())
+
+    rows, roles = range(len(table.hashes)), np.full(len(table.hashes), UNKNOWN)
+    for number, field in enumerate(ROLES):
+        roles[getattr(split, field)] = number
+    columns = {
+        "path": pa.array([os.fsencode(table.images.name(row)) for row in rows], pa.binary()),  # it need not be UTF-8
+        "hash": table.hashes,
+        "likeness": table.likeness,
+        "label": named(table.labels, table.classes),
+        "domain": named(table.domains, table.domain_names),
+        "group": named(table.groups, table.group_names),
+        "split": named(table.splits, list(SPLITS)),
+        "role": named(roles, list(ROLES.values())),
+        "fault": pa.array([table.faults.get(row) for row in rows], pa.string()),
+    }
+    about = json.dumps(migrate.stamped({key: getattr(table, key) for key in ABOUT}))
+    content = pa.BufferOutputStream()
+    pq.write_table(
+        pa.table(columns, metadata={"lowland": about}), content, compression="zstd", write_page_checksum=True
+    )
+    with replacing(path) as file:
+        file.write(content.getvalue())
+
+
+def read_stored_table(path: Path) -> ImageTable:
+    """Reads the table. It names its images, and `find_images` makes sure of them."""
+    try:
+        stored = pq.ParquetFile(pa.BufferReader(path.read_bytes()), page_checksum_verification=True).read()
+        about = migrate.unstamped(json.loads(stored.schema.metadata[b"lowland"]), path)
+        columns = stored.to_pydict()
+
+        def numbered(column: str, names: list[str]) -> Rows:
+            numbers: dict[str | None, int] = {name: number for number, name in enumerate(names)} | {None: UNKNOWN}
+            return np.array([numbers[name] for name in columns[column]], np.int64)
+
+        return ImageTable(
+            images=Files([os.fsdecode(each) for each in columns["path"]], about["pixel_range"]),
+            hashes=np.array(columns["hash"], np.int64),
+            likeness=np.array(columns["likeness"], np.int64),
+            splits=numbered("split", list(SPLITS)),
+            labels=numbered("label", about["classes"]),
+            domains=numbered("domain", about["domain_names"]),
+            groups=numbered("group", about["group_names"]),
+            faults={row: fault for row, fault in enumerate(columns["fault"]) if fault},
+            **about,
+        )
+    except (pa.ArrowException, OSError, KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{path} is damaged. Restore it from a copy or, if the run's data is unchanged, delete it."
+        ) from error

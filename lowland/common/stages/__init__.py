@@ -1,0 +1,1 @@
+"""The stages of a run, which `pipeline.py` puts in order."""

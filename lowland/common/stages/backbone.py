@@ -1,0 +1,114 @@
+"""The backbone as it is before a head is fitted or a step is taken."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowland.common.experiment import Experiment
+from lowland.common.models.backbone import Backbone
+from lowland.common.models.build import Blueprint, build_backbone
+from lowland.common.models.heads import has_added_head
+from lowland.common.runs.run_folder import RunFolder
+from lowland.common.stages.provenance import require_unseen
+from lowland.common.utils.console import warn
+from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.randomness import seed_for, seeded
+
+
+def first_backbone(
+    experiment: Experiment,
+    device: torch.device,
+    distributed: DistributedContext = SINGLE_PROCESS,
+    checkpoint: dict[str, Any] | None = None,
+) -> Backbone:
+    """Builds the run's own backbone. With a `checkpoint`, it has the shape that the run began with."""
+    settings, table = experiment.settings, experiment.table
+    model, size, linear_head = settings.model, settings.data.size, bool(_head_needed_by(experiment))
+    if checkpoint and not model.frozen:  # the checkpoint has all the weights, so the run it started from may be gone
+        model = model.model_copy(update={"start_from": None})
+        linear_head = has_added_head(checkpoint["step"]["model"]["weights"]) or linear_head
+    stored_size = checkpoint["image_size"] if checkpoint else None
+    blueprint = Blueprint(
+        model,
+        len(table.classes),
+        table.channels,
+        stored_size or size,
+        keeps_size=bool(stored_size),
+        linear_head=linear_head or bool(model.start_from),
+        passed=experiment.recipe.passed,
+    )
+    backbone = distributed.local_main_first(partial(_built, experiment, blueprint, "model", device))
+
+    if (used := backbone.preprocessing.size) != size:
+        written = used if isinstance(used, int) else list(used)
+        warn(f"Using data.image_size={written}, the nearest that the model's patches fill.")
+    if needed_by := _head_needed_by(experiment):
+        backbone.require_head(needed_by, experiment.fits_head or model.frozen or not experiment.objective.uses_labels)
+    if checkpoint and model.frozen and checkpoint["trunk"] != backbone.fingerprint:
+        raise InputError(
+            f"The weights of '{model.name}' are not those that this run started with. "
+            "Put them back, or choose another folder with --out."
+        )
+    return backbone
+
+
+def refiner_backbone(
+    experiment: Experiment, own: Backbone, name: str | None, distributed: DistributedContext
+) -> Backbone:
+    """Builds a second backbone for the same images as the run's `own`. With no `name`, it has the same architecture."""
+    model, images = own.settings.named(name), own.preprocessing
+    blueprint = Blueprint(
+        model,
+        len(experiment.table.classes),
+        images.channels,
+        images.size,
+        keeps_size=True,
+        linear_head=bool(_head_needed_by(experiment) or experiment.settings.model.start_from),
+        passed=experiment.recipe.passed,
+    )
+    backbone = distributed.local_main_first(partial(_built, experiment, blueprint, "refiner", own.device))
+    if model.fit_head:
+        backbone.require_head("model.fit_head", with_bias=True)
+    return backbone
+
+
+def _built(experiment: Experiment, blueprint: Blueprint, purpose: str, device: torch.device) -> Backbone:
+    with seeded(seed_for(experiment.settings.seed, purpose)):
+        backbone = build_backbone(blueprint)
+    if start_from := blueprint.settings.start_from:
+        start = RunFolder(Path(start_from))
+        try:
+            start.require_model()
+            require_unseen(start, experiment)
+            _take_trunk(backbone, start)
+        except InputError as error:
+            raise InputError(f"model.start_from: {error}") from error
+    backbone.model.to(device)
+    return backbone
+
+
+def _head_needed_by(experiment: Experiment) -> str | None:
+    """Returns the key that needs the model's last step to be a linear layer, if any does."""
+    settings = experiment.settings
+    if experiment.method.declaring("needs_features") or not experiment.objective.uses_labels:
+        return f"method={settings.method}"
+    return settings.model.head_needed_by or ("optimizer.head_only" if settings.optimizer.head_only else None)
+
+
+def _take_trunk(backbone: Backbone, start: RunFolder) -> None:
+    """Loads all weights but the head's from a finished run."""
+    backbone.require_head("it")
+    stored, own = (
+        {name: tensor for name, tensor in state.items() if not name.startswith(f"{backbone.head}.")}
+        for state in (start.read_model().weights, backbone.model.state_dict())
+    )
+    for name in own | stored:
+        if name not in own or name not in stored or own[name].shape != stored[name].shape:
+            raise InputError(
+                f"the model of {start.path} differs from this one at '{name}'. "
+                "Give both the same model.name, and images with as many channels."
+            )
+    backbone.model.load_state_dict(stored, strict=False)

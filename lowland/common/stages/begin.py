@@ -1,0 +1,109 @@
+"""The start of a run: it reads its images, says what it will do, and writes what it starts from."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+
+from lowland.common.data.reading import find_images, read_table
+from lowland.common.data.table import ImageTable
+from lowland.common.experiment import Experiment
+from lowland.common.models.backbone import Backbone
+from lowland.common.recipe import Recipe
+from lowland.common.runs.journal import FolderJournal, Journal
+from lowland.common.stages.checks import warn_of_doubts
+from lowland.common.stages.provenance import provenance
+from lowland.common.stages.run import Run
+from lowland.common.training.capture import explain_eager
+from lowland.common.utils import hardware
+from lowland.common.utils.console import note
+from lowland.common.utils.errors import InputError, Stopped, TrainingError, some
+from lowland.common.utils.interruption import deferred_signals
+from lowland.common.utils.passed import PYTHON
+from lowland.common.utils.sections import flatten
+
+
+def read(recipe: Recipe, run: Run) -> ImageTable:
+    """Returns the run's table of images: the one that it stored, or else what its sources hold."""
+    data = recipe.settings.data
+
+    def own_table() -> ImageTable:
+        if run.stored:
+            return find_images(run.stored.table, run.stored.split.rows, data, recipe.passed)
+        return run.table or read_table(data, recipe.passed)
+
+    table = run.distributed.local_main_first(own_table)
+    if len(set(run.distributed.run_on_all(lambda: table.fingerprint))) > 1:
+        raise InputError(f"The data in {data.source} differs between nodes. Give all the same copy.")
+    return table
+
+
+def announce(experiment: Experiment, asked: Recipe, run: Run) -> None:
+    """Says what the run will do, and warns of what is seldom meant. `asked` is its recipe before it was settled."""
+    settings, split, processes = experiment.settings, experiment.split, run.distributed.world_size
+    where = hardware.describe(run.device)
+    if processes > 1:
+        where = f"{processes} × {where}"
+    work = f"for {settings.steps:,} steps in {settings.precision}" if settings.steps else "with a fitted head"
+    adapting = f", adapting to {some(settings.data.target_domains)}" if settings.data.target_domains else ""
+    note(
+        f"Training {settings.method} into {run.folder.path}\n"
+        f"  {len(split.labeled):,} labeled of {len(split.pool):,} training images, {len(split.val):,} for "
+        f"validation, {len(split.test):,} for test{adapting}\n"
+        f"  {settings.model.name} {work} on {where}"
+    )
+    explain_eager(asked.settings, asked.method, run.device)
+    if run.checkpoint:
+        note(f"Resuming at step {run.checkpoint['done']:,}.")
+    warn_of_doubts(experiment)
+
+
+@contextmanager
+def begun(experiment: Experiment, backbone: Backbone, run: Run, **about: Any) -> Iterator[Journal]:
+    """Writes the recipe, the images and their roles, and opens the run's journal. `about` goes into `split.json`.
+
+    Within the block, a signal to end the job waits for the loop's next save, or for the run's end.
+    """
+    folder, distributed, settings = run.folder, run.distributed, experiment.settings
+    with deferred_signals(impatient=distributed.world_size == 1) as signals:
+        journal = Journal(signals)
+        if distributed.is_main:
+            if not run.stored:
+                about = experiment.describe_data() | provenance(experiment) | about
+            folder.write_config(experiment.recipe.sections())
+            if settings.model.name.startswith(PYTHON):
+                folder.write_pickle(experiment.recipe.passed[settings.model.name])
+            if not run.stored:
+                folder.write_data(experiment.table, experiment.split, about)
+            trunk = backbone.fingerprint if settings.model.frozen else None
+            built = {"trunk": trunk, "image_size": backbone.preprocessing.size}
+            journal = FolderJournal(signals, folder, run.checkpoint, lambda: built | {"seconds": run.seconds()})
+        with closing(journal):
+            if not run.checkpoint:
+                journal.recipe(flatten(experiment.recipe.sections()))
+            yield journal
+    if distributed.any_process(bool(signals)):  # a sweep must not go on to its next run
+        raise Stopped("Stopped, but only after the run had finished.", *signals[:1])
+
+
+@contextmanager
+def explaining_faults(experiment: Experiment, run: Run) -> Iterator[None]:
+    """Turns what the machine can do to a run into one message that says how to go on."""
+    settings, resume = experiment.settings, "the same command goes on from the last checkpoint"
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        images = settings.micro_batch or settings.batch_size // run.distributed.world_size
+        less = f"micro_batch={max(1, images // 2)}"
+        if settings.cuda_graph:
+            less = f"cuda_graph=false or {less}"
+        raise TrainingError(f"The GPU ran out of memory. With {less}, {resume}.") from error
+    except OSError as error:
+        raise TrainingError(f"The run in {run.folder.path} stopped: {error}. Once that is mended, {resume}.") from error
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker"):  # torch has no class for it
+            raise
+        raise TrainingError(
+            f"A loader worker died, as they do when memory or /dev/shm runs out. With fewer `workers`, {resume}."
+        ) from error

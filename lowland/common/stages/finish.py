@@ -1,0 +1,62 @@
+"""The end of a run: its scores, its model and its result."""
+
+from statistics import median
+
+from lowland.common.evaluation.embedding import model_and_inputs
+from lowland.common.evaluation.outputs import answers_of
+from lowland.common.evaluation.scores import accuracy, mean_accuracy, of_role, scores_of
+from lowland.common.experiment import Experiment
+from lowland.common.features.calibration import HeldOut
+from lowland.common.models.backbone import Backbone
+from lowland.common.runs.journal import Journal
+from lowland.common.runs.result import Result, installed_versions, read_metrics
+from lowland.common.runs.run_folder import SavedModel
+from lowland.common.stages.calibrate import Folds
+from lowland.common.stages.head import Embedded
+from lowland.common.stages.run import Run
+from lowland.common.training.selection import Outcome
+from lowland.common.utils import hardware
+
+
+def score(experiment: Experiment, backbone: Backbone, embedded: Embedded | None, run: Run, journal: Journal) -> Outcome:
+    """Scores a backbone that no loop has trained, and logs that as the run's last step."""
+    settings, table = experiment.settings, experiment.table
+    model, inputs = model_and_inputs(backbone, table, embedded.features if embedded else None)
+    (answers,) = answers_of([model], table, inputs, experiment.scored_sets(), int(settings.workers), run.distributed)
+    journal.numbers(settings.steps, {f"accuracy/{name}": accuracy(each) for name, each in answers.items()})
+    return Outcome("last", settings.steps, answers)
+
+
+def finish(
+    experiment: Experiment,
+    backbone: Backbone,
+    outcome: Outcome,
+    folds: Folds | None,
+    held_out: HeldOut | None,
+    run: Run,
+    journal: Journal,
+) -> Result:
+    """Saves the model and, last of all, the result."""
+    folder, settings, table = run.folder, experiment.settings, experiment.table
+    if run.distributed.is_main:
+        tested = of_role(outcome.answers, "test")
+        journal.confusions(tested, table.classes, outcome.step)
+        times = [time for line in read_metrics(folder.metrics) if (time := line.get("time/seconds_per_step"))]
+        result = Result(
+            method=settings.method,
+            **scores_of(tested, table.classes),
+            val_accuracy=mean_accuracy(of_role(outcome.answers, "val")),
+            selection=outcome.selection,
+            step=outcome.step,
+            seconds=run.seconds(),
+            seconds_per_step=median(times or [0.0]),
+            versions=installed_versions(),
+            hardware=hardware.describe(run.device),
+            processes=run.distributed.world_size,
+            cross_validation=folds.score if folds else None,
+            adapted_to=settings.data.target_domains,
+        )
+        timm_args = backbone.timm_args if settings.model.is_in_repository else None
+        model = SavedModel(backbone.model.state_dict(), backbone.preprocessing, table.pixel_range, timm_args)
+        folder.finish(model, result, held_out)
+    return run.distributed.run_on_main(folder.read_result)

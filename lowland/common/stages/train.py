@@ -1,0 +1,125 @@
+"""Trains a backbone by the step: the whole of it, its LoRA, or a frozen one's head alone."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from lowland.common.data.batches import Batches
+from lowland.common.data.views.choice import view_loader
+from lowland.common.engine.network import Network
+from lowland.common.evaluation.embedding import HEAD, Features, head_model, model_and_inputs
+from lowland.common.experiment import Experiment
+from lowland.common.models.backbone import Backbone
+from lowland.common.models.heads import with_head
+from lowland.common.models.lora import add_lora, merged
+from lowland.common.runs.journal import Journal
+from lowland.common.stages.backbone import first_backbone, refiner_backbone
+from lowland.common.stages.head import Embedded, embed_images, fit_head
+from lowland.common.stages.settle import settle
+from lowland.common.training.build import batches_of, network_of, step_of
+from lowland.common.training.feature_views import FeatureViewLoader
+from lowland.common.training.loop import Loop
+from lowland.common.training.selection import Outcome, Selection
+from lowland.common.training.step import Step
+from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
+from lowland.common.utils.errors import InputError
+from lowland.common.utils.randomness import seed_for, seeded
+
+
+def build_loop(
+    experiment: Experiment,
+    backbone: Backbone,
+    embedded: Embedded | None,
+    distributed: DistributedContext,
+    checkpoint: dict[str, Any] | None = None,
+) -> Loop:
+    """Builds all that trains, at the state of any `checkpoint`. It writes nothing."""
+    features = embedded.features if embedded else None
+    step, batches = build_step(experiment, backbone, features, distributed, fits_refiner=not checkpoint)
+    _, inputs = model_and_inputs(backbone, experiment.table, features)
+    loop = Loop(step, batches, Selection(experiment, step, inputs))
+    if checkpoint:
+        try:
+            loop.load_state_dict(checkpoint)
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise InputError(
+                "The run's checkpoint does not fit the model and the parts as they are now "
+                f"({' '.join(str(error).split()):.200}). Put their code back, or choose another folder with --out."
+            ) from error
+    return loop
+
+
+def train(loop: Loop, backbone: Backbone, journal: Journal) -> Outcome:
+    """Runs the loop, and gives the backbone the weights that it selected."""
+    loop.run(journal)
+    weights = merged(loop.selection.best["weights"])
+    if backbone.settings.frozen:
+        head_model(backbone.linear).load_state_dict(weights)
+    else:
+        backbone.model.load_state_dict(weights)
+    return loop.selection.outcome()
+
+
+def build_step(
+    experiment: Experiment,
+    backbone: Backbone,
+    features: Features | None,
+    distributed: DistributedContext,
+    fits_refiner: bool,
+) -> tuple[Step, Batches]:
+    """Builds the step of a settled experiment, and its batches. A frozen model's take `features` for images."""
+    settings = experiment.settings
+    if features and settings.model.frozen:
+        loader = FeatureViewLoader(experiment.table, backbone.preprocessing, distributed, features)
+        batches = batches_of(experiment, loader)
+    else:
+        batches = image_batches(experiment, backbone, distributed)
+
+    def refiner_network(name: str | None) -> Network:
+        second = backbone if settings.model.frozen else refiner_backbone(experiment, backbone, name, distributed)
+        fits = fits_refiner and second.settings.fit_head and not settings.model.frozen
+        if fits and (embedded := embed_images(experiment, second, distributed)):
+            fit_head(experiment, second, embedded, distributed)
+        return _trainable(experiment, second, "refiner", distributed)
+
+    return step_of(experiment, _trainable(experiment, backbone, "model", distributed), refiner_network), batches
+
+
+def image_batches(experiment: Experiment, backbone: Backbone, distributed: DistributedContext) -> Batches:
+    data, on_gpu = experiment.settings.data, backbone.device.type == "cuda"
+    style = experiment.recipe.task.crops, experiment.objective.augmentation
+    loader = view_loader(experiment.table, backbone.preprocessing, data, distributed, on_gpu, *style)
+    return batches_of(experiment, loader)
+
+
+def trial_step(
+    experiment: Experiment, device: torch.device, distributed: DistributedContext = SINGLE_PROCESS
+) -> tuple[Step, Batches]:
+    """Builds the step with no image embedded and no head fitted, to find a recipe's faults or to time it."""
+    backbone = first_backbone(experiment, device, distributed)
+    features = None
+    if experiment.settings.model.frozen:
+        rows = np.unique(experiment.split.rows)
+        made_up = torch.randn(len(rows), backbone.linear.in_features, generator=torch.Generator().manual_seed(0))
+        features = Features(rows, made_up.to(device))
+    return build_step(settle(experiment, backbone, distributed), backbone, features, distributed, fits_refiner=False)
+
+
+def _trainable(experiment: Experiment, backbone: Backbone, purpose: str, distributed: DistributedContext) -> Network:
+    """Returns the network that the step changes. It is the backbone's own model, unless that needs another form."""
+    settings, seed, head = backbone.settings, seed_for(experiment.settings.seed, purpose), backbone.head
+    model, shape = backbone.model, backbone.preprocessing.shape
+    with seeded(seed_for(seed, "added weights")):
+        if settings.frozen:
+            linear = nn.Linear(backbone.linear.in_features, backbone.linear.out_features)
+            if experiment.fits_head:
+                linear.load_state_dict(backbone.linear.state_dict())
+            model, head, shape = head_model(linear, settings.dropout), HEAD, (linear.in_features, 1, 1)
+        if settings.lora:
+            model = backbone.copy().model
+            add_lora(model, head, settings.lora)
+        if not experiment.objective.uses_labels:
+            model = with_head(model, head, experiment.objective.projector(backbone.linear.in_features))
+    return network_of(experiment, model.to(backbone.device), head, shape, settings.pretrained, distributed)

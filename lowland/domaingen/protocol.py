@@ -1,0 +1,146 @@
+"""Trains on some domains, selects on their validation parts, and tests on a domain that it has never seen."""
+
+import numpy as np
+
+from lowland.common.data.images import Rows
+from lowland.common.data.long_tail import cut_long_tails
+from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.split import (
+    Split,
+    held_out_fold,
+    hold_out,
+    keep_labels,
+    require_every_class,
+    with_labels,
+    without,
+)
+from lowland.common.data.table import ImageTable
+from lowland.common.part import Method
+from lowland.common.recipe import Task
+from lowland.common.utils.console import warn
+from lowland.common.utils.errors import InputError, some
+from lowland.common.utils.randomness import seed_for
+from lowland.domaingen.benchmarks import has_published_split, recognize, warn_if_changed
+from lowland.domaingen.settings import DomainData, DomainSettings
+from lowland.domaingen.split import in_and_out_parts
+
+
+def labeled_rows(table: ImageTable) -> Rows:
+    """Returns the labeled images of all a source's own splits."""
+    return with_labels(table, table.rows("train", "val", "test"))
+
+
+def domains_of(table: ImageTable) -> list[str]:
+    """Returns the domains that have labels, in plain string order."""
+    rows = labeled_rows(table)
+    if len(lost := rows[table.domains[rows] == UNKNOWN]):
+        raise InputError(
+            f"domaingen needs a domain for each labeled image, but {len(lost):,} have none, such as "
+            f"{table.name_of(lost[0])}. Use DOMAIN/CLASS/image folders, or data with a `domain` column."
+        )
+    return [table.domain_names[index] for index in np.unique(table.domains[rows])]
+
+
+def by_domain(table: ImageTable, rows: Rows) -> dict[str, Rows]:
+    """Sorts rows by domain. Unlabeled images of no domain that has labels go together, under the empty name."""
+    domains, known = table.by_domain(rows), domains_of(table)
+    others = [domains.pop(name) for name in list(domains) if name not in known]
+    return domains | ({"": np.concatenate(others)} if others else {})
+
+
+def draw_split(table: ImageTable, settings: DomainSettings, method: Method) -> Split:
+    data, seed, domains = settings.data, settings.split_seed, domains_of(table)
+    _check_domains(domains, settings, method)
+    _check_classes(table, domains)
+    train, further = labeled_rows(table), _never_labeled(table, data)
+    val = test = oracle = train[:0]
+    if not data.test_domains:  # with one, a source's own splits are merged, as the benchmarks do
+        val, test = (with_labels(table, table.rows(split)) for split in ("val", "test"))
+        train = without(train, np.concatenate([val, test]))
+    if data.folds:
+        fold = held_out_fold(table, np.concatenate([train, further]), train, data.folds, data.fold, seed)
+        test, train, further = np.intersect1d(fold, train), without(train, fold), without(further, fold)
+
+    has_own_val = bool(len(val))
+    inside, outside = in_and_out_parts(table, train, 0 if has_own_val else data.val or 0, seed)
+    if data.test_domains:
+        in_test_domain = np.concatenate([table.by_domain(train)[name] for name in data.test_domains])
+        test, oracle = inside[np.isin(inside, in_test_domain)], outside[np.isin(outside, in_test_domain)]
+        train, inside, outside = (without(rows, in_test_domain) for rows in (train, inside, outside))
+    if has_published_split(domains) and not data.group:
+        train, val = inside, np.concatenate([val, outside])
+    elif data.val and not has_own_val:
+        val = hold_out(table, train, data.val, seed, "val")
+        train = without(train, val)
+    if data.val and not has_own_val:
+        _require_validation(table, train, val, data.val)
+    if data.test and not len(test):
+        test = hold_out(table, train, data.test, seed, "test")
+        train = without(train, test)
+
+    labeled, pools = zip(
+        *(_labels_of(table, *each, data, seed) for each in table.by_domain(train).items()), strict=True
+    )
+    return Split(np.concatenate(labeled), np.concatenate([*pools, further]), val, test, oracle)
+
+
+def _labels_of(table: ImageTable, domain: str, rows: Rows, data: DomainData, seed: int) -> tuple[Rows, Rows]:
+    """Returns the training `rows` of a domain that keep their labels, and all that are trained on."""
+    seed, where = seed_for(seed, domain), f" in '{domain}'"
+    if data.imbalance:
+        return cut_long_tails(table, rows, data, seed, where)
+    return keep_labels(table, rows, data.labels, seed, where) if data.labels else rows, rows
+
+
+def _require_validation(table: ImageTable, train: Rows, val: Rows, fraction: float) -> None:
+    for name, rows in table.by_domain(train).items():
+        if name not in table.by_domain(val):
+            raise InputError(f"data.val={fraction} of the {len(rows)} images in '{name}' leaves none. Raise it.")
+
+
+def _check_domains(domains: list[str], settings: DomainSettings, method: Method) -> None:
+    data = settings.data
+    if unknown := [name for name in data.test_domains if name not in domains]:
+        raise InputError(f"data.test_domain: there is no domain '{unknown[0]}'. Choose from: {some(domains, 50)}.")
+    sources = [name for name in domains if name not in data.test_domains]
+    if not sources:
+        raise InputError(f"data.test_domain holds out every domain ({some(domains)}). Leave one to train on.")
+    if data.adapt and not data.test_domains:
+        raise InputError(f"data.adapt needs a domain to adapt to. Set data.test_domain to one of: {some(domains, 50)}.")
+    comparing = [part for part in method.parts.values() if part.compares_domains]
+    if len(sources) < 2 and not all(part.adapts and data.adapt for part in comparing):
+        raise InputError(
+            f"method={settings.method} compares two source domains, but '{sources[0]}' is the only one. "
+            "Add a domain, hold out fewer, or use method=sam."
+        )
+
+
+def _check_classes(table: ImageTable, domains: list[str]) -> None:
+    rows = labeled_rows(table)
+    require_every_class(table, rows)
+    if benchmark := recognize(domains):
+        warn_if_changed(benchmark, len(rows), len(table.classes))
+    for domain, members in table.by_domain(rows).items():
+        counts = np.bincount(table.labels[members], minlength=len(table.classes))
+        if missing := [f"'{table.classes[label]}'" for label in np.flatnonzero(counts == 0)]:
+            warn(f"Domain '{domain}' has no image of class {some(missing)}. Classes keep their numbers.")
+
+
+def _never_labeled(table: ImageTable, data: DomainData) -> Rows:
+    """Returns the images that came without labels, less those of a held-out domain."""
+    rows = np.setdiff1d(table.rows("train", "unlabeled"), labeled_rows(table))
+    domains = by_domain(table, rows)
+    if data.test_domains and "" in domains:
+        raise InputError(
+            f"Unlabeled images such as {table.name_of(domains[''][0])} name no domain of "
+            f"{some(domains_of(table), 50)}, so they might be of the held-out one. "
+            "Put them in DOMAIN/ folders, or give them a `domain` column."
+        )
+    return np.concatenate([rows[:0], *(own for name, own in domains.items() if name not in data.test_domains)])
+
+
+def _dataset(table: ImageTable) -> str:
+    return recognize(domains_of(table)) or table.name
+
+
+DOMAINGEN = Task(DomainSettings, draw_split, by_domain, _dataset, selection="source", crops=True)

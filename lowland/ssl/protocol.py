@@ -1,0 +1,60 @@
+"""FixMatch's protocol: a few labels for each class, and every training image in the unlabeled pool."""
+
+from operator import attrgetter
+
+import numpy as np
+
+from lowland.common.data.images import Rows
+from lowland.common.data.long_tail import cut_long_tails
+from lowland.common.data.split import Split, held_out_fold, hold_out, keep_labels, require_every_class, with_labels
+from lowland.common.data.table import ImageTable
+from lowland.common.part import Method
+from lowland.common.recipe import Task
+from lowland.common.run_settings import RunSettings
+from lowland.common.utils.errors import InputError, some
+
+
+def draw_split(table: ImageTable, settings: RunSettings, method: Method) -> Split:
+    data, seed = settings.data, settings.split_seed
+    train, further = table.rows("train"), table.rows("unlabeled")
+    require_every_class(table, with_labels(table, train))
+    given = _listed_labels(table, train, data.labels) if isinstance(data.labels, list) else train[:0]
+
+    held = {split: with_labels(table, table.rows(split)) for split in ("test", "val")}
+    if data.folds:
+        known = given if len(given) else with_labels(table, train)
+        fold = held_out_fold(table, np.concatenate([train, further]), known, data.folds, data.fold, seed)
+        held["test"] = np.intersect1d(fold, known)
+        train, further, given = (np.setdiff1d(rows, fold) for rows in (train, further, given))
+    for split, wanted in (("test", data.test), ("val", data.val)):
+        if isinstance(wanted, float) and not len(held[split]):
+            held[split] = hold_out(table, np.setdiff1d(with_labels(table, train), given), wanted, seed, split)
+            train = np.setdiff1d(train, held[split])
+
+    labeled = given if len(given) else with_labels(table, train)
+    if data.imbalance:
+        labeled, train = cut_long_tails(table, train, data, seed)
+    elif isinstance(data.labels, int):
+        labeled = keep_labels(table, labeled, data.labels, seed)
+    return Split(labeled, np.concatenate([train, further]), held["val"], held["test"], oracle=train[:0])
+
+
+def _listed_labels(table: ImageTable, train: Rows, listed: list[int]) -> Rows:
+    """Returns the rows that `data.labels` lists."""
+    if unusable := sorted(set(listed) - set(with_labels(table, train).tolist())):
+        raise InputError(
+            f"data.labels lists {some(unusable)}, which is not the index of a labeled training image. "
+            f"There are {len(train):,}, counted from 0."
+        )
+    rows, counts = np.unique(listed, return_counts=True)
+    if (counts > 1).any():
+        raise InputError(f"data.labels lists {some(rows[counts > 1])} more than once. List indices, not classes.")
+    require_every_class(table, rows)
+    return rows
+
+
+def _all_together(table: ImageTable, rows: Rows) -> dict[str, Rows]:
+    return {"": rows}
+
+
+SSL = Task(RunSettings, draw_split, _all_together, attrgetter("name"), selection="validation", crops=False)
