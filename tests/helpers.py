@@ -259,7 +259,7 @@ def free_port():
 
 
 def board_of(run):
-    return EventAccumulator(str(run), size_guidance={"scalars": 0}, purge_orphaned_data=False).Reload()
+    return EventAccumulator(str(run), size_guidance={"scalars": 0}).Reload()
 
 
 def fail_before(step, error, monkeypatch):

@@ -1,6 +1,9 @@
 """Where a library does other than one would think."""
 
+import errno
+import threading
 import time
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -8,11 +11,13 @@ import timm
 import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.summary.writer import event_file_writer
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import nn
 
 import lowland
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.operators import Curvature
+from lowland.common.runs import tracking
 from lowland.common.utils.randomness import seeded
 from tests.helpers import fail_before, make_step, tiny, write_images
 
@@ -50,13 +55,36 @@ def test_the_hessian_of_an_activation_without_forward_mode(activation):
     torch.testing.assert_close(Curvature(landscape, "hessian") @ vector, (up - down) / 2e-5, atol=1e-6, rtol=0)
 
 
-def test_a_tensorboard_that_was_left_open_shows_each_step_once(monkeypatch, tmp_path):
+@pytest.mark.parametrize("left_open", [True, False])
+def test_tensorboard_shows_each_step_once(left_open, monkeypatch, tmp_path):
     arguments = tiny("ssl", "erm", "steps=6", "checkpoint_every=3")
     with monkeypatch.context() as patch:
-        patch.setattr(event_file_writer, "time", SimpleNamespace(time=lambda: time.time() + 1e6))  # a host's fast clock
+        ahead = -10 if left_open else 1e6  # the first host's clock
+        patch.setattr(event_file_writer, "time", SimpleNamespace(time=lambda: time.time() + ahead))
         fail_before(5, KeyboardInterrupt(), patch)
         with pytest.raises(KeyboardInterrupt):
             lowland.train(*arguments, out=tmp_path)
-    board = EventAccumulator(str(tmp_path)).Reload()
+    board = EventAccumulator(str(tmp_path))
+    if left_open:
+        board.Reload()
     lowland.train(*arguments, out=tmp_path)
     assert [event.step for event in board.Reload().Tensors("loss/total")] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("room", [0, 1, 20])
+def test_a_disk_that_fills_under_tensorboards_thread_gives_one_message(room, cli, monkeypatch, tmp_path):
+    write, writes, tracebacks, threads = RecordWriter.write, count(), [], set()
+
+    def filling(self, data):
+        threads.add(threading.current_thread())
+        if next(writes) >= room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(self, data)
+
+    monkeypatch.setattr(RecordWriter, "write", filling)
+    monkeypatch.setattr(threading, "excepthook", tracking._excepthook)  # pytest has put its own there
+    monkeypatch.setattr(tracking, "_usual_excepthook", tracebacks.append)
+    assert cli("train", *tiny("ssl", "erm", "steps=6"), "--out", tmp_path, code=1).err.count("No space left") == 1
+    for thread in threads:
+        thread.join(10)
+    assert not tracebacks

@@ -77,3 +77,6 @@ class FolderJournal(Journal):
 
     def last_checkpoint(self) -> Path | None:
         return self._checkpoints.last if self._checkpoints.last.exists() else None
+
+    def close(self) -> None:
+        self._logger.close()
