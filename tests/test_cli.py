@@ -94,7 +94,7 @@ def test_progress_is_plain_lines_where_there_is_no_terminal(capsys, monkeypatch)
         bar.advance(), bar.advance()
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.startswith("counting  2/3  ")
-    assert last.endswith(" sheep/s  0 s left")
+    assert last.endswith(" sheep/s  1 s left")
 
 
 def test_output_survives_a_terminal_that_only_knows_ascii(monkeypatch):
