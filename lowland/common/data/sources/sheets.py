@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lowland.common.data.decoding import image_suffixes
 from lowland.common.data.sources.aliases import RARER_COLUMNS, tidy
@@ -25,6 +25,15 @@ Sheet = tuple[list[str], list[tuple[int, dict[str, str]]]]
 """The headers, and each row with its number."""
 
 
+class _Header(NamedTuple):
+    line: int
+    names_images: bool
+    known_columns: int
+
+    def rank(self) -> tuple[bool, int, int]:
+        return self.names_images, self.known_columns, -self.line
+
+
 def read_sheet(path: Path, reading: Reading) -> Sheet:
     try:
         content, suffix = path.read_bytes(), path.suffix.lower()
@@ -35,24 +44,20 @@ def read_sheet(path: Path, reading: Reading) -> Sheet:
         raise InputError(f"{path} is not text in UTF-8. Save it as that (in Excel, 'CSV UTF-8').") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if "json" in suffix:
-        return _json(text, path)
-    return _csv(text, path, reading)
+    return _json(text, path) if "json" in suffix else _csv(text, path, reading.columns)
 
 
-def _csv(text: str, path: Path, reading: Reading) -> Sheet:
-    """Under the delimiter that finds most of the columns."""
-    ranked = [
-        (rank, delimiter)
-        for delimiter in ",;\t|"
-        if (rank := _header_rank(_cells(text, delimiter, path, strict=False), reading.columns))
-    ]
-    if not any(rank[0] for rank, _ in ranked) and (listed := _list(text, path)):
+def _csv(text: str, path: Path, columns: Columns) -> Sheet:
+    """Reads the text with the delimiter that gives the best header."""
+    # csv.Sniffer gives up on a title row, on one column and on short rows, and takes decimal commas for the delimiter.
+    tried = {each: _find_header(_cells(text, each, path, strict=False), columns) for each in ",;\t|"}
+    headers = {delimiter: header for delimiter, header in tried.items() if header}
+    if not any(header.names_images for header in headers.values()) and (listed := _list(text, path)):
         return listed
-    if not ranked:
-        raise _no_header(path, reading.columns)
-    rank, delimiter = max(ranked, key=lambda each: each[0])
-    return _below_header(list(_cells(text, delimiter, path, strict=True)), -rank[-1], path)
+    if not headers:
+        raise _no_header(path, columns)
+    delimiter = max(headers, key=lambda each: headers[each].rank())
+    return _below_header(list(_cells(text, delimiter, path, strict=True)), headers[delimiter].line, path)
 
 
 def _cells(text: str, delimiter: str, path: Path, strict: bool) -> Iterator[tuple[int, list[str]]]:
@@ -65,22 +70,23 @@ def _cells(text: str, delimiter: str, path: Path, strict: bool) -> Iterator[tupl
         raise InputError(f"{path}, line {reader.line_num}: {error}. Check the quotes up to there.") from error
 
 
-def _header_rank(lines: Iterable[tuple[int, list[str]]], columns: Columns) -> tuple[bool, int, int] | None:
-    """Of the first row that names the images' column and most others. It ends with minus that row's number."""
-    ranks = []
+def _find_header(lines: Iterable[tuple[int, list[str]]], columns: Columns) -> _Header | None:
+    """Finds the first row that names the images' column and most others."""
+    found = []
     for line, cells in islice(lines, TITLE_ROWS):
         names = [tidy(cell) for cell in cells]
-        usual = any(name in columns.names_for("image") for name in names)
+        names_images = any(name in columns.names_for("image") for name in names)
         known = sum(name in columns.names_for(role) for name in names for role in ("image", "label", "domain"))
-        rarer = [role for role, listed in RARER_COLUMNS.items() if any(name in listed for name in names)]
-        if usual or (not columns.image and (known or rarer)):
-            ranks.append((usual, known + len(rarer) * (not usual), -line))
-    return max(ranks, default=None)
+        if not names_images:
+            known += sum(any(name in rarer for name in names) for rarer in RARER_COLUMNS.values())
+        if names_images or (known and not columns.image):
+            found.append(_Header(line, names_images, known))
+    return max(found, key=_Header.rank, default=None)
 
 
 def _below_header(lines: Lines, header_line: int, path: Path) -> Sheet:
     (_, first), *body = (row for row in lines if row[0] >= header_line)
-    body = [(line, cells) for line, cells in body if cells != first]  # of a file that was appended
+    body = [(line, cells) for line, cells in body if cells != first]  # files that were joined repeat the header
     headers, width = [first[0] or INDEX, *first[1:]], max(index for index, header in enumerate(first, 1) if header)
     for line, cells in body:
         if any(cells[width:]):
@@ -132,8 +138,8 @@ def _workbook(content: bytes, path: Path, columns: Columns) -> Sheet:
     for sheet in book.worksheets:
         texts = (["" if value is None else str(value).strip() for value in row] for row in sheet.values)
         lines = [(line, cells) for line, cells in enumerate(texts, 1) if any(cells)]
-        if rank := _header_rank(lines, columns):
-            sheets[sheet.title] = _below_header(lines, -rank[-1], path)
+        if header := _find_header(lines, columns):
+            sheets[sheet.title] = _below_header(lines, header.line, path)
     if len(sheets) > 1:
         raise InputError(f"Several sheets of {path} list images: {some(sheets)}. Join them, with a `split` column.")
     if not sheets:
