@@ -1,7 +1,8 @@
-"""Which methods the tests run: few enough to be quick, and between them every valid pair of parts."""
+"""Which methods the tests run: a few that cover the kinds, more that cover all pairs, and the full product."""
 
+from collections import deque
 from functools import cache
-from itertools import combinations, product
+from itertools import combinations, islice, product
 
 from lowland.common.part import KINDS, STACKING
 from lowland.common.utils.errors import InputError
@@ -37,15 +38,31 @@ def is_valid(task, choices):
     return parts is not None and not any(parts & set(slots()[slot]) for slot, name in choices if name is None)
 
 
-def valid_pairs(task):
-    choices = [(slot, name) for slot, names in enumerate(slots()) for name in names]
-    return [pair for pair in combinations(choices, 2) if pair[0][0] != pair[1][0] and is_valid(task, pair)]
+def all_choices():
+    return [(slot, name) for slot, names in enumerate(slots()) for name in names]
 
 
 @cache
 def pairwise_methods(task):
-    """Greedily: starts from a pair that is left, and fills each other slot with what covers the most."""
-    left, methods = dict.fromkeys(map(frozenset, valid_pairs(task))), []
+    """Returns methods that have, between them, every valid pair of parts."""
+    pairs = [pair for pair in combinations(all_choices(), 2) if pair[0][0] != pair[1][0]]
+    return methods_covering(task, [pair for pair in pairs if is_valid(task, pair)])
+
+
+@cache
+def kindwise_methods(task):
+    """Returns methods in which every part meets some part of each kind that it can meet."""
+    named, pairs = [(slot, name) for slot, name in all_choices() if name], []
+    for (index, choice), kind in product(enumerate(named), KINDS):
+        others = deque((slot, name) for slot, name in named if slot != choice[0] and PARTS[name].kind == kind)
+        others.rotate(index)  # so that the partners vary
+        pairs += islice(((choice, other) for other in others if is_valid(task, (choice, other))), 1)
+    return methods_covering(task, pairs)
+
+
+def methods_covering(task, pairs):
+    """Starts each method from a pair that is left, and fills each other slot with what covers the most."""
+    left, methods = dict.fromkeys(map(frozenset, pairs)), []
     while left:
         chosen = list(next(iter(left)))
         for slot, names in enumerate(slots()):

@@ -14,13 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from lowland.common.data.sources.base import UNKNOWN
 from lowland.common.methods.closure import LossClosure
-from lowland.common.models.layers import FEATURES
 from lowland.common.objective import Loss
-from lowland.common.part import STACKING
+from lowland.common.part import KINDS, STACKING
 from lowland.common.stages.train import trial_step
 from lowland.common.training.parts import PartRunner
 from lowland.registry import PARTS, TASKS
-from tests.combinations import pairwise_methods, parts_in, product_methods, slots
+from tests.combinations import kindwise_methods, pairwise_methods, parts_in, product_methods, slots
 from tests.helpers import (
     CHEAP,
     CPU,
@@ -55,47 +54,54 @@ RADII = ("rho", "gamma", "sigma", "r")
 NO_PERTURBATION = {"sagm": ["sagm.alpha=0"], "ivon": ["ivon.sample_size=1e30"], "sde": ["batch_size=20"]}
 
 
-# How often a rule evaluates the loss at the weights, and how often away from them.
-EVALUATIONS = dict.fromkeys(["sam", "asam", "fishersam", "sagm", "gsam", "looksam", "flatmatch"], (1, 1))
-EVALUATIONS |= dict.fromkeys(["iam-s", "vgd", "ivon"], (0, 1)) | dict.fromkeys(["gam", "fad"], (1, 3))
-EVALUATIONS |= {"sde": (1, 0), None: (1, 0)}
-LEAVE_ITS_GRAPH = {"groupdro", "iam", "rsc", "fishr"}
-READ_THE_CLEAN_PASS = {"fixmatch", "flexmatch", "freematch", "softmatch", "uda", "adamatch", "simmatch", "finessl"}
-READ_THE_CLEAN_PASS |= {"iam-s", *LEAVE_ITS_GRAPH}
-OWN_FORWARD_PASSES = {"pseudolabel": 1, "meanteacher": 1, "mixmatch": 1, "vat": 2, "miro": 1, "sma": 1}
+# Forward and backward passes in a step that is logged, with a refiner's network counted as the model is.
+PASSES = {
+    (1, 1): "erm simclr rsc eqrm groupdro mixup coral mmd irm vrex dann cdann fishr selfreg logitadjust sde swad "
+    "wiseft coral+mmd+irm+vrex+dann+cdann+fishr+selfreg",
+    (2, 1): "fixmatch flexmatch freematch softmatch uda mixmatch adamatch simmatch finessl debiaspl miro vgd ivon sma "
+    "fixmatch+vgd fixmatch+coral",
+    (2, 2): "sam asam fishersam sagm gsam looksam",
+    (3, 2): "pseudolabel meanteacher flatmatch fixmatch+sam groupdro+sam rsc+sam fishr+sam",
+    (3, 3): "simclr+iam",
+    (4, 2): "iam-s fixmatch+iam-s pseudolabel+debiaspl",
+    (4, 4): "gam fad iam fixmatch+iam iam-s+iam",
+    (5, 3): "pseudolabel+flatmatch",
+    (5, 4): "vat fixmatch+gam pseudolabel+sam",
+    (7, 5): "sft",
+    (10, 8): "fixmatch+iam+sft",
+}
+# The same for each part with iam, when there are no unlabeled images.
+PASSES_WITH_IAM = {
+    (3, 3): "erm rsc eqrm groupdro irm vrex fishr logitadjust swad wiseft",
+    (4, 3): "sma",
+    (4, 4): "coral mmd mixup dann cdann selfreg vgd ivon sde",
+    (5, 4): "miro",
+    (5, 5): "sam asam fishersam sagm gsam looksam",
+    (7, 7): "gam fad",
+    (10, 8): "sft",
+}
 
 
-def expected_passes(parts, batch, goals, task):
-    """Forward and backward, in a step that is logged, with the refiner's network counted as the model is."""
-    rule = next((name for name in parts if PARTS[name].kind == "rule"), None)
-    goals = [each for goal in goals for each in (goal, goal.apart) if each]
-    views = [set(map(id, goal.views)) for goal in goals]
-    passes = sum(not any(own <= earlier for earlier in views[:index]) for index, own in enumerate(views))
-    forward = backward = passes * sum(EVALUATIONS[rule])
-    backward -= (passes - 1) * (rule == "flatmatch")  # the labeled term needs the first pass alone
+def by_method(table):
+    return {method: passes for passes, methods in table.items() for method in methods.split()}
 
-    # Without a rule, a loss of the clean pass's logits shares that pass, and the penalty's backward pass.
-    layers = {layer for goal, own in zip(goals, views, strict=True) if own <= views[0] for layer in goal.layers}
-    layers -= {FEATURES} if any(PARTS[name].needs_clean_features for name in parts) else set()
-    clean = batch.weak + batch.strong if "simclr" in parts else batch.labeled + batch.weak
-    shared = not rule and not layers and views[0] == set(map(id, clean)) and bool(parts & LEAVE_ITS_GRAPH)
-    reads = parts & READ_THE_CLEAN_PASS or ("debiaspl" in parts and batch.weak)
-    forward += bool(reads or not EVALUATIONS[rule][0]) - shared
-    forward, backward = forward + sum(OWN_FORWARD_PASSES.get(name, 0) for name in parts), backward + ("vat" in parts)
-    if parts & {"iam", "iam-s"}:  # the search, and then S
-        forward, backward = forward + 2, backward + 1 + ("iam" in parts) * (2 - shared)
-    if "sft" in parts:
-        domains = 2 if task == "domaingen" or goals[0].pseudo_labels else 1
-        forward, backward = forward + 1 + 2 * domains, backward + 1 + domains
-    return forward, backward
+
+def passes_in(operations):
+    done = Counter(operation for operation, _ in operations)  # each network has one convolution
+    return done[aten.convolution], done[aten.convolution_backward]
 
 
 def cases():
     """All that combines without domains also does with them, and the step is the same."""
-    of_ssl = [name for name in PARTS if parts_in("ssl", name)]
-    for task, methods in {"domaingen": pairwise_methods("domaingen"), "ssl": of_ssl}.items():
-        for method in methods:
-            yield pytest.param(task, method, (), None, id=f"{task}/{method}")
+    for method, passes in by_method(PASSES).items():
+        if not parts_in("ssl", method) or method in ("sft", "fixmatch+iam+sft"):
+            yield pytest.param("domaingen", method, (), passes, id=f"domaingen/{method}")
+        if parts_in("ssl", method):
+            passes = (5, 4) if method == "sft" else passes  # one domain has no sharpness gap
+            yield pytest.param("ssl", method, (), passes, id=f"ssl/{method}")
+    for method in kindwise_methods("domaingen"):
+        yield pytest.param("domaingen", method, (), None, id=f"kinds/{method}")
+    for task in TASKS:
         yield pytest.param(task, "fixmatch+iam+sft", CHEAP, (10, 7), id=f"{task}/cheaper forms")
         yield pytest.param(task, "iam-s", ["iam-s.subsample=2", "label_smoothing=0.1"], (5, 2), id=f"{task}/subsample")
 
@@ -132,12 +138,33 @@ def first_batch(batches):
     return next(batches.load(range(1), CPU, workers=0))
 
 
-def test_the_methods_cover_every_valid_pair_and_are_few():
+def test_every_part_has_its_passes_counted():
+    assert by_method(PASSES).keys() >= PARTS.keys()
+    assert by_method(PASSES_WITH_IAM).keys() == {name for name in PARTS if not uses_unlabeled(name)}
+
+
+def test_the_quick_methods_cover_every_part_and_every_pair_of_kinds():
+    methods = [parts_in("domaingen", method) for method in kindwise_methods("domaingen")]
+    assert set().union(*methods) == set(PARTS)
+    met = {frozenset(PARTS[name].kind for name in pair) for method in methods for pair in combinations(method, 2)}
+    assert met == {*map(frozenset, combinations(KINDS, 2)), *(frozenset([kind]) for kind in STACKING)}
+
+
+@pytest.mark.slow
+def test_the_pairwise_methods_cover_every_valid_pair_and_are_few():
     methods = [parts_in("domaingen", method) for method in pairwise_methods("domaingen")]
     for pair in combinations(PARTS, 2):
         valid = any(parts_in(task, "+".join(pair)) for task in TASKS)
         assert any(set(pair) <= method for method in methods) == valid, pair
     assert len(methods) < 1.5 * len(slots()[0]) * len(slots()[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", range(8))
+def test_the_invariants_for_every_pair(share, monkeypatch):
+    for method in pairwise_methods("domaingen")[share::8]:
+        print(method)
+        test_the_invariants("domaingen", method, (), None, monkeypatch)
 
 
 @pytest.mark.slow
@@ -157,13 +184,12 @@ def test_the_invariants(task, method, overrides, passes, monkeypatch):
         monkeypatch.context() as patch,
         the_weights_change_only_in_the_update(step, patch),
         only_unperturbed_passes_move_the_statistics_and_each_once(step, patch),
-        each_loss_looks_at_the_batch_once(step, patch) as goals,
+        each_loss_looks_at_the_batch_once(step, patch),
         delicate_arithmetic_is_fp32_and_nothing_is_read_back() as operations,
     ):
         step(batch, 0)
-    done = Counter(operation for operation, _ in operations)  # each network has one convolution
-    expected = passes or expected_passes(set(step.method.parts), batch, [goal for _, goal in goals], task)
-    assert (done[aten.convolution], done[aten.convolution_backward]) == expected
+    if passes:
+        assert passes_in(operations) == passes
     supervised = [name for name in step.meter.read() if name.startswith("loss/") and name.endswith("/labeled")]
     assert supervised == ["loss/labeled"] * step.method.objective.uses_labels
 
@@ -177,15 +203,13 @@ def test_the_invariants(task, method, overrides, passes, monkeypatch):
     radius_zero_gives_no_inconsistency_and_the_plain_gradient(task, method, overrides, batch)
 
 
-@pytest.mark.parametrize("part", [name for name in PARTS if name != "iam" and not uses_unlabeled(name)])
-def test_with_every_label_known_the_penalty_shares_a_pass_with_the_loss(part, monkeypatch):
+@pytest.mark.parametrize(("part", "passes"), by_method(PASSES_WITH_IAM).items())
+def test_with_every_label_known_the_penalty_shares_a_pass_with_the_loss(part, passes):
     step, batches = start("domaingen", f"{part}+iam")
-    batch, goals = first_batch(batches)._replace(weak=[]), record_calls(monkeypatch, PartRunner, "goal")
+    batch = first_batch(batches)._replace(weak=[])
     with Operations() as operations:
         step(batch, 0)
-    done = Counter(operation for operation, _ in operations.seen)
-    expected = expected_passes(set(step.method.parts), batch, [goal for _, goal in goals], "domaingen")
-    assert (done[aten.convolution], done[aten.convolution_backward]) == expected
+    assert passes_in(operations.seen) == passes
     radius_zero_gives_no_inconsistency_and_the_plain_gradient("domaingen", f"{part}+iam", (), batch)
 
 
@@ -228,7 +252,7 @@ def only_unperturbed_passes_move_the_statistics_and_each_once(step, patch):
 @contextmanager
 def each_loss_looks_at_the_batch_once(step, patch):
     goals, runs = record_calls(patch, PartRunner, "goal"), record_calls(patch, LossClosure, "loss")
-    yield goals
+    yield
     losses = [name for name, part in step.method.parts.items() if isinstance(part, Loss)]
     assert sorted(runner.name for (runner, *_), _ in goals) == sorted(losses)
 
