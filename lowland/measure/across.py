@@ -44,7 +44,7 @@ def rank_correlations(runs: list[Readings]) -> dict[str, Correlation]:
     correlations = {}
     for name in TITLES:
         points = against_gap(runs, name)
-        values, gaps = [point[1] for point in points], [point[2] for point in points]
+        values, gaps = [value for _, value, _ in points], [gap for _, _, gap in points]
         if len(points) >= FEWEST_RUNS and len(set(values)) > 1 and len(set(gaps)) > 1:
             tau, p_value = kendalltau(values, gaps)
             correlations[name] = Correlation(float(tau), float(p_value), len(points))

@@ -47,7 +47,7 @@ def _as_markdown(tables: list[Table]) -> str:
 
 
 def _as_latex(tables: list[Table]) -> str:
-    """It needs the booktabs package."""
+    """Writes tables for the booktabs package."""
     blocks = []
     for table in tables:
         grid = aligned(grid_of(table, for_latex, plus_minus=r"$\pm$", bold=r"\textbf{{{}}}"))
@@ -55,12 +55,8 @@ def _as_latex(tables: list[Table]) -> str:
         if theirs := sum(bool(row.published) for row in table.rows):
             body.insert(-theirs, r"\midrule")
         caption = for_latex(" ".join([caption_of(table), *notes_of(table)]))
-        lines = [
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{caption}}}",
-            rf"\begin{{tabular}}{{{'l' * len(grid[0])}}}",
-        ]
+        columns = "l" * len(grid[0])
+        lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{columns}}}"]
         lines += [r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", r"\end{table}"]
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks)
@@ -76,13 +72,13 @@ FORMATS: dict[str, Callable[[list[Table]], str]] = {
 
 
 def _records(tables: list[Table]) -> list[dict[str, Any]]:
-    """The last keys are there only where some table needs them."""
-    further = {
+    """Makes a record of each cell. The last three keys are there only if some table needs them."""
+    needed = {
         "adapt": any(table.adapted for table in tables),
         "column": any(table.keys for table in tables),
         "published": any(row.published for table in tables for row in table.rows),
     }
-    return [
+    records = [
         {
             "dataset": table.dataset,
             "method": row.method,
@@ -98,11 +94,9 @@ def _records(tables: list[Table]) -> list[dict[str, Any]]:
             "baseline": row.baseline and row.baseline.method,
             "difference": (difference := row.difference(metric, column)) and difference.mean,
             "difference_stderr": difference and difference.stderr,
-        }
-        | {
-            key: value
-            for key, value in zip(further, (table.adapted, column, row.published), strict=True)
-            if further[key]
+            "adapt": table.adapted,
+            "column": column,
+            "published": row.published,
         }
         for table in tables
         for row in table.rows
@@ -110,3 +104,4 @@ def _records(tables: list[Table]) -> list[dict[str, Any]]:
         for column, cell in cells.items()
         if cell.scores or not row.published
     ]
+    return [{key: value for key, value in record.items() if needed.get(key, True)} for record in records]

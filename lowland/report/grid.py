@@ -16,7 +16,7 @@ PUBLISHED = "Published rows are their authors' figures, with their own models an
 
 
 def grid_of(table: Table, escape: Callable[[str], str], plus_minus: str = "±", bold: str = "{}") -> Grid:
-    """The first metric is shown in full, and each other one by its headline."""
+    """Lays out the table's cells: the first metric in full, and each other one by its headline."""
     rows, headline, (first, *others) = table.rows, table.columns[-1], table.metrics
 
     def figure(cell: Cell, metric: str, sign: str = "", best: bool = False) -> str:
@@ -55,7 +55,7 @@ def grid_of(table: Table, escape: Callable[[str], str], plus_minus: str = "±", 
 
 
 def _is_best(row: Row, rows: list[Row], metric: str, column: str | None) -> bool:
-    """As printed, among at least two complete rows of runs on the same problem."""
+    """Whether the row is best as printed, among at least two complete rows of runs on the same problem."""
 
     def merit(each: Row) -> float | None:
         cell = each.cells[metric][column]
@@ -69,7 +69,7 @@ def _is_best(row: Row, rows: list[Row], metric: str, column: str | None) -> bool
 
 
 def _units(table: Table, metric: str) -> tuple[int, int]:
-    """A factor, and how many decimals. A figure that is no accuracy gets three digits in its largest cell."""
+    """Returns a factor and a number of decimals. A metric that is no accuracy gets three digits in its largest cell."""
     if metric in PERCENTAGES:
         return 100, 1
     largest = max(abs(cell.mean or 0) for row in table.rows for cell in row.cells[metric].values())
@@ -84,15 +84,19 @@ def settings_of(settings: dict[str, Any]) -> str:
 def caption_of(table: Table) -> str:
     metric = table.metrics[0]
     what = f"{PERCENTAGES[metric]} in %" if metric in PERCENTAGES else metric
-    where = " for each held-out domain" * table.by_domain
+    if table.by_domain:
+        what += ", over the held-out domains," if table.keys else " for each held-out domain"
     if table.keys:
-        where = ", over the held-out domains," * table.by_domain + f" for each {' and '.join(table.keys)}"
-    name = table.dataset + ", adapted (trained on the held-out domain's images, without their labels)" * table.adapted
-    return f"{name}: {what}{where}, with its standard error over seeds; {DESCRIPTIONS[table.selection]}."
+        what += f" for each {' and '.join(table.keys)}"
+    adapted = ", adapted (trained on the held-out domain's images, without their labels)" if table.adapted else ""
+    return f"{table.dataset}{adapted}: {what}, with its standard error over seeds; {DESCRIPTIONS[table.selection]}."
 
 
 def notes_of(table: Table) -> list[str]:
     cells = (cell for row in table.rows for by_column in row.cells.values() for cell in by_column.values())
     notes = [] if all(cell.complete for cell in cells) else [INCOMPLETE]
-    notes += [table.remark] * bool(table.remark) + [PUBLISHED] * any(row.published for row in table.rows)
+    if table.remark:
+        notes.append(table.remark)
+    if any(row.published for row in table.rows):
+        notes.append(PUBLISHED)
     return [line for note in notes for line in ("", note)]

@@ -30,7 +30,7 @@ def _oracle(run: Record, trial: list[Record]) -> Iterator[tuple[float, Evaluatio
 
 
 def _mean(scores: Iterable[float]) -> float:
-    """Summed as the training loop sums, so that both break a tie alike."""
+    """Averages as the training loop does, so that both break a tie alike."""
     listed = list(scores)
     return sum(listed) / len(listed)
 
@@ -44,11 +44,10 @@ DESCRIPTIONS = {
 
 
 def select(rule: str, trial: list[Record], held_out: tuple[str, ...]) -> tuple[Record, Evaluation] | None:
-    """The best candidate. Ties go to the first draw and the earliest step."""
+    """Picks the best run and evaluation. Ties go to the first draw and the earliest step."""
     finished = sorted((run for run in trial if run.finished), key=lambda run: run.draw)
-    candidates = [
-        (run, *found) for run in finished if run.held_out == held_out for found in SELECTORS[rule](run, finished)
-    ]
+    runs = [run for run in finished if run.held_out == held_out]
+    candidates = [(run, merit, evaluation) for run in runs for merit, evaluation in SELECTORS[rule](run, finished)]
     if not candidates:
         return None
     run, _, evaluation = max(candidates, key=lambda candidate: candidate[1])

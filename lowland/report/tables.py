@@ -33,7 +33,7 @@ class Cell:
         return stdev(self.scores.values()) / math.sqrt(len(self.scores)) if len(self.scores) > 1 else None
 
     def minus(self, other: "Cell") -> "Cell":
-        """Paired by trial, which takes out the noise that both have from a trial's split."""
+        """Subtracts trial by trial, which takes out the noise that both have from a trial's split."""
         paired = {trial: score - other.scores[trial] for trial, score in self.scores.items() if trial in other.scores}
         return Cell(paired, self.complete and other.complete and len(paired) == len(self.scores))
 
@@ -96,7 +96,7 @@ def tabulate(records: list[Record], rule: str, baseline: Baseline, metrics: list
 
 
 def arranged(rows: list[Row], baseline: Baseline) -> list[Row]:
-    """In order, and each with its baseline."""
+    """Returns the rows in order, each with its baseline."""
     rows = sorted(rows, key=lambda row: _place(row, baseline.method))
     for row in rows:
         partner = baseline.partner(row.protocol, [other.protocol for other in rows])
@@ -112,7 +112,7 @@ def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def across(cells: list[Cell], metric: str) -> Cell:
-    """Their mean or worst, in each trial that all have."""
+    """Takes the cells' mean or worst, in each trial that all of them have."""
     shared = [trial for trial in cells[0].scores if all(trial in cell.scores for cell in cells)]
     scores = {trial: [cell.scores[trial] for cell in cells] for trial in shared}
     complete = all(cell.complete and len(cell.scores) == len(shared) for cell in cells)
