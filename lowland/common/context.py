@@ -31,9 +31,9 @@ class Counts(NamedTuple):
     logs_after: Callable[[int], bool] = lambda done: False
     """Whether a line of the log follows so many steps."""
     labeled_rows: Tensor = torch.empty(0, dtype=torch.long)
-    """Those of all labeled images, in rising order, on the device."""
+    """The rows of all labeled images, in rising order, on the device."""
     labels: Tensor = torch.empty(0, dtype=torch.long)
-    """Their classes."""
+    """The class of each of `labeled_rows`."""
     targets: tuple[int, ...] = ()
     """Under `data.adapt`, which tensors of `batch.weak` are of a held-out domain."""
 
@@ -66,7 +66,7 @@ class Memory(dict[str, Tensor]):
             self[name] = kept if kept is value else kept.copy_(value)
 
     def discard_writes(self) -> None:
-        """Those of a step that broke off."""
+        """Restores the memory to what it was before an interrupted step."""
         self.clear()
         self.update(self._kept)
 
@@ -94,7 +94,7 @@ def shifted(logits: Tensor, shift: Tensor | None) -> Tensor:
 
 
 class Context:
-    """Each part gets its own. The first four arguments are enough to test a loss."""
+    """What one part knows of the step. The first four arguments are enough to test a loss."""
 
     module: nn.Module
     """What the part's `build` returned."""
@@ -124,7 +124,7 @@ class Context:
 
     @property
     def seed(self) -> int:
-        """For this part's draws in this step. It is the same in every process."""
+        """The seed for this part's draws in this step. It is the same in every process."""
         return self._on_host("seed", self._seed)
 
     def seed_for(self, *purpose: int | str) -> int:

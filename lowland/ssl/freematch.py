@@ -46,6 +46,6 @@ def _votes(probabilities: Tensor) -> Tensor:
 
 
 def _per_vote(prediction: Tensor, histogram: Tensor) -> Tensor:
-    """Normalized, and 0 for a class that got no vote."""
+    """Divides by each class's votes and normalizes. A class that got no vote gets 0."""
     shares = prediction / histogram.where(histogram > 1e-12, torch.inf)
     return shares / shares.sum().clamp(min=1e-12)

@@ -55,7 +55,7 @@ class MixMatch(Objective):
 
 
 def _blended(views: list[Tensor], partners: Tensor, context: Context) -> list[Tensor]:
-    """This process's images, each with its partner among those of all processes."""
+    """Blends each of this process's images with its partner among those of all processes."""
     distributed = context.network.parallel.distributed
     everyones = [distributed.all_gather(view).flatten(0, 1) for view in views]
     pool, by_view = torch.cat(everyones), partners.split([len(each) for each in everyones])

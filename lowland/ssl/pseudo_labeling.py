@@ -19,24 +19,24 @@ def ramp(step: int, counts: Counts) -> float:
 
 
 def weak_logits(batch: Batch, clean: Pass, context: Context) -> Tensor:
-    """[U, C], with the method's shift and no gradient."""
+    """Returns the weak views' logits [U, C], with the method's shift and no gradient."""
     return shifted(clean.constant[len(batch.labels) :], context.shifts.weak)
 
 
 def count_learned(probabilities: Tensor, threshold: float, rows: Tensor, context: Context) -> Tensor:
-    """How many images were last confident of each class, before this batch, which it then takes in.
+    """Counts the images whose last confident guess was each class, and then records this batch's guesses.
 
     The part's schedule gives `{"step": [step]}`.
     """
-    counts, (confidence, classes) = context.counts, probabilities.max(1)
+    counts = context.counts
+    confidence, classes = probabilities.max(1)
     # For each image, when it was last learned and as which class, in one number. So if a batch holds an image
     # twice, the later one wins on every device.
     if "learned" not in context.memory:
         context.memory["learned"] = torch.full((counts.rows,), -1, device=rows.device)
     learned = context.memory["learned"]
-    by_class = confidence.new_zeros(counts.classes).index_add_(
-        0, learned % counts.classes, (learned >= 0).to(confidence)
-    )
+    is_learned = (learned >= 0).to(confidence)
+    by_class = confidence.new_zeros(counts.classes).index_add_(0, learned % counts.classes, is_learned)
     turns = context.scalars["step"] * len(rows) + torch.arange(len(rows), device=rows.device)
     learned.scatter_reduce_(0, rows, torch.where(confidence >= threshold, turns * counts.classes + classes, -1), "amax")
     return by_class

@@ -61,9 +61,8 @@ class SimMatch(Objective):
         guesses = self._aligned(weak_logits(batch, clean, context).softmax(1), context)
         likeness = (embeddings[labeled:] @ bank.T / TEMPERATURE).softmax(1)
         instances = normalize(likeness * guesses[:, counts.labels], p=1)
-        targets = guesses.lerp(
-            torch.zeros_like(guesses).index_add_(1, counts.labels, likeness), begun * (1 - self.alpha)
-        )
+        votes = torch.zeros_like(guesses).index_add_(1, counts.labels, likeness)
+        targets = guesses.lerp(votes, begun * (1 - self.alpha))
         confidence, classes = targets.max(1)
         accepted = (confidence >= self.threshold).to(targets.dtype)
 
@@ -92,9 +91,7 @@ def _renew_bank(embeddings: Tensor, rows: Tensor, context: Context) -> Tensor:
         with context.seeded("bank"):
             context.memory["bank"] = normalize(embeddings.new_empty(context.counts.labeled, EMBEDDING).normal_())
     bank, places = context.memory["bank"], torch.searchsorted(context.counts.labeled_rows, rows)
-    same = (rows[:, None] == rows).to(
-        embeddings.dtype
-    )  # a batch may hold an image twice, and each then writes the mean
+    same = (rows[:, None] == rows).to(embeddings.dtype)  # an image that is in the batch twice gets the mean
     moved = normalize((normalize(same, p=1) @ embeddings).lerp(bank[places], BANK_MOMENTUM))
     context.memory["bank"] = bank.index_copy(0, places, moved)
     return bank

@@ -42,7 +42,8 @@ class Uda(Objective):
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         labeled, weak = len(batch.labels), weak_logits(batch, clean, context)
         confidence, classes = weak.softmax(1).max(1)
-        targets, accepted = (weak / self.temperature).softmax(1), (confidence >= self.threshold).to(weak.dtype)
+        targets = (weak / self.temperature).softmax(1)
+        accepted = (confidence >= self.threshold).to(weak.dtype)
         fit = clean.constant[:labeled].softmax(1).gather(1, classes_of(batch.labels)[:, None])[:, 0]
         kept = fit <= context.scalars["bound"]
 

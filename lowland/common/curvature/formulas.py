@@ -26,7 +26,7 @@ def pac_bayes_kl(eigenvalues: Tensor, coordinates: Tensor) -> float:
 
 
 def end_bound(distance: float, weights: int, labeled: int, batch_size: int, rate: float) -> float:
-    """Wang and Mao's, arXiv 2211.10691, for weights that have moved this `distance` from their start."""
+    """Wang and Mao's bound (arXiv 2211.10691), for weights that have moved this `distance` from their start."""
     return information_bound(weights * math.log1p(2 * batch_size * distance**2 / (rate * weights)), labeled)
 
 

@@ -9,12 +9,12 @@ import torch
 
 
 class Unmeasurable(Exception):
-    """Its message says why."""
+    """A measure cannot be taken. The message says why."""
 
 
 @contextmanager
 def measuring() -> Iterator[None]:
-    """A model can lack a second derivative, or be too large, in ways that show only when it is tried."""
+    """Raises `Unmeasurable` when the model turns out to lack a second derivative, or to be too large."""
     try:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 would round small perturbations away
             yield
@@ -25,7 +25,7 @@ def measuring() -> Iterator[None]:
 
 
 def require_memory(needed: int) -> None:
-    """The system would end a process that took too much, with no chance to say why."""
+    """Refuses a measure that needs too much memory, since the system would end the process without a word."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):  # a container's limit, if there is one
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))

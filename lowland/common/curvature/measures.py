@@ -82,7 +82,7 @@ class Measures:
         return fisher_diagonals(self.landscape, self.few_draws)
 
     def _trace(self, scale: Tensor | None = None) -> Estimate:
-        """By Hutchinson's probes."""
+        """Estimates the Hessian's trace with Hutchinson's probes."""
         hessian, weights = Curvature(self.landscape, "hessian", scale), self.landscape.weights
         with seeded(0, weights.device):
             probes = (signs(weights.shape, weights) for _ in range(self.probes))

@@ -21,7 +21,7 @@ TOLERANCE = 1e-2  # of the residual. An eigenvalue's own error is about the squa
 
 class Curvature:
     def __init__(self, landscape: Landscape, kind: Literal["hessian", "fisher"], scale: Tensor | None = None) -> None:
-        """With a `scale` D, it is D A D."""
+        """A curvature matrix A that multiplies vectors. With a `scale` D, it is D A D."""
         if find_spec("curvlinops") is None:
             raise Unmeasurable(needs_extra("it", "measure"))
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from its own dependencies
@@ -62,7 +62,7 @@ class Curvature:
 
 @torch.enable_grad()
 def _hessian_product(landscape: Landscape, vector: list[Tensor]) -> list[Tensor]:
-    """By two backward passes. curvlinops takes forward mode, which SiLU and Mish lack."""
+    """Multiplies by the Hessian in two backward passes. curvlinops takes forward mode, which SiLU and Mish lack."""
     weights = {name: weight.detach().requires_grad_() for name, weight in landscape.network.weights.items()}
     for images, labels in landscape.chunks:
         logits = torch.func.functional_call(landscape.model, weights, images)

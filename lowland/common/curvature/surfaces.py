@@ -30,7 +30,7 @@ def random_plane(network: Network) -> Tensor:
 
 @torch.no_grad()
 def losses_over(landscape: Landscape, plane: Tensor, ticks: Tensor, labels: list[Tensor]) -> NDArray[np.float64]:
-    """Shaped [labels, y, x]."""
+    """Returns the loss on a grid around the weights, shaped [labels, y, x]."""
     logits = (landscape.forward.at(x * plane[0] + y * plane[1]) for y in ticks.tolist() for x in ticks.tolist())
     losses = [[cross_entropy(each, targets).item() for targets in labels] for each in logits]
     return np.transpose(losses).reshape(len(labels), len(ticks), len(ticks))

@@ -80,6 +80,6 @@ class ModelEma(Average):
 
 
 def moving(model: nn.Module) -> list[Tensor]:
-    """All that training changes."""
+    """Returns the weights and statistics that training changes."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     return [*weights, *(buffer for buffer in model.buffers() if buffer.is_floating_point())]

@@ -33,7 +33,7 @@ class Compiled(nn.Module):
         self._graphs: dict[Hashable, Callable[[nn.Module, Tensor], Tensor]] = defaultdict(_fresh_graphs)
 
     def run(self, tensors: dict[str, Tensor], images: Tensor, recompute: bool, hooked: Hashable) -> Tensor:
-        """As `functional_call`. All weights go in as plain tensors, so one graph serves clean and perturbed passes.
+        """Runs the model with all weights passed as plain tensors, so one graph serves clean and perturbed passes.
 
         `hooked` names the layers that have hooks now, since a graph does not notice one that is added after it.
         """

@@ -8,7 +8,7 @@ GROWTH_INTERVAL = 2000
 
 
 class LossScale(nn.Module):
-    """Unlike `torch.amp.GradScaler`, it covers every backward pass of a step, and never reads the device."""
+    """Scales every backward pass of a step without reading the device, which `torch.amp.GradScaler` cannot."""
 
     scale: Tensor
     calm_steps: Tensor
@@ -34,7 +34,7 @@ class LossScale(nn.Module):
         return gradient
 
     def check(self, gradient: Tensor) -> Tensor:
-        """As `unscale`, for a gradient that has its true size."""
+        """Notes an overflow in a gradient that has its true size already, and under fp16 then returns zeros."""
         finite = self._note(gradient)
         return torch.where(finite, gradient, 0) if self.ceiling > 1 else gradient
 

@@ -53,7 +53,7 @@ class ParallelConfig:
 
     distributed: DistributedContext = SINGLE_PROCESS
     micro_batches: int = 1
-    """In each process."""
+    """How many pieces each process cuts its images into."""
     local: bool = False
     """Whether each piece has a perturbation of its own."""
     sync_batchnorm: bool = False
@@ -67,13 +67,13 @@ class ForwardOptions(NamedTuple):
     """How a pass runs."""
 
     in_fp32: bool = False
-    """Whatever the network's precision."""
+    """Whether it runs in fp32, whatever the network's precision."""
     recompute_activations: bool = False
     """Whether a compiled, unperturbed run keeps half the activations, for a slower backward pass."""
     layers: tuple[str, ...] = ()
     """The modules whose outputs follow the logits. FEATURES is the head's input."""
     weights: str = "current"
-    """Or a name in `Network.other_weights`."""
+    """`current`, or a name in `Network.other_weights`."""
 
 
 DEFAULT_OPTIONS = ForwardOptions()
@@ -108,9 +108,8 @@ class Network:
         self.dtype = torch.promote_types(first.dtype, torch.float32)
         self.size = sum(weight.numel() for weight in self.weights.values())
         self.precision = precision
-        self.keeps_statistics = any(
-            getattr(module, "track_running_stats", False) and module.training for module in model.modules()
-        )
+        training = [module for module in model.modules() if module.training]
+        self.keeps_statistics = any(getattr(module, "track_running_stats", False) for module in training)
         self.loss_scale = LossScale(dynamic=precision == "fp16").to(self.device)
         self._compiled = Compiled(model) if compiled else None
 
@@ -120,7 +119,7 @@ class Network:
         return self.shape_of(FEATURES)[0]
 
     def shape_of(self, layer: str) -> torch.Size:
-        """Of the layer's output for one image."""
+        """Returns the shape of the layer's output for one image."""
         images = torch.zeros(2, *self.image_shape, dtype=self.dtype, device=self.device)
         with evaluating([self.model]), capturing(self.model, [layer], self.head, len(images)) as outputs:
             self.model(images)
@@ -129,7 +128,7 @@ class Network:
     def run(
         self, images: Tensor, perturbation: Tensor | None, update_statistics: bool, options: ForwardOptions
     ) -> Outputs:
-        """At the weights plus `perturbation`."""
+        """Runs the model at its weights plus `perturbation`."""
         tensors = {} if update_statistics else {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         weights = self._weights(options.weights)
         if perturbation is not None:
@@ -187,7 +186,7 @@ class Network:
 
     @torch.no_grad()
     def flatten(self, pieces: Iterable[Tensor]) -> Tensor:
-        """One vector from a tensor for each weight."""
+        """Joins a tensor for each weight into one vector."""
         flat = torch.empty(self.size, dtype=self.dtype, device=self.device)
         torch._foreach_copy_(self.unflatten(flat), list(pieces))
         return flat
@@ -198,9 +197,9 @@ class Network:
         return [piece.as_strided(w.shape, w.stride()) for piece, w in zip(pieces, self.weights.values(), strict=True)]
 
     def _share_of(self, loss: Tensor) -> Tensor:
-        """Every process holds the whole loss, so each takes its share, and a pass scales that back up for its images.
+        """Scales the loss and divides it among the processes, each of which holds all of it.
 
-        So the gradients add up to the true one, also for a term that reads the weights themselves.
+        A pass undoes the division for its images. So the gradients add up, also for a term that reads the weights.
         """
         scaled, processes = loss * self.loss_scale.scale, self.parallel.distributed.world_size
         return scaled / processes if processes > 1 else scaled

@@ -14,7 +14,7 @@ from lowland.common.utils.randomness import seed_for, seeded
 
 
 class Pass:
-    """However often it runs, it sees the same rows and the same dropout masks.
+    """A forward pass that sees the same rows and the same dropout masks however often it runs.
 
     `views` are this process's images, but the outputs are always those of the whole batch, view after view. Only its
     first unperturbed run updates BatchNorm's statistics. A perturbation is a vector or, where it is local, a matrix
@@ -77,11 +77,11 @@ class Pass:
         return [len(view) * self.network.parallel.distributed.world_size for view in self.views]
 
     def run(self, perturbation: Tensor | None) -> Outputs:
-        """A fresh run at the weights plus `perturbation`."""
+        """Runs afresh at the weights plus `perturbation`."""
         return self._run(perturbation, self.options)[0]
 
     def at(self, perturbation: Tensor | None) -> Tensor:
-        """Its logits alone."""
+        """Returns the logits of a fresh run at the weights plus `perturbation`."""
         return self.run(perturbation)[0]
 
     @cached_property

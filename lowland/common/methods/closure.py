@@ -74,9 +74,9 @@ class LossClosure:
         self.forward = self._passes[0]
         """The objective's pass."""
         self.last_terms: Terms = {}
-        """Where the whole loss was last evaluated."""
+        """The terms from the last evaluation of the whole loss."""
         self.module_gradients: dict[str, Tensor] = {}
-        """Likewise."""
+        """The gradient of each part's own module, from that same evaluation."""
 
     def gradient(self, perturbation: Tensor | None = None, terms: Collection[str] | None = None) -> Tensor:
         """Returns the gradient [P] of the loss, over all processes. It takes a forward and a backward pass.
@@ -88,7 +88,7 @@ class LossClosure:
         return self.network.gradient(self.loss(self._outputs(perturbation), terms, perturbation))
 
     def ascent_grad(self, perturbation: Tensor | None = None, terms: Collection[str] | None = None) -> Tensor:
-        """Likewise, to build a perturbation from: [P], or [micro-batches, P] under `perturbation=local`.
+        """Returns the gradient to build a perturbation from: [P], or [micro-batches, P] under `perturbation=local`.
 
         `forward.pooled` turns either into the whole batch's gradient.
         """
@@ -97,20 +97,21 @@ class LossClosure:
     def loss(
         self, outputs: Mapping[Pass, Outputs], terms: Collection[str] | None = None, perturbation: Tensor | None = None
     ) -> Tensor:
-        """The sum of the terms. The whole loss also renews `last_terms` and `module_gradients`."""
+        """Returns the sum of the terms. The whole loss also renews `last_terms` and `module_gradients`."""
         found = self._terms(outputs, perturbation)
         if terms is not None:
             if unknown := [name for name in terms if name not in found]:
                 raise InputError(f"The rule asks for the term '{unknown[0]}'. {suggest(unknown[0], found)}")
             return total({name: found[name] for name in terms})
-        self.last_terms, loss = {name: term.detach() for name, term in found.items()}, total(found)
+        self.last_terms = {name: term.detach() for name, term in found.items()}
+        loss = total(found)
         for name, module in self._modules.items():
             pieces = torch.autograd.grad(loss, list(module.weights.values()), retain_graph=True, materialize_grads=True)
             self.module_gradients[name] = module.flatten(pieces)
         return loss
 
     def whole_gradient(self, rule: Callable[[], Tensor] | None) -> tuple[Tensor, Terms]:
-        """The rule's gradient plus the penalty's, and the terms of both. It holds no graph longer than it must."""
+        """Returns the rule's gradient plus the penalty's, and the terms of both. Frees each graph early."""
         network, penalties = self.network, self._penalties.values()
         weighted = {name: penalty.weight * penalty.loss for name, penalty in self._penalties.items()}
         with_graph = [term for term in weighted.values() if term.requires_grad]
@@ -120,10 +121,13 @@ class LossClosure:
             for penalty in penalties
             if penalty.then and penalty.gradient is not None
         ]
-        if rule or self.forward is not self.clean or not all(penalty.on_clean_pass for penalty in penalties):
-            taken[:0], with_graph = [(network.gradient(term, pooled=False), 1) for term in with_graph], []
-            if rule or self.forward is not self.clean:
-                self.clean.forget_graph()
+        loss_reuses_clean_graph = not rule and self.forward is self.clean
+        if not (loss_reuses_clean_graph and all(penalty.on_clean_pass for penalty in penalties)):
+            # The penalties cannot join the loss's backward pass, so they take their own now, which frees their graphs.
+            taken = [*((network.gradient(term, pooled=False), 1) for term in with_graph), *taken]
+            with_graph = []
+        if not loss_reuses_clean_graph:
+            self.clean.forget_graph()
 
         if not rule:  # the shares are added up first, so one exchange serves all
             share = network.gradient(sum(with_graph, self.loss(self._outputs(None))), pooled=False)
@@ -159,9 +163,8 @@ class LossClosure:
             inputs = [_rows_of(goal.views, forward, by_layer[layer]) for layer in (None, *goal.layers)]
             terms = goal.terms(*inputs, *(self.network.weight_at(name, perturbation) for name in goal.weights))
             if not isinstance(terms, dict) or not all(isinstance(t, Tensor) and not t.ndim for t in terms.values()):
-                raise InputError(
-                    f"The terms of {part} must be scalar tensors by name, as in {{'mine': losses.mean()}}."
-                )
+                example = "{'mine': losses.mean()}"
+                raise InputError(f"The terms of {part} must be scalar tensors by name, as in {example}.")
             found += [(part, name, term) for name, term in terms.items()]
         uses = Counter([*(name for _, name, _ in found), *self._penalties, "total"])
         return {name if uses[name] == 1 else f"{part}/{name}": term for part, name, term in found}
@@ -182,7 +185,7 @@ def _chain(goal: Goal) -> list[Goal]:
 
 
 def _share_passes(clean: CleanPass, goals: Mapping[Place, Goal]) -> dict[Place, Pass]:
-    """Each goal reads the pass of the first that has all its views, each as often."""
+    """Gives each goal the pass of the first goal that has all its views, each at least as often."""
     hosts = {
         name: next(host for host in goals if Counter(map(id, goal.views)) <= Counter(map(id, goals[host].views)))
         for name, goal in goals.items()
@@ -192,7 +195,8 @@ def _share_passes(clean: CleanPass, goals: Mapping[Place, Goal]) -> dict[Place, 
         layers = dict.fromkeys(layer for name in goals if hosts[name] == host for layer in goals[name].layers)
         views, options = goals[host].views, ForwardOptions(layers=tuple(layers))
         if passes:
-            seed = seed_for(clean.step_seed, "loss", *(host if host[1] else host[:1]))
+            part, index = host
+            seed = seed_for(clean.step_seed, "loss", *([part, index] if index else [part]))
             passes[host] = Pass(clean.network, views, seed, False, options)
         elif _same(views, clean.views) and layers.keys() <= set(clean.options.layers):
             passes[host] = clean

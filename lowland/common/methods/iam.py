@@ -50,14 +50,15 @@ class Iam(Regularizer, PerturbationSettings):
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         halved = self.halve_rho_at is not None and step >= self.halve_rho_at * counts.steps
-        return {"sign": 1 if seed_for(seed, "sign") % 2 else -1} if self.carry else {}, halved
+        sign = 1 if seed_for(seed, "sign") % 2 else -1
+        return ({"sign": sign} if self.carry else {}), halved
 
     def clean_options(self, network: Network) -> ForwardOptions:
         # Its graph is held beside that of a perturbed pass.
         return super().clean_options(network)._replace(recompute_activations=self.subsample == 1)
 
     def penalty(self, clean: CleanPass, context: Context) -> Penalty:
-        """The perturbed side's gradient is taken at once, so that memory never holds more than two passes."""
+        """Returns S. The perturbed side's gradient is taken at once, so memory never holds more than two passes."""
         memory = context.memory
         if self.rho == "auto" and "rho" not in memory:
             first = max(FIRST_RHO, self._least_rho(clean.network))

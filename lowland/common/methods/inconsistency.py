@@ -42,7 +42,7 @@ class PerturbationSettings(Part):
 
     @property
     def fixed_rho(self) -> float:
-        """Infinite where ρ sets itself, and then keeps above what the precision can resolve."""
+        """ρ, or infinity under `auto`, which keeps ρ above what the precision can resolve."""
         return self.rho if isinstance(self.rho, float) else math.inf
 
     @property
@@ -54,10 +54,8 @@ class PerturbationSettings(Part):
         return network.pretrained or min(self.fixed_rho, self.noise / 20) < finest_in_half_precision(network)
 
     def fitted_to(self, settings: RunSettings) -> Self:
-        every = max(
-            each for each in range(1, min(self.subsample, settings.batch_size) + 1) if not settings.batch_size % each
-        )
-        return self.model_copy(update={"subsample": every})
+        divisors = [each for each in range(1, settings.batch_size + 1) if settings.batch_size % each == 0]
+        return self.model_copy(update={"subsample": max(each for each in divisors if each <= self.subsample)})
 
     def shard_objection(self, name: str, images: int, micro_batches: int) -> str | None:
         workable = [every for every in range(1, images // micro_batches + 1) if images % every == 0]
@@ -113,7 +111,7 @@ class PerturbationSearch:
 
     @cached_property
     def perturbation(self) -> Tensor:
-        """δ by power iteration: near zero, the KL's gradient is the Fisher matrix times δ."""
+        """Finds δ by power iteration: near zero, the KL's gradient is the Fisher matrix times δ."""
         clean, settings = self.clean, self.settings
         delta = clean.noise(self.seed) * (settings.noise / math.sqrt(clean.network.size))
         for _ in range(settings.steps):
@@ -121,7 +119,7 @@ class PerturbationSearch:
         return delta
 
     def inconsistency(self) -> Tensor:
-        """S. δ is a constant, and the gradient flows through both sides of the KL."""
+        """Returns S. δ is a constant, and the gradient flows through both sides of the KL."""
         logits = self.clean.logits if torch.is_grad_enabled() else self.clean.constant
         return self.divergence(logits, self.clean.at(self.perturbation))
 

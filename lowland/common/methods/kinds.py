@@ -40,7 +40,7 @@ class Rule(Part):
         return TorchOptimizer(network, settings.optimizer, settings.steps)
 
     def noise_variance(self, counts: Counts, memory: Memory) -> Tensor | float:
-        """Returns that of each weight's random perturbation, over the number of draws, for `track_curvature`."""
+        """Returns the variance of each weight's random perturbation over the number of draws, for `track_curvature`."""
         return 0.0
 
 
@@ -70,7 +70,7 @@ class RefinerOutput(NamedTuple):
     """What the model trains on."""
     batch: Batch
     logits: Tensor
-    """Those of the refiner's network, with their graph."""
+    """The logits of the refiner's network, with their graph."""
 
 
 class Relabeler(ABC):

@@ -76,10 +76,12 @@ class Sft(Refiner):
         return SftRelabeler(self, rho, optimizer, domains, sees_weak)
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
-        pair = Random(seed).sample(range(counts.domains), 2) if counts.domains > 1 else (0, 1)
+        pair = Random(seed).sample(range(counts.domains), 2) if counts.domains > 1 else [0, 1]
         measures = step % self.every == 0
         # Only as much of the pair as the step reads, so that there are few phases.
-        return {}, Phase(tuple(pair[: 2 if measures else self.train_on == "one"]), measures)
+        if not measures:
+            pair = pair[:1] if self.train_on == "one" else []
+        return {}, Phase(tuple(pair), measures)
 
     def soften(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The model's targets, from the refiner's logits."""
@@ -165,5 +167,5 @@ class SftRelabeler(Relabeler):
         return loss
 
     def _sizes(self, batch: Batch) -> list[int]:
-        """Each domain's labeled images, over all processes."""
+        """Counts each domain's labeled images, over all processes."""
         return [len(view) * self.optimizer.network.parallel.distributed.world_size for view in batch.labeled]

@@ -35,7 +35,7 @@ class Sma(Averaging):
 
 
 class UniformAverage(Average):
-    """Its BatchNorm statistics are measured, since a mean of those of other weights would not fit it."""
+    """A mean of weights that measures its own BatchNorm statistics, since averaged ones would not fit it."""
 
     _network: Network | None = None
 

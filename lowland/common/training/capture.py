@@ -37,7 +37,7 @@ def why_eager(settings: RunSettings, method: Method, device: torch.device) -> st
 
 
 def explain_eager(asked: RunSettings, method: Method, device: torch.device) -> None:
-    """To whoever could have expected a graph."""
+    """Says why the step is not a CUDA graph, if the user could have expected one."""
     expected = asked.cuda_graph is True or (asked.cuda_graph == "auto" and CudaGraphs.supports(device))
     if expected and (reason := why_eager(asked, method, device)):
         note(f"The step is not a CUDA graph, because {reason}.")
@@ -92,7 +92,7 @@ class CapturedStep:
         return len(seeds)
 
     def _capture_and_check(self, graphs: CudaGraphs, batch: Batch, schedule: Schedule) -> None:
-        """However it goes, the run has then taken this step once."""
+        """Captures the step and compares its replay with the eager step. Either way, the step is taken once."""
         state = self.step.tensors()
         start = _copied(state)
         draws = self._warm_up(graphs, batch, schedule)
@@ -104,7 +104,8 @@ class CapturedStep:
         noise = _distances(state, eager, start)
 
         # It is captured on an earlier step's inputs, so whatever it wrongly keeps of them shows in the check.
-        inputs, fault = (self._batch, self._schedules[schedule.phase]), None
+        inputs = self._batch, self._schedules[schedule.phase]
+        fault = None
         try:
             self.replays[schedule.phase] = graphs.capture(lambda: self.step.run(*inputs), draws)  # type: ignore[arg-type]
         except Exception as error:  # anything that a model or a part may raise there
@@ -145,14 +146,13 @@ def _copied(state: State) -> State:
 
 
 def _distances(found: State, expected: State, start: State) -> dict[str, float]:
-    """For each holder, from 0 to 1: how far apart two steps ended for how far they went, as a mean over its tensors."""
+    """Compares two steps: how far apart each holder's tensors ended, over how far they went. It is from 0 to 1."""
     distances = {}
     for name in found:
         shares = []
         for tensors in zip(found[name], expected[name], start[name], strict=True):
-            ours, theirs, before = (
-                each.to(tensors[0].device).double().nan_to_num(0, 0, 0).flatten() for each in tensors
-            )
+            device = tensors[0].device
+            ours, theirs, before = (each.to(device).double().nan_to_num(0, 0, 0).flatten() for each in tensors)
             if moved := float(norm(ours - before) + norm(theirs - before)):
                 shares.append(float(norm(ours - theirs)) / moved)
         distances[name] = fmean(shares or [0])

@@ -49,7 +49,7 @@ class DistributedContext:
         return self.start_all_reduce(tensor)() if self.launched else tensor
 
     def start_all_reduce(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Likewise, while other work goes on. The result waits for it, which on a GPU only the device does."""
+        """Starts the sum over the processes, and returns what waits for it. On a GPU only the device waits."""
         with _watching_peers():
             work = dist.all_reduce(tensor, group=self.cpu_group if tensor.is_cpu else None, async_op=True)
         return partial(_finished, work, tensor)
@@ -76,7 +76,7 @@ class DistributedContext:
         return lambda: bool(_finished(work, flags).any())
 
     def run_on_all(self, work: Callable[[], T], takes_part: bool = True) -> list[T]:
-        """The results of the processes that take part, which should be small. Bad input in one is raised in all."""
+        """Runs `work` in the processes that take part, and gathers the small results. Bad input is raised in all."""
         outcomes: list[Any] = [_attempt(work, takes_part)] * self.world_size
         if self.launched:
             with _watching_peers():
@@ -84,7 +84,7 @@ class DistributedContext:
         return _results(outcomes)
 
     def run_on_main(self, work: Callable[[], T]) -> T:
-        """Only the main process touches the run's folder, so nodes need no common disk."""
+        """Runs `work` in the main process and gives its result to all, so nodes need no common disk."""
         outcomes = [_attempt(work, self.is_main)]
         if self.launched:
             with _watching_peers():
@@ -92,7 +92,7 @@ class DistributedContext:
         return _results(outcomes)[0]
 
     def local_main_first(self, work: Callable[[], T]) -> T:
-        """What one process of a node has downloaded, the others find in its cache."""
+        """Runs `work` in one process of each node first, so the others find its downloads in the cache."""
         results: list[T] = []
         for turn in (self.local_rank == 0, self.local_rank > 0):
             self.run_on_all(lambda: results.append(work()), turn)

@@ -33,7 +33,7 @@ class DomainObjective(DomainPart, Objective):
 
 
 def by_domain(rows: Tensor, batch: Batch) -> Tensor:
-    """Shaped [domain, image, ...], from a row for each labeled image."""
+    """Reshapes a row for each labeled image to [domain, image, ...]."""
     return rows.unflatten(0, (len(batch.labeled), -1))
 
 
@@ -64,10 +64,9 @@ class FeatureMatching(DomainPart, AuxiliaryLoss):
 
         def terms(outputs: Tensor) -> Terms:
             features = outputs[:, context.counts.classes :]
-            domains = [
-                *by_domain(features[:labeled], batch),
-                *(features[labeled:].chunk(len(targets)) if targets else ()),
-            ]
+            domains = list(by_domain(features[:labeled], batch))
+            if targets:
+                domains += features[labeled:].chunk(len(targets))
             distances = [self.distance(*pair) for pair in combinations(domains, 2)]
             return {"penalty": self.weight * torch.stack(distances).mean()}
 

@@ -35,17 +35,19 @@ class Dann(DomainPart, AuxiliaryLoss):
 
     def build(self, network: Network, counts: Counts) -> tuple[nn.Module, float]:
         sizes = [network.features, *[self.width] * (self.depth - 1), 2 if counts.targets else counts.domains]
-        return nn.Sequential(*[layer for pair in pairwise(sizes) for layer in (nn.ReLU(), nn.Linear(*pair))][1:]), 1.0
+        layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
+        return nn.Sequential(*layers[:-1]), 1.0
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         return {"reversal": self.weight * (math.tanh(5 * step / counts.steps) if counts.targets else 1)}, None
 
     def domain_loss(self, module: nn.Module, features: Tensor, classes: Tensor, domains: Tensor) -> Tensor:
-        """`classes` has a distribution for each image."""
+        """Returns the discriminator's loss. `classes` has a distribution for each image."""
         return cross_entropy(module(features), domains)
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
-        labeled, labels, targets = len(batch.labels), distributions(batch.labels, context), target_views(batch, context)
+        labeled, targets = len(batch.labels), target_views(batch, context)
+        labels = distributions(batch.labels, context)
         domains = torch.arange(labeled, device=labels.device) // (labeled // len(batch.labeled))
 
         def terms(outputs: Tensor) -> Terms:

@@ -50,7 +50,7 @@ class Eqrm(DomainObjective):
 
 
 def smoothed_quantile(losses: Tensor, alpha: float) -> Tensor:
-    """That of a Gaussian kernel density with Silverman's bandwidth."""
+    """Returns the quantile of a Gaussian kernel density with Silverman's bandwidth."""
     bandwidth = 1.06 * len(losses) ** -0.2 * losses.var().clamp(min=LEAST_VARIANCE).sqrt()
     centers = (losses - losses.mean()) / bandwidth
     with torch.no_grad():

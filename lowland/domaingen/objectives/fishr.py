@@ -35,13 +35,14 @@ class Fishr(DomainPart, AuxiliaryLoss):
         return too_late("fishr", self.from_step, settings)
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
-        return {"weight": self.weight * (step >= self.from_step)}, step == self.from_step
+        return {"weight": self.weight if step >= self.from_step else 0.0}, step == self.from_step
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         labels = distributions(batch.labels, context)
 
         def variances(logits: Tensor, features: Tensor) -> Tensor:
-            errors, inputs = logits[: len(labels)].softmax(1) - labels, pad(features[: len(labels)], (0, 1), value=1)
+            errors = logits[: len(labels)].softmax(1) - labels
+            inputs = pad(features[: len(labels)], (0, 1), value=1)  # the 1 stands for the bias
             return gradient_variances(by_domain(errors, batch), by_domain(inputs, batch))
 
         # The old mean's share, over that of the new variance, whose gradient thus keeps its size.
@@ -56,6 +57,6 @@ class Fishr(DomainPart, AuxiliaryLoss):
 
 
 def gradient_variances(errors: Tensor, inputs: Tensor) -> Tensor:
-    """[domain, C, F + 1]. An image's gradient is the outer product of its two rows, so none needs a backward pass."""
+    """Returns the variances [domain, C, F + 1] of the images' gradients, each the outer product of its two rows."""
     count = errors.shape[1]
     return errors.square().mT @ inputs.square() / count - (errors.mT @ inputs / count).square()

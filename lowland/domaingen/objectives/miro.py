@@ -61,7 +61,7 @@ class Miro(AuxiliaryLoss):
 
 
 class Variances(nn.Module):
-    """One for each channel of each layer."""
+    """A learned variance for each channel of each layer."""
 
     def __init__(self, network: Network, layers: list[str]) -> None:
         super().__init__()
@@ -74,7 +74,7 @@ class Variances(nn.Module):
 
 
 def usual_layers(model: nn.Module) -> list[str]:
-    """Among the stages that a timm model lists, or else the convolutions and linear layers before the head."""
+    """Picks among a timm model's stages, or else among the convolutions and linear layers before the head."""
     modules = dict(model.named_modules())
     names = [name for name, layer in modules.items() if isinstance(layer, nn.Conv2d | nn.Linear)][:-1]
     for prefix, trunk in ((f"{name}." if name else "", each) for name, each in modules.items()):

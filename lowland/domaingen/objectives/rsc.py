@@ -48,5 +48,5 @@ class Rsc(Objective):
 
 
 def _largest(values: Tensor, share: float) -> Tensor:
-    """1 at this share of the last axis, rounded down, and 0 elsewhere."""
+    """Marks the largest values along the last axis with 1: this share of them, rounded down."""
     return torch.zeros_like(values).scatter_(-1, values.topk(int(share * values.shape[-1] + 1e-9)).indices, 1)

@@ -30,12 +30,13 @@ class Gam(Rule):
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         g, g1, g2, g3 = four_gradients(closure, self.rho, self.r)
-        uphill, plain = closure.forward.pooled(g3.lerp(g1, self.alpha)), closure.forward.pooled(g2.lerp(g, self.beta))
+        uphill = closure.forward.pooled(g3.lerp(g1, self.alpha))
+        plain = closure.forward.pooled(g2.lerp(g, self.beta))
         return uphill - self.gamma * orthogonal(plain - uphill, uphill)
 
 
 def four_gradients(closure: LossClosure, rho: float, r: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """At the weights and uphill from them, then at a point where the gradient is longer and uphill from that."""
+    """Returns the gradients at the weights, uphill from them, at a steeper point, and uphill from that."""
     g = closure.ascent_grad()
     g1 = closure.ascent_grad(r * unit(g))
     steeper = rho * unit(g1 - g)

@@ -37,7 +37,7 @@ class Sde(Rule):
 
 
 def weights(noise: Tensor, batch_size: int) -> Tensor:
-    """For one domain's images. They have the mean and covariance of the weights that a random batch gives them."""
+    """Weighs one domain's images, with the mean and covariance of the weights that a random batch gives them."""
     count = len(noise)
     spread = math.sqrt((count - batch_size) / (batch_size * count * (count - 1))) if count > batch_size else 0
     return 1 / count + spread * (noise - noise.mean())
