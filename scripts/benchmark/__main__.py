@@ -22,11 +22,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lowland.common.data.views.resident import draws_for, views_of
+from lowland.common.data.views.batched import SHIFT_DRAWS, RandAugment, shifted
 from lowland.common.engine.network import AUTOCAST
 from lowland.common.utils import hardware
 from scripts.benchmark import baselines, contender
 from scripts.benchmark.loading import race_loading
+from tests.common.data.views.reference import pil_rand_augment, pil_shift
 
 # For each method, its baseline and then the overrides of its cheaper forms.
 METHODS: dict[str, dict[str, tuple[Callable[..., Any], list[str]]]] = {
@@ -139,13 +140,17 @@ def race_views(device: torch.device, rounds: int) -> None:
     """Weak and strong pairs of 32-pixel images, a batch of 448 at a time, on one core and on any GPU."""
     random, rows = np.random.default_rng(0), np.arange(448)
     pixels = random.integers(0, 256, (len(rows), 32, 32, 3), dtype=np.uint8)
+    rand_augment = RandAugment("fixmatch", 2)
+
+    def by_pil() -> None:
+        np.stack([pil_shift(image) for image in pixels])
+        np.stack([pil_rand_augment(pil_shift(image)) for image in pixels])
 
     def batched(store: torch.Tensor) -> None:
-        views_of(store, rows, random.random((len(rows), draws_for(2))), flip=True, strong=True)
+        both = shifted(store, np.tile(rows, 2), random.random((2 * len(rows), SHIFT_DRAWS)), flip=True)
+        rand_augment.apply(both[len(rows) :], random.random((len(rows), rand_augment.draws)))
 
-    ways: dict[str, Callable[[], Any]] = {
-        "PIL": lambda: [np.stack(v) for v in zip(*map(baselines.pil_views, pixels), strict=True)]
-    }
+    ways: dict[str, Callable[[], Any]] = {"PIL": by_pil}
     ways |= {f"batched, {kind}": partial(batched, torch.tensor(pixels, device=kind)) for kind in ("cpu", device.type)}
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

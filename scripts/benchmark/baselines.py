@@ -5,18 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 
-import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy, kl_div
 
 from lowland import project_labels
 from lowland.common.data.batches import Batch
-from lowland.common.data.images import Pixels
-from lowland.common.data.views.augment import OPERATIONS
-from lowland.common.data.views.operations import GRAY, MAGNITUDES
 
 Update = Callable[[Batch], None]
 
@@ -95,24 +90,6 @@ def sft(model: nn.Module) -> Update:
         _descend(optimizer, cross_entropy(logits, targets) + 0.5 * first + 0.5 * abs(first - second))
 
     return update
-
-
-def pil_views(pixels: Pixels) -> tuple[Pixels, Pixels]:
-    """One image's weak and strong view."""
-    side = len(pixels)
-
-    def weak() -> Image.Image:
-        padded = Image.fromarray(np.pad(pixels, ((side // 8,) * 2,) * 2 + ((0, 0),), mode="reflect"))
-        left, top = random.randint(0, side // 4), random.randint(0, side // 4)
-        image = padded.crop((left, top, left + side, top + side))
-        return ImageOps.mirror(image) if random.random() < 0.5 else image
-
-    strong = weak()
-    for name in random.choices(list(OPERATIONS), k=2):
-        strong = OPERATIONS[name](strong, random.uniform(*MAGNITUDES[name]))
-    x, y, half = random.uniform(0, side), random.uniform(0, side), random.uniform(0, side / 4)
-    ImageDraw.Draw(strong).rectangle((x - half, y - half, x + half, y + half), (GRAY,) * 3)
-    return np.asarray(weak()), np.asarray(strong)
 
 
 def _unlabeled_loss(weak: Tensor, strong: Tensor) -> Tensor:

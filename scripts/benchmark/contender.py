@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from lowland.common.data.batches import Batch
-from lowland.common.data.views.augment import WorkerViewLoader
+from lowland.common.data.views.device import DeviceViewLoader, ResidentViewLoader
 from lowland.common.experiment import draw_experiment
 from lowland.common.methods.sft import Sft
 from lowland.common.stages.train import trial_step
@@ -57,7 +57,8 @@ class Contender:
         self.batches = batches.load(range(settings.steps), self.device, int(step.settings.workers))
         self.period = sft.every if sft else 1
         self.batch = next(self.batches)
-        self.in_workers = bool(step.settings.workers) and isinstance(batches.view_loader, WorkerViewLoader)
+        on_device = isinstance(batches.view_loader, DeviceViewLoader | ResidentViewLoader)
+        self.in_workers = bool(step.settings.workers) and not on_device
         torch.backends.cudnn.benchmark = True
         self.step, self.runner, numbers = step, runner_of(step), count()
         if baseline:

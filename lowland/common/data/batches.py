@@ -56,11 +56,11 @@ class Batches:
         return sum(sampler.size for sampler in (*self.labeled, *self.unlabeled))
 
     def __getitem__(self, step: int) -> Batch:
-        """The step's batch as bytes on the CPU, shaped [N, H, W, C]."""
+        """Returns the step's batch as bytes on the CPU, shaped [N, H, W, C]."""
         return next(self._batches(self.view_loader.views, range(step, step + 1), torch.device("cpu"), workers=0))
 
     def load(self, steps: range, device: torch.device, workers: int) -> Generator[Batch]:
-        """The batches of `steps`, ready for the model."""
+        """Yields the batches of `steps`, ready for the model."""
         return self._batches(self.view_loader.inputs, steps, device, workers)
 
     def _batches(

@@ -4,7 +4,9 @@ import torch
 
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import InfiniteSampler
-from lowland.common.data.views.augment import GRAY, OPERATIONS, RandAugment, Shift, Views, mirror
+from lowland.common.data.views.augment import A, Views
+from lowland.common.data.views.batched import RandAugment
+from lowland.common.data.views.operations import GRAY
 from lowland.common.stages.train import trial_step
 from lowland.common.utils.errors import InputError
 from tests.helpers import CPU, batches_for, make_experiment, make_step, tiny, write_images
@@ -31,40 +33,6 @@ def test_workers_change_no_batch_and_repeat_no_draw(task):
     assert len(alone.unique(dim=0)) == len(alone)
 
 
-def test_the_weak_view_is_a_mirror_and_a_shift_with_reflection():
-    padded = np.pad(PIXELS, ((2, 2), (2, 2), (0, 0)), mode="reflect")
-    shifts = [padded[top : top + 16, left : left + 16] for top in range(5) for left in range(5)]
-    for flip, expected in ((False, shifts), (True, shifts + [view[:, ::-1] for view in shifts])):
-        views = Views([*mirror(flip), Shift()], RandAugment(2), resize_first=True)
-        found = {views.draw(PIXELS, seed, strong=False)[0].tobytes() for seed in range(600)}
-        assert found == {view.tobytes() for view in expected}
-
-
-def test_the_cutout_is_gray_and_at_most_half_the_side():
-    views = Views([], RandAugment(0), resize_first=True)
-    sides = []
-    for seed in range(200):
-        strong = views.draw(PIXELS, seed, strong=True)[1]
-        changed = (strong != PIXELS).any(2)
-        assert (strong[changed] == GRAY).all()
-        sides.append(max(changed.any(0).sum(), changed.any(1).sum()))
-    assert set(sides) == set(range(9))
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_each_operation_keeps_the_shape_and_changes_the_image(name, channels, monkeypatch):
-    def strong_views(operation):
-        monkeypatch.setattr("lowland.common.data.views.augment.OPERATIONS", {operation: OPERATIONS[operation]})
-        transform = RandAugment(1)
-        return np.stack([transform.set_random_seed(s) or transform(image=pixels)["image"] for s in range(20)])
-
-    pixels = np.random.default_rng(0).integers(0, 100, (32, 32, channels), dtype=np.uint8)
-    found = strong_views(name)
-    assert found.shape == (20, 32, 32, channels)
-    assert np.array_equal(found, strong_views("identity")) == (name == "identity" or (name, channels) == ("color", 1))
-
-
 @pytest.mark.parametrize(("balanced", "rare_share"), [("false", 0.1), ("true", 0.5)])
 def test_balanced_sampling_draws_a_rare_class_as_often_as_a_common_one(balanced, rare_share, tmp_path):
     write_images(tmp_path, ["common"], count=18), write_images(tmp_path, ["rare"], count=2)
@@ -83,6 +51,21 @@ def test_a_users_pipeline_replaces_the_weak_view_and_follows_the_seed():
     either = "[{OneOf: {p: 1, transforms: [VerticalFlip, {InvertImg: {p: 0.5}}]}}]"
     assert set(drawn(either)) == {PIXELS[::-1].tobytes(), (255 - PIXELS).tobytes()}
     assert drawn(either) == drawn(either)
+
+
+@pytest.mark.parametrize(("method", "cutout"), [("fixmatch", True), ("simclr", False)])
+def test_the_strong_view_builds_on_a_users_pipeline(method, cutout, tmp_path):
+    source = f"data.source={write_images(tmp_path, ['cat', 'dog'])}"
+    overrides = source, "data.labels=2", "data.augment=[{InvertImg: {p: 1}}]", "data.strong_ops=0"
+    batch = trial_step(make_experiment(*tiny("ssl", method, *overrides)), CPU)[1][0]
+    painted = batch.strong[0][batch.strong[0] != batch.weak[0]]
+    assert set(painted.tolist()) == ({GRAY} if cutout else set())
+
+
+def test_an_objective_may_bring_a_strong_transform_of_its_own():
+    weak, strong = Views([A.VerticalFlip(p=1)], A.InvertImg(p=1), resize_first=True).draw(PIXELS, 0, strong=True)
+    assert np.array_equal(weak, PIXELS[::-1])
+    assert np.array_equal(strong, 255 - weak)
 
 
 @pytest.mark.parametrize(
@@ -126,16 +109,12 @@ def test_every_view_has_the_height_and_width_that_were_asked_for(task, method, m
     assert {views.shape[-2:] for views in (*batch.labeled, *batch.weak, *batch.strong)} == {size}
 
 
-def test_torchvisions_strong_views_follow_the_seed_and_have_no_cutout():
-    experiment, state = (
-        make_experiment("ssl/digits", "data.strong=torchvision", "data.strong_ops=1"),
-        torch.get_rng_state(),
-    )
-    views, flat = (
-        batches_for(experiment, Preprocessing(16, (0.5,) * 3, (0.5,) * 3)).view_loader.pipelines,
-        np.full_like(PIXELS, 200),
-    )
-    first, again = ([views.draw(flat, seed, strong=True)[1].tobytes() for seed in range(100)] for _ in range(2))
-    assert first == again
+@pytest.mark.parametrize("channels", [1, 3])
+def test_torchvisions_strong_views_follow_the_draws_and_have_no_cutout(channels):
+    rand_augment, state = RandAugment("torchvision", 1), torch.get_rng_state()
+    first, again = torch.full((2, 100, 16, 16, channels), 200, dtype=torch.uint8)
+    for views in (first, again):
+        rand_augment.apply(views, np.random.default_rng(0).random((100, rand_augment.draws)))
+    assert torch.equal(first, again)
     assert torch.equal(state, torch.get_rng_state())
-    assert set(b"".join(first)) == {0, 55, 140, 200, 255}  # filled, solarized, darker, as it was, and brighter
+    assert first.unique().tolist() == [0, 55, 140, 200, 255]  # filled, solarized, darker, as it was, and brighter

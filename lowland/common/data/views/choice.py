@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.settings import DataSettings
 from lowland.common.data.table import ImageTable
-from lowland.common.data.views.device import DeviceViewLoader
+from lowland.common.data.views.batched import RandAugment
+from lowland.common.data.views.device import DeviceViewLoader, ResidentViewLoader, WorkerViewLoader
 from lowland.common.data.views.loader import ViewLoader
-from lowland.common.data.views.resident import ResidentViewLoader, fits
 from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError
 
@@ -25,28 +25,23 @@ def view_loader(
     crops: bool,
     augmentation: Callable[[DataSettings, int], "Views | None"],
 ) -> ViewLoader:
-    """A weak view is DomainBed's if it `crops`, and otherwise FixMatch's. `augmentation` is the objective's."""
-    size, channels = preprocessing.size, preprocessing.channels
+    """Picks the loader. `crops` asks for DomainBed's weak view, and `augmentation` is the objective's."""
+    size = preprocessing.size
     data = data.model_copy(update={"image_size": size if isinstance(size, int) else list(size)})
-    own = augmentation(data, channels)
-    if data.augment is None and data.strong == "fixmatch" and own is None:
-        if not crops and fits(len(table.labels), preprocessing):
-            return ResidentViewLoader(table, preprocessing, data.flip, data.strong_ops, distributed)
+    own = augmentation(data, preprocessing.channels)
+    built_in = own is None and data.augment is None
+    if built_in and data.strong == "fixmatch":
+        if not crops and ResidentViewLoader.fits(len(table.labels), preprocessing):
+            return ResidentViewLoader(table, preprocessing, data, distributed, crops)
         if data.views == "device" or (data.views == "auto" and gpu):
             return DeviceViewLoader(table, preprocessing, data, distributed, crops)
     elif data.views == "device":
         raise InputError(
             "Only workers make the views of data.augment, data.strong or this objective. Set data.views=auto."
         )
-    from lowland.common.data.views import augment  # it takes seconds to import
+    if built_in:
+        return WorkerViewLoader(table, preprocessing, data, distributed, crops)
+    from lowland.common.data.views.augment import PipelineViewLoader, custom_views  # it takes seconds to import
 
-    if own is None and data.augment is not None:
-        own = augment.custom_views(data.augment, size, augment.rand_augment(data))
-    elif own is None:
-        weak = (
-            augment.crop_and_jitter(size, data.flip, channels)
-            if crops
-            else [*augment.mirror(data.flip), augment.Shift()]
-        )
-        own = augment.Views(weak, augment.rand_augment(data), resize_first=not crops)
-    return augment.WorkerViewLoader(table, preprocessing, own, distributed)
+    pipelines = own or custom_views(data.augment or [], size, RandAugment(data.strong, data.strong_ops))
+    return PipelineViewLoader(table, preprocessing, pipelines, distributed)

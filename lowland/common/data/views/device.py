@@ -1,9 +1,11 @@
-"""Large images go from the cache to the device as they are, and get their views there, a step at a time."""
+"""The loaders of the built-in views. All make the same views, and differ only in where they make them."""
 
 import math
 from collections.abc import Iterator
 from contextlib import closing
+from copy import copy
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -15,24 +17,21 @@ from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.settings import DataSettings
 from lowland.common.data.table import ImageTable
-from lowland.common.data.views.batched import (
-    CROP_DRAWS,
-    JITTER_DRAWS,
-    Draws,
-    cropped,
-    cut_out,
-    jittered,
-    operated,
-    shifted,
-)
+from lowland.common.data.views import batched
 from lowland.common.data.views.loader import Samplers, ViewLoader
 from lowland.common.utils.distributed import DistributedContext
 
 MARGIN = 1.2  # so that the smallest crop, of 0.7 of the area, still has the model's resolution
-WEAK_DRAWS = CROP_DRAWS + JITTER_DRAWS
+LARGEST_RESIDENT_SIDE = 64
+MOST_RESIDENT_BYTES = 2**30
+BYTES_AT_ONCE = 2**26
+MOST_STEPS_AT_ONCE = 32
+MOST_RESIDENT_WORKERS = 8  # they have work for one pass over the data only
 
 
-class DeviceViewLoader(ViewLoader):
+class BuiltInViewLoader(ViewLoader):
+    """Makes DomainBed's weak views if it `crops`, and otherwise FixMatch's. Its subclasses say where."""
+
     def __init__(
         self,
         table: ImageTable,
@@ -41,44 +40,116 @@ class DeviceViewLoader(ViewLoader):
         distributed: DistributedContext,
         crops: bool,
     ) -> None:
-        """A weak view is DomainBed's if it `crops`, and otherwise FixMatch's."""
         super().__init__(table, preprocessing, distributed)
-        self.data = data
         self.crops = crops
+        self.flip = data.flip
+        self.rand_augment = batched.RandAugment(data.strong, data.strong_ops)
+
+    def _cache(self) -> PixelCache:
+        side = math.ceil(MARGIN * self.preprocessing.longer_side) if self.crops else None
+        return PixelCache(self.table, self.preprocessing, side)
+
+    def _all_rows(self, samplers: Samplers, step: int) -> Rows:
+        return np.concatenate([self.rows(sampler, step) for sampler, _ in samplers])
+
+    def _augment(self, images: Decoded, places: Rows, samplers: Samplers, steps: range) -> list[list[list[Tensor]]]:
+        """Returns the views of each step and sampler, whose rows lie in turn at `places` in `images`.
+
+        All are made at once, since an operation costs the host the same for any number of images.
+        """
+        weak_draws = batched.CROP_DRAWS + batched.JITTER_DRAWS if self.crops else batched.SHIFT_DRAWS
+        numbers = 2 * weak_draws + self.rand_augment.draws
+        draws = [self.draws(sampler, step, numbers) for step in steps for sampler, _ in samplers]
+        counts = np.array([len(each) for each in draws])
+        wants_strong = np.array([strong for _ in steps for _, strong in samplers])
+        of_first, of_second, of_strong = np.split(np.concatenate(draws), [weak_draws, 2 * weak_draws], axis=1)
+
+        # A strong view starts from a second weak view.
+        twice = wants_strong.repeat(counts)
+        both = self._weak(images, np.concatenate([places, places[twice]]), np.concatenate([of_first, of_second[twice]]))
+        first, second = both[: len(places)], both[len(places) :]
+        if len(second):
+            self.rand_augment.apply(second, of_strong[twice])
+        weak = iter(first.split(counts.tolist()))
+        strong = iter(second.split(counts[wants_strong].tolist()))
+        return [[[next(weak), next(strong)] if wanted else [next(weak)] for _, wanted in samplers] for _ in steps]
+
+    def _weak(self, images: Decoded, places: Rows, draws: batched.Draws) -> Tensor:
+        if not self.crops:
+            return batched.shifted(images.pixels, places, draws, self.flip)
+        sizes = images.sizes.numpy()[places]
+        return batched.cropped_and_jittered(images.pixels, places, sizes, draws, self.flip, self.preprocessing.size)
+
+    def _read(self, cache: PixelCache, samplers: Samplers, step: int) -> Decoded:
+        return cache.read(self._all_rows(samplers, step))
+
+    def _of_step(self, images: Decoded, samplers: Samplers, step: int) -> list[list[Tensor]]:
+        return self._augment(images, np.arange(len(images.pixels)), samplers, range(step, step + 1))[0]
+
+
+class WorkerViewLoader(BuiltInViewLoader):
+    """Has workers read each step's images and make their views."""
 
     def views(
         self, samplers: Samplers, steps: range, device: torch.device, workers: int
     ) -> Iterator[list[list[Tensor]]]:
-        side = math.ceil(MARGIN * self.preprocessing.longer_side) if self.crops else None
-        read = partial(self._read, PixelCache(self.table, self.preprocessing, side), samplers)
-        shares = [len(self.distributed.shard(sampler.size)) for sampler, _ in samplers]
-        needs_strong = [strong for _, strong in samplers]
-        twice = np.flatnonzero(np.repeat(needs_strong, shares))
-        places, count = np.concatenate([np.arange(sum(shares)), twice]), sum(shares)
+        return prefetch(partial(self._in_worker, self._cache(), samplers), steps, device, workers)
 
-        with closing(prefetch(read, steps, device, workers)) as reads:
+    def _in_worker(self, cache: PixelCache, samplers: Samplers, step: int) -> list[list[Tensor]]:
+        return self._of_step(self._read(cache, samplers, step), samplers, step)
+
+
+class DeviceViewLoader(BuiltInViewLoader):
+    """Has workers read each step's images, and makes their views on the device."""
+
+    def views(
+        self, samplers: Samplers, steps: range, device: torch.device, workers: int
+    ) -> Iterator[list[list[Tensor]]]:
+        with closing(prefetch(partial(self._read, self._cache(), samplers), steps, device, workers)) as reads:
             for step, (pixels, sizes) in zip(steps, reads, strict=True):
-                numbers = 2 * WEAK_DRAWS + 3 + 2 * self.data.strong_ops
-                draws = np.concatenate([self.draws(sampler, step, numbers) for sampler, _ in samplers])
-                of_weak, of_strong, of_cutout, of_operations = np.split(
-                    draws, np.cumsum([WEAK_DRAWS, WEAK_DRAWS, 3]), 1
-                )
-                # All samplers' views at once, since an operation costs the host the same for any number of images.
-                of_both = np.concatenate([of_weak, of_strong[twice]])
-                views = self._weak(pixels.to(device, non_blocking=True), sizes.numpy(), places, of_both)
-                if len(twice):
-                    cut_out(operated(views[count:], of_operations[twice]), of_cutout[twice])
-                weak = views[:count].split(shares)
-                strong = views[count:].split(
-                    [share * wanted for share, wanted in zip(shares, needs_strong, strict=True)]
-                )
-                yield [list(pair[: 1 + wanted]) for *pair, wanted in zip(weak, strong, needs_strong, strict=True)]
+                yield self._of_step(Decoded(pixels.to(device, non_blocking=True), sizes), samplers, step)
 
-    def _read(self, cache: PixelCache, samplers: Samplers, step: int) -> Decoded:
-        return cache.read(np.concatenate([self.rows(sampler, step) for sampler, _ in samplers]))
 
-    def _weak(self, pixels: Tensor, sizes: Rows, places: Rows, draws: Draws) -> Tensor:
-        if not self.crops:
-            return shifted(pixels, places, draws[:, :3], self.data.flip)
-        crops = cropped(pixels, places, sizes[places], draws[:, :CROP_DRAWS], self.data.flip, self.preprocessing.size)
-        return jittered(crops, draws[:, CROP_DRAWS:])
+class ResidentViewLoader(BuiltInViewLoader):
+    """Keeps small images on the device as bytes, and makes FixMatch's views there."""
+
+    @staticmethod
+    def fits(images: int, preprocessing: Preprocessing) -> bool:
+        small = preprocessing.longer_side <= LARGEST_RESIDENT_SIDE
+        return small and images * preprocessing.bytes <= MOST_RESIDENT_BYTES
+
+    def views(
+        self, samplers: Samplers, steps: range, device: torch.device, workers: int
+    ) -> Iterator[list[list[Tensor]]]:
+        cache = self._cache()
+        store = torch.empty(len(self.table.labels), *cache.shape, dtype=torch.uint8, device=device)
+        images = Decoded(store, sizes=torch.empty(0))  # only crops need sizes
+        # Several steps at once, because each operation costs a few kernels however few images get it.
+        step_bytes = len(self._all_rows(samplers, steps.start)) * self.preprocessing.bytes
+        most = min(max(1, BYTES_AT_ONCE // step_bytes), MOST_STEPS_AT_ONCE)
+        at_once = 1  # few at first, so that a run starts at once
+        new_rows = self._new_rows([(copy(sampler), strong) for sampler, strong in samplers], steps)
+        workers = min(workers, MOST_RESIDENT_WORKERS, len(steps) // 2)
+        with closing(prefetch(partial(_with_pixels, cache), new_rows, device, workers)) as arrivals:
+            while steps:
+                some, steps = steps[:at_once], steps[at_once:]
+                for rows, pixels in islice(arrivals, len(some)):
+                    store.index_copy_(0, rows.to(device, non_blocking=True), pixels.to(device, non_blocking=True))
+                places = np.concatenate([self._all_rows(samplers, step) for step in some])
+                yield from self._augment(images, places, samplers, some)
+                at_once = min(2 * at_once, most)
+
+    def _new_rows(self, samplers: Samplers, steps: range) -> Iterator[Rows]:
+        """Yields, for each step, the rows that no step before it has drawn, until there are no more."""
+        missing = np.zeros(len(self.table.labels), bool)
+        missing[np.concatenate([sampler.rows for sampler, _ in samplers])] = True
+        for step in steps:
+            rows = self._all_rows(samplers, step)
+            yield np.unique(rows[missing[rows]])
+            missing[rows] = False
+            if not missing.any():
+                return
+
+
+def _with_pixels(cache: PixelCache, rows: Rows) -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(rows), cache.read(rows).pixels

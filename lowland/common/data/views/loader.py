@@ -21,7 +21,7 @@ Samplers: TypeAlias = Sequence[tuple[InfiniteSampler, bool]]
 
 
 class ViewLoader(ABC):
-    """An image's views are a function of its sampler's seed, the step and its position in the whole batch."""
+    """Makes an image's views from nothing but its sampler's seed, the step and its position in the whole batch."""
 
     def __init__(self, table: ImageTable, preprocessing: Preprocessing, distributed: DistributedContext) -> None:
         self.table = table
@@ -30,11 +30,11 @@ class ViewLoader(ABC):
         self.distributed = DistributedContext(distributed.rank, distributed.world_size)
 
     def rows(self, sampler: InfiniteSampler, step: int) -> Rows:
-        """This process's."""
+        """Returns this process's share of the rows that the sampler draws in this step."""
         return sampler.at(step)[self.distributed.shard(sampler.size)]
 
     def draws(self, sampler: InfiniteSampler, step: int, numbers: int) -> NDArray[np.float64]:
-        """So many uniform numbers for each of those rows."""
+        """Returns so many uniform numbers for each of those rows."""
         generator = np.random.default_rng(seed_for(sampler.view_seed, "views", step))
         return generator.random((sampler.size, numbers))[self.distributed.shard(sampler.size)]
 
@@ -42,11 +42,11 @@ class ViewLoader(ABC):
     def views(
         self, samplers: Samplers, steps: range, device: torch.device, workers: int
     ) -> Iterator[list[list[Tensor]]]:
-        """For each step and sampler, this process's weak views and then any strong ones, as [N, H, W, C] bytes."""
+        """Yields, for each step and sampler, this process's weak and any strong views, as [N, H, W, C] bytes."""
 
     def inputs(
         self, samplers: Samplers, steps: range, device: torch.device, workers: int
     ) -> Iterator[list[list[Tensor]]]:
-        """The same, as the model takes them."""
+        """Yields the views as the model takes them."""
         for of_step in self.views(samplers, steps, device, workers):
             yield [[self.preprocessing.inputs(pixels, device) for pixels in views] for views in of_step]

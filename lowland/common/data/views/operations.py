@@ -1,57 +1,45 @@
-"""FixMatch's and DomainBed's operations on a batch of bytes shaped [N, H, W, C], with a magnitude for each image.
+"""FixMatch's and DomainBed's operations on a batch of images, with a magnitude for each, shaped [N, 1, 1, 1].
 
 They give what PIL and albumentations give. An image's result never depends on the others in its batch.
 """
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-GRAY = 127
-CROP_AREA, JITTER, GRAY_CHANCE = 0.7, 0.3, 0.1  # DomainBed's
-ASPECTS = 3 / 4, 4 / 3  # of a random crop, over that of the model's size
+Operation: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
-# The range of each operation's magnitude.
-MAGNITUDES = {
-    "identity": (0, 0),
-    "autocontrast": (0, 0),
-    "equalize": (0, 0),
-    "brightness": (0.05, 0.95),
-    "color": (0.05, 0.95),
-    "contrast": (0.05, 0.95),
-    "sharpness": (0.05, 0.95),
-    "posterize": (4, 9),
-    "solarize": (0, 1),
-    "rotate": (-30, 30),
-    "shear_x": (-0.3, 0.3),
-    "shear_y": (-0.3, 0.3),
-    "translate_x": (-0.3, 0.3),
-    "translate_y": (-0.3, 0.3),
-}
+GRAY = 127
 
 
 def to_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """A copy that never waits for the device."""
+    """Copies the array without waiting for the device."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def apply(name: str, pixels: Tensor, magnitudes: Tensor) -> Tensor:
-    return _OPERATIONS[name](pixels, magnitudes.view(-1, 1, 1, 1))
-
-
 def pick(pixels: Tensor, places: Tensor) -> Tensor:
-    """The pixels at `places`, which count through all of them in order."""
+    """Returns the pixels at `places`, which count through all of them in order."""
     return pixels.flatten(0, -2).index_select(0, places.flatten()).view(*places.shape, -1)
 
 
+def grayscale(planes: Tensor) -> Tensor:
+    """Returns the luminance of [N, C, H, W] images as floats, weighted and rounded as PIL's is."""
+    if planes.shape[1] == 1:
+        return planes.float()
+    red, green, blue = planes.float().split(1, dim=1)
+    return (19595 * red).add_(38470 * green).add_(7471 * blue).div_(2**16).add_(0.5).floor_()
+
+
 def _autocontrast(pixels: Tensor, _: Tensor) -> Tensor:
-    low, high = (end[:, None, None] for end in pixels.flatten(1, 2).transpose(1, 2).contiguous().aminmax(dim=2))
-    flat = low == high
-    return ((pixels - low * ~flat) * 255.0 / (high - low).masked_fill(flat, 255)).byte()
+    planes = pixels.permute(0, 3, 1, 2).contiguous()
+    low, high = planes.amin((2, 3))[:, None, None], planes.amax((2, 3))[:, None, None]
+    flat = low == high  # such a channel stays as it is
+    return ((pixels - low.masked_fill(flat, 0)) * 255.0 / (high - low).masked_fill(flat, 255)).byte()
 
 
 def _equalize(pixels: Tensor, _: Tensor) -> Tensor:
@@ -69,14 +57,12 @@ def _blend(dull: Tensor, pixels: Tensor, factor: Tensor) -> Tensor:
 
 
 def _luminance(pixels: Tensor) -> Tensor:
-    if pixels.shape[3] == 1:
-        return pixels.float()
-    red, green, blue = pixels.int().split(1, dim=3)
-    return ((19595 * red + 38470 * green + 7471 * blue + 2**15) >> 16).float()
+    return grayscale(pixels.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
-def _contrast(pixels: Tensor, factor: Tensor) -> Tensor:
-    return _blend((_luminance(pixels).mean((1, 2), keepdim=True) + 0.5).floor(), pixels, factor)
+def _mean(grays: Tensor) -> Tensor:
+    """Averages each image's whole numbers in fp64, where their sum is the same in any order."""
+    return grays.mean((1, 2, 3), keepdim=True, dtype=torch.float64).float()
 
 
 def _sharpness(pixels: Tensor, factor: Tensor) -> Tensor:
@@ -93,11 +79,12 @@ def _posterize(pixels: Tensor, bits: Tensor) -> Tensor:
 
 
 def _solarize(pixels: Tensor, level: Tensor) -> Tensor:
-    return pixels ^ (pixels >= (256 * level).short()).byte() * 255
+    bright = pixels >= (256 * level).short()
+    return pixels ^ (255 * bright.byte())  # inverts them, in a fraction of the time of `where`
 
 
 def _warp(pixels: Tensor, source: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
-    """Each pixel becomes the one at `source` of its center's x and y, or gray where that is outside."""
+    """Replaces each pixel by the one at `source` of its center's x and y, or by gray where that is outside."""
     count, height, width = pixels.shape[:3]
     centers = torch.arange(max(height, width), device=pixels.device) + 0.5
     framed = torch.nn.functional.pad(pixels, (0, 0, 1, 1, 1, 1), value=GRAY)
@@ -109,49 +96,54 @@ def _warp(pixels: Tensor, source: Callable[[Tensor, Tensor], tuple[Tensor, Tenso
 
 def _rotate(pixels: Tensor, degrees: Tensor) -> Tensor:
     radians = degrees.double().deg2rad()  # in fp32, a CPU's sine can depend on the place in the batch
-    cos, sin, y0, x0 = radians.cos().float(), radians.sin().float(), pixels.shape[1] / 2, pixels.shape[2] / 2
+    cos, sin = radians.cos().float(), radians.sin().float()
+    y0, x0 = pixels.shape[1] / 2, pixels.shape[2] / 2
     return _warp(pixels, lambda x, y: (cos * (x - x0) - sin * (y - y0) + x0, sin * (x - x0) + cos * (y - y0) + y0))
 
 
-def _jitter(dull: Tensor, pixels: Tensor, change: Tensor, rounding: float = 0) -> Tensor:
-    return (dull + rounding + (1 + change) * (pixels - dull)).clamp(0, 255).byte()
+# FixMatch's operations on [N, H, W, C] bytes, each after its least and its greatest magnitude.
+OPERATIONS: dict[str, tuple[float, float, Operation]] = {
+    "identity": (0, 0, lambda pixels, _: pixels),
+    "autocontrast": (0, 0, _autocontrast),
+    "equalize": (0, 0, _equalize),
+    "brightness": (0.05, 0.95, lambda pixels, factor: (factor * pixels).byte()),
+    "color": (0.05, 0.95, lambda pixels, factor: _blend(_luminance(pixels), pixels, factor)),
+    "contrast": (0.05, 0.95, lambda pixels, factor: _blend((_mean(_luminance(pixels)) + 0.5).floor(), pixels, factor)),
+    "sharpness": (0.05, 0.95, _sharpness),
+    "posterize": (4, 9, _posterize),
+    "solarize": (0, 1, _solarize),
+    "rotate": (-30, 30, _rotate),
+    "shear_x": (-0.3, 0.3, lambda pixels, slope: _warp(pixels, lambda x, y: (x + slope * y, y))),
+    "shear_y": (-0.3, 0.3, lambda pixels, slope: _warp(pixels, lambda x, y: (x, y + slope * x))),
+    "translate_x": (-0.3, 0.3, lambda pixels, share: _warp(pixels, lambda x, y: (x + share * pixels.shape[2], y))),
+    "translate_y": (-0.3, 0.3, lambda pixels, share: _warp(pixels, lambda x, y: (x, y + share * pixels.shape[1]))),
+}
 
 
-def _mean_luminance(pixels: Tensor) -> Tensor:
-    return _luminance(pixels).sum((1, 2), keepdim=True, dtype=torch.int64) / pixels.shape[1:3].numel()  # an exact sum
+def _stretch(planes: Tensor, around: Tensor, change: Tensor) -> Tensor:
+    return (planes - around).mul_(1 + change).add_(around).clamp_(0, 255)
 
 
-def _hue(pixels: Tensor, turn: Tensor) -> Tensor:
+def _hue(planes: Tensor, turn: Tensor) -> Tensor:
     """Turns each color by this share of the circle, and keeps its largest and its smallest channel."""
-    if pixels.shape[3] == 1:
-        return pixels
-    colors = pixels.float()
-    low, high = colors.aminmax(dim=3, keepdim=True)
-    (red, green, blue), chroma = colors.split(1, dim=3), high - low
-    of_others = torch.where(high == green, blue - red + 2 * chroma, red - green + 4 * chroma)
-    sixths = torch.where(high == red, green - blue, of_others) / chroma.clamp(min=1) + 6 * turn
-    places = (sixths + torch.arange(5, 0, -2, device=pixels.device)) % 6
-    return (high + 0.5 - chroma * (2 - (places - 2).abs()).clamp(0, 1)).byte()
+    if planes.shape[1] == 1:
+        return planes
+    red, green, blue = planes.split(1, dim=1)
+    low = planes.amin(1, keepdim=True)
+    chroma = planes.amax(1, keepdim=True) - low
+    # The usual six cases in one formula, since `where` is slow on a CPU.
+    from_red = (chroma - red + green + blue - low) / (6 * chroma).clamp_(min=1e-3)
+    hue = from_red.copysign(green - blue) + turn
+    from_primaries = hue - torch.arange(3, device=planes.device).view(3, 1, 1) / 3
+    distances = from_primaries.sub_(from_primaries.round()).abs_()
+    # A channel is full within a sixth of the circle from its primary, and empty beyond a third.
+    return distances.mul_(-6).add_(2).clamp_(0, 1).mul_(chroma).add_(low)
 
 
-_OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "identity": lambda pixels, _: pixels,
-    "autocontrast": _autocontrast,
-    "equalize": _equalize,
-    "brightness": lambda pixels, factor: (factor * pixels).byte(),
-    "color": lambda pixels, factor: _blend(_luminance(pixels), pixels, factor),
-    "contrast": _contrast,
-    "sharpness": _sharpness,
-    "posterize": _posterize,
-    "solarize": _solarize,
-    "rotate": _rotate,
-    "shear_x": lambda pixels, slope: _warp(pixels, lambda x, y: (x + slope * y, y)),
-    "shear_y": lambda pixels, slope: _warp(pixels, lambda x, y: (x, y + slope * x)),
-    "translate_x": lambda pixels, share: _warp(pixels, lambda x, y: (x + share * pixels.shape[2], y)),
-    "translate_y": lambda pixels, share: _warp(pixels, lambda x, y: (x, y + share * pixels.shape[1])),
-    "jitter_brightness": lambda pixels, change: ((1 + change) * pixels).clamp(max=255).byte(),
-    "jitter_contrast": lambda pixels, change: _jitter(_mean_luminance(pixels), pixels, change),
-    "jitter_saturation": lambda pixels, change: _jitter(_luminance(pixels), pixels, change, rounding=0.5),
-    "jitter_hue": _hue,
-    "gray": lambda pixels, _: _luminance(pixels).byte().expand_as(pixels),
+# DomainBed's operations, on [N, C, H, W] floats from 0 to 255. A CPU is several times faster on those than on bytes.
+JITTERS: dict[str, Operation] = {
+    "brightness": lambda planes, change: (planes * (1 + change)).clamp_(max=255),
+    "contrast": lambda planes, change: _stretch(planes, _mean(grayscale(planes)), change),
+    "saturation": lambda planes, change: _stretch(planes, grayscale(planes), change),
+    "hue": _hue,
 }

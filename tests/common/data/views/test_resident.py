@@ -6,13 +6,13 @@ import torch
 from PIL import Image
 
 from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.data.views import operations
-from lowland.common.data.views.augment import OPERATIONS, WorkerViewLoader
-from lowland.common.data.views.batched import cut_out, operated, shifted
-from lowland.common.data.views.operations import GRAY, MAGNITUDES
-from lowland.common.data.views.resident import ResidentViewLoader, fits
+from lowland.common.data.views.augment import PipelineViewLoader
+from lowland.common.data.views.batched import cut_out, operate, shifted
+from lowland.common.data.views.device import ResidentViewLoader, WorkerViewLoader
+from lowland.common.data.views.operations import GRAY, OPERATIONS
 from lowland.common.stages.train import trial_step
 from lowland.common.utils.distributed import DistributedContext
+from tests.common.data.views.reference import PIL_OPERATIONS
 from tests.helpers import CPU, batches_for, make_experiment, tiny
 
 WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
@@ -29,14 +29,15 @@ def images(count, side, channels):
 
 def by_pil(name, pixels, magnitude):
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    return np.atleast_3d(OPERATIONS[name](image, float(magnitude)))
+    return np.atleast_3d(PIL_OPERATIONS[name](image, float(magnitude)))
 
 
 @pytest.mark.parametrize(("side", "channels"), [(32, 3), (21, 1), (8, 3)])
-@pytest.mark.parametrize("name", MAGNITUDES)
+@pytest.mark.parametrize("name", PIL_OPERATIONS)
 def test_each_operation_is_pils(name, side, channels):
-    pixels, magnitudes = images(60, side, channels), np.random.default_rng(1).uniform(*MAGNITUDES[name], 60).astype("f")
-    found = operations.apply(name, torch.tensor(pixels), torch.tensor(magnitudes)).numpy()
+    low, high, operation = OPERATIONS[name]
+    pixels, magnitudes = images(60, side, channels), np.random.default_rng(1).uniform(low, high, 60).astype("f")
+    found = operation(torch.tensor(pixels), torch.tensor(magnitudes).view(-1, 1, 1, 1)).numpy()
     expected = np.stack([by_pil(name, *each) for each in zip(pixels, magnitudes, strict=True)])
     if name in WARPS:  # PIL's coordinates have 16 bits after the point, so a rare pixel takes its neighbor
         assert (found != expected).mean() < 1e-3
@@ -46,11 +47,12 @@ def test_each_operation_is_pils(name, side, channels):
 
 def test_each_image_gets_its_own_operations_in_order():
     pixels, draws = images(200, 16, 3), np.random.default_rng(2).random((200, 4))
-    found = operated(torch.tensor(pixels), draws)
+    found = torch.tensor(pixels)
+    operate(found, draws)
     for image, pairs, result in zip(torch.tensor(pixels), draws.reshape(-1, 2, 2), found, strict=True):
         for choice, level in pairs:
-            name, (low, high) = list(MAGNITUDES.items())[int(14 * choice)]
-            image = operations.apply(name, image[None], torch.tensor([low + level * (high - low)]).float())[0]
+            low, high, operation = list(OPERATIONS.values())[int(14 * choice)]
+            image = operation(image[None], torch.full((1, 1, 1, 1), low + level * (high - low)))[0]
         assert torch.equal(image, result)
 
 
@@ -65,7 +67,8 @@ def test_the_weak_view_is_a_mirror_and_a_shift_with_reflection(flip):
 
 
 def test_the_cutout_is_a_gray_square_of_at_most_half_the_side():
-    found = cut_out(torch.zeros(300, 16, 16, 3, dtype=torch.uint8), np.random.default_rng(0).random((300, 3)))
+    found = torch.zeros(300, 16, 16, 3, dtype=torch.uint8)
+    cut_out(found, np.random.default_rng(0).random((300, 3)))
     assert set(found.unique().tolist()) == {0, GRAY}
     gray = (found == GRAY).all(3)
     heights, widths = gray.any(2).sum(1), gray.any(1).sum(1)
@@ -91,7 +94,7 @@ def test_a_view_depends_neither_on_the_steps_made_with_it_nor_on_the_processes()
     [
         ("data.image_size=64", ResidentViewLoader),
         ("data.image_size=65", WorkerViewLoader),
-        ("data.augment=[]", WorkerViewLoader),
+        ("data.augment=[]", PipelineViewLoader),
     ],
 )
 def test_large_images_and_a_users_pipeline_go_to_workers(override, kind):
@@ -100,4 +103,4 @@ def test_large_images_and_a_users_pipeline_go_to_workers(override, kind):
 
 def test_a_set_of_over_a_gigabyte_is_not_held():
     cifar = Preprocessing(32, (0.5,) * 3, (0.5,) * 3)
-    assert [fits(count, cifar) for count in (349_525, 349_526)] == [True, False]
+    assert [ResidentViewLoader.fits(count, cifar) for count in (349_525, 349_526)] == [True, False]
