@@ -11,6 +11,7 @@ import lowland
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.engine.cuda_graph import CudaGraphs
 from lowland.common.run_settings import RunSettings
+from lowland.common.training.build import build_step
 from lowland.common.utils.distributed import init_distributed
 from lowland.launch import launch
 from lowland.recipes.validation import leaves
@@ -28,8 +29,9 @@ from tests.helpers import (
 from tests.recorder import RecordedGraphs, use_recorder
 
 LARGE = {"workers": 2, "precision": "bf16", "sync_batchnorm": True, "compile": True, "cuda_graph": True}
-# How far each may move a weight. Synchronized statistics are other statistics.
-TOLERANCE = {"workers": 0, "precision": 0.05, "sync_batchnorm": 0.05, "compile": 1e-4, "cuda_graph": 0}
+# How far each may move the weights, as a share of how far training moves them. A run that learns nothing is at 1.
+# On two processes, BatchNorm sees so few images that bf16 comes to 0.24, and synchronized statistics to 0.41.
+TOLERANCE = {"workers": 0, "precision": 0.4, "sync_batchnorm": 0.6, "compile": 0.005, "cuda_graph": 0}
 SHORT = "steps=2", "optimizer.name=sgd", "optimizer.lr=0.01", "data.labels=8", "data.layout=domain/class"
 # Workers make the views of all but the first and the third. They also load the test images of "large images".
 RUNS = {
@@ -89,10 +91,25 @@ def test_every_key_that_takes_auto_is_forced():
     assert {*LARGE, "data.views"} == {key for key, field in fields if "auto" in str(get_args(field.annotation))}
 
 
+def distance(first, second, names):
+    return sum((first[name] - second[name]).double().square().sum() for name in names) ** 0.5
+
+
 @pytest.mark.parametrize(("run", "keys"), CASES, ids=str)
 def test_a_large_machines_choice_gives_the_same_run(run, keys, runs):
     forced, plain = runs / "+".join((run, *keys)), runs / run
     assert log_of(forced)[-1].keys() == log_of(plain)[-1].keys()
-    torch.testing.assert_close(weights_of(forced), weights_of(plain), atol=max(TOLERANCE[key] for key in keys), rtol=0)
+    found, expected = weights_of(forced), weights_of(plain)
+    tolerance = max(TOLERANCE[key] for key in keys)
+    if tolerance == 0:
+        assert same_bits(found, expected)
+        return
+    model = build_step(make_trainer(*RUNS[run], f"data.source={runs / 'images'}"), CPU)[0].network.model
+    start = model.state_dict()
+    # Apart, since BatchNorm's statistics move much further than the weights.
+    weights = dict(model.named_parameters())
+    statistics = [name for name, buffer in model.named_buffers() if buffer.is_floating_point()]
+    for names in (weights, statistics):
+        assert distance(found, expected, names) <= tolerance * distance(start, expected, names)
     if "precision" in keys:
-        assert not same_bits(weights_of(forced), weights_of(plain))
+        assert not same_bits(found, expected)
