@@ -11,7 +11,7 @@ import lowland
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.engine.cuda_graph import CudaGraphs
 from lowland.common.run_settings import RunSettings
-from lowland.common.training.build import build_step
+from lowland.common.stages.train import trial_step
 from lowland.common.utils.distributed import init_distributed
 from lowland.launch import launch
 from lowland.recipes.validation import leaves
@@ -104,7 +104,7 @@ def test_a_large_machines_choice_gives_the_same_run(run, keys, runs):
     if tolerance == 0:
         assert same_bits(found, expected)
         return
-    model = build_step(make_trainer(*RUNS[run], f"data.source={runs / 'images'}"), CPU)[0].network.model
+    model = trial_step(make_experiment(*RUNS[run], f"data.source={runs / 'images'}"), CPU)[0].network.model
     start = model.state_dict()
     # Apart, since BatchNorm's statistics move much further than the weights.
     weights = dict(model.named_parameters())
