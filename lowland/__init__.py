@@ -15,21 +15,16 @@ if TYPE_CHECKING:
 
 __all__ = ["evaluate", "load", "local_inconsistency", "project_labels", "projection_cross_entropy", "train"]
 
-_HOMES = {
-    "evaluate": "lowland.inference.evaluate",
-    "load": "lowland.inference.classifier",
-    "local_inconsistency": "lowland.common.methods.inconsistency",
-    "project_labels": "lowland.common.methods.projection",
-    "projection_cross_entropy": "lowland.common.methods.projection",
-    "train": "lowland.training",
-}
+_HOMES = {"train": "training", "load": "inference.classifier", "evaluate": "inference.evaluate"}
+_HOMES |= dict.fromkeys(["project_labels", "projection_cross_entropy"], "common.methods.projection")
+_HOMES |= {"local_inconsistency": "common.methods.inconsistency"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, because torch takes seconds to load and `lowland --help` does not need it.
     if name not in _HOMES:
         raise AttributeError(f"module 'lowland' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"lowland.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

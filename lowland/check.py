@@ -1,7 +1,5 @@
 """`lowland check`: what a recipe's data holds, and what is wrong with it, without training."""
 
-from pathlib import Path
-
 import numpy as np
 import torch
 from rich.table import Column, Table
@@ -12,26 +10,28 @@ from lowland.common.data.reading import read_table
 from lowland.common.data.split import with_labels, without
 from lowland.common.data.table import SPLITS, ImageTable
 from lowland.common.experiment import draw_experiment
-from lowland.common.recipe import Recipe
 from lowland.common.runs.pictures import save_view_sheet
-from lowland.common.stages.checks import warn_of_doubts
+from lowland.common.stages.settle import warn_of_doubts
 from lowland.common.stages.train import trial_step
 from lowland.common.utils.console import stdout, warn
 from lowland.common.utils.errors import InputError
+from lowland.recipes import load_recipe
+from lowland.recipes.naming import home_of
 
 MOST_COLUMNS = 12
 LISTED_DUPLICATES = 20
 
 
-def check(recipe: Recipe, picture: Path) -> None:
-    recipe.require_divisible(processes=1)
-    settings = recipe.settings
+def check(recipe: str, overrides: list[str]) -> None:
+    loaded, picture = load_recipe(recipe, *overrides), home_of(recipe) / "samples.png"
+    loaded.require_divisible(processes=1)
+    settings = loaded.settings
     table = read_table(settings.data.model_copy(update={"skip_unreadable": True}))
     _print_list("Unreadable images", table.unreadable())
     if table.domain_names:
         _print_counts("Labeled images in each domain", table, table.by_domain(with_labels(table, table.rows(*SPLITS))))
 
-    experiment = draw_experiment(recipe, table)
+    experiment = draw_experiment(loaded, table)
     warn_of_doubts(experiment)
     split = experiment.split
     roles = {"labeled": split.labeled, "unlabeled": without(split.pool, split.labeled)}

@@ -1,112 +1,41 @@
 """Every task and method part by name, and how parts combine."""
 
 from collections.abc import Mapping
+from importlib import import_module
 
-from lowland.common.methods.iam import Iam
-from lowland.common.methods.logitadjust import LogitAdjust
-from lowland.common.methods.rules.asam import Asam
-from lowland.common.methods.rules.fad import Fad
-from lowland.common.methods.rules.fishersam import FisherSam
-from lowland.common.methods.rules.flatmatch import FlatMatch
-from lowland.common.methods.rules.gam import Gam
-from lowland.common.methods.rules.gsam import Gsam
-from lowland.common.methods.rules.iam_s import IamS
-from lowland.common.methods.rules.ivon import Ivon
-from lowland.common.methods.rules.looksam import LookSam
-from lowland.common.methods.rules.sagm import Sagm
-from lowland.common.methods.rules.sam import Sam
-from lowland.common.methods.rules.sde import Sde
-from lowland.common.methods.rules.vgd import Vgd
-from lowland.common.methods.sft import Sft
-from lowland.common.methods.sma import Sma
-from lowland.common.methods.swad import Swad
-from lowland.common.methods.wiseft import WiseFt
 from lowland.common.objective import Erm
 from lowland.common.part import STACKING, Part
 from lowland.common.recipe import Task
 from lowland.common.utils.errors import InputError, suggest
-from lowland.domaingen.objectives.cdann import Cdann
-from lowland.domaingen.objectives.coral import Coral
-from lowland.domaingen.objectives.dann import Dann
-from lowland.domaingen.objectives.eqrm import Eqrm
-from lowland.domaingen.objectives.fishr import Fishr
-from lowland.domaingen.objectives.groupdro import GroupDro
-from lowland.domaingen.objectives.irm import Irm
-from lowland.domaingen.objectives.miro import Miro
-from lowland.domaingen.objectives.mixup import Mixup
-from lowland.domaingen.objectives.mmd import Mmd
-from lowland.domaingen.objectives.rsc import Rsc
-from lowland.domaingen.objectives.selfreg import SelfReg
-from lowland.domaingen.objectives.vrex import Vrex
 from lowland.domaingen.protocol import DOMAINGEN
-from lowland.ssl.adamatch import AdaMatch
-from lowland.ssl.debiaspl import DebiasPl
-from lowland.ssl.finessl import FineSsl
-from lowland.ssl.fixmatch import FixMatch
-from lowland.ssl.flexmatch import FlexMatch
-from lowland.ssl.freematch import FreeMatch
-from lowland.ssl.meanteacher import MeanTeacher
-from lowland.ssl.mixmatch import MixMatch
 from lowland.ssl.protocol import SSL
-from lowland.ssl.pseudolabel import PseudoLabel
-from lowland.ssl.simclr import SimClr
-from lowland.ssl.simmatch import SimMatch
-from lowland.ssl.softmatch import SoftMatch
-from lowland.ssl.uda import Uda
-from lowland.ssl.vat import Vat
+
+
+def _parts_in(package: str, names: str) -> dict[str, type[Part]]:
+    """Imports parts whose file and class have the part's name, as `iam-s` is `IamS` in `iam_s.py`."""
+    parts = {}
+    for name in names.split():
+        module = import_module(f"lowland.{package}.{name.replace('-', '_')}")
+        (parts[name],) = (value for key, value in vars(module).items() if key.lower() == name.replace("-", ""))
+    return parts
+
 
 TASKS: dict[str, Task] = {"ssl": SSL, "domaingen": DOMAINGEN}
 
 PARTS: dict[str, type[Part]] = {
     "erm": Erm,
-    "fixmatch": FixMatch,
-    "flexmatch": FlexMatch,
-    "freematch": FreeMatch,
-    "softmatch": SoftMatch,
-    "pseudolabel": PseudoLabel,
-    "meanteacher": MeanTeacher,
-    "uda": Uda,
-    "mixmatch": MixMatch,
-    "adamatch": AdaMatch,
-    "simmatch": SimMatch,
-    "finessl": FineSsl,
-    "simclr": SimClr,
-    "rsc": Rsc,
-    "eqrm": Eqrm,
-    "coral": Coral,
-    "mmd": Mmd,
-    "groupdro": GroupDro,
-    "irm": Irm,
-    "vrex": Vrex,
-    "mixup": Mixup,
-    "vat": Vat,
-    "miro": Miro,
-    "dann": Dann,
-    "cdann": Cdann,
-    "fishr": Fishr,
-    "selfreg": SelfReg,
-    "logitadjust": LogitAdjust,
-    "debiaspl": DebiasPl,
-    "sam": Sam,
-    "asam": Asam,
-    "fishersam": FisherSam,
-    "sagm": Sagm,
-    "gsam": Gsam,
-    "gam": Gam,
-    "fad": Fad,
-    "looksam": LookSam,
-    "flatmatch": FlatMatch,
-    "iam-s": IamS,
-    "vgd": Vgd,
-    "ivon": Ivon,
-    "sde": Sde,
-    "iam": Iam,
-    "sft": Sft,
-    "swad": Swad,
-    "sma": Sma,
-    "wiseft": WiseFt,
+    **_parts_in("ssl", "fixmatch flexmatch freematch softmatch pseudolabel meanteacher uda mixmatch adamatch"),
+    **_parts_in("ssl", "simmatch finessl simclr"),
+    **_parts_in("domaingen.objectives", "rsc eqrm coral mmd groupdro irm vrex mixup"),
+    **_parts_in("ssl", "vat"),
+    **_parts_in("domaingen.objectives", "miro dann cdann fishr selfreg"),
+    **_parts_in("common.methods", "logitadjust"),
+    **_parts_in("ssl", "debiaspl"),
+    **_parts_in("common.methods.rules", "sam asam fishersam sagm gsam gam fad looksam flatmatch iam-s vgd ivon sde"),
+    **_parts_in("common.methods", "iam sft swad sma wiseft"),
 }
-USUAL_OBJECTIVES: dict[type[Part], str] = {FlatMatch: "freematch", DebiasPl: "fixmatch"}
+"""In the order in which a method's name lists them, and their losses add up."""
+USUAL_OBJECTIVES = {PARTS["flatmatch"]: "freematch", PARTS["debiaspl"]: "fixmatch"}
 """What these parts imply in place of `erm`, so that each alone is its paper's method."""
 IMPLIED = {"erm", "sam", *USUAL_OBJECTIVES.values()}
 """The parts that a method may have without naming them."""
@@ -129,7 +58,7 @@ def parts_of(method: str, classes: Mapping[str, type[Part]] = PARTS) -> list[str
     if "objective" not in kinds:
         usual = (objective for part, objective in USUAL_OBJECTIVES.items() if part in map(classes.get, named))
         named.append(next(usual, "erm"))
-    if "rule" not in kinds and Sft in (classes[name] for name in named):
+    if "rule" not in kinds and PARTS["sft"] in (classes[name] for name in named):
         named.append("sam")
     return [name for name in classes if name in named]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 from torch import nn
@@ -16,10 +16,10 @@ from lowland.common.models.passed_model import pickled
 from lowland.common.pipeline import run_stages
 from lowland.common.recipe import Recipe
 from lowland.common.runs.result import Result
-from lowland.common.runs.run_folder import RunFolder, StoredData
+from lowland.common.runs.run_folder import RunFolder
 from lowland.common.settings import Role
+from lowland.common.stages.begin import Run
 from lowland.common.stages.provenance import warn_of_edited_code
-from lowland.common.stages.run import Run
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note
 from lowland.common.utils.distributed import init_distributed
@@ -28,14 +28,6 @@ from lowland.common.utils.passed import PYTHON
 from lowland.recipes import changed, files, load_recipe, protocol_of, stored_recipe
 from lowland.recipes.keys import Override, keys_with, parse_overrides
 from lowland.recipes.naming import home_of, run_path, texts_of
-
-
-class Found(NamedTuple):
-    """What an unfinished run's folder holds already."""
-
-    settled: dict[str, Any]
-    stored: StoredData | None
-    checkpoint: dict[str, Any] | None
 
 
 def train(
@@ -90,13 +82,15 @@ def run(
         return folder.read_result()
 
     with init_distributed() as distributed, ExitStack() as held:
-        found = distributed.run_on_main(lambda: _open(folder, recipe, table, as_it_began, held))
-        if isinstance(found, Result):
+        settled = distributed.run_on_main(lambda: _open(folder, recipe, table, as_it_began, held))
+        if distributed.run_on_main(folder.result.exists):
             note(f"The run in {folder.path} is finished.")
-            return found
+            return distributed.run_on_main(folder.read_result)
         recipe.require_divisible(distributed.world_size)
-        place = Run(folder, hardware.best_device(), distributed, table, found.stored, found.checkpoint)
-        return run_stages(changed(recipe, found.settled), place)
+        stored = distributed.run_on_main(lambda: folder.read_data(recipe.settings.data, recipe.passed))
+        checkpoint = distributed.run_on_main(lambda: folder.checkpoints.read(recipe.parts, recipe.settings))
+        place = Run(folder, hardware.best_device(), distributed, table, stored, checkpoint)
+        return run_stages(changed(recipe, settled), place)
 
 
 def continuing(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
@@ -122,13 +116,12 @@ def _run_launched(recipe: bytes, path: Path, as_it_began: bool) -> None:
 
 def _open(
     folder: RunFolder, recipe: Recipe, table: ImageTable | None, as_it_began: bool, held: ExitStack
-) -> Found | Result:
+) -> dict[str, Any]:
+    """Claims the folder unless its run is finished, and returns what `continuing` does. Refuses other data."""
     if not folder.result.exists():
         folder.require_free()
         held.enter_context(folder.claimed())
-    settled, data = continuing(recipe, folder), recipe.settings.data
+    settled = continuing(recipe, folder)
     if not as_it_began:
-        folder.require_same_data(data, recipe.passed, table)
-    if folder.result.exists():
-        return folder.read_result()
-    return Found(settled, folder.read_data(data, recipe.passed), folder.checkpoints.read(recipe.parts, recipe.settings))
+        folder.require_same_data(recipe.settings.data, recipe.passed, table)
+    return settled

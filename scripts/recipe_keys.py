@@ -15,6 +15,7 @@ HEAD = """# Recipe keys
 
 Made from the settings by `scripts/recipe_keys.py`. The defaults are those of a recipe with no `base`, and
 `lowland recipes NAME` prints a bundled recipe's own values. "Search" is what `lowland sweep --search` draws."""
+SHARED = dict(leaves(TASKS["ssl"].settings))
 
 
 def rows(section: type[Settings], prefix: str = "") -> list[str]:
@@ -22,9 +23,10 @@ def rows(section: type[Settings], prefix: str = "") -> list[str]:
 
 
 def row(key: str, field: FieldInfo) -> str:
+    meaning = field.description or SHARED[key].description or ""
     default = "" if field.is_required() else "`" + json.dumps(field.default).strip('"') + "`"
     search = next((str(rule) for rule in field.metadata if isinstance(rule, Range)), "")
-    return f"| `{key}` | {default} | {search} | {' '.join((field.description or '').split())} |"
+    return f"| `{key}` | {default} | {search} | {' '.join(meaning.split())} |"
 
 
 def table(lines: list[str]) -> str:

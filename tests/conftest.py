@@ -15,11 +15,11 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from lowland.cli import main  # noqa: E402
-from lowland.common.runs import journal  # noqa: E402
+from lowland.common.runs import tracking  # noqa: E402
 from tests.helpers import write_backbone  # noqa: E402
 
 # Drawing the confusion matrix takes longer than the rest of a tiny run, so only `confusion_pictures` does.
-MOST_CLASSES_IN_A_PICTURE, journal.MOST_CLASSES_IN_A_PICTURE = journal.MOST_CLASSES_IN_A_PICTURE, 0
+MOST_CLASSES_IN_A_PICTURE, tracking.MOST_CLASSES_IN_A_PICTURE = tracking.MOST_CLASSES_IN_A_PICTURE, 0
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def on_the_cpu(request, monkeypatch):
 
 @pytest.fixture
 def confusion_pictures(monkeypatch):
-    monkeypatch.setattr(journal, "MOST_CLASSES_IN_A_PICTURE", MOST_CLASSES_IN_A_PICTURE)
+    monkeypatch.setattr(tracking, "MOST_CLASSES_IN_A_PICTURE", MOST_CLASSES_IN_A_PICTURE)
 
 
 @pytest.fixture(scope="session")

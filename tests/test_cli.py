@@ -10,7 +10,7 @@ from scipy import stats
 
 import lowland
 from lowland.cli import main
-from lowland.common.utils.progress import progress
+from lowland.common.utils.console import progress
 from lowland.demo import verdict
 from lowland.recipes import files
 from lowland.registry import PARTS
@@ -89,7 +89,7 @@ def test_the_demo_calls_a_gain_clear_when_a_t_test_does(gains):
 
 
 def test_progress_is_plain_lines_where_there_is_no_terminal(capsys, monkeypatch):
-    monkeypatch.setattr("lowland.common.utils.progress.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("lowland.common.utils.console.SECONDS_BETWEEN_LINES", 0)
     with progress("counting", 3, "sheep") as bar:
         bar.advance(), bar.advance()
     last = capsys.readouterr().err.splitlines()[-1]

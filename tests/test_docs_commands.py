@@ -137,11 +137,11 @@ def check_sweep(arguments, out):
 
 
 def check_report(arguments, out):
-    metrics = arguments.metric.split(",")
+    metrics = arguments.metrics.split(",")
     out = re.sub(r"\\textbf{(.*?)}|\*\*(.*?)\*\*", r"\1\2", out)
     assert all(metric in out.replace("\\_", "_") for metric in metrics)
-    assert ("\\begin{tabular}" in out, "| --" in out) == (arguments.format == "latex", arguments.format == "markdown")
-    check_table(out, results_in(*arguments.folders), metrics[0] == "accuracy" and arguments.select == "source")
+    assert ("\\begin{tabular}" in out, "| --" in out) == (arguments.form == "latex", arguments.form == "markdown")
+    check_table(out, results_in(*arguments.folders), metrics[0] == "accuracy" and arguments.rule == "source")
 
 
 def check_soup(arguments, out):
@@ -156,34 +156,34 @@ def check_check(arguments, out):
 
 
 def check_evaluate(arguments, out):
-    (result,), given = results_in(arguments.folder), split_overrides(arguments.overrides)
+    (result,), given = results_in(arguments.run), split_overrides(arguments.overrides)
     role, expected = "test", result["accuracy"]
     if "data.test" in given:
         paths = sorted(Path(given["data.test"]).rglob("*.png"))
-        guesses = lowland.load(arguments.folder).predict(paths)
+        guesses = lowland.load(arguments.run).predict(paths)
         expected = sum(label == path.parent.name for path, (label, _) in zip(paths, guesses, strict=True)) / len(paths)
     elif expected is None:
         role, expected = "cross-validated", result["cross_validation"]["accuracy"]
     assert out.startswith(f"{role} accuracy {expected:.2%}")
-    assert not arguments.html or f"{role} accuracy {expected:.2%}" in arguments.html.read_text()
+    assert not arguments.page or f"{role} accuracy {expected:.2%}" in arguments.page.read_text()
 
 
 def check_predict(arguments, out):
-    paths = sorted(path for folder in arguments.paths for path in folder.rglob("*.png"))
+    paths = sorted(path for folder in arguments.places for path in folder.rglob("*.png"))
     rows = rows_of(out)[:: min(arguments.top, len(CLASSES))]
-    guesses = lowland.load(arguments.folder).predict(paths)
+    guesses = lowland.load(arguments.run).predict(paths)
     assert [Path(row["path"]) for row in rows] == paths
     for row, (label, _) in zip(rows, guesses, strict=True):
         assert row["label"] == label or (arguments.accuracy and not row["label"])
 
 
 def check_export(arguments, out):
-    written = arguments.out if arguments.format == "onnx" else arguments.out / "model.safetensors"
+    written = arguments.out if arguments.form == "onnx" else arguments.out / "model.safetensors"
     assert (out.strip(), written.stat().st_size > 0) == (str(arguments.out), True)
 
 
 def check_measure(arguments, out):
-    folders = [path.parent for run in arguments.runs for path in Path(run).rglob("result.json")]
+    folders = [path.parent for run in arguments.words for path in Path(run).rglob("result.json")]
     wanted = set((arguments.only or "local_inconsistency,hessian_top").split(","))
     for folder in folders:
         assert str(folder) in out

@@ -1,4 +1,4 @@
-"""What must hold for every method, in both experiments, on a model with BatchNorm and dropout."""
+"""What must hold for every method, in both tasks, on a model with BatchNorm and dropout."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -12,12 +12,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.images import UNKNOWN
+from lowland.common.experiment import Experiment
 from lowland.common.methods.closure import LossClosure
 from lowland.common.objective import Loss
 from lowland.common.part import KINDS, STACKING
 from lowland.common.stages.train import trial_step
 from lowland.common.training.parts import PartRunner
+from lowland.recipes import load_recipe
 from lowland.registry import PARTS, TASKS
 from tests.combinations import kindwise_methods, pairwise_methods, parts_in, product_methods, slots
 from tests.helpers import (
@@ -127,7 +129,7 @@ def data_of(task):
 def start(task, method, *overrides, blind=False):
     honest, blinded, split = data_of(task)
     arguments = tiny(task, method, *SMALL[task], *overrides)
-    return trial_step(make_experiment(*arguments, table=blinded if blind else honest, split=split), CPU)
+    return trial_step(Experiment(load_recipe(*arguments), blinded if blind else honest, split), CPU)
 
 
 def uses_unlabeled(method):

@@ -95,7 +95,7 @@ def test_a_signal_to_the_whole_job_saves_and_exits(name, tmp_path, capfd):
 
 def test_a_signal_in_a_runs_last_moments_still_stops_its_sweep(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "lowland.common.runs.journal.FolderJournal.confusions", lambda *_: signal.raise_signal(signal.SIGTERM)
+        "lowland.common.runs.tracking.FolderJournal.confusions", lambda *_: signal.raise_signal(signal.SIGTERM)
     )
     assert "Stopped" in cli("sweep", *tiny("ssl", "erm"), "--seeds", 2, "--out", tmp_path, code=1).err
     assert len(list(tmp_path.rglob("result.json"))) == len(list(tmp_path.rglob("config.yaml"))) == 1

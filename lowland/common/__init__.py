@@ -1,1 +1,1 @@
-"""What both trainers share. Nothing here imports a trainer."""
+"""What both tasks share. Nothing here imports a task."""

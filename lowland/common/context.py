@@ -15,6 +15,8 @@ from lowland.common.utils.errors import InputError
 from lowland.common.utils.meter import Meter
 from lowland.common.utils.randomness import seed_for, seeded
 
+Scheduled = tuple[Mapping[str, float | Sequence[float]], Hashable]
+
 
 class Counts(NamedTuple):
     classes: int

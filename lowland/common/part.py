@@ -1,12 +1,11 @@
 """A method is made of parts, and knows them only by their kind."""
 
-from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self, TypeVar, cast
 
 from torch import nn
 
-from lowland.common.context import Counts
+from lowland.common.context import Counts, Scheduled
 from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Settings
@@ -15,7 +14,6 @@ KINDS = ("objective", "auxiliary", "adjustment", "rule", "regularizer", "refiner
 STACKING = ("auxiliary", "adjustment")
 """A method has any number of these, and at most one part of each other kind."""
 
-Scheduled = tuple[Mapping[str, float | Sequence[float]], Hashable]
 P = TypeVar("P", bound="Part")
 
 

@@ -1,1 +1,1 @@
-"""The domain-generalization trainer, by the protocol of DomainBed's published tables."""
+"""Domain generalization, by the protocol of DomainBed's published tables."""

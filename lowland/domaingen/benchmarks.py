@@ -1,8 +1,14 @@
-"""DomainBed's data sets, which are recognized by the names of their domains."""
+"""DomainBed's data sets, which are recognized by the names of their domains, and its split of each domain."""
 
+import hashlib
+from pathlib import PurePath
 from typing import NamedTuple
 
+import numpy as np
+
+from lowland.common.data.images import Rows
 from lowland.common.data.sources.digits import ROTATIONS
+from lowland.common.data.table import ImageTable
 from lowland.common.utils.console import warn
 
 
@@ -38,3 +44,27 @@ def warn_if_changed(name: str, images: int, classes: int) -> None:
             f"This copy of {name} has {images:,} images in {classes} classes, but the published tables used "
             f"{published.images:,} in {published.classes}, so the results are not quite comparable.{today}"
         )
+
+
+def domain_seed(trial: int, domain: int) -> int:
+    return int(hashlib.md5(str((trial, domain)).encode(), usedforsecurity=False).hexdigest(), 16) % 2**31
+
+
+def in_and_out_parts(table: ImageTable, rows: Rows, fraction: float, trial: int) -> tuple[Rows, Rows]:
+    """Returns the "in" parts of all domains, and the "out" parts, which have this fraction of each."""
+    inside, outside = [], []
+    for index, members in enumerate(table.by_domain(rows).values()):
+        order = np.random.RandomState(domain_seed(trial, index)).permutation(len(members))
+        shuffled, cut = _in_folder_order(table, members)[order], int(len(members) * fraction)
+        inside.append(shuffled[cut:])
+        outside.append(shuffled[:cut])
+    return np.concatenate(inside), np.concatenate(outside)
+
+
+def _in_folder_order(table: ImageTable, rows: Rows) -> Rows:
+    """Sorts by class name and then by file name, as the images lie in DomainBed's folders."""
+
+    def place(row: int) -> tuple[str, str]:
+        return table.classes[table.labels[row]], PurePath(table.images.name(row)).name
+
+    return np.array(sorted(rows.tolist(), key=place), np.int64)

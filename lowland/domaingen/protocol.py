@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from lowland.common.data.images import Rows
+from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.data.long_tail import cut_long_tails
-from lowland.common.data.sources.base import UNKNOWN
 from lowland.common.data.split import (
     Split,
     held_out_fold,
@@ -20,9 +19,8 @@ from lowland.common.recipe import Task
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 from lowland.common.utils.randomness import seed_for
-from lowland.domaingen.benchmarks import has_published_split, recognize, warn_if_changed
+from lowland.domaingen.benchmarks import has_published_split, in_and_out_parts, recognize, warn_if_changed
 from lowland.domaingen.settings import DomainData, DomainSettings
-from lowland.domaingen.split import in_and_out_parts
 
 
 def labeled_rows(table: ImageTable) -> Rows:
@@ -78,9 +76,8 @@ def draw_split(table: ImageTable, settings: DomainSettings, method: Method) -> S
         test = hold_out(table, train, data.test, seed, "test")
         train = without(train, test)
 
-    labeled, pools = zip(
-        *(_labels_of(table, *each, data, seed) for each in table.by_domain(train).items()), strict=True
-    )
+    cuts = [_labels_of(table, name, rows, data, seed) for name, rows in table.by_domain(train).items()]
+    labeled, pools = zip(*cuts, strict=True)
     return Split(np.concatenate(labeled), np.concatenate([*pools, further]), val, test, oracle)
 
 

@@ -1,4 +1,4 @@
-"""The keys whose meaning, default or search range is DomainBed's."""
+"""The keys whose meaning, default or search range is DomainBed's. Those with no docstring keep their meaning."""
 
 from typing import Annotated, Literal
 
@@ -22,7 +22,6 @@ class DomainData(DataSettings):
     test: Fraction | None = 0.1
     """With no domain held out, the fraction of each domain's "in" part that is kept for testing."""
     image_size: ImageSize = 224
-    """What images are resized to: the side of a square, or `[H, W]`."""
     test_domain: Annotated[Name | Annotated[list[Name], Field(min_length=1)] | None, Role.SOUP] = None
     """The domain to hold out, or a list of them. `null` trains on all, and in a sweep holds out each in turn."""
     adapt: Annotated[bool, Role.SOUP] = False
@@ -39,32 +38,22 @@ class DomainData(DataSettings):
 
 class DomainModel(ModelSettings):
     dropout: Annotated[Decay, OneOf((0.0, 0.1, 0.5))] = 0.0
-    """Dropout before the head."""
 
 
 class DomainOptimizer(OptimizerSettings):
     name: Literal["sgd", "adam", "adamw"] = "adam"
-    """`sgd`, `adam` or `adamw`."""
     lr: Annotated[PositiveFloat, Power(10, -5, -3.5)] = 5e-5
-    """The peak learning rate."""
     weight_decay: Annotated[NonNegativeFloat, Power(10, -6, -2)] = 0.0
-    """The L2 penalty or, under `adamw`, the decoupled decay."""
     decay_on: Literal["kernels", "all"] = "all"
-    """Whether `all` weights decay, or only `kernels`."""
     schedule: LrSchedule = "constant"
-    """`constant`, `cosine`, `fixmatch` or `step`."""
 
 
 class DomainSettings(RunSettings):
     steps: NonNegativeInt = 5001
-    """The number of updates. With 0, the model is its fitted head."""
     batch_size: Annotated[PositiveInt, Power(2, 3, 5.5)] = 32
     """Labeled images a step, from each source domain."""
     ema: Decay | None = None
-    """The decay of the weight average that is evaluated and saved. `null` uses the raw weights."""
     evaluate_every: PositiveInt | None = 300
-    """Steps between evaluations, among which the validation images select. A fitted head is evaluated at step 0 too.
-    `null` evaluates the last step alone."""
     data: DomainData
     model: DomainModel = DomainModel()
     optimizer: DomainOptimizer = DomainOptimizer()

@@ -47,7 +47,7 @@ def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool 
     return replace(folder.read_result(), **scores_of(tested.answers(), model.classes))
 
 
-def print_evaluation(run: Path, overrides: list[str], trust_code: bool, page: Path | None) -> None:
+def show(run: Path, overrides: list[str], trust_code: bool, page: Path | None) -> None:
     if page and page.exists():
         raise InputError(f"{page} exists already. Name a new file in --html.")
     if places := [word for word in overrides if "=" not in word]:

@@ -16,10 +16,11 @@ from lowland.common.data.decoding import WHITE
 from lowland.common.models.heads import WithLinearHead
 from lowland.common.utils.errors import InputError, needs_extra
 from lowland.common.utils.stored import replacing
-from lowland.inference.classifier import Classifier
+from lowland.inference.classifier import Classifier, load
 
 
-def export(model: Classifier, form: str, out: Path) -> None:
+def export(run: Path, form: str, out: Path, trust_code: bool) -> Path:
+    model = load(run, trust_code=trust_code)
     if out.exists() and (form == "onnx" or out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} exists already. Remove it, or choose another --out.")
     files = {out: _onnx(model)} if form == "onnx" else {out / name: content for name, content in _timm(model).items()}
@@ -35,6 +36,7 @@ def export(model: Classifier, form: str, out: Path) -> None:
         for path in filter(Path.is_dir, new):
             path.rmdir()
         raise InputError(f"Cannot write {out}: {error.strerror}. Make room, or choose another --out.") from error
+    return out
 
 
 def _pixel_range(model: Classifier) -> Sequence[float]:

@@ -14,17 +14,17 @@ from lowland.common.data.sources.listing import walk
 from lowland.common.evaluation.outputs import chunk_size
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils import hardware
-from lowland.common.utils.console import note, warn
+from lowland.common.utils.console import note, progress, warn
 from lowland.common.utils.errors import InputError, some
-from lowland.common.utils.progress import progress
 from lowland.formatting import for_csv
-from lowland.inference.classifier import Classifier
+from lowland.inference.classifier import load
 
 
-def predict(model: Classifier, places: list[Path], top: int, least: float = 0.0) -> None:
-    """Prints each image's rows, with no label below `least` confidence. It names unreadable images at the end."""
+def predict(run: Path, places: list[Path], top: int, accuracy: float | None, trust_code: bool) -> None:
+    """Prints each image's rows, with no label where `accuracy` forbids one. It names unreadable images at the end."""
+    model = load(run, trust_code=trust_code).to(hardware.best_device())
+    least = least_confidence(run, accuracy) if accuracy else 0.0
     paths = [path for place in places for path in _images_in(place)]
-    model.to(hardware.best_device())
     size, faults = chunk_size(model.backbone.preprocessing), []
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["path", "label", "confidence"])
@@ -38,15 +38,13 @@ def predict(model: Classifier, places: list[Path], top: int, least: float = 0.0)
 
     with progress("predicting", len(paths), "images") as bar, ThreadPoolExecutor(hardware.cores()) as pool:
         for chunk in (paths[start : start + size] for start in range(0, len(paths), size)):
-            read = [
-                (path, image) for path, image in zip(chunk, pool.map(prepared, chunk), strict=True) if image is not None
-            ]
+            images = zip(chunk, pool.map(prepared, chunk), strict=True)
+            read = [(path, image) for path, image in images if image is not None]
             if read:
                 with torch.no_grad():
                     best = model(torch.cat([image for _, image in read])).softmax(1).topk(min(top, len(model.classes)))
-                for (path, _), confidences, labels in zip(
-                    read, best.values.tolist(), best.indices.tolist(), strict=True
-                ):
+                rows = zip(read, best.values.tolist(), best.indices.tolist(), strict=True)
+                for (path, _), confidences, labels in rows:
                     for label, confidence in zip(labels, confidences, strict=True):
                         name = for_csv(model.classes[label]) if confidences[0] >= least else ""
                         writer.writerow([_path_as_text(path), name, f"{confidence:.6f}"])

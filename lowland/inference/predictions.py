@@ -12,7 +12,6 @@ from lowland.common.evaluation.embedding import embed, model_and_inputs
 from lowland.common.evaluation.outputs import shared_outputs
 from lowland.common.evaluation.scores import Answers, scores_of
 from lowland.common.models.backbone import Backbone
-from lowland.common.utils.distributed import SINGLE_PROCESS
 
 
 @dataclass(frozen=True)
@@ -50,5 +49,5 @@ class Predictions:
 def predictions_of(backbone: Backbone, table: ImageTable, sets: dict[str, Rows], workers: int) -> Predictions:
     rows = np.concatenate(list(sets.values()))
     features = embed(backbone, table, rows, workers) if backbone.settings.frozen else None
-    logits = shared_outputs(*model_and_inputs(backbone, table, features), rows, workers, SINGLE_PROCESS)
+    logits = shared_outputs(*model_and_inputs(backbone, table, features), rows, workers)
     return Predictions("test", table, sets, logits.argmax(1).numpy(), logits.double().softmax(1).amax(1).numpy())

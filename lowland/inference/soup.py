@@ -16,11 +16,10 @@ from lowland.common.models.backbone import Backbone
 from lowland.common.runs.result import Result
 from lowland.common.runs.run_folder import RunFolder, folders_below_all
 from lowland.common.settings import Role
-from lowland.common.stages.begin import begun
+from lowland.common.stages.begin import Run, begun
 from lowland.common.stages.calibrate import calibrate
 from lowland.common.stages.finish import finish, score
 from lowland.common.stages.head import embed_images
-from lowland.common.stages.run import Run
 from lowland.common.stages.train import image_batches
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note, warn

@@ -31,24 +31,25 @@ from lowland.recipes.keys import split_overrides
 from lowland.recipes.naming import home_of
 
 
-def suggest(name: str, overrides: list[str], count: int, trust_code: bool) -> None:
-    folder, device, model = RunFolder(Path(name).expanduser()), hardware.best_device(), None
+def suggest(recipe: str, overrides: list[str], count: int, trust_code: bool) -> None:
+    """Prints the manifest. `recipe` may be the folder of a finished run."""
+    folder, device, model = RunFolder(Path(recipe).expanduser()), hardware.best_device(), None
     if folder.path.is_dir():
         require_only_locations(split_overrides(overrides), "suggest", also=("seed",))
         model, home = load(folder.path, trust_code=trust_code), folder.path
-        recipe = stored_recipe(folder, "workers=auto", *overrides)
+        loaded = stored_recipe(folder, "workers=auto", *overrides)
     else:
-        recipe, home = load_recipe(name, *overrides), home_of(name)
-    settings = recipe.settings
+        loaded, home = load_recipe(recipe, *overrides), home_of(recipe)
+    settings = loaded.settings
     try:
         table = read_table(settings.data)
     except InputError:  # nothing may be labeled yet, or one class. Any other fault is raised again.
         table = read_table(settings.data, labeled=False)
     if model and (folder.read_split() or {}).get("fingerprint") == table.fingerprint:
-        split = experiment_of(recipe, folder).split
+        split = experiment_of(loaded, folder).split
         labeled, pool, scored = split.labeled, split.training, split.scored
     else:
-        labeled, pool, scored = _roles_of(recipe, table)
+        labeled, pool, scored = _roles_of(loaded, table)
 
     free = pool[~np.isin(table.likeness[pool], table.likeness[np.concatenate([labeled, scored])])]
     free = np.sort(free[np.unique(table.likeness[free], return_index=True)[1]])
@@ -58,7 +59,7 @@ def suggest(name: str, overrides: list[str], count: int, trust_code: bool) -> No
         )
     beside = f", beside {len(labeled):,} labeled ones" if len(labeled) else ""
     note(f"Choosing {count:,} of {len(free):,} images{beside}")
-    rows, backbone = np.concatenate([free, labeled]), model.backbone if model else _backbone_of(recipe, table)
+    rows, backbone = np.concatenate([free, labeled]), model.backbone if model else _backbone_of(loaded, table)
     backbone.model.to(device)
     features = embed(backbone, table, rows, settings.workers_on(device))[rows]
     probabilities = backbone.linear(features).detach().softmax(1).cpu() if model else None

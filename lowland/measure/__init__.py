@@ -1,31 +1,29 @@
 """`lowland measure`: how flat finished runs are, and which measure ranks their generalization gaps."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from lowland.common.curvature.limits import Unmeasurable, measuring
+from lowland.common.curvature.landscape import Unmeasurable, measuring
 from lowland.common.runs.run_folder import Measured, RunFolder, folders_below
-from lowland.common.settings import Role
-from lowland.common.utils.console import note, warn
+from lowland.common.utils.console import note, progress, warn
 from lowland.common.utils.errors import InputError
-from lowland.common.utils.progress import progress
 from lowland.inference.classifier import load, load_as_trained
-from lowland.inference.own_data import experiment_of, with_images
+from lowland.inference.own_data import experiment_of, require_only_locations, with_images
 from lowland.measure.across import compare_seeds, rank_correlations
 from lowland.measure.formats import FORMATS
 from lowland.measure.pictures import draw_against_gap, draw_surfaces
 from lowland.measure.readings import TITLES, Readings, Request, Subject, read
 from lowland.recipes import trusted_recipe
-from lowland.recipes.keys import keys_with, split_overrides
+from lowland.recipes.keys import split_overrides
 
 
-def measure(words: list[str], request: Request, form: str, pictures: Path | None, trust_code: bool) -> str:
+def measure(words: list[str], form: str, pictures: Path | None, trust_code: bool, **wanted: Any) -> str:
     """Measures runs. `words` are folders with runs in or below them, and KEY=VALUE for data that has moved."""
+    request = Request.of(**wanted)
     overrides = [word for word in words if "=" in word and not Path(word).exists() and "/" not in word.split("=")[0]]
-    locations = keys_with(Role.LOCATION)
-    if fixed := [key for key in split_overrides(overrides) if key not in locations]:
-        raise InputError(f"{fixed[0]} cannot change for a trained model. measure takes: {', '.join(locations)}.")
+    require_only_locations(split_overrides(overrides), "measure")
     folders = _finished_runs([Path(word) for word in words if word not in overrides])
     if pictures:
         RunFolder(pictures).create("--pictures")

@@ -24,12 +24,7 @@ def as_text(runs: list[Readings], correlations: dict[str, Correlation]) -> str:
 
 def as_json(runs: list[Readings], correlations: dict[str, Correlation]) -> str:
     def described(readings: dict[str, Reading]) -> dict[str, Any]:
-        return {
-            name: {"skipped": each}
-            if isinstance(each, str)
-            else each._asdict() | ({"vacuous": each.value >= 1} if name == BOUND else {})
-            for name, each in readings.items()
-        }
+        return {name: _reading_as_json(name, each) for name, each in readings.items()}
 
     listed = [
         {
@@ -46,6 +41,12 @@ def as_json(runs: list[Readings], correlations: dict[str, Correlation]) -> str:
     ]
     ranks = {name: correlation._asdict() for name, correlation in correlations.items()}
     return json.dumps({"runs": listed, "kendall": ranks}, indent=2)
+
+
+def _reading_as_json(name: str, reading: Reading) -> dict[str, Any]:
+    if isinstance(reading, str):
+        return {"skipped": reading}
+    return reading._asdict() | ({"vacuous": reading.value >= 1} if name == BOUND else {})
 
 
 def _run_as_text(run: Readings) -> str:

@@ -13,9 +13,8 @@ from lowland.common.engine.network import Network
 from lowland.common.methods.kinds import Refiner
 from lowland.common.methods.sft import Sft
 from lowland.common.models.build import Blueprint, build_backbone
-from lowland.common.utils.console import warn
+from lowland.common.utils.console import progress, warn
 from lowland.common.utils.errors import InputError
-from lowland.common.utils.progress import progress
 from lowland.measure.across import Correlation, against_gap
 from lowland.measure.readings import TITLES, Readings, Subject
 

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from lowland.common.curvature.formulas import end_bound
-from lowland.common.curvature.landscape import Estimate, Landscape, sample
-from lowland.common.curvature.limits import Unmeasurable, measuring
+from lowland.common.curvature.landscape import Estimate, Landscape, Unmeasurable, measuring, sample
 from lowland.common.curvature.measures import Measures
 from lowland.common.data.images import Rows
 from lowland.common.engine.network import norm
@@ -28,8 +27,8 @@ from lowland.common.runs.run_folder import RunFolder
 from lowland.common.settings import Role
 from lowland.common.stages.backbone import first_backbone
 from lowland.common.utils import hardware
+from lowland.common.utils.console import progress
 from lowland.common.utils.errors import InputError, suggest
-from lowland.common.utils.progress import progress
 from lowland.recipes import protocol_of
 from lowland.recipes.keys import keys_with
 
@@ -96,7 +95,7 @@ class Subject:
 
     def landscape(self, rows: Rows, images: int) -> Landscape:
         rows = sample(rows, images, self.experiment.table)
-        return Landscape.of_inputs(self.model, self.experiment.table, self._inputs(rows), rows)
+        return Landscape.of(self.model, self.experiment.table, self._inputs(rows), rows)
 
     def logits(self, rows: Rows) -> Tensor:
         return outputs(self.model, self._inputs(rows), rows, self.device, workers=0)

@@ -9,22 +9,21 @@ from lowland.recipes import build_recipe, files
 from lowland.registry import PARTS
 
 
-def print_index() -> None:
+def show(name: str | None) -> None:
+    if name:
+        _print_recipe(name)
+        return
     recipes = Table("Recipe", "", box=None, pad_edge=False)
     for name, path in files.bundled().items():
         recipes.add_row(name, path.read_text("utf-8").splitlines()[0].removeprefix("# "))
     parts = Table("Part", "Kind", "", box=None, pad_edge=False)
     for name, part in PARTS.items():
         parts.add_row(name, part.kind, part.__doc__)
-    stdout.print(
-        recipes,
-        "",
-        parts,
-        "\nJoin parts with +: method=fixmatch+iam. Auxiliary losses stack, and of other kinds a method has one.",
-    )
+    joining = "Join parts with +: method=fixmatch+iam. Auxiliary losses stack, and of other kinds a method has one."
+    stdout.print(recipes, "", parts, f"\n{joining}")
 
 
-def print_recipe(name: str) -> None:
+def _print_recipe(name: str) -> None:
     content = files.read(files.find(name))
     # The `images` recipes leave the source to the user.
     placeholder = {} if flatten(content).get("data.source") else {"data.source": "hf:OWNER/NAME"}

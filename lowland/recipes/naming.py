@@ -41,16 +41,9 @@ def run_path(recipe: Recipe, overrides: dict[str, str], varied: Container[str] =
         if key.split(".")[0] != "parts" or (key in varied and settings.parts)  # `method` names them already
     }
     fold = str(settings.data.fold) if settings.data.folds else ""
-    run = {
-        "seed": str(settings.seed),
-        "test": "+".join(settings.data.test_domains),
-        "fold": fold,
-        "draw": str(draw or ""),
-    }
-    return Path(
-        _folder_name(row | {"method": settings.method}, in_full=varied),
-        _folder_name({key: text for key, text in run.items() if text}),
-    )
+    run = {"seed": settings.seed, "test": "+".join(settings.data.test_domains), "fold": fold, "draw": draw or ""}
+    own = _folder_name({key: str(value) for key, value in run.items() if value != ""})
+    return Path(_folder_name(row | {"method": settings.method}, in_full=varied), own)
 
 
 def _folder_name(overrides: dict[str, str], in_full: Container[str] = ()) -> str:

@@ -28,11 +28,9 @@ class Baseline:
         method = _as_spelled(name, methods)
         baseline = cls(method, {key: parse_value(key, value) for key, value in split_overrides(overrides).items()})
         if text != "erm" and not any(baseline.includes(record.protocol) for record in records):
-            choices = (
-                "Copy its settings from the table"
-                if method in methods
-                else f"Choose from: {', '.join(methods.values())}"
-            )
+            choices = f"Choose from: {', '.join(methods.values())}"
+            if method in methods:
+                choices = "Copy its settings from the table"
             raise InputError(f"No run is of the --baseline {text}. {choices}.")
         return baseline
 

@@ -64,12 +64,9 @@ def _joined(tables: list[Table], keys: tuple[str, ...], metric: str, baseline: B
         cells: dict[str | None, Cell] = {title: found.get(title, MISSING) for title in columns}
         if keys == (DATASET,) and len(columns) > 1:
             cells[MEAN] = across(list(cells.values()), "accuracy")
-        common = {
-            key: value
-            for key, value in first.protocol.items()
-            if all(each.row.protocol.get(key) == value for each in members)
-        }
-        protocol = {key: value for key, value in common.items() if key not in apart}
+        shared = [key for key in first.protocol if key not in apart]
+        shared = [key for key in shared if all(each.row.protocol.get(key) == first.protocol[key] for each in members)]
+        protocol = {key: first.protocol[key] for key in shared}
         draws = max(entry.row.draws for entry in members)
         rows.append(Row(first.method, protocol, settings_of(first), draws, {metric: cells}, published=first.published))
     own = arranged([row for row in rows if not row.published], baseline)

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-from collections.abc import Callable
 from typing import Any
 
 from rich.cells import cell_len
@@ -62,13 +61,7 @@ def _as_latex(tables: list[Table]) -> str:
     return "\n\n".join(blocks)
 
 
-FORMATS: dict[str, Callable[[list[Table]], str]] = {
-    "text": _as_text,
-    "markdown": _as_markdown,
-    "latex": _as_latex,
-    "csv": _as_csv,
-    "json": _as_json,
-}
+FORMATS = {"text": _as_text, "markdown": _as_markdown, "latex": _as_latex, "csv": _as_csv, "json": _as_json}
 
 
 def _records(tables: list[Table]) -> list[dict[str, Any]]:

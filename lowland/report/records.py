@@ -64,10 +64,8 @@ def _settled(protocol: dict[str, Any], finished: list[dict[str, Any]]) -> dict[s
     nearest = max(
         finished, key=lambda other: sum(other.get(key) == value for key, value in protocol.items()), default={}
     )
-    unsettled = [
-        key for key in (*keys_with(Role.SETTLED), "processes") if protocol.get(key) == "auto" and key in nearest
-    ]
-    return protocol | {key: nearest[key] for key in unsettled}
+    settled = nearest.keys() & {*keys_with(Role.SETTLED), "processes"}
+    return protocol | {key: nearest[key] for key in settled if protocol.get(key) == "auto"}
 
 
 def _read_run(folder: RunFolder) -> Record | None:
@@ -88,9 +86,8 @@ def _read_run(folder: RunFolder) -> Record | None:
         del protocol[key]
     # These two may change within a run, but BatchNorm and local perturbations feel them.
     protocol["micro_batch"] = settings.micro_batch
-    feels_processes = settings.perturbation == "local" or not (
-        settings.sync_batchnorm or settings.model.freeze_batchnorm
-    )
+    shares_statistics = settings.sync_batchnorm or settings.model.freeze_batchnorm
+    feels_processes = settings.perturbation == "local" or not shares_statistics
     result = folder.read_result() if folder.result.exists() else None
     protocol["processes"] = "auto"
     if result:

@@ -1,1 +1,1 @@
-"""The semi-supervised trainer, and the objectives that learn from pseudo-labels."""
+"""The semi-supervised protocol, and the objectives that learn from pseudo-labels."""

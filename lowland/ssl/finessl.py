@@ -7,12 +7,11 @@ from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, PseudoLabels, Terms, distributions
-from lowland.common.part import Scheduled
 from lowland.common.settings import Around, Share, Uniform
 from lowland.ssl.pseudo_labeling import count_learned
 

@@ -5,8 +5,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from lowland.common.context import Context, Counts
-from lowland.common.part import Scheduled
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.settings import Share, Uniform
 from lowland.ssl.pseudo_labeling import PseudoLabeling, count_learned
 

@@ -6,11 +6,10 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, Terms, supervised
-from lowland.common.part import Scheduled
 from lowland.common.settings import Around
 from lowland.ssl.pseudo_labeling import ramp
 

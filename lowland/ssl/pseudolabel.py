@@ -6,11 +6,10 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from lowland.common.context import Context, Counts, shifted
+from lowland.common.context import Context, Counts, Scheduled, shifted
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, PseudoLabels, Terms, supervised
-from lowland.common.part import Scheduled
 from lowland.common.settings import Around, Share, Uniform
 from lowland.ssl.pseudo_labeling import ramp
 

@@ -7,12 +7,12 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from lowland.common.context import Context, Counts, shifted
+from lowland.common.context import Context, Counts, Scheduled, shifted
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, PseudoLabels, Terms, supervised
-from lowland.common.part import Method, Scheduled, too_late
+from lowland.common.part import Method, too_late
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Around, Share, Uniform
 from lowland.ssl.pseudo_labeling import weak_logits

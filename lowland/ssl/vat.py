@@ -6,12 +6,11 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn.functional import kl_div
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import unit
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import AuxiliaryLoss, Goal, Terms
-from lowland.common.part import Scheduled
 from lowland.common.settings import Around
 from lowland.ssl.pseudo_labeling import ramp
 

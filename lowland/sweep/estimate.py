@@ -14,8 +14,7 @@ from lowland.common.stages.head import rows_to_embed
 from lowland.common.stages.train import trial_step
 from lowland.common.training.stopwatch import Stopwatch
 from lowland.common.utils import hardware
-from lowland.common.utils.distributed import SINGLE_PROCESS
-from lowland.common.utils.progress import progress
+from lowland.common.utils.console import progress
 from lowland.common.utils.store import Store
 from lowland.recipes import protocol_of
 from lowland.sweep.plan import Job
@@ -80,7 +79,7 @@ def _time(job: Job) -> Rates:
 
     backbone = first_backbone(experiment, device)
     rows, started = experiment.split.labeled[:1].repeat(chunk_size(backbone.preprocessing)), time.monotonic()
-    shared_outputs(backbone.model, EvalLoader(job.table.images, backbone.preprocessing), rows, 0, SINGLE_PROCESS)
+    shared_outputs(backbone.model, EvalLoader(job.table.images, backbone.preprocessing), rows, workers=0)
     per_image = (time.monotonic() - started) / len(rows)
     scored = 0 if backbone.settings.frozen else len(experiment.split.scored) * (2 if step.average else 1)
     features = store_of(backbone, job.table) if len(rows_to_embed(experiment)) else None

@@ -18,7 +18,7 @@ from lowland.common.recipe import Recipe
 from lowland.common.runs import migrate
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.settings import Role
-from lowland.common.stages.checks import require_workable, warn_of_doubts
+from lowland.common.stages.settle import require_workable, warn_of_doubts
 from lowland.common.stages.train import trial_step
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.sections import merge

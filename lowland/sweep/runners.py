@@ -12,10 +12,9 @@ import torch
 
 from lowland.common.runs.run_folder import recipe_text
 from lowland.common.utils import hardware
-from lowland.common.utils.console import note
+from lowland.common.utils.console import note, progress
 from lowland.common.utils.errors import InputError, Stopped, TrainingError
 from lowland.common.utils.interruption import deferred_signals
-from lowland.common.utils.progress import progress
 from lowland.sweep.plan import Job
 from lowland.training import run
 
@@ -75,15 +74,8 @@ def share_of_machine(slot: int, slots: int, nproc: int) -> dict[str, str]:
 def _start(job: Job, nproc: int, slot: int, slots: int) -> subprocess.Popen[bytes]:
     recipe = job.folder.path / "planned.yaml"
     recipe.write_text(recipe_text(job.recipe.sections()), "utf-8")
-    command = [
-        sys.executable,
-        "-m",
-        "lowland",
-        "train",
-        str(recipe.absolute()),
-        f"--out={job.folder.path}",
-        f"--nproc={nproc}",
-    ]
+    command = [sys.executable, "-m", "lowland", "train", str(recipe.absolute())]
+    command += [f"--out={job.folder.path}", f"--nproc={nproc}"]
     if job.recipe.settings.workers == "auto":
         command.append(f"workers={hardware.best_workers(hardware.best_device(), runs=slots * nproc)}")
     environment = share_of_machine(slot, slots, nproc)

@@ -13,9 +13,8 @@ from typing import Any
 
 from lowland.common.recipe import Recipe
 from lowland.common.utils import hardware
-from lowland.common.utils.console import note
+from lowland.common.utils.console import note, progress
 from lowland.common.utils.errors import InputError, Stopped, needs_extra
-from lowland.common.utils.progress import progress
 from lowland.sweep.plan import Job
 from lowland.sweep.runners import Failures
 from lowland.training import run

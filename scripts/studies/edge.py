@@ -12,6 +12,7 @@ from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.operators import Curvature
 from lowland.common.engine.network import Network
 from lowland.common.engine.optimizer import OptimizerSettings, TorchOptimizer
+from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.methods.closure import CleanPass, LossClosure
 from lowland.common.methods.rules.vgd import Vgd
 from lowland.common.objective import Goal
@@ -46,7 +47,12 @@ def descend(rule: Vgd, images: torch.Tensor, targets: torch.Tensor) -> np.ndarra
 
 def main() -> None:
     experiment, step, batches = start("data.labels=200")
-    data = Landscape.of(step.network.model, experiment.table, batches.preprocessing, experiment.split.labeled)
+    data = Landscape.of(
+        step.network.model,
+        experiment.table,
+        EvalLoader(experiment.table.images, batches.preprocessing),
+        experiment.split.labeled,
+    )
     figure = Figure(figsize=(12, 3.3), layout="constrained")
     panels = figure.subplots(1, len(RULES), sharey=True)
     for panel, rule in zip(panels, RULES, strict=True):

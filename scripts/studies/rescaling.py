@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.measures import DAMPING, Measures
+from lowland.common.evaluation.outputs import EvalLoader
 from scripts.studies import CPU, save, start
 
 FACTORS = [1 / 30, 1 / 10, 1 / 3, 1, 3, 10, 30]
@@ -24,7 +25,12 @@ def trained(rate: float, batch_size: int) -> Landscape:
     )
     for index, batch in enumerate(batches.load(range(steps), CPU, workers=0)):
         step(batch, index)
-    return Landscape.of(step.network.model.eval(), experiment.table, batches.preprocessing, experiment.split.labeled)
+    return Landscape.of(
+        step.network.model.eval(),
+        experiment.table,
+        EvalLoader(experiment.table.images, batches.preprocessing),
+        experiment.split.labeled,
+    )
 
 
 @torch.no_grad()

@@ -18,15 +18,10 @@ RUNS = {"SGD": ("erm", BATCH_SIZE), "sde": ("sde", BATCH_SIZE), "full batches": 
 def curves(method: str, batch_size: int, seed: int) -> dict[str, list[float]]:
     overrides = f"data.labels={LABELED}", f"optimizer.lr={RATE}", f"steps={STEPS}", f"evaluate_every={EVERY}"
     experiment, step, batches = start(*overrides, f"method={method}", f"batch_size={batch_size}", f"seed={seed}")
-    model, split, views = (
-        step.network.model,
-        experiment.split,
-        EvalLoader(experiment.table.images, batches.preprocessing),
-    )
+    model, split = step.network.model, experiment.split
+    views = EvalLoader(experiment.table.images, batches.preprocessing)
     watch = CurvatureMonitor(experiment, views, step.optimizer, step.counts, step.memory_of("rule"))
-    trained, test = (
-        Landscape.of(model, experiment.table, batches.preprocessing, rows) for rows in (split.labeled, split.test)
-    )
+    trained, test = (Landscape.of(model, experiment.table, views, rows) for rows in (split.labeled, split.test))
     first, lines = trained.weights, []
     for index, batch in enumerate(batches.load(range(STEPS), CPU, workers=0)):
         step(batch, index)

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import cross_entropy, one_hot
 
 from lowland.common.engine.network import ForwardOptions
-from lowland.common.models.layers import FEATURES
+from lowland.common.models.running import FEATURES
 from lowland.common.utils.errors import InputError
 from lowland.domaingen.objectives.mixup import Mixup
 from lowland.recipes import load_recipe

@@ -10,7 +10,7 @@ from lowland.common.data.reading import join
 from lowland.common.data.sources.base import Categories, SourceSplit
 from lowland.common.stages.train import trial_step
 from lowland.common.utils.errors import InputError
-from lowland.domaingen.split import domain_seed
+from lowland.domaingen.benchmarks import domain_seed
 from tests.helpers import CPU, TINY, domain_folders, log_of, make_experiment, same_bits, tiny, weights_of, write_images
 
 # For trial 0: each domain's seed, its "out" and "in" sizes, and its first "out" indices.

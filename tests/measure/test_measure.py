@@ -10,6 +10,7 @@ from PIL import Image
 import lowland
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.operators import Curvature
+from lowland.common.evaluation.outputs import EvalLoader
 from lowland.measure.readings import OF_A_DOMAIN
 from tests.helpers import (
     PLAIN,
@@ -57,7 +58,9 @@ def test_several_runs_get_their_gaps_bounds_seed_measures_and_ranks(seeds, cli, 
 
     def predictions(model, rows):
         return model._model(
-            Landscape.of(model._model, experiment.table, model.backbone.preprocessing, rows).images
+            Landscape.of(
+                model._model, experiment.table, EvalLoader(experiment.table.images, model.backbone.preprocessing), rows
+            ).images
         ).softmax(1)
 
     def accuracy(rows):
@@ -90,7 +93,9 @@ def test_a_frozen_run_is_measured_on_its_features_as_on_its_images(backbone, cli
     cli("measure", run, "--only", "hessian_top", "--pictures", tmp_path / "pictures")
     model, table = lowland.load(run), table_of(source)
     model._model.load_state_dict(trained_weights_of(run))
-    whole = Landscape.of(model._model, table, model.backbone.preprocessing, table.rows("train"))
+    whole = Landscape.of(
+        model._model, table, EvalLoader(table.images, model.backbone.preprocessing), table.rows("train")
+    )
     found = json.loads((run / "measures.json").read_text())["hessian_top"]["value"]
     assert found == pytest.approx(Curvature(whole, "hessian").top()[0].item(), rel=1e-2)
 

@@ -1,9 +1,12 @@
-"""A model's loss on fixed images, around its present weights."""
+"""A model's loss on fixed images, around its present weights, and what can keep it from being measured."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,11 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from lowland.common.data.images import Rows
-from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.table import ImageTable
 from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.engine.passes import Pass
-from lowland.common.evaluation.outputs import EvalLoader, Inputs
+from lowland.common.evaluation.outputs import Inputs
 
 VALUES_AT_ONCE = 2**19  # of the images
 
@@ -47,11 +49,7 @@ class Landscape:
     loss: nn.Module = field(default_factory=nn.CrossEntropyLoss)
 
     @classmethod
-    def of(cls, model: nn.Module, table: ImageTable, preprocessing: Preprocessing, rows: Rows) -> Self:
-        return cls.of_inputs(model, table, EvalLoader(table.images, preprocessing), rows)
-
-    @classmethod
-    def of_inputs(cls, model: nn.Module, table: ImageTable, inputs: Inputs, rows: Rows) -> Self:
+    def of(cls, model: nn.Module, table: ImageTable, inputs: Inputs, rows: Rows) -> Self:
         device = next(model.parameters()).device
         images = torch.cat(list(inputs.load(rows, device, workers=0)))
         return cls(model, images, torch.from_numpy(table.labels[rows]).to(device))
@@ -81,9 +79,8 @@ class Landscape:
     @torch.no_grad()
     def rise(self, perturbation: Tensor) -> float:
         """How much higher the loss is at the weights plus `perturbation`."""
-        return float(
-            self.loss(self.forward.at(perturbation), self.labels) - self.loss(self.forward.constant, self.labels)
-        )
+        perturbed = self.loss(self.forward.at(perturbation), self.labels)
+        return float(perturbed - self.loss(self.forward.constant, self.labels))
 
     def image_gradients(self, pulls: Callable[[Tensor, Tensor], Tensor]) -> Iterator[Tensor]:
         """Each image's Jacobian times each row of `pulls` of its probabilities and label, one after the other."""
@@ -94,3 +91,28 @@ class Landscape:
             for pull in pulls(logits.detach().softmax(0), label):
                 pieces = torch.autograd.grad(logits, weights, pull, retain_graph=True, materialize_grads=True)
                 yield self.network.flatten(pieces)
+
+
+class Unmeasurable(Exception):
+    """A measure cannot be taken. The message says why."""
+
+
+@contextmanager
+def measuring() -> Iterator[None]:
+    """Raises `Unmeasurable` when the model turns out to lack a second derivative, or to be too large."""
+    try:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 would round small perturbations away
+            yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise Unmeasurable("it does not fit in memory") from error
+    except RuntimeError as error:
+        raise Unmeasurable(f"torch cannot work it out for this model ({str(error).splitlines()[0]:.150})") from error
+
+
+def require_memory(needed: int) -> None:
+    """Refuses a measure that needs too much memory, since the system would end the process without a word."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # a container's limit, if there is one
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if needed > memory / 2:
+        raise Unmeasurable(f"it needs {needed / 1e9:.1f} GB, over half of this machine's {memory / 1e9:.1f} GB")

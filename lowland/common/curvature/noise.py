@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lowland.common.curvature.landscape import Estimate, Landscape
-from lowland.common.curvature.limits import require_memory
+from lowland.common.curvature.landscape import Estimate, Landscape, require_memory
 from lowland.common.utils.randomness import seeded
 
 

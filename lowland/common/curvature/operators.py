@@ -12,8 +12,7 @@ from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lowland.common.curvature.landscape import Landscape
-from lowland.common.curvature.limits import Unmeasurable, require_memory
+from lowland.common.curvature.landscape import Landscape, Unmeasurable, require_memory
 from lowland.common.utils.errors import needs_extra
 
 TOLERANCE = 1e-2  # of the residual. An eigenvalue's own error is about the square of it.

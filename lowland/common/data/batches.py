@@ -5,6 +5,7 @@ nothing, and a resumed run needs no stored position.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from lowland.common.data.images import Rows
 from lowland.common.data.samplers import InfiniteSampler
-from lowland.common.data.views.loader import ViewLoader
+from lowland.common.data.views.loader import StepViews, ViewLoader
 from lowland.common.data.views.operations import to_device
 
 
@@ -35,21 +36,17 @@ class Batch(NamedTuple):
     second_strong: Sequence[Tensor] = ()
 
 
+@dataclass
 class Batches:
-    def __init__(
-        self,
-        view_loader: ViewLoader,
-        labeled: Sequence[InfiniteSampler],
-        unlabeled: Sequence[InfiniteSampler],
-        strong: bool,
-        twice: bool = False,
-    ) -> None:
-        self.view_loader = view_loader
-        self.preprocessing = view_loader.preprocessing
-        self.labeled = labeled
-        self.unlabeled = unlabeled
-        self.strong = strong
-        self.again = [sampler.again() for sampler in unlabeled if twice]
+    view_loader: ViewLoader
+    labeled: Sequence[InfiniteSampler]
+    unlabeled: Sequence[InfiniteSampler]
+    strong: bool
+    twice: bool = False
+
+    def __post_init__(self) -> None:
+        self.preprocessing = self.view_loader.preprocessing
+        self.again = [sampler.again() for sampler in self.unlabeled if self.twice]
 
     @property
     def images_per_step(self) -> int:
@@ -64,7 +61,7 @@ class Batches:
         return self._batches(self.view_loader.inputs, steps, device, workers)
 
     def _batches(
-        self, make: Callable[..., Iterator[list[list[Tensor]]]], steps: range, device: torch.device, workers: int
+        self, make: Callable[..., Iterator[StepViews]], steps: range, device: torch.device, workers: int
     ) -> Generator[Batch]:
         samplers = [(sampler, False) for sampler in self.labeled]
         samplers += [(sampler, self.strong) for sampler in (*self.unlabeled, *self.again)]

@@ -120,11 +120,9 @@ def open_image(image: str | PathLike[str] | Image.Image | np.ndarray | Tensor, p
     if not isinstance(image, Image.Image | str | PathLike):
         raise InputError(f"An image is a path, a PIL image, an array or a tensor, not a {type(image).__name__}.")
     try:
-        return (
-            plain(image, pixel_range)
-            if isinstance(image, Image.Image)
-            else decode(Path(image).read_bytes(), pixel_range)
-        )
+        if isinstance(image, Image.Image):
+            return plain(image, pixel_range)
+        return decode(Path(image).read_bytes(), pixel_range)
     except Exception as error:  # a decoder may raise anything at a damaged file
         name = "an image" if isinstance(image, Image.Image) else Path(image)
         raise InputError(f"Cannot read {name} ({fault_of(error)}).") from error

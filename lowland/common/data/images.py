@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from lowland.common.data.scan import Scanned, content_hash, likeness_of, scan_fi
 
 Pixels = NDArray[np.uint8]
 Rows = NDArray[np.int64]
+UNKNOWN = -1  # in place of an image's class, domain or group
 
 
 class Images(ABC):
@@ -33,11 +35,11 @@ class Images(ABC):
         return ""
 
 
+@dataclass
 class Arrays(Images):
     """Images held as one array of shape [N, H, W] or [N, H, W, 3]."""
 
-    def __init__(self, pixels: Pixels) -> None:
-        self.pixels = pixels
+    pixels: Pixels
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -68,10 +70,10 @@ class Encoded(Images):
         return scan_files(self.content, self.stamps(), self.pixel_range)
 
 
+@dataclass
 class Files(Encoded):
-    def __init__(self, paths: Sequence[str], pixel_range: PixelRange) -> None:
-        self.paths = paths
-        self.pixel_range = pixel_range
+    paths: Sequence[str]
+    pixel_range: PixelRange
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from lowland.common.data.images import Rows
-from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.data.split import Split
 from lowland.common.data.table import ImageTable
 from lowland.common.utils.console import warn

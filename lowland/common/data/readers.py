@@ -27,10 +27,7 @@ def read_source(location: str, data: DataSettings, passed: Passed = NOTHING, lab
     if location.startswith(PYTHON):
         return from_python(passed_object(location, passed), reading)
     if not is_path(location):
-        from lowland.common.data.sources.huggingface import (
-            from_tables,
-            hub_tables,
-        )  # `datasets` takes seconds to import
+        from lowland.common.data.sources.huggingface import from_tables, hub_tables  # it takes seconds to import
 
         name = ON_THE_HUB.get(location) or location.removeprefix("hf:")
         source = from_tables(hub_tables(name), name, reading)

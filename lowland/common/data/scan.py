@@ -12,7 +12,7 @@ from xxhash import xxh3_64_digest
 
 from lowland.common.data.decoding import BRIGHTEST, DECODING, FOURTH_BAND, PAGES, PixelRange, decode, fault_of
 from lowland.common.utils import hardware
-from lowland.common.utils.progress import progress
+from lowland.common.utils.console import progress
 from lowland.common.utils.store import Store
 
 IMAGES_AT_ONCE = 512

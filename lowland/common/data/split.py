@@ -1,4 +1,4 @@
-"""Which rows of the table have which role, and the draws that both trainers make them with.
+"""Which rows of the table have which role, and the draws that both tasks make them with.
 
 The draws use NumPy's RandomState, whose stream is frozen, so a seed means the same split for good.
 """
@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lowland.common.data.images import Rows
-from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.data.table import ImageTable
 from lowland.common.data.units import cut_units, deal_folds, units_of
 from lowland.common.utils.console import warn

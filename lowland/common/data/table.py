@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lowland.common.data.decoding import PixelRange
-from lowland.common.data.images import Images, Rows
-from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.images import UNKNOWN, Images, Rows
 from lowland.common.utils.errors import InputError
 
 SPLITS = ("train", "val", "test", "unlabeled")

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from lowland.common.data.images import Rows
-from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.data.table import ImageTable
 
 
@@ -22,15 +21,15 @@ def _classes_by_unit(units: Rows, labels: Rows) -> dict[int, tuple[Rows, Rows]]:
     """For each unit, its classes and how many images it has of each."""
     pairs, counts = np.unique(np.stack([units, labels]), axis=1, return_counts=True)
     names, starts = np.unique(pairs[0], return_index=True)
-    return dict(
-        zip(names.tolist(), zip(np.split(pairs[1], starts[1:]), np.split(counts, starts[1:]), strict=True), strict=True)
-    )
+    classes, sizes = np.split(pairs[1], starts[1:]), np.split(counts, starts[1:])
+    return dict(zip(names.tolist(), zip(classes, sizes, strict=True), strict=True))
 
 
 def deal_folds(units: Rows, labels: Rows, folds: int, random: np.random.RandomState) -> Rows:
     """A fold for each labeled image, such that the folds are about equal in each class.
 
-    It is UNKNOWN for an image that must always be trained on, or some class would have none.
+    It is UNKNOWN for an image that must always be trained on, or some class would have none. StratifiedGroupKFold
+    would refuse such a class, and builds a dense matrix of units and classes.
     """
     by_unit, sizes = _classes_by_unit(units, labels), np.bincount(units)
     fold_of, held = np.full(len(sizes), UNKNOWN), np.zeros((folds, labels.max() + 1), np.int64)

@@ -15,8 +15,7 @@ from torch.func import functional_call
 from lowland.common.engine.compilation import Compiled
 from lowland.common.engine.loss_scale import LossScale
 from lowland.common.engine.synced_batchnorm import SyncedBatchNorm
-from lowland.common.models.layers import FEATURES, capturing
-from lowland.common.models.running import evaluating
+from lowland.common.models.running import FEATURES, capturing, evaluating
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.hardware import Precision

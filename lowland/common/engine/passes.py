@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network, Outputs
-from lowland.common.models.layers import FEATURES
+from lowland.common.models.running import FEATURES
 from lowland.common.utils.randomness import seed_for, seeded
 
 

@@ -12,8 +12,8 @@ from lowland.common.data.images import Rows
 from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.outputs import EvalLoader, Inputs
 from lowland.common.models.backbone import Backbone
+from lowland.common.utils.console import progress
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
-from lowland.common.utils.progress import progress
 from lowland.common.utils.store import Store
 from lowland.common.utils.user_code import code_digest
 

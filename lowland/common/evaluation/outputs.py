@@ -14,8 +14,8 @@ from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.scores import Answers
 from lowland.common.models.running import evaluating
+from lowland.common.utils.console import progress
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
-from lowland.common.utils.progress import progress
 
 
 def chunk_size(preprocessing: Preprocessing) -> int:
@@ -47,18 +47,34 @@ class EvalLoader:
 
 
 def outputs(
-    function: Callable[[Tensor], Tensor], inputs: Inputs, rows: Rows, device: torch.device, workers: int
+    function: Callable[[Tensor], Tensor],
+    inputs: Inputs,
+    rows: Rows,
+    device: torch.device,
+    workers: int,
+    distributed: DistributedContext = SINGLE_PROCESS,
 ) -> Tensor:
-    """`function` of the images in `rows`, which must not be empty.
+    """Returns `function` of the images in `rows`, on the CPU. Each process works out its share.
 
     It runs in fp32 whatever the training precision, so that the saved model scores what the log says.
     """
-    chunks = []
-    with torch.no_grad(), progress("evaluating", len(rows), "images") as bar:
-        for images in inputs.load(rows, device, workers):
+    share, chunks = distributed.shard(len(rows)), []
+    with torch.no_grad(), progress("evaluating", len(share), "images") as bar:
+        for images in inputs.load(rows[share] if share else rows[:1], device, workers):  # one gives the shape
             chunks.append(function(images))
             bar.advance(len(images))
-    return torch.cat(chunks).cpu()
+    own = torch.cat(chunks).cpu()
+    whole = own.new_zeros(len(rows), own.shape[1])
+    whole[share.start : share.stop] = own[: len(share)]
+    return distributed.all_reduce(whole)
+
+
+def shared_outputs(
+    model: nn.Module, inputs: Inputs, rows: Rows, workers: int, distributed: DistributedContext = SINGLE_PROCESS
+) -> Tensor:
+    """Returns the outputs of a model in evaluation mode."""
+    with evaluating([model]):
+        return outputs(model, inputs, rows, next(model.parameters()).device, workers, distributed)
 
 
 def answers_of(
@@ -69,34 +85,15 @@ def answers_of(
     workers: int,
     distributed: DistributedContext = SINGLE_PROCESS,
 ) -> list[Answers]:
-    """Returns what each model says of each set. Each process works out its share of every set."""
+    """Returns what each model says of each set."""
     if not sets:
         return [{} for _ in models]
-    device = next(models[0].parameters()).device
     rows, sizes = np.concatenate(list(sets.values())), list(map(len, sets.values()))
-    places = np.concatenate(
-        [each[distributed.shard(len(each))] for each in np.split(np.arange(len(rows)), np.cumsum(sizes)[:-1])]
-    )
 
     def guesses(images: Tensor) -> Tensor:
         return torch.stack([model(images).argmax(1) for model in models], dim=1)
 
-    guessed = torch.zeros(len(rows), len(models), dtype=torch.long)
-    if len(places):
-        with evaluating(models):
-            guessed[places] = outputs(guesses, inputs, rows[places], device, workers)
+    with evaluating(models):
+        guessed = outputs(guesses, inputs, rows, next(models[0].parameters()).device, workers, distributed)
     labels = torch.from_numpy(table.labels[rows])
-    pairs = (torch.stack([labels, own]).split(sizes, dim=1) for own in distributed.all_reduce(guessed).T)
-    return [dict(zip(sets, by_set, strict=True)) for by_set in pairs]
-
-
-def shared_outputs(
-    model: nn.Module, inputs: Inputs, rows: Rows, workers: int, distributed: DistributedContext
-) -> Tensor:
-    """The model's outputs for all of `rows`, on the CPU. Each process works out its share."""
-    device, share = next(model.parameters()).device, distributed.shard(len(rows))
-    with evaluating([model]):
-        own = outputs(model, inputs, rows[share] if share else rows[:1], device, workers)
-    whole = own.new_zeros(len(rows), own.shape[1])
-    whole[share.start : share.stop] = own[: len(share)]
-    return distributed.all_reduce(whole)
+    return [dict(zip(sets, torch.stack([labels, own]).split(sizes, dim=1), strict=True)) for own in guessed.T]

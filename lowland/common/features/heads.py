@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
-from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.images import UNKNOWN
 from lowland.common.features.graph import SHRINKAGE
 
 VALUES_AT_ONCE = 2**23

@@ -7,9 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lowland.common.data.images import Rows
-from lowland.common.data.sources.base import UNKNOWN
-from lowland.common.utils.progress import progress
+from lowland.common.data.images import UNKNOWN, Rows
+from lowland.common.utils.console import progress
 
 FOLD_DEPENDENCE = 1.3  # folds share training images, so their mean varies more (Bates et al., arXiv 2104.00673)
 

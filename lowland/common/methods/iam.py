@@ -6,12 +6,12 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.engine.network import ForwardOptions, Network, unit
 from lowland.common.methods.closure import CleanPass, Penalty
 from lowland.common.methods.inconsistency import PerturbationSettings, finest_in_half_precision
 from lowland.common.methods.kinds import Regularizer
-from lowland.common.part import Method, Scheduled
+from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Around, Fraction
 from lowland.common.utils.randomness import seed_for

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Annotated, Self
 
@@ -88,23 +89,20 @@ def mean_kl(logits: Tensor, other: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_q)).sum(1).mean()
 
 
+@dataclass
 class PerturbationSearch:
     """Finds δ for one pass, once, whichever parts ask for it."""
 
-    def __init__(
-        self,
-        settings: PerturbationSettings,
-        clean: Pass,
-        seed: int,
-        predictions: Callable[[Tensor], Tensor] = lambda logits: logits,
-        rho: float | Tensor | None = None,
-    ) -> None:
-        self.settings = settings
-        self.rho = settings.rho if rho is None else rho
-        self.clean = clean
-        self.seed = seed
-        self.predictions = predictions
-        self.logged = False
+    settings: PerturbationSettings
+    clean: Pass
+    seed: int
+    predictions: Callable[[Tensor], Tensor] = lambda logits: logits
+    varying_rho: float | Tensor | None = None
+    logged: bool = False
+
+    @property
+    def rho(self) -> float | Tensor:
+        return self.settings.rho if self.varying_rho is None else self.varying_rho
 
     def divergence(self, clean: Tensor, perturbed: Tensor) -> Tensor:
         return mean_kl(self.predictions(clean), self.predictions(perturbed))

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from pydantic import NonNegativeFloat
 
-from lowland.common.context import Context, Counts, Shifts
+from lowland.common.context import Context, Counts, Scheduled, Shifts
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import LogitAdjustment
-from lowland.common.part import Method, Scheduled
+from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Uniform
 

@@ -5,6 +5,7 @@ and equally flat in every domain.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from random import Random
 from typing import Annotated, Literal, NamedTuple, cast
 
@@ -13,7 +14,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network, unit
 from lowland.common.engine.optimizer import Optimizer, TorchOptimizer
@@ -22,7 +23,7 @@ from lowland.common.methods.kinds import Refiner, RefinerOutput, Relabeler
 from lowland.common.methods.projection import project_logits
 from lowland.common.methods.rules.sam import Sam
 from lowland.common.objective import AuxiliaryLoss, PseudoLabels
-from lowland.common.part import Method, Scheduled
+from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Power, Uniform
 
@@ -102,14 +103,14 @@ def distance_from_smoothing(soft: Tensor, labels: Tensor) -> Tensor:
     return (soft - evenly).abs().scatter(1, labels[:, None], 0).sum(1).mean() / 2
 
 
+@dataclass
 class SftRelabeler(Relabeler):
-    def __init__(self, settings: Sft, rho: float, optimizer: Optimizer, domains: list[str], sees_weak: bool) -> None:
-        """With a single domain, the pseudo-labeled images stand in for a second if it `sees_weak` views."""
-        self.settings = settings
-        self.rho = rho
-        self.optimizer = optimizer
-        self.domains = domains
-        self.sees_weak = sees_weak
+    settings: Sft
+    rho: float
+    optimizer: Optimizer
+    domains: list[str]
+    sees_weak: bool
+    """Whether the pseudo-labeled images stand in for a second domain, where there is only one."""
 
     def relabel(self, batch: Batch, context: Context) -> RefinerOutput:
         views = batch.labeled + (batch.weak if self.sees_weak else [])

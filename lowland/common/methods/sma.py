@@ -6,12 +6,12 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
-from lowland.common.context import Counts
+from lowland.common.context import Counts, Scheduled
 from lowland.common.engine.average import Average
 from lowland.common.engine.network import Network
 from lowland.common.engine.passes import Pass
 from lowland.common.methods.kinds import Averaging
-from lowland.common.part import Method, Scheduled, too_late
+from lowland.common.part import Method, too_late
 from lowland.common.run_settings import RunSettings
 
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from lowland.common.context import Counts
+from lowland.common.context import Counts, Scheduled
 from lowland.common.engine.average import Average, moving
 from lowland.common.methods.kinds import Averaging
-from lowland.common.part import Method, Scheduled
+from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Share, Uniform
 

@@ -12,8 +12,7 @@ from lowland.common.data.decoding import DECODING
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.models.freezing import copy_model
 from lowland.common.models.heads import WithLinearHead, last_linear
-from lowland.common.models.layers import FEATURES, capturing
-from lowland.common.models.running import evaluating
+from lowland.common.models.running import FEATURES, capturing, evaluating
 from lowland.common.models.settings import ModelSettings
 from lowland.common.utils.errors import InputError
 

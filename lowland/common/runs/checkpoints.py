@@ -28,8 +28,8 @@ class Checkpoints:
             if self.last.exists():
                 self.last.replace(self.previous)
 
-    def read(self, parts: Mapping[str, Any], settings: Any) -> dict[str, Any] | None:
-        """Returns the newest whole state of the run with these parts and settings, or None if it has saved none."""
+    def read(self, parts: Mapping[str, Any], settings: Any) -> dict[str, Any]:
+        """Returns the newest whole state of the run with these parts and settings, which is empty if it has none."""
         present = [path for path in (self.last, self.previous) if path.exists()]
         for path in present:
             if (state := _load(path)) is not None:
@@ -42,7 +42,7 @@ class Checkpoints:
                 f"No checkpoint is whole: {' and '.join(map(str, present))}. Restore one from a copy, "
                 "or delete what is damaged to start the run again."
             )
-        return None
+        return {}
 
 
 def _load(path: Path) -> Any:

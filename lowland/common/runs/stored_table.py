@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lowland.common.data.images import Files, Rows
-from lowland.common.data.sources.base import UNKNOWN, Categories
+from lowland.common.data.images import UNKNOWN, Files, Rows
+from lowland.common.data.sources.base import Categories
 from lowland.common.data.split import Split
 from lowland.common.data.table import SPLITS, ImageTable
 from lowland.common.runs import migrate

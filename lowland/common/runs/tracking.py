@@ -1,8 +1,9 @@
-"""Writes the same numbers to `metrics.jsonl` and to TensorBoard."""
+"""The journal of a run's folder, which writes the same numbers to `metrics.jsonl` and to TensorBoard."""
 
 import json
 import os
 import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,16 @@ import numpy as np
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import SummaryWriter
 
-from lowland.common.data.images import Pixels
+from lowland.common.data.batches import Batches
+from lowland.common.evaluation.scores import Answers
 from lowland.common.runs import migrate
+from lowland.common.runs.journal import Journal
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils.console import warn
 from lowland.common.utils.meter import Metrics
 
 EVENTS = "events.out.tfevents."
+MOST_CLASSES_IN_A_PICTURE = 1000
 _usual_excepthook = threading.excepthook
 
 
@@ -29,15 +33,20 @@ def _excepthook(failure: threading.ExceptHookArgs) -> None:
 threading.excepthook = _excepthook
 
 
-class MetricsLogger:
-    def __init__(self, folder: RunFolder, sizes: dict[str, int], done: int = 0) -> None:
-        """Drops what was logged after the checkpoint that has these `sizes` and `done` steps."""
+class FolderJournal(Journal):
+    def __init__(
+        self, signals: Sequence[int], folder: RunFolder, checkpoint: dict[str, Any], about: Callable[[], dict[str, Any]]
+    ) -> None:
+        """Drops what was logged after any `checkpoint`. Each new checkpoint also holds what `about` gives."""
+        super().__init__(signals)
         self.folder = folder
+        self._about = about
+        done = checkpoint.get("done", 0)
         if not done:
             for path in self._logs():
                 path.unlink()
         elif (log := folder.metrics).exists():
-            size = sizes.get(log.name, 0)
+            size = checkpoint["log_sizes"].get(log.name, 0)
             if log.stat().st_size < size:
                 warn(f"{log} has been cut short, so it will lack some steps.")
                 size = log.read_bytes().rfind(b"\n") + 1
@@ -67,16 +76,32 @@ class MetricsLogger:
         self._board._get_file_writer().add_summary(hparams_pb(values, trial_id=str(self.folder.path)))
         self._board.flush()
 
-    def picture(self, name: str, pixels: Pixels, step: int) -> None:
-        self._board.add_image(name, pixels, step, dataformats="HWC")
-        self._board.flush()
+    def views(self, batches: Batches) -> None:
+        from lowland.common.runs.pictures import view_grid  # matplotlib takes a second to import
 
-    def sizes(self) -> dict[str, int]:
-        """Returns how long the logs are, once they are safely on the disk."""
+        batch = batches[0]
+        for name, views in (("labeled", batch.labeled), ("weak", batch.weak), ("strong", batch.strong)):
+            if views:
+                self._board.add_image(f"views/{name}", view_grid(views), 0, dataformats="HWC")
+
+    def confusions(self, answers: Answers, classes: list[str], step: int) -> None:
+        if answers and len(classes) <= MOST_CLASSES_IN_A_PICTURE:
+            from lowland.common.runs.pictures import confusion_picture
+
+            for name, own in answers.items():
+                self._board.add_image(f"confusion/{name}", confusion_picture(own, classes), step, dataformats="HWC")
+
+    def save(self, state: dict[str, Any]) -> None:
+        """Writes a checkpoint, once the logs that it goes on from are safely on the disk."""
+        self._board.flush()
         for path in self._logs():
             with path.open("ab") as file:
                 os.fsync(file.fileno())
-        return {path.name: path.stat().st_size for path in self._logs()}
+        sizes = {path.name: path.stat().st_size for path in self._logs()}
+        self.folder.checkpoints.write(state | self._about() | {"log_sizes": sizes})
+
+    def last_checkpoint(self) -> Path | None:
+        return last if (last := self.folder.checkpoints.last).exists() else None
 
     def close(self) -> None:
         """Ends the writer's thread."""

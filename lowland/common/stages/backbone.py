@@ -1,15 +1,18 @@
 """The backbone as it is before a head is fitted or a step is taken."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lowland.common.data.preprocessing import Size
 from lowland.common.experiment import Experiment
 from lowland.common.models.backbone import Backbone
 from lowland.common.models.build import Blueprint, build_backbone
 from lowland.common.models.heads import has_added_head
+from lowland.common.models.settings import ModelSettings
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.stages.provenance import require_unseen
 from lowland.common.utils.console import warn
@@ -25,23 +28,12 @@ def first_backbone(
     checkpoint: dict[str, Any] | None = None,
 ) -> Backbone:
     """Builds the run's own backbone. With a `checkpoint`, it has the shape that the run began with."""
-    settings, table = experiment.settings, experiment.table
-    model, size, linear_head = settings.model, settings.data.size, bool(_head_needed_by(experiment))
-    if checkpoint and not model.frozen:  # the checkpoint has all the weights, so the run it started from may be gone
-        model = model.model_copy(update={"start_from": None})
-        linear_head = has_added_head(checkpoint["step"]["model"]["weights"]) or linear_head
-    stored_size = checkpoint["image_size"] if checkpoint else None
-    blueprint = Blueprint(
-        model,
-        len(table.classes),
-        table.channels,
-        stored_size or size,
-        keeps_size=bool(stored_size),
-        linear_head=linear_head or bool(model.start_from),
-        passed=experiment.recipe.passed,
-    )
+    model, size, stored = experiment.settings.model, experiment.settings.data.size, checkpoint or {}
+    blueprint = _blueprint(experiment, model, experiment.table.channels, stored.get("image_size"))
+    if stored and not model.frozen:  # the checkpoint has all the weights, so the run it started from may be gone
+        linear_head = bool(_head_needed_by(experiment)) or has_added_head(stored["step"]["model"]["weights"])
+        blueprint = replace(blueprint, settings=model.model_copy(update={"start_from": None}), linear_head=linear_head)
     backbone = distributed.local_main_first(partial(_built, experiment, blueprint, "model", device))
-
     if (used := backbone.preprocessing.size) != size:
         written = used if isinstance(used, int) else list(used)
         warn(f"Using data.image_size={written}, the nearest that the model's patches fill.")
@@ -59,20 +51,19 @@ def refiner_backbone(
     experiment: Experiment, own: Backbone, name: str | None, distributed: DistributedContext
 ) -> Backbone:
     """Builds a second backbone for the same images as the run's `own`. With no `name`, it has the same architecture."""
-    model, images = own.settings.named(name), own.preprocessing
-    blueprint = Blueprint(
-        model,
-        len(experiment.table.classes),
-        images.channels,
-        images.size,
-        keeps_size=True,
-        linear_head=bool(_head_needed_by(experiment) or experiment.settings.model.start_from),
-        passed=experiment.recipe.passed,
-    )
+    model = own.settings.named(name)
+    blueprint = _blueprint(experiment, model, own.preprocessing.channels, own.preprocessing.size)
     backbone = distributed.local_main_first(partial(_built, experiment, blueprint, "refiner", own.device))
     if model.fit_head:
         backbone.require_head("model.fit_head", with_bias=True)
     return backbone
+
+
+def _blueprint(experiment: Experiment, model: ModelSettings, channels: int, exact_size: Size | None) -> Blueprint:
+    settings, classes = experiment.settings, len(experiment.table.classes)
+    linear_head = bool(_head_needed_by(experiment) or settings.model.start_from)
+    size = exact_size or settings.data.size
+    return Blueprint(model, classes, channels, size, bool(exact_size), linear_head, passed=experiment.recipe.passed)
 
 
 def _built(experiment: Experiment, blueprint: Blueprint, purpose: str, device: torch.device) -> Backbone:

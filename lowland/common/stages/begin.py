@@ -1,7 +1,9 @@
 """The start of a run: it reads its images, says what it will do, and writes what it starts from."""
 
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,17 +13,35 @@ from lowland.common.data.table import ImageTable
 from lowland.common.experiment import Experiment
 from lowland.common.models.backbone import Backbone
 from lowland.common.recipe import Recipe
-from lowland.common.runs.journal import FolderJournal, Journal
-from lowland.common.stages.checks import warn_of_doubts
+from lowland.common.runs.journal import Journal
+from lowland.common.runs.run_folder import RunFolder, StoredData
 from lowland.common.stages.provenance import provenance
-from lowland.common.stages.run import Run
+from lowland.common.stages.settle import warn_of_doubts
 from lowland.common.training.capture import explain_eager
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note
+from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.errors import InputError, Stopped, TrainingError, some
 from lowland.common.utils.interruption import deferred_signals
 from lowland.common.utils.passed import PYTHON
 from lowland.common.utils.sections import flatten
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    device: torch.device
+    distributed: DistributedContext = SINGLE_PROCESS
+    table: ImageTable | None = None
+    """The recipe's data, where the caller has read it already."""
+    stored: StoredData | None = None
+    """The images and roles of a run that has begun before."""
+    checkpoint: dict[str, Any] = field(default_factory=dict)
+    started: float = field(default_factory=time.monotonic)
+
+    def seconds(self) -> float:
+        """Returns how long it has taken so far, over all its starts."""
+        return self.checkpoint.get("seconds", 0.0) + time.monotonic() - self.started
 
 
 def read(recipe: Recipe, run: Run) -> ImageTable:
@@ -69,6 +89,8 @@ def begun(experiment: Experiment, backbone: Backbone, run: Run, **about: Any) ->
     with deferred_signals(impatient=distributed.world_size == 1) as signals:
         journal = Journal(signals)
         if distributed.is_main:
+            from lowland.common.runs.tracking import FolderJournal  # TensorBoard takes a second to import
+
             if not run.stored:
                 about = experiment.describe_data() | provenance(experiment) | about
             folder.write_config(experiment.recipe.sections())

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowland.common.data.images import Rows
-from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.data.split import folds_of, without
 from lowland.common.evaluation.embedding import model_and_inputs
 from lowland.common.evaluation.outputs import shared_outputs

@@ -11,9 +11,9 @@ from lowland.common.models.backbone import Backbone
 from lowland.common.runs.journal import Journal
 from lowland.common.runs.result import Result, installed_versions, read_metrics
 from lowland.common.runs.run_folder import SavedModel
+from lowland.common.stages.begin import Run
 from lowland.common.stages.calibrate import Folds
 from lowland.common.stages.head import Embedded
-from lowland.common.stages.run import Run
 from lowland.common.training.selection import Outcome
 from lowland.common.utils import hardware
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from lowland.common.data.images import Rows
-from lowland.common.data.sources.base import UNKNOWN
+from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.evaluation.embedding import Features, embed
 from lowland.common.experiment import Experiment
 from lowland.common.features.graph import smoothed_features

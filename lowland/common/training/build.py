@@ -9,8 +9,8 @@ from torch import nn
 
 from lowland.common.context import Counts
 from lowland.common.data.batches import Batches
+from lowland.common.data.images import UNKNOWN
 from lowland.common.data.samplers import FullBatchSampler, InfiniteSampler, oversample
-from lowland.common.data.sources.base import UNKNOWN
 from lowland.common.data.split import with_labels
 from lowland.common.data.views.loader import ViewLoader
 from lowland.common.engine.network import Network, ParallelConfig
@@ -73,12 +73,8 @@ def network_of(
 
 
 def step_of(experiment: Experiment, network: Network, refiner_network: Callable[[str | None], Network]) -> Step:
-    settings, method, table, labeled = (
-        experiment.settings,
-        experiment.method,
-        experiment.table,
-        experiment.split.labeled,
-    )
+    settings, method = experiment.settings, experiment.method
+    table, labeled = experiment.table, experiment.split.labeled
     domains, refiner = list(experiment.by_domain(labeled)), method.one(Refiner)
     relabeler = refiner.start(refiner_network, method, settings, domains) if refiner else None
     rows, unlabeled_domains = np.sort(labeled), experiment.by_domain(experiment.unlabeled)

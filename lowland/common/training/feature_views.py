@@ -1,38 +1,29 @@
 """The views of a frozen model, whose step sees a head alone, and features in place of images."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.samplers import InfiniteSampler
-from lowland.common.data.table import ImageTable
-from lowland.common.data.views.loader import Samplers, ViewLoader
+from lowland.common.data.views.loader import Samplers, StepViews, ViewLoader
 from lowland.common.data.views.operations import to_device
 from lowland.common.evaluation.embedding import Features
 from lowland.common.evaluation.outputs import EvalLoader
-from lowland.common.utils.distributed import DistributedContext
 
 
+@dataclass
 class FeatureViewLoader(ViewLoader):
-    def __init__(
-        self, table: ImageTable, preprocessing: Preprocessing, distributed: DistributedContext, features: Features
-    ) -> None:
-        super().__init__(table, preprocessing, distributed)
-        self.features = features
+    features: Features
 
-    def views(
-        self, samplers: Samplers, steps: range, device: torch.device, workers: int
-    ) -> Iterator[list[list[Tensor]]]:
+    def views(self, samplers: Samplers, steps: range, device: torch.device, workers: int) -> Iterator[StepViews]:
         """Yields the images as the backbone saw them, for pictures."""
         for step in steps:
             yield [self._images(sampler, step, strong) for sampler, strong in samplers]
 
-    def inputs(
-        self, samplers: Samplers, steps: range, device: torch.device, workers: int
-    ) -> Iterator[list[list[Tensor]]]:
+    def inputs(self, samplers: Samplers, steps: range, device: torch.device, workers: int) -> Iterator[StepViews]:
         for step in steps:
             yield [self._features(sampler, step, strong, device) for sampler, strong in samplers]
 

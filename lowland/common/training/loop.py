@@ -12,9 +12,9 @@ from lowland.common.training.selection import Selection
 from lowland.common.training.step import Step
 from lowland.common.training.stopwatch import Stopwatch
 from lowland.common.utils import hardware
+from lowland.common.utils.console import progress
 from lowland.common.utils.errors import Stopped, TrainingError
 from lowland.common.utils.meter import Metrics
-from lowland.common.utils.progress import progress
 
 
 class Loop:

@@ -15,7 +15,7 @@ from lowland.common.data.views.operations import to_device
 from lowland.common.engine.network import Network
 from lowland.common.engine.optimizer import TorchOptimizer, parameter_groups
 from lowland.common.engine.passes import Pass
-from lowland.common.models.layers import FEATURES
+from lowland.common.models.running import FEATURES
 from lowland.common.objective import Goal, Loss, Terms
 from lowland.common.part import Part, is_static
 from lowland.common.run_settings import RunSettings

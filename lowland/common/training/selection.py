@@ -105,10 +105,8 @@ class Selection:
         averaging = self.experiment.method.averaging
         if not (self.average and averaging and averaging.needs_validation):
             return {}
-        model, domains = (
-            self._classifier(self.network.model),
-            self.experiment.by_domain(self.experiment.split.val).values(),
-        )
+        model = self._classifier(self.network.model)
+        domains = self.experiment.by_domain(self.experiment.split.val).values()
         loss = fmean(cross_entropy(*self._outputs_and_labels(model, rows)).item() for rows in domains)
         return self.average.observe(loss, step)
 

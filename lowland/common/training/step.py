@@ -13,7 +13,7 @@ from lowland.common.engine.average import Average, ModelEma
 from lowland.common.engine.network import ForwardOptions, Network
 from lowland.common.methods.closure import CleanPass, LossClosure, total
 from lowland.common.methods.kinds import Averaging, Refiner, Regularizer, Relabeler, Rule
-from lowland.common.models.layers import FEATURES
+from lowland.common.models.running import FEATURES
 from lowland.common.objective import AuxiliaryLoss, LogitAdjustment, Objective, PseudoLabels, distributions
 from lowland.common.part import Method, is_static
 from lowland.common.run_settings import RunSettings

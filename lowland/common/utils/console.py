@@ -1,8 +1,11 @@
-"""Results go to stdout, and everything else to stderr."""
+"""Results go to stdout, and notes, warnings and progress to stderr."""
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import rich.progress
 from rich.console import Console
 
 stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -42,3 +45,57 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.1f} {unit}"
     return f"{seconds:.0f} s"
+
+
+SECONDS_BETWEEN_LINES = 15
+
+
+_bars = rich.progress.Progress(
+    rich.progress.TextColumn("{task.description}", markup=False),
+    rich.progress.BarColumn(bar_width=20),
+    rich.progress.TextColumn("{task.fields[text]}", markup=False),
+    console=stderr,
+    transient=True,
+    redirect_stdout=False,
+    refresh_per_second=4,
+    speed_estimate_period=math.inf,  # one piece of work may take hours
+)
+
+
+class Progress:
+    """Counts `total` of something. One that is opened inside another shows below it."""
+
+    def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
+        self.unit, self.done, self.remark = unit, done, ""
+        self._last_line = time.monotonic()
+        added = _bars.add_task(title, total=total, completed=done, text="")
+        self.task = next(task for task in _bars.tasks if task.id == added)
+        self.task.fields["text"] = self
+
+    def advance(self, count: int = 1) -> None:
+        self.done += count
+        _bars.advance(self.task.id, count)
+        if not stderr.is_terminal and time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            note(f"{self.task.description}  {self}")
+
+    def __str__(self) -> str:
+        words = [f"{self.done:,}/{self.task.total:,}"]
+        if speed := self.task.speed:
+            rate = f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
+            words += [f"{rate} {self.unit}/s", f"{duration(self.task.time_remaining or 0)} left"]
+        return "  ".join([*words, self.remark]).strip()
+
+
+@contextmanager
+def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Progress]:
+    """Shows a bar with speed and time left on a terminal, and a plain line now and then anywhere else."""
+    counter = Progress(title, total, unit, done)
+    if stderr.is_terminal:
+        _bars.start()
+    try:
+        yield counter
+    finally:
+        _bars.remove_task(counter.task.id)
+        if not _bars.tasks and _bars.live.is_started:
+            _bars.stop()

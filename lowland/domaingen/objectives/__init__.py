@@ -8,11 +8,11 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import AuxiliaryLoss, Goal, Objective, Terms
-from lowland.common.part import Method, Part, Scheduled
+from lowland.common.part import Method, Part
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Power
 

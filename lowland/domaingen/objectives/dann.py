@@ -9,12 +9,11 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import AuxiliaryLoss, Goal, Terms, distributions
-from lowland.common.part import Scheduled
 from lowland.common.settings import OneOf, Power
 from lowland.domaingen.objectives import DomainPart, target_views
 

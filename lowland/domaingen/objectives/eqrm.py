@@ -8,11 +8,11 @@ from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 from torch.special import ndtr
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Terms
-from lowland.common.part import Method, Scheduled, too_late
+from lowland.common.part import Method, too_late
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Fraction, Power, Uniform
 from lowland.domaingen.objectives import DomainObjective, domain_losses

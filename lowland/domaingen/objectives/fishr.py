@@ -6,11 +6,11 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import AuxiliaryLoss, Goal, Terms, distributions
-from lowland.common.part import Method, Scheduled, too_late
+from lowland.common.part import Method, too_late
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Decay, Power, Uniform
 from lowland.domaingen.objectives import DomainPart, by_domain

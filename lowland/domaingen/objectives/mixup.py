@@ -8,11 +8,10 @@ from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Terms
-from lowland.common.part import Scheduled
 from lowland.common.settings import Power
 from lowland.domaingen.objectives import DomainObjective, by_domain
 
@@ -37,10 +36,8 @@ class Mixup(DomainObjective):
         labels = by_domain(batch.labels, batch).index_select(0, pairs)
 
         def terms(logits: Tensor) -> Terms:
-            each = [
-                cross_entropy(own, truth)
-                for own, truth in zip(by_domain(logits, batch).unbind() * 2, labels, strict=True)
-            ]
+            twice = by_domain(logits, batch).unbind() * 2
+            each = [cross_entropy(own, truth) for own, truth in zip(twice, labels, strict=True)]
             return {"labeled": torch.add(*(shares * torch.stack(each)).chunk(2)).mean()}
 
         return Goal(torch.add(*images.chunk(2)).unbind(), terms)

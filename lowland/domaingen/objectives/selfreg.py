@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import AuxiliaryLoss, Goal, Terms, classes_of
-from lowland.common.part import Scheduled
 from lowland.domaingen.objectives import DomainPart
 
 FEATURE_WEIGHT = 0.3
@@ -45,9 +44,8 @@ class SelfReg(DomainPart, AuxiliaryLoss):
             projected = context.module(features)
 
             def distance(of_first: Tensor | float) -> Tensor:
-                other_logits, other_features = (
-                    each[second].lerp(each[first], of_first) for each in (logits, projected)
-                )
+                other_logits = logits[second].lerp(logits[first], of_first)
+                other_features = projected[second].lerp(projected[first], of_first)
                 return mse_loss(logits, other_logits) + FEATURE_WEIGHT * mse_loss(features, other_features)
 
             scale = cross_entropy(logits.detach(), batch.labels).clamp(max=1)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from lowland.common.stages.checks import warn_of_doubts
+from lowland.common.stages.settle import warn_of_doubts
 from tests.helpers import domain_folders, make_experiment, tiny, write_images, write_manifest
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lowland.common.data.long_tail import long_tail
-from lowland.common.stages.checks import warn_of_doubts
+from lowland.common.stages.settle import warn_of_doubts
 from lowland.common.training.build import unlabeled_samplers
 from tests.helpers import make_experiment, tiny
 

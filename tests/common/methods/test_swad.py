@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy
 
 import lowland
 from lowland.common.curvature.landscape import Landscape
+from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.methods.swad import Swad, SwadAverage
 from lowland.common.training.step import Step
 from tests.helpers import log_of, make_experiment, same_bits, snapshot, tiny, trained_weights_of, weights_of
@@ -61,7 +62,12 @@ def test_a_run_saves_and_reports_the_average_of_its_window(cli, tmp_path, monkey
     experiment, loaded = make_experiment(*arguments), lowland.load(tmp_path)
     loaded._model.load_state_dict(states[-1])
     domains = experiment.by_domain(experiment.split.val).values()
-    each = [Landscape.of(loaded._model, experiment.table, loaded.backbone.preprocessing, rows) for rows in domains]
+    each = [
+        Landscape.of(
+            loaded._model, experiment.table, EvalLoader(experiment.table.images, loaded.backbone.preprocessing), rows
+        )
+        for rows in domains
+    ]
     expected = fmean(cross_entropy(one.model(one.images), one.labels).item() for one in each)
     assert log_of(tmp_path)[-1]["swad/validation_loss"] == pytest.approx(expected)
 

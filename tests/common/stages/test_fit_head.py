@@ -7,6 +7,7 @@ from scipy.special import log_softmax
 import lowland
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.training.step import Step
 from tests.helpers import fail_before, make_experiment, same_bits, tiny, weights_of
 
@@ -28,7 +29,12 @@ def test_the_first_step_finds_each_head_at_the_optimum_for_its_own_features(refi
     views = Preprocessing(8, (0.5,), (0.5,))
 
     def is_optimal(model):
-        labeled, taken = Landscape.of(model.eval(), experiment.table, views, experiment.split.labeled), []
+        labeled, taken = (
+            Landscape.of(
+                model.eval(), experiment.table, EvalLoader(experiment.table.images, views), experiment.split.labeled
+            ),
+            [],
+        )
         head = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
         head.register_forward_hook(lambda _, inputs, __: taken.append(inputs[0].detach().double().numpy()))
         found = model(labeled.images).log_softmax(1).detach()

@@ -9,20 +9,10 @@ COLUMNS = {
     "split": ("split",),
 }
 """The first name of each wins. Among the others, only one may be present."""
+_RARER_LABELS = ("class_name", "label_name", "choice", "diagnosis", "dx", "breed", "species", "class_id", "category_id")
 RARER_COLUMNS = {
     "image": ("img_path", "image_name", "img_name", "fname", "image_id", "img_id", "imageid", "id_code", "name", "id"),
-    "label": (
-        "class_name",
-        "label_name",
-        "choice",
-        "diagnosis",
-        "dx",
-        "breed",
-        "species",
-        "class_id",
-        "category_id",
-        "target",
-    ),
+    "label": (*_RARER_LABELS, "target"),
 }
 """Where a table has none of those, the first of these that it has."""
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "usage")

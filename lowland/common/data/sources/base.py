@@ -7,10 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from lowland.common.data.images import Images, Rows
+from lowland.common.data.images import UNKNOWN, Images, Rows
 from lowland.common.utils.errors import InputError
-
-UNKNOWN = -1
 
 
 @dataclass(frozen=True)

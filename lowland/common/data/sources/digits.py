@@ -34,11 +34,8 @@ def rotated_digits() -> Source:
         for image, domain in zip(pixels, domains, strict=True)
     ]
     names = [str(degrees) for degrees in ROTATIONS]
-    return {
-        "train": SourceSplit(
-            Arrays(np.stack(turned)), Categories(labels, CLASSES), Categories(domains, names), gray=True
-        )
-    }
+    images = Arrays(np.stack(turned))
+    return {"train": SourceSplit(images, Categories(labels, CLASSES), Categories(domains, names), gray=True)}
 
 
 BUILT_IN = {"digits": digits, "rotated-digits": rotated_digits}

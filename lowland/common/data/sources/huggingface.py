@@ -1,28 +1,29 @@
 """Image data sets that Hugging Face `datasets` reads: hub ids, and local folders of parquet files."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import datasets
 import numpy as np
 
 from lowland.common.data.decoding import PixelRange
-from lowland.common.data.images import Encoded, stamp_of
+from lowland.common.data.images import UNKNOWN, Encoded, stamp_of
 from lowland.common.data.scan import content_hash
 from lowland.common.data.sources.aliases import split_named
-from lowland.common.data.sources.base import UNKNOWN, Categories, Source, SourceSplit
+from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.split_columns import splits_of
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.hub import from_hub
 
 
+@dataclass
 class Column(Encoded):
     """Encoded images in a memory-mapped Arrow table."""
 
-    def __init__(self, table: datasets.Dataset, column: str, pixel_range: PixelRange) -> None:
-        self.table = table
-        self.pixel_range = pixel_range
-        self.column = column
+    table: datasets.Dataset
+    column: str
+    pixel_range: PixelRange
 
     def __len__(self) -> int:
         return len(self.table)

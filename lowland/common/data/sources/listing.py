@@ -23,14 +23,8 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, lis
     unreadable = OTHER_IMAGES - image_suffixes()
     if unread := [name for name in files if suffixes[name] in unreadable]:
         warn(f"Leaving out {some(unread, 2)} in {folder}: convert such images to JPEG or PNG.")
-    yield (
-        folder,
-        [
-            name
-            for name, suffix in suffixes.items()
-            if suffix in image_suffixes() or (_says_nothing(suffix) and _is_image(folder / name))
-        ],
-    )
+    unnamed = {name for name in files if _says_nothing(suffixes[name]) and _is_image(folder / name)}
+    yield folder, [name for name in files if suffixes[name] in image_suffixes() or name in unnamed]
     for name in subfolders:
         yield from walk(folder / name, (*above, real))
 
@@ -47,7 +41,7 @@ def listing(folder: Path) -> tuple[list[str], list[str]]:
 
 def _says_nothing(suffix: str) -> bool:
     """Whether a suffix leaves the kind of file open, as `.001` and `.jpg?w=800` do, and `.bak` or `.jpg~` do not."""
-    return not (suffix[1:].isalpha() or suffix.endswith("~") or suffix in OTHER_IMAGES)
+    return not (suffix[1:].isalpha() or suffix.endswith("~") or suffix in OTHER_IMAGES | image_suffixes())
 
 
 def _is_image(path: Path) -> bool:

@@ -45,12 +45,8 @@ def from_npz(path: Path, pixel_range: PixelRange) -> Source:
 def _source_split(images: np.ndarray, labels: np.ndarray | None, path: Path, pixel_range: PixelRange) -> SourceSplit:
     if images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] not in (1, 3, 4):
         images = images.transpose(0, 2, 3, 1)
-    if (
-        images.dtype.kind not in "iuf"
-        or images.ndim < 3
-        or not len(images)
-        or images.shape[3:] not in ((), (1,), (3,), (4,))
-    ):
+    has_image_shape = images.ndim >= 3 and images.shape[3:] in ((), (1,), (3,), (4,))
+    if images.dtype.kind not in "iuf" or not has_image_shape or not len(images):
         raise InputError(f"The images in {path} must be [N, H, W] or [N, H, W, C] numbers, not {list(images.shape)}.")
     if images.dtype != np.uint8 and not pixel_range:
         raise InputError(

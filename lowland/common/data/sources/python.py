@@ -12,12 +12,12 @@ from PIL import Image
 from torch import Tensor
 
 from lowland.common.data.decoding import PixelRange, open_image
-from lowland.common.data.images import Images
+from lowland.common.data.images import UNKNOWN, Images
 from lowland.common.data.scan import Scanned, scan_image
-from lowland.common.data.sources.base import UNKNOWN, Categories, Source, SourceSplit
+from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
+from lowland.common.utils.console import progress
 from lowland.common.utils.errors import InputError
-from lowland.common.utils.progress import progress
 
 READ_TWICE = 16
 
@@ -91,9 +91,8 @@ def _classes(dataset: Any) -> list[str]:
 
 def categories_of(given: list[Any], names: Sequence[str] = ()) -> Categories:
     """From names or whole numbers. None, NaN and -1 say that there is none."""
-    values: list[Any] = [
-        each.tolist() if isinstance(each, Tensor | np.ndarray | np.generic) else each for each in given
-    ]
+    arrays = Tensor | np.ndarray | np.generic
+    values: list[Any] = [each.tolist() if isinstance(each, arrays) else each for each in given]
     values = [UNKNOWN if value is None or value != value else value for value in values]
     values = [int(value) if isinstance(value, float) and value.is_integer() else value for value in values]
     if odd := [value for value in values if not isinstance(value, int | str)]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lowland.common.data.images import Arrays, Pixels
-from lowland.common.data.sources.base import UNKNOWN, Categories, Source, SourceSplit
+from lowland.common.data.images import UNKNOWN, Arrays, Pixels
+from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.digits import CLASSES as DIGITS
 from lowland.common.utils.errors import InputError
 

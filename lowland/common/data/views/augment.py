@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from random import Random
 from typing import Any, TypeAlias
@@ -14,17 +15,17 @@ from torch import Tensor
 
 from lowland.common.data.images import Pixels
 from lowland.common.data.prefetch import prefetch
-from lowland.common.data.preprocessing import Preprocessing, Size, sides
+from lowland.common.data.preprocessing import Size, sides
 from lowland.common.data.samplers import InfiniteSampler
-from lowland.common.data.table import ImageTable
 from lowland.common.data.views.batched import ASPECTS, RandAugment
 from lowland.common.data.views.loader import Samplers, ViewLoader
-from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.randomness import seed_for
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks the network for its latest version
 import albumentations as A
+
+from lowland.common.data.views.loader import StepViews
 
 Transform: TypeAlias = A.BasicTransform | A.BaseCompose
 
@@ -67,21 +68,16 @@ class Views:
         return views
 
 
+@dataclass
 class PipelineViewLoader(ViewLoader):
     """Has workers decode each image whenever it is drawn, since a pipeline may want all of its pixels."""
 
-    def __init__(
-        self, table: ImageTable, preprocessing: Preprocessing, pipelines: Views, distributed: DistributedContext
-    ) -> None:
-        super().__init__(table, preprocessing, distributed)
-        self.pipelines = pipelines
+    pipelines: Views
 
-    def views(
-        self, samplers: Samplers, steps: range, device: torch.device, workers: int
-    ) -> Iterator[list[list[Tensor]]]:
+    def views(self, samplers: Samplers, steps: range, device: torch.device, workers: int) -> Iterator[StepViews]:
         return prefetch(partial(self._of_step, samplers), steps, device, workers)
 
-    def _of_step(self, samplers: Samplers, step: int) -> list[list[Tensor]]:
+    def _of_step(self, samplers: Samplers, step: int) -> StepViews:
         return [self._of_sampler(sampler, step, strong) for sampler, strong in samplers]
 
     def _of_sampler(self, sampler: InfiniteSampler, step: int, strong: bool) -> list[Tensor]:

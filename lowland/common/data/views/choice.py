@@ -32,16 +32,16 @@ def view_loader(
     built_in = own is None and data.augment is None
     if built_in and data.strong == "fixmatch":
         if not crops and ResidentViewLoader.fits(len(table.labels), preprocessing):
-            return ResidentViewLoader(table, preprocessing, data, distributed, crops)
+            return ResidentViewLoader(table, preprocessing, distributed, data, crops)
         if data.views == "device" or (data.views == "auto" and gpu):
-            return DeviceViewLoader(table, preprocessing, data, distributed, crops)
+            return DeviceViewLoader(table, preprocessing, distributed, data, crops)
     elif data.views == "device":
         raise InputError(
             "Only workers make the views of data.augment, data.strong or this objective. Set data.views=auto."
         )
     if built_in:
-        return WorkerViewLoader(table, preprocessing, data, distributed, crops)
+        return WorkerViewLoader(table, preprocessing, distributed, data, crops)
     from lowland.common.data.views.augment import PipelineViewLoader, custom_views  # it takes seconds to import
 
     pipelines = own or custom_views(data.augment or [], size, RandAugment(data.strong, data.strong_ops))
-    return PipelineViewLoader(table, preprocessing, pipelines, distributed)
+    return PipelineViewLoader(table, preprocessing, distributed, pipelines)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import closing
 from copy import copy
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
@@ -16,10 +17,8 @@ from lowland.common.data.pixel_cache import Decoded, PixelCache
 from lowland.common.data.prefetch import prefetch
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.settings import DataSettings
-from lowland.common.data.table import ImageTable
 from lowland.common.data.views import batched
-from lowland.common.data.views.loader import Samplers, ViewLoader
-from lowland.common.utils.distributed import DistributedContext
+from lowland.common.data.views.loader import Samplers, StepViews, ViewLoader
 
 MARGIN = 1.2  # so that the smallest crop, of 0.7 of the area, still has the model's resolution
 LARGEST_RESIDENT_SIDE = 64
@@ -29,21 +28,12 @@ MOST_STEPS_AT_ONCE = 32
 MOST_RESIDENT_WORKERS = 8  # they have work for one pass over the data only
 
 
+@dataclass
 class BuiltInViewLoader(ViewLoader):
     """Makes DomainBed's weak views if it `crops`, and otherwise FixMatch's. Its subclasses say where."""
 
-    def __init__(
-        self,
-        table: ImageTable,
-        preprocessing: Preprocessing,
-        data: DataSettings,
-        distributed: DistributedContext,
-        crops: bool,
-    ) -> None:
-        super().__init__(table, preprocessing, distributed)
-        self.crops = crops
-        self.flip = data.flip
-        self.rand_augment = batched.RandAugment(data.strong, data.strong_ops)
+    data: DataSettings
+    crops: bool
 
     def _cache(self) -> PixelCache:
         side = math.ceil(MARGIN * self.preprocessing.longer_side) if self.crops else None
@@ -52,13 +42,14 @@ class BuiltInViewLoader(ViewLoader):
     def _all_rows(self, samplers: Samplers, step: int) -> Rows:
         return np.concatenate([self.rows(sampler, step) for sampler, _ in samplers])
 
-    def _augment(self, images: Decoded, places: Rows, samplers: Samplers, steps: range) -> list[list[list[Tensor]]]:
+    def _augment(self, images: Decoded, places: Rows, samplers: Samplers, steps: range) -> list[StepViews]:
         """Returns the views of each step and sampler, whose rows lie in turn at `places` in `images`.
 
         All are made at once, since an operation costs the host the same for any number of images.
         """
+        rand_augment = batched.RandAugment(self.data.strong, self.data.strong_ops)
         weak_draws = batched.CROP_DRAWS + batched.JITTER_DRAWS if self.crops else batched.SHIFT_DRAWS
-        numbers = 2 * weak_draws + self.rand_augment.draws
+        numbers = 2 * weak_draws + rand_augment.draws
         draws = [self.draws(sampler, step, numbers) for step in steps for sampler, _ in samplers]
         counts = np.array([len(each) for each in draws])
         wants_strong = np.array([strong for _ in steps for _, strong in samplers])
@@ -69,42 +60,38 @@ class BuiltInViewLoader(ViewLoader):
         both = self._weak(images, np.concatenate([places, places[twice]]), np.concatenate([of_first, of_second[twice]]))
         first, second = both[: len(places)], both[len(places) :]
         if len(second):
-            self.rand_augment.apply(second, of_strong[twice])
+            rand_augment.apply(second, of_strong[twice])
         weak = iter(first.split(counts.tolist()))
         strong = iter(second.split(counts[wants_strong].tolist()))
         return [[[next(weak), next(strong)] if wanted else [next(weak)] for _, wanted in samplers] for _ in steps]
 
     def _weak(self, images: Decoded, places: Rows, draws: batched.Draws) -> Tensor:
         if not self.crops:
-            return batched.shifted(images.pixels, places, draws, self.flip)
-        sizes = images.sizes.numpy()[places]
-        return batched.cropped_and_jittered(images.pixels, places, sizes, draws, self.flip, self.preprocessing.size)
+            return batched.shifted(images.pixels, places, draws, self.data.flip)
+        sizes, size = images.sizes.numpy()[places], self.preprocessing.size
+        return batched.cropped_and_jittered(images.pixels, places, sizes, draws, self.data.flip, size)
 
     def _read(self, cache: PixelCache, samplers: Samplers, step: int) -> Decoded:
         return cache.read(self._all_rows(samplers, step))
 
-    def _of_step(self, images: Decoded, samplers: Samplers, step: int) -> list[list[Tensor]]:
+    def _of_step(self, images: Decoded, samplers: Samplers, step: int) -> StepViews:
         return self._augment(images, np.arange(len(images.pixels)), samplers, range(step, step + 1))[0]
 
 
 class WorkerViewLoader(BuiltInViewLoader):
     """Has workers read each step's images and make their views."""
 
-    def views(
-        self, samplers: Samplers, steps: range, device: torch.device, workers: int
-    ) -> Iterator[list[list[Tensor]]]:
+    def views(self, samplers: Samplers, steps: range, device: torch.device, workers: int) -> Iterator[StepViews]:
         return prefetch(partial(self._in_worker, self._cache(), samplers), steps, device, workers)
 
-    def _in_worker(self, cache: PixelCache, samplers: Samplers, step: int) -> list[list[Tensor]]:
+    def _in_worker(self, cache: PixelCache, samplers: Samplers, step: int) -> StepViews:
         return self._of_step(self._read(cache, samplers, step), samplers, step)
 
 
 class DeviceViewLoader(BuiltInViewLoader):
     """Has workers read each step's images, and makes their views on the device."""
 
-    def views(
-        self, samplers: Samplers, steps: range, device: torch.device, workers: int
-    ) -> Iterator[list[list[Tensor]]]:
+    def views(self, samplers: Samplers, steps: range, device: torch.device, workers: int) -> Iterator[StepViews]:
         with closing(prefetch(partial(self._read, self._cache(), samplers), steps, device, workers)) as reads:
             for step, (pixels, sizes) in zip(steps, reads, strict=True):
                 yield self._of_step(Decoded(pixels.to(device, non_blocking=True), sizes), samplers, step)
@@ -118,9 +105,7 @@ class ResidentViewLoader(BuiltInViewLoader):
         small = preprocessing.longer_side <= LARGEST_RESIDENT_SIDE
         return small and images * preprocessing.bytes <= MOST_RESIDENT_BYTES
 
-    def views(
-        self, samplers: Samplers, steps: range, device: torch.device, workers: int
-    ) -> Iterator[list[list[Tensor]]]:
+    def views(self, samplers: Samplers, steps: range, device: torch.device, workers: int) -> Iterator[StepViews]:
         cache = self._cache()
         store = torch.empty(len(self.table.labels), *cache.shape, dtype=torch.uint8, device=device)
         images = Decoded(store, sizes=torch.empty(0))  # only crops need sizes

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -18,16 +19,21 @@ from lowland.common.utils.randomness import seed_for
 
 Samplers: TypeAlias = Sequence[tuple[InfiniteSampler, bool]]
 """Each with whether it needs strong views."""
+StepViews: TypeAlias = list[list[Tensor]]
+"""For each sampler, this process's weak views and then any strong ones."""
 
 
+@dataclass
 class ViewLoader(ABC):
     """Makes an image's views from nothing but its sampler's seed, the step and its position in the whole batch."""
 
-    def __init__(self, table: ImageTable, preprocessing: Preprocessing, distributed: DistributedContext) -> None:
-        self.table = table
-        self.preprocessing = preprocessing
+    table: ImageTable
+    preprocessing: Preprocessing
+    distributed: DistributedContext
+
+    def __post_init__(self) -> None:
         # Without its process groups, which cannot be sent to a worker.
-        self.distributed = DistributedContext(distributed.rank, distributed.world_size)
+        self.distributed = DistributedContext(self.distributed.rank, self.distributed.world_size)
 
     def rows(self, sampler: InfiniteSampler, step: int) -> Rows:
         """Returns this process's share of the rows that the sampler draws in this step."""
@@ -39,14 +45,10 @@ class ViewLoader(ABC):
         return generator.random((sampler.size, numbers))[self.distributed.shard(sampler.size)]
 
     @abstractmethod
-    def views(
-        self, samplers: Samplers, steps: range, device: torch.device, workers: int
-    ) -> Iterator[list[list[Tensor]]]:
-        """Yields, for each step and sampler, this process's weak and any strong views, as [N, H, W, C] bytes."""
+    def views(self, samplers: Samplers, steps: range, device: torch.device, workers: int) -> Iterator[StepViews]:
+        """Yields each step's views, as [N, H, W, C] bytes."""
 
-    def inputs(
-        self, samplers: Samplers, steps: range, device: torch.device, workers: int
-    ) -> Iterator[list[list[Tensor]]]:
+    def inputs(self, samplers: Samplers, steps: range, device: torch.device, workers: int) -> Iterator[StepViews]:
         """Yields the views as the model takes them."""
         for of_step in self.views(samplers, steps, device, workers):
             yield [[self.preprocessing.inputs(pixels, device) for pixels in views] for views in of_step]

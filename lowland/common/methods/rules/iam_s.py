@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.methods.closure import LossClosure
 from lowland.common.methods.inconsistency import PerturbationSettings
 from lowland.common.methods.kinds import Rule
-from lowland.common.part import Scheduled
 
 
 class IamS(Rule, PerturbationSettings):

@@ -90,9 +90,8 @@ class IvonOptimizer(Optimizer):
         memory.update({name: torch.where(skip, memory[name], value) for name, value in moved.items()})
         weights: list[Tensor] = list(network.weights.values())
         pull = memory["momentum"] / memory["mass"] + self.decay * network.flatten(weights)
-        torch._foreach_sub_(
-            weights, network.unflatten(torch.where(skip, 0, self.lr_factor * lr * pull / self._preconditioner()))
-        )
+        change = torch.where(skip, 0, self.lr_factor * lr * pull / self._preconditioner())
+        torch._foreach_sub_(weights, network.unflatten(change))
 
     def _preconditioner(self) -> Tensor:
         """Relative to its start, so that the learning rate means the same for every `hessian`."""

@@ -5,11 +5,10 @@ from typing import Annotated
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from lowland.common.context import Context, Counts
+from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.engine.network import norm, orthogonal, unit
 from lowland.common.methods.closure import LossClosure
 from lowland.common.methods.kinds import Rule
-from lowland.common.part import Scheduled
 from lowland.common.settings import OneOf, Uniform
 
 

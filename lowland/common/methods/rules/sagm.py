@@ -24,7 +24,5 @@ class Sagm(Rule):
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         ascent_grad = closure.ascent_grad()
-        return (
-            closure.forward.pooled(ascent_grad)
-            + closure.gradient(self.rho * unit(ascent_grad) - self.alpha * ascent_grad)
-        ) / 2
+        uphill = closure.gradient(self.rho * unit(ascent_grad) - self.alpha * ascent_grad)
+        return (closure.forward.pooled(ascent_grad) + uphill) / 2

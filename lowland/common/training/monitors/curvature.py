@@ -2,14 +2,14 @@
 
 import math
 from copy import deepcopy
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from lowland.common.context import Counts, Memory
 from lowland.common.curvature.formulas import information_bound, stability_threshold, step_information
-from lowland.common.curvature.landscape import Landscape, sample
-from lowland.common.curvature.limits import Unmeasurable, measuring
+from lowland.common.curvature.landscape import Landscape, Unmeasurable, measuring, sample
 from lowland.common.curvature.noise import gradient_variance
 from lowland.common.curvature.operators import Curvature
 from lowland.common.data.images import Rows
@@ -23,19 +23,17 @@ from lowland.common.utils.meter import Metrics
 IMAGES = 128
 
 
+@dataclass
 class CurvatureMonitor:
-    def __init__(
-        self, experiment: Experiment, inputs: Inputs, optimizer: Optimizer, counts: Counts, memory: Memory
-    ) -> None:
-        """`memory` is the rule's."""
-        self.experiment = experiment
-        self.inputs = inputs
-        self.optimizer = optimizer
-        self.counts = counts
-        self.memory = memory
-        self._warned: set[str] = set()
-        self.information = 0.0
-        """The sum in the trajectory bound. Each measurement stands for the steps since the one before."""
+    experiment: Experiment
+    inputs: Inputs
+    optimizer: Optimizer
+    counts: Counts
+    memory: Memory
+    """The rule's."""
+    information: float = 0.0
+    """The sum in the trajectory bound. Each measurement stands for the steps since the one before."""
+    _warned: set[str] = field(default_factory=set)
 
     def measure(self, done: int) -> Metrics:
         metrics: Metrics = {}
@@ -71,4 +69,4 @@ class CurvatureMonitor:
 
     def _landscape(self, model: nn.Module, rows: Rows) -> Landscape:
         table = self.experiment.table
-        return Landscape.of_inputs(model, table, self.inputs, sample(rows, IMAGES, table))
+        return Landscape.of(model, table, self.inputs, sample(rows, IMAGES, table))

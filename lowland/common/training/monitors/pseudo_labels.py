@@ -28,19 +28,14 @@ class PseudoLabelMonitor:
         """Warns, once for each fault. `progress` is the share of the run that is done."""
         accepted = metrics.get("pseudo_labels/accepted")
         if accepted == 0 and progress >= 0.5:
-            warn_once(
-                self._warned,
-                "idle",
-                "No pseudo-label is being accepted, so the unlabeled loss is zero. "
-                "Train for longer, or lower the objective's threshold.",
-            )
+            idle = "No pseudo-label is being accepted, so the unlabeled loss is zero."
+            warn_once(self._warned, "idle", f"{idle} Train for longer, or lower the objective's threshold.")
         # The first few that are accepted often share a class, and that is no collapse.
         elif accepted and accepted >= 0.25:
             share, name = max(zip(metrics["pseudo_labels/classes"], self.classes, strict=True))
             if share > self.collapsed_share > metrics.get("pseudo_labels/accuracy", 0):
-                warn_once(
-                    self._warned,
-                    "collapse",
+                message = (
                     f"{share:.0%} of the accepted pseudo-labels are '{name}'. Unless the unlabeled images are that "
-                    "uneven, they have collapsed: raise the objective's threshold, or lower optimizer.lr.",
+                    "uneven, they have collapsed: raise the objective's threshold, or lower optimizer.lr."
                 )
+                warn_once(self._warned, "collapse", message)
