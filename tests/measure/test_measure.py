@@ -159,7 +159,7 @@ def test_a_measure_that_does_not_apply_is_skipped_with_the_reason_and_the_others
 
 @pytest.mark.parametrize(
     ("name", "stand_in", "reason"),
-    [("limits.os.sysconf", lambda _: 1, "it needs 0.0 GB"), ("operators.find_spec", lambda _: None, "extra")],
+    [("landscape.os.sysconf", lambda _: 1, "it needs 0.0 GB"), ("operators.find_spec", lambda _: None, "extra")],
 )
 def test_so_is_one_that_lacks_memory_or_its_library(name, stand_in, reason, seeds, cli, monkeypatch):
     monkeypatch.setattr(f"lowland.common.curvature.{name}", stand_in)

@@ -21,7 +21,7 @@ def test_a_bundled_recipe_loads_and_its_printed_form_is_the_same_recipe(name, tm
     assert load_recipe(str(tmp_path / "copy.yaml")) == recipe
 
 
-LARGE = re.compile(r"vit-l14|domainnet|(svhn|fashion-mnist|imagenet|cifar100)-full")
+LARGE = re.compile(r"l14|domainnet|vlcs|office|terra|resnet50|ermpp|(svhn|mnist|imagenet)-full|/(iam-)?cifar100")
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,8 @@ def unpacked(tmp_path, monkeypatch):
             path.write_text(path.read_text().replace(str(STORED_AT), str(tmp_path)))
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delitem(sys.modules, "my_parts", raising=False)
-    return unpack
+    yield unpack
+    sys.modules.pop("my_parts", None)
 
 
 def stored(path):
