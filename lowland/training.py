@@ -26,7 +26,7 @@ from lowland.common.utils.distributed import init_distributed
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON
 from lowland.recipes import changed, files, load_recipe, protocol_of, stored_recipe
-from lowland.recipes.keys import Override, keys_with, parse_overrides
+from lowland.recipes.keys import Override, keys_with
 from lowland.recipes.naming import home_of, run_path, texts_of
 
 
@@ -53,11 +53,11 @@ def train(
     if model is not None:
         given["model.name"] = pickled(model)
     given = {key: (name, value) for key, (name, value) in given.items() if value is not None}
-    changes, names = parse_overrides(overrides), {key: name for key, (name, _) in given.items()}
-    if twice := names.keys() & changes.keys():
+    texts, names = texts_of(overrides), {key: name for key, (name, _) in given.items()}
+    if twice := names.keys() & texts.keys():
         raise InputError(f"{min(twice)} is given both as a key and as an object. Drop one of them.")
-    loaded = replace(load_recipe(str(recipe), changes | names), passed=dict(given.values()))
-    path = Path(out).expanduser() if out else home_of(str(recipe)) / run_path(loaded, texts_of([*overrides, names]))
+    loaded = replace(load_recipe(str(recipe), *overrides, names), passed=dict(given.values()))
+    path = Path(out).expanduser() if out else home_of(str(recipe)) / run_path(loaded, texts | names)
     as_it_began = files.find(str(recipe)) == RunFolder(path).config.resolve()
     return run(loaded, path, nproc, as_it_began=as_it_began)
 

@@ -173,3 +173,10 @@ def test_unlabeled_digits_help(tmp_path):
     shorter = ("ssl/digits", "steps=250", "data.image_size=16", "data.val=0.2", "evaluate_every=250", "precision=fp32")
     alone, helped = (lowland.train(*shorter, f"method={m}", out=tmp_path / m) for m in ("erm", "fixmatch+iam"))
     assert helped.val_accuracy > alone.val_accuracy + 0.03 > 0.6
+
+
+def test_a_domain_that_is_named_like_a_number_is_held_out_as_it_was_typed(tmp_path):
+    images = write_images(tmp_path / "images", domain_folders(["2024.1", "2024.10", "2024.9"]))
+    keys = f"data.source={images}", "data.labels=4", "data.test_domain=2024.10"
+    result = lowland.train(*tiny("domaingen", "erm", *keys), out=tmp_path / "run")
+    assert "accuracy/test/2024.10" in result.history[-1]
