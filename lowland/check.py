@@ -5,13 +5,14 @@ import torch
 from rich.table import Column, Table
 
 from lowland.common.data.images import Rows
-from lowland.common.data.leaks import copies_of_training_images
-from lowland.common.data.reading import read_table
+from lowland.common.data.leaks import conflicting_copies, related_left_out
+from lowland.common.data.reading import left_out, read_table
+from lowland.common.data.sources.account import Account
 from lowland.common.data.split import with_labels, without
 from lowland.common.data.table import SPLITS, ImageTable
-from lowland.common.experiment import draw_experiment
 from lowland.common.runs.pictures import save_view_sheet
-from lowland.common.stages.settle import warn_of_doubts
+from lowland.common.stages.provenance import draw_unseen
+from lowland.common.stages.settle import require_harmless, warn_of_doubts
 from lowland.common.stages.train import trial_step
 from lowland.common.utils.console import stdout, warn
 from lowland.common.utils.errors import InputError
@@ -19,29 +20,33 @@ from lowland.recipes import load_recipe
 from lowland.recipes.naming import home_of
 
 MOST_COLUMNS = 12
-LISTED_DUPLICATES = 20
+LISTED = 20
 
 
 def check(recipe: str, overrides: list[str]) -> None:
     loaded, picture = load_recipe(recipe, *overrides), home_of(recipe) / "samples.png"
     loaded.require_divisible(processes=1)
+    require_harmless(loaded)
     settings = loaded.settings
-    table = read_table(settings.data.model_copy(update={"skip_unreadable": True}))
+    table = read_table(settings.data.model_copy(update={"skip_unreadable": True}), account=(account := Account()))
     _print_list("Unreadable images", table.unreadable())
+    for reason, paths in left_out(account, table).items():
+        _print_list(f"Left out as {reason}", paths, LISTED)
     if table.domain_names:
         _print_counts("Labeled images in each domain", table, table.by_domain(with_labels(table, table.rows(*SPLITS))))
 
-    experiment = draw_experiment(loaded, table)
+    experiment = draw_unseen(loaded, table)
     warn_of_doubts(experiment)
     split = experiment.split
     roles = {"labeled": split.labeled, "unlabeled": without(split.pool, split.labeled)}
     _print_counts("Images in each role", table, roles | {"validation": split.val, "test": split.test})
-    duplicates = [
-        f"{table.name_of(copy)} ({role}) is {table.name_of(original)}"
-        for role, rows in (("validation", split.val), ("test", split.test))
-        for copy, original in copies_of_training_images(table, split, rows)
-    ]
-    _print_list("Held-out images that are also trained on", duplicates, LISTED_DUPLICATES)
+    firsts = [(row, table.origins[row]) for row in table.rows(*SPLITS) if table.origins[row] != row]
+    for title, pairs in (
+        ("Images that share an origin with another", firsts),
+        ("Left out, since they share one with a held-out image", related_left_out(table, split)),
+        ("Images that also have another label", conflicting_copies(table)),
+    ):
+        _print_list(title, [" and ".join(map(table.name_of, pair)) for pair in pairs], LISTED)
 
     batch = trial_step(experiment, torch.device("cpu"))[1][0]
     try:

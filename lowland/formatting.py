@@ -1,6 +1,9 @@
 """Tables as plain text, and escaping that keeps users' names as text in the formats that we write."""
 
+import csv
+import io
 import re
+from collections.abc import Iterable
 
 from rich.cells import cell_len
 
@@ -13,6 +16,13 @@ def for_csv(text: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     is_number = re.fullmatch(r"[-+]?\d+(\.\d+)?%?", text)
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else text
+
+
+def csv_row(cells: Iterable[object]) -> str:
+    """Returns a row without its line end. A cell with either kind of line break is quoted."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\r\n").writerow(cells)
+    return text.getvalue().removesuffix("\r\n")
 
 
 def for_latex(text: str) -> str:

@@ -19,9 +19,10 @@ from lowland.common.runs.result import Result
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.settings import Role
 from lowland.common.stages.begin import Run
-from lowland.common.stages.provenance import warn_of_edited_code
+from lowland.common.stages.provenance import changed_inputs
+from lowland.common.stages.settle import require_harmless
 from lowland.common.utils import hardware
-from lowland.common.utils.console import note
+from lowland.common.utils.console import note, warn
 from lowland.common.utils.distributed import init_distributed
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON
@@ -74,7 +75,7 @@ def run(
     folder = RunFolder(path)
     if as_it_began and recipe.settings.model.name.startswith(PYTHON):
         recipe = replace(recipe, passed={recipe.settings.model.name: folder.read_pickle(), **recipe.passed})
-    if nproc > 1 and not folder.result.exists():
+    if nproc > 1 and not (folder.result.exists() and folder.has_whole_model()):
         from lowland.launch import launch
 
         recipe.require_divisible(nproc)
@@ -106,8 +107,21 @@ def continuing(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
             f"{folder.path} holds a run of another recipe, where {'; '.join(differences):.500}. "
             f"Choose another folder with --out. {folder.how_to_finish}"
         )
-    warn_of_edited_code(recipe.settings, folder)
     return settled
+
+
+def require_same_inputs(recipe: Recipe, folder: RunFolder, table: ImageTable | None, as_it_began: bool = False) -> None:
+    """Refuses to take up a run whose data, code or first weights have changed, and to start one that would mislead."""
+    if not folder.split.exists():
+        require_harmless(recipe)
+    elif not as_it_began:
+        folder.require_same_data(recipe.settings.data, recipe.passed, table)
+        if change := changed_inputs(recipe, folder):
+            raise InputError(
+                f"{change} since the run in {folder.path} began. Choose another --out. {folder.how_to_finish}"
+            )
+    elif not folder.result.exists() and (change := changed_inputs(recipe, folder)):
+        warn(f"{change}, so the run in {folder.path} ends on other ones than it began with.")
 
 
 def _run_launched(recipe: bytes, path: Path, as_it_began: bool) -> None:
@@ -118,10 +132,14 @@ def _open(
     folder: RunFolder, recipe: Recipe, table: ImageTable | None, as_it_began: bool, held: ExitStack
 ) -> dict[str, Any]:
     """Claims the folder unless its run is finished, and returns what `continuing` does. Refuses other data."""
-    if not folder.result.exists():
+    can_save_again = folder.checkpoints.last.exists() or not recipe.settings.steps
+    saves_again = folder.result.exists() and can_save_again and not folder.has_whole_model()
+    if saves_again or not folder.result.exists():
         folder.require_free()
         held.enter_context(folder.claimed())
     settled = continuing(recipe, folder)
-    if not as_it_began:
-        folder.require_same_data(recipe.settings.data, recipe.passed, table)
+    require_same_inputs(changed(recipe, settled), folder, table, as_it_began)
+    if saves_again:
+        note(f"{folder.model} is gone or damaged, and is saved again.")
+        folder.result.unlink()
     return settled

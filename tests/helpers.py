@@ -271,3 +271,15 @@ def fail_before(step, error, monkeypatch):
         return schedule(self, index)
 
     monkeypatch.setattr(Step, "schedule", failing)
+
+
+def scene(seed, size=64):
+    """A smooth picture in color. No two seeds give ones that look alike."""
+    patches = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
+    return Image.fromarray(patches).resize((size, size), Image.Resampling.BICUBIC)
+
+
+def save(image, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+    return path

@@ -88,7 +88,9 @@ def runs(request, tmp_path_factory):
 
 def test_every_key_that_takes_auto_is_forced():
     fields = leaves(RunSettings)
-    assert {*LARGE, "data.views"} == {key for key, field in fields if "auto" in str(get_args(field.annotation))}
+    assert {*LARGE, "data.views", "data.flip", "data.no_label"} == {
+        key for key, field in fields if "auto" in str(get_args(field.annotation))
+    }
 
 
 def distance(first, second, names):

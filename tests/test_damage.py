@@ -110,7 +110,7 @@ def test_edited_code_is_not_passed_off_as_the_code_that_ran(keys, cli, refusal, 
         assert "has changed" not in cli(command, *arguments).err
     (folder,) = (path.parent for path in tmp_path.rglob("result.json"))
     (tmp_path / "edited.py").write_text((tmp_path / "edited.py").read_text() + "SCALE = 2\n")
-    assert "edited:" in cli("sweep", *arguments).err.partition("has changed")[0].splitlines()[-1]
-    assert "has changed" in cli("train", *arguments[:-1], folder).err
+    assert "The code of edited:" in refusal("sweep", *arguments)
+    assert "has changed" in refusal("train", *arguments[:-1], folder)
     (folder / "model.safetensors").unlink()
     assert "If you trust" in refusal("predict", folder, write_images(tmp_path / "new", ["any"]))

@@ -243,6 +243,7 @@ def test_the_python_page_works(backbone, capsys, tmp_path, monkeypatch):
 def test_a_pages_commands_work(page, backbone, cli, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "my_parts", raising=False)  # other tests have a module of that name
     write_files(page, tmp_path)
     monkeypatch.setattr("lowland.sweep.estimate.TIMED_SECONDS", 0)
     # Folders keep the names that the page gives them.

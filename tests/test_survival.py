@@ -35,7 +35,10 @@ def wait_until(condition, seconds=180):
 
 
 def logged_steps(run):
-    return (run / "metrics.jsonl").read_text().count("\n") if (run / "metrics.jsonl").exists() else 0
+    try:
+        return (run / "metrics.jsonl").read_text().count("\n")
+    except FileNotFoundError:  # a run with no checkpoint yet deletes its log when it starts again
+        return 0
 
 
 def saved_step(run):

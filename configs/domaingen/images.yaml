@@ -1,7 +1,8 @@
 # Your own images from several domains. Name their DOMAIN/CLASS/image folder or manifest in data.source.
 base: domaingen/pacs-cpu
+method: swad
 steps: 300
 batch_size: 16
 evaluate_every: 100
 checkpoint_every: 50
-data: {source: null, image_size: 160}
+data: {source: null, image_size: 160, flip: auto}

@@ -11,4 +11,4 @@ optimizer: {lr: 1e-3, schedule: cosine, warmup: 10}
 fixmatch: {threshold: 0.7}
 iam: {rho: 0.01, carry: true, subsample: 4}
 sft: {targets: projected, train_on: all, alpha: 100.0}
-swad: {every: 40, opens_after: 1} # with optimizer.schedule=constant
+swad: {every: 40, opens_after: 1}

@@ -7,7 +7,7 @@ import numpy as np
 
 from lowland.common.data.images import Rows
 from lowland.common.data.reading import read_table
-from lowland.common.data.split import Split, require_every_class, without, without_scored_copies, without_shared_groups
+from lowland.common.data.split import Split, require_every_class, without, without_shared_origins
 from lowland.common.data.table import SPLITS, ImageTable
 from lowland.common.objective import Objective
 from lowland.common.part import Method
@@ -39,9 +39,15 @@ class Experiment:
         return bool(self.settings.model.fit_head) and self.objective.uses_labels
 
     @property
+    def has_several_sources(self) -> bool:
+        """Whether it trains on several domains, and so is meant for one that it has never seen."""
+        return len(self.by_domain(self.split.labeled)) > 1
+
+    @property
     def cross_validates(self) -> bool:
-        """Whether folds stand in for missing test or validation images, as they do for a frozen model."""
-        return self.settings.model.frozen and not (len(self.split.test) and len(self.split.val))
+        """Whether folds stand in for missing test images, validation images or held-out domains, for a frozen model."""
+        lacks_domain = self.has_several_sources and not self.settings.data.test_domains
+        return self.settings.model.frozen and (lacks_domain or not (len(self.split.test) and len(self.split.val)))
 
     @property
     def unlabeled(self) -> Rows:
@@ -74,6 +80,7 @@ class Experiment:
             "classes": self.table.classes,
             "domains": self.table.domain_names,
             "skipped": self.table.unreadable(),
+            "code": self.recipe.code(),
         }
 
     def with_settings(self, **changes: Any) -> Self:
@@ -88,7 +95,7 @@ def draw_experiment(recipe: Recipe, table: ImageTable | None = None) -> Experime
     split = Split(**{role: table.readable(rows) for role, rows in vars(drawn).items()})
     if table.faults:
         require_every_class(table, split.labeled, " that can be read")
-    split = without_scored_copies(table, without_shared_groups(table, split))
+    split = without_shared_origins(table, split)
 
     pool = [split.pool]
     for name in recipe.settings.data.target_domains:

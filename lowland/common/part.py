@@ -1,8 +1,9 @@
 """A method is made of parts, and knows them only by their kind."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self, TypeVar, cast
+from typing import ClassVar, Literal, Self, TypeVar, cast
 
+from pydantic import NonNegativeInt
 from torch import nn
 
 from lowland.common.context import Counts, Scheduled
@@ -58,12 +59,20 @@ class Part(Settings):
         """Returns itself, or a copy whose values suit the rest of the recipe. Runs when that loads."""
         return self
 
+    def adjusted(self, settings: RunSettings) -> RunSettings:
+        """Returns the recipe's settings, with any change that the part brings. Runs when the recipe loads."""
+        return settings
+
     def objection(self, method: "Method", settings: RunSettings) -> str | None:
         """Returns why the part has no meaning in this recipe, and what to change. Runs when the recipe loads."""
         return None
 
     def shard_objection(self, name: str, images: int, micro_batches: int) -> str | None:
         """Returns why a process cannot do with so few labeled `images` of a domain. `name` is the part's section."""
+        return None
+
+    def harm(self, method: "Method", settings: RunSettings) -> str | None:
+        """Returns why a new run would not give what the part's name promises. That refuses it, but no stored run."""
         return None
 
     def caution(self, method: "Method", settings: RunSettings) -> str | None:
@@ -103,11 +112,28 @@ class Part(Settings):
         return DEFAULT_OPTIONS
 
 
-def too_late(name: str, from_step: int, settings: RunSettings) -> str | None:
-    """The caution of a part that would start only after the run."""
-    if from_step >= settings.steps:
-        return f"{name}.from_step={from_step} is never reached in {settings.steps:,} steps. Lower it."
-    return None
+class LatePart(Part):
+    """A part that sets in during the run."""
+
+    published_step: ClassVar[int]
+    share_of_run: ClassVar[float]
+    """`auto` is the published step, or this share of the run if that is sooner."""
+
+    from_step: Literal["auto"] | NonNegativeInt = "auto"
+
+    @property
+    def first_step(self) -> int:
+        return self.published_step if self.from_step == "auto" else self.from_step
+
+    def fitted_to(self, settings: RunSettings) -> Self:
+        first = min(self.published_step, int(self.share_of_run * settings.steps))
+        return self.model_copy(update={"from_step": first}) if self.from_step == "auto" else self
+
+    def harm(self, method: "Method", settings: RunSettings) -> str | None:
+        if self.first_step < settings.steps:
+            return None
+        name = next(name for name, part in method.parts.items() if part is self)
+        return f"{name}.from_step={self.from_step} is never reached in {settings.steps:,} steps. Lower it, or use auto."
 
 
 def is_static(part: Part) -> bool:

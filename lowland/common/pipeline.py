@@ -1,6 +1,6 @@
 """A run is a sequence of stages: read, split, [embed, fit a head], [train], calibrate, finish."""
 
-from lowland.common.experiment import Experiment, draw_experiment
+from lowland.common.experiment import Experiment
 from lowland.common.recipe import Recipe
 from lowland.common.runs.result import Result
 from lowland.common.stages.backbone import first_backbone
@@ -8,6 +8,7 @@ from lowland.common.stages.begin import Run, announce, begun, explaining_faults,
 from lowland.common.stages.calibrate import calibrate, cross_validate
 from lowland.common.stages.finish import finish, score
 from lowland.common.stages.head import embed_images, fit_head
+from lowland.common.stages.provenance import draw_unseen
 from lowland.common.stages.settle import settle
 from lowland.common.stages.train import build_loop, train
 
@@ -16,7 +17,7 @@ def run_stages(recipe: Recipe, run: Run) -> Result:
     """Takes a new or a stopped run to its result. Every process goes through it, and only the main one writes."""
     distributed = run.distributed
     table = read(recipe, run)
-    experiment = Experiment(recipe, table, run.stored.split) if run.stored else draw_experiment(recipe, table)
+    experiment = Experiment(recipe, table, run.stored.split) if run.stored else draw_unseen(recipe, table)
     backbone = first_backbone(experiment, run.device, distributed, run.checkpoint)
     experiment = settle(experiment, backbone, distributed)
     announce(experiment, recipe, run)

@@ -11,6 +11,7 @@ from lowland.common.part import Method, Part
 from lowland.common.run_settings import RunSettings
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import Passed
+from lowland.common.utils.user_code import code_digest
 
 
 class Task(NamedTuple):
@@ -46,6 +47,11 @@ class Recipe:
         own = self.settings.model_dump(exclude=None if self.settings.parts else {"parts"})
         parts = {name: part.model_dump(mode="json") for name, part in self.parts.items()}
         return own | {name: section for name, section in parts.items() if section}
+
+    def code(self) -> dict[str, str]:
+        """Returns a hash of the user's code for each model or part that has some."""
+        names = self.settings.model.name, *self.settings.parts.values()
+        return {name: digest for name in names if (digest := code_digest(name))}
 
     def uses(self, key: str) -> bool:
         """Whether a valid key means anything to this method."""

@@ -1,39 +1,14 @@
-"""DomainBed's data sets, which are recognized by the names of their domains, and its split of each domain."""
+"""DomainBed's split of each domain into an "in" and an "out" part, image for image."""
 
 import hashlib
 from pathlib import PurePath
-from typing import NamedTuple
 
 import numpy as np
 
+from lowland.common.data.benchmarks import BENCHMARKS
 from lowland.common.data.images import Rows
-from lowland.common.data.sources.digits import ROTATIONS
 from lowland.common.data.table import ImageTable
 from lowland.common.utils.console import warn
-
-
-class Benchmark(NamedTuple):
-    domains: list[str]
-    images: int
-    classes: int
-
-
-BENCHMARKS = {
-    "PACS": Benchmark(["art_painting", "cartoon", "photo", "sketch"], 9_991, 7),
-    "VLCS": Benchmark(["Caltech101", "LabelMe", "SUN09", "VOC2007"], 10_729, 5),
-    "OfficeHome": Benchmark(["Art", "Clipart", "Product", "Real World"], 15_588, 65),
-    "TerraIncognita": Benchmark(["location_100", "location_38", "location_43", "location_46"], 24_788, 10),
-    "DomainNet": Benchmark(["clipart", "infograph", "painting", "quickdraw", "real", "sketch"], 586_575, 345),
-}
-
-
-def recognize(domains: list[str]) -> str | None:
-    return next((name for name, benchmark in BENCHMARKS.items() if benchmark.domains == domains), None)
-
-
-def has_published_split(domains: list[str]) -> bool:
-    """Whether these are the domains of a set that DomainBed cuts, image by image. The turned digits are one."""
-    return recognize(domains) is not None or domains == [str(degrees) for degrees in ROTATIONS]
 
 
 def warn_if_changed(name: str, images: int, classes: int) -> None:

@@ -2,13 +2,16 @@
 
 import numpy as np
 
+from lowland.common.data.benchmarks import recognize
 from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.data.long_tail import cut_long_tails
 from lowland.common.data.split import (
     Split,
+    apart_from,
     held_out_fold,
     hold_out,
     keep_labels,
+    require_classes_apart,
     require_every_class,
     with_labels,
     without,
@@ -19,7 +22,7 @@ from lowland.common.recipe import Task
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 from lowland.common.utils.randomness import seed_for
-from lowland.domaingen.benchmarks import has_published_split, in_and_out_parts, recognize, warn_if_changed
+from lowland.domaingen.benchmarks import in_and_out_parts, warn_if_changed
 from lowland.domaingen.settings import DomainData, DomainSettings
 
 
@@ -65,7 +68,10 @@ def draw_split(table: ImageTable, settings: DomainSettings, method: Method) -> S
         in_test_domain = np.concatenate([table.by_domain(train)[name] for name in data.test_domains])
         test, oracle = inside[np.isin(inside, in_test_domain)], outside[np.isin(outside, in_test_domain)]
         train, inside, outside = (without(rows, in_test_domain) for rows in (train, inside, outside))
-    if has_published_split(domains) and not data.group:
+    apart = apart_from(table, train, np.concatenate([val, test, oracle]))
+    require_classes_apart(table, train, apart)
+    train = apart
+    if table.is_benchmark:
         train, val = inside, np.concatenate([val, outside])
     elif data.val and not has_own_val:
         val = hold_out(table, train, data.val, seed, "val")

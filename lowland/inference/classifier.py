@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from lowland.common.data.decoding import BRIGHTEST, PixelRange, open_image
+from lowland.common.data.decoding import DEPTH, PixelRange, open_image, require_contrast
 from lowland.common.data.images import Pixels
 from lowland.common.evaluation.outputs import chunk_size
 from lowland.common.models.backbone import Backbone
@@ -22,7 +22,6 @@ from lowland.common.models.passed_model import was_made_here
 from lowland.common.models.running import evaluating
 from lowland.common.models.settings import pretrained_args
 from lowland.common.runs.run_folder import RunFolder
-from lowland.common.utils.console import warn_once
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON
 from lowland.common.utils.randomness import seeded
@@ -48,7 +47,6 @@ class Classifier(nn.Module):
         self.classes = classes
         self.pixel_range = pixel_range
         self._model = backbone.model  # so that it moves with this module
-        self._warned: set[str] = set()
         self.register_buffer("_mean", torch.tensor(backbone.preprocessing.mean).view(-1, 1, 1))
         self.register_buffer("_std", torch.tensor(backbone.preprocessing.std).view(-1, 1, 1))
 
@@ -80,7 +78,7 @@ class Classifier(nn.Module):
     def _batches(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> Iterable[Tensor]:
         if isinstance(images, Tensor) and images.ndim == 4 and images.is_floating_point():
             if images.numel() and not -0.1 <= images.min() <= images.max() <= 1.1:
-                warn_once(self._warned, "range", "The model takes values from 0 to 1, and normalizes them itself.")
+                raise InputError("The model takes values from 0 to 1, and normalizes them itself. Drop Normalize.")
             return [images.to(self._mean)]
         single = isinstance(images, str | PathLike | Image.Image) or _is_one_array(images)
         rest, size = iter([images] if single else images), chunk_size(self.backbone.preprocessing)  # type: ignore[arg-type]
@@ -88,8 +86,8 @@ class Classifier(nn.Module):
 
     def _pixels(self, given: ImageLike) -> Pixels:
         image = open_image(given, self.pixel_range)
-        if 0 < image.info.get(BRIGHTEST, 0) < 2**12:
-            warn_once(self._warned, "dark", "Some 16-bit images use only 12 bits, and look nearly black to this model.")
+        if DEPTH in image.info:
+            require_contrast([image.info[DEPTH]], str(given) if isinstance(given, str | PathLike) else "an image")
         return self.backbone.preprocessing.pixels(image)
 
 

@@ -8,16 +8,22 @@ from typing import Any
 import numpy as np
 from rich.table import Column, Table
 
+from lowland.common.data.joining import join
 from lowland.common.data.readers import read_source
-from lowland.common.data.reading import join, split_of
+from lowland.common.data.reading import split_of, tell_of_left_out
 from lowland.common.data.settings import absolute
+from lowland.common.data.sources.account import Account
 from lowland.common.data.split import with_labels
+from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.scores import accuracy, scores_of
 from lowland.common.recipe import Recipe
 from lowland.common.runs.result import Result
 from lowland.common.runs.run_folder import RunFolder
+from lowland.common.runs.seen import seen_by
+from lowland.common.runs.stored_table import read_stored_table
+from lowland.common.stages.finish import tested_on
 from lowland.common.utils import hardware
-from lowland.common.utils.console import note, stdout, warn
+from lowland.common.utils.console import note, stdout
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import NOTHING, PYTHON, Passed
 from lowland.inference.classifier import Classifier, load
@@ -44,7 +50,8 @@ def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool 
         tested = _other_predictions(model, recipe, folder, f"{PYTHON}test", {f"{PYTHON}test": dataset})
     if not tested:
         raise InputError(NO_TEST_IMAGES)
-    return replace(folder.read_result(), **scores_of(tested.answers(), model.classes))
+    result = replace(folder.read_result(), **scores_of(tested.answers(), model.classes))
+    return result if dataset is None else replace(result, tested_on="")
 
 
 def show(run: Path, overrides: list[str], trust_code: bool, page: Path | None) -> None:
@@ -83,10 +90,9 @@ def own_predictions(
     if len(split.test):
         workers = recipe.settings.workers_on(model.backbone.device)
         tested = predictions_of(model.backbone, experiment.table, experiment.by_domain(split.test), workers)
-        tested = replace(tested, adapted=bool(recipe.settings.data.target_domains))
-    if stored:
-        role = "validation" if len(split.val) else "cross-validated"
-        held_out = Predictions(role, experiment.table, {"": stored.rows}, stored.predicted, stored.confidence)
+        tested = replace(tested, adapted=bool(recipe.settings.data.target_domains), place=tested_on(experiment))
+    if stored and stored.role != "test":
+        held_out = Predictions(stored.role, experiment.table, {"": stored.rows}, stored.predicted, stored.confidence)
     return tested, held_out
 
 
@@ -99,13 +105,25 @@ def _other_predictions(
     model: Classifier, recipe: Recipe, folder: RunFolder, location: str, passed: Passed = NOTHING
 ) -> Predictions | None:
     data = recipe.settings.data.model_copy(update={"pixel_range": model.pixel_range})
-    by_split = {"test": split_of(read_source(absolute(location), data, passed), "test")}
-    table = join(location, by_split, model.classes, data.skip_unreadable, model.pixel_range)
-    if not (sets := table.by_domain(with_labels(table, table.rows("test")))):
+    by_split = {"test": split_of(read_source(absolute(location), data, account := Account(), passed), "test")}
+    table = join(by_split, model.classes, data.model_copy(update={"source": location}), account)
+    tell_of_left_out(account, table)
+    if not len(rows := with_labels(table, table.rows("test"))):
         return None
-    if (seen := folder.trained_on(table)) is not None and (count := np.isin(table.likeness, seen).sum()):
-        warn(f"{count:,} of these {len(table.hashes):,} images were trained on, so this is no fair test.")
-    return predictions_of(model.backbone, table, sets, recipe.settings.workers_on(model.backbone.device))
+    unseen = rows if _is_published_test_set(folder, table) else rows[~seen_by(folder, table)[rows]]
+    if not len(unseen):
+        raise InputError(f"{folder.path} has trained on all these images, or on their near copies. Name other ones.")
+    if len(unseen) < len(rows):
+        note(f"Leaving out {len(rows) - len(unseen):,} images, which share an origin with training images.")
+    workers = recipe.settings.workers_on(model.backbone.device)
+    return predictions_of(model.backbone, table, table.by_domain(unseen), workers)
+
+
+def _is_published_test_set(folder: RunFolder, table: ImageTable) -> bool:
+    """Whether these are just the test images of a run on a benchmark, which are scored with their copies."""
+    if not folder.table.exists() or not (own := read_stored_table(folder.table)).is_benchmark:
+        return False
+    return set(own.hashes[own.rows("test")]) == set(table.hashes)
 
 
 def _grid(tested: Predictions) -> Table:

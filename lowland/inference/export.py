@@ -15,13 +15,13 @@ import torch
 from lowland.common.data.decoding import WHITE
 from lowland.common.models.heads import WithLinearHead
 from lowland.common.utils.errors import InputError, needs_extra
-from lowland.common.utils.stored import replacing
+from lowland.common.utils.stored import PARTIAL, replacing
 from lowland.inference.classifier import Classifier, load
 
 
 def export(run: Path, form: str, out: Path, trust_code: bool) -> Path:
     model = load(run, trust_code=trust_code)
-    if out.exists() and (form == "onnx" or out.is_file() or any(out.iterdir())):
+    if out.exists() and (form == "onnx" or out.is_file() or any(each.suffix != PARTIAL for each in out.iterdir())):
         raise InputError(f"{out} exists already. Remove it, or choose another --out.")
     files = {out: _onnx(model)} if form == "onnx" else {out / name: content for name, content in _timm(model).items()}
     new = [path for path in (out, *out.parents) if not path.exists()]

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from lowland.common.data.finding import find_images
 from lowland.common.data.images import Rows
-from lowland.common.data.reading import find_images
 from lowland.common.experiment import Experiment
 from lowland.common.recipe import Recipe
 from lowland.common.runs.run_folder import RunFolder

@@ -1,6 +1,5 @@
 """`lowland predict`: rows of CSV for files and folders of images, written as they are made."""
 
-import csv
 import math
 import os
 import sys
@@ -10,14 +9,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lowland.common.data.sources.account import Account
 from lowland.common.data.sources.listing import walk
+from lowland.common.data.sources.masks import leave_out_masks
 from lowland.common.evaluation.outputs import chunk_size
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note, progress, warn
 from lowland.common.utils.errors import InputError, some
-from lowland.formatting import for_csv
+from lowland.formatting import csv_row, for_csv
 from lowland.inference.classifier import load
+from lowland.recipes import stored_recipe
 
 
 def predict(run: Path, places: list[Path], top: int, accuracy: float | None, trust_code: bool) -> None:
@@ -25,15 +27,14 @@ def predict(run: Path, places: list[Path], top: int, accuracy: float | None, tru
     model = load(run, trust_code=trust_code).to(hardware.best_device())
     least = least_confidence(run, accuracy) if accuracy else 0.0
     paths = [path for place in places for path in _images_in(place)]
-    size, faults = chunk_size(model.backbone.preprocessing), []
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["path", "label", "confidence"])
+    size, faults = chunk_size(model.backbone.preprocessing), dict[str, str]()
+    print(csv_row(["path", "label", "confidence"]))
 
     def prepared(path: str) -> Tensor | None:
         try:
             return model.prepare([path])
         except InputError as error:
-            faults.append(str(error).removeprefix("Cannot read ").removesuffix("."))
+            faults[path] = str(error)
             return None
 
     with progress("predicting", len(paths), "images") as bar, ThreadPoolExecutor(hardware.cores()) as pool:
@@ -47,19 +48,33 @@ def predict(run: Path, places: list[Path], top: int, accuracy: float | None, tru
                 for (path, _), confidences, labels in rows:
                     for label, confidence in zip(labels, confidences, strict=True):
                         name = for_csv(model.classes[label]) if confidences[0] >= least else ""
-                        writer.writerow([_path_as_text(path), name, f"{confidence:.6f}"])
+                        print(csv_row([_path_as_text(path), name, f"{confidence:.6f}"]))
                 sys.stdout.flush()
             bar.advance(len(chunk))
     if faults:
-        raise InputError(f"Cannot read {some(sorted(faults), 20)}. All other images have their rows.")
+        first, *others = sorted(faults)
+        more = f" There is no row for {some(others, 20)} either." if others else ""
+        raise InputError(f"{faults[first]}{more} All other images have their rows.")
 
 
 def least_confidence(run: Path, accuracy: float) -> float:
     """Returns the confidence above which labels should be this accurate, by the run's held-out predictions."""
-    if not (held_out := RunFolder(run.expanduser()).read_held_out()):
+    folder = RunFolder(run.expanduser())
+    if not (held_out := folder.read_held_out()):
         raise InputError(
-            f"--accuracy needs held-out predictions, and {run} has none. Train with data.val, or by a frozen recipe "
-            "such as ssl/dinov2 with at least two labels in each class."
+            f"--accuracy needs held-out predictions, and {run} has none. Train with data.val or data.test, or by a "
+            "frozen recipe such as ssl/dinov2 with at least two labels in each class."
+        )
+    has_domains = stored_recipe(folder).settings.task == "domaingen" and len((folder.read_split() or {})["domains"]) > 1
+    if has_domains and held_out.new_domains is None:
+        raise InputError(
+            f"{run} is for new domains, but held none out, so it cannot tell how right it is in one. Train with "
+            "data.test_domain, or by domaingen/dinov2. For the training domains alone, use an ssl recipe."
+        )
+    if held_out.suggested:
+        raise InputError(
+            f"The labeled images of {run} were picked by `suggest`, so they cannot tell how right it is on others. "
+            "Label some random images too, and train with them in data.test."
         )
     images = f"{len(held_out.rows):,} held-out images"
     if (least := held_out.least_confidence(accuracy)) is None:
@@ -75,7 +90,8 @@ def _images_in(place: Path) -> list[str]:
         return [str(place)]
     if not place.is_dir():
         raise InputError(f"There is no file or folder {place}.")
-    if paths := [str(folder / name) for folder, names in walk(place) for name in names]:
+    leave_out_masks(place, account := Account())
+    if paths := [str(folder / name) for folder, names in walk(place, account) for name in names]:
         return paths
     raise InputError(f"There are no images in {place}.")
 

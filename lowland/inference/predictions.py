@@ -25,6 +25,8 @@ class Predictions:
     confidence: NDArray[np.float64]
     adapted: bool = False
     """Whether the model trained on these images, without their labels."""
+    place: str = ""
+    """What these images are, where their role does not say enough."""
 
     @property
     def rows(self) -> Rows:
@@ -42,6 +44,7 @@ class Predictions:
         scores = scores_of(self.answers(), self.table.classes)
         over = " (the mean over domains)" if len(self.sets) > 1 else ""
         after = ", after adapting to these images without their labels" if self.adapted else ""
+        after += f", on {self.place}" if self.place else ""
         balanced = scores["balanced_accuracy"]
         return f"{self.role} accuracy {scores['accuracy']:.2%}{over}, balanced accuracy {balanced:.2%}{after}"
 

@@ -39,7 +39,8 @@ def soup(folders: list[Path], out: Path, greedy: bool, trust_code: bool) -> Resu
     run, runs = Run(RunFolder(out), hardware.best_device()), _finished_runs(folders)
     _require_one_start(runs)
     run.folder.require_free()
-    if run.folder.config.exists() or run.folder.plan.exists():
+    is_other_run = (begun_as := run.folder.read_split()) and "soup" not in begun_as
+    if is_other_run or run.folder.result.exists() or run.folder.plan.exists() or run.folder.checkpoints.last.exists():
         raise InputError(f"{out} holds a run already. Choose another folder with --out.")
     run = replace(run, started=run.started - sum(each.read_result().seconds for each in runs))
     backbone = load(runs[0].path, trust_code=trust_code).to(run.device).backbone

@@ -1,7 +1,5 @@
 """`lowland suggest`: the images to label first or next, as a manifest whose labels are to be filled in."""
 
-import csv
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +8,7 @@ from torch import Tensor
 
 from lowland.common.data.images import Rows
 from lowland.common.data.reading import read_table
+from lowland.common.data.sources.aliases import SUGGESTION_COLUMNS
 from lowland.common.data.sources.base import Categories
 from lowland.common.data.split import with_labels
 from lowland.common.data.table import ImageTable
@@ -23,7 +22,7 @@ from lowland.common.utils import hardware
 from lowland.common.utils.console import note, warn
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.randomness import seeded
-from lowland.formatting import for_csv
+from lowland.formatting import csv_row, for_csv
 from lowland.inference.classifier import load
 from lowland.inference.own_data import experiment_of, require_only_locations
 from lowland.recipes import load_recipe, stored_recipe
@@ -69,14 +68,13 @@ def suggest(recipe: str, overrides: list[str], count: int, trust_code: bool) -> 
     further = {}
     if settings.task == "domaingen":
         further["domain"] = Categories(table.domains[rows], table.domain_names).texts()
-    if settings.data.group:
-        further[settings.data.group] = Categories(table.groups[rows], table.group_names).texts()
+    if settings.data.group not in (None, "auto"):
+        further[str(settings.data.group)] = Categories(table.groups[rows], table.group_names).texts()
     paths = [_file_of(table, row, home / "suggested") for row in rows[chosen]]
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["path", "label", "predicted", "confidence", *map(for_csv, further)])
+    print(csv_row(["path", "label", *SUGGESTION_COLUMNS, *map(for_csv, further)]))
     for path, place in zip(paths, chosen, strict=True):
         guess = _guess(model.classes, probabilities[place]) if model and probabilities is not None else ["", ""]
-        writer.writerow([path, "", *guess, *(for_csv(texts[place]) for texts in further.values())])
+        print(csv_row([path, "", *guess, *(for_csv(texts[place]) for texts in further.values())]))
 
 
 def _roles_of(recipe: Recipe, table: ImageTable) -> tuple[Rows, Rows, Rows]:

@@ -21,6 +21,8 @@ def load_recipe(name: str, *overrides: Override, import_parts: bool = True) -> R
     changes = parse_overrides(overrides)
     recipe = build_recipe(merge(files.read(files.find(name)), changes), import_parts)
     require_used(list(changes), [recipe])
+    if changes.get("optimizer.schedule", schedule := recipe.settings.optimizer.schedule) != schedule:
+        raise InputError(f"swad sets optimizer.schedule={schedule}. To keep yours, add swad.constant_rate=false.")
     return recipe
 
 
@@ -81,6 +83,8 @@ def build_recipe(content: dict[str, Any], import_parts: bool = True) -> Recipe:
     if settings.parts and not import_parts:  # one of them may take the place of an implied part, which has no section
         meant = {"erm", *content, *map(str.strip, settings.method.split("+"))}
         return Recipe(task, settings, {name: parts[name] for name in names if name in meant})
+    for name in names:
+        settings = parts[name].adjusted(settings)
     recipe = Recipe(task, settings, {name: parts[name].fitted_to(settings) for name in names})
     if objection := recipe.method.objection(settings):
         raise InputError(objection)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lowland.common.data.benchmarks import BENCHMARKS
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError
-from lowland.domaingen.benchmarks import BENCHMARKS
 from lowland.report.records import Evaluation, Record
 
 LOG = "results.jsonl"
@@ -23,6 +23,7 @@ PROTOCOL_HPARAMS = ("data_augmentation", "resnet18", "resnet50_augmix", "freeze_
 def read_logs(paths: list[Path]) -> list[Record]:
     """A log with no `done` file beside it counts as finished if it is as long as any other of its protocol."""
     records = [record for path in paths for record in _read_log(path)]
+    _require_same_hparams(records)
     longest: dict[str, int] = {}
     for record in records:
         kind = repr((record.dataset, record.protocol))
@@ -31,6 +32,19 @@ def read_logs(paths: list[Path]) -> list[Record]:
         replace(run, finished=run.finished or max(run.evaluations) == longest[repr((run.dataset, run.protocol))])
         for run in records
     ]
+
+
+def _require_same_hparams(records: list[Record]) -> None:
+    """Refuses logs of one draw whose `hparams` differ, as after a default was edited. They are two experiments."""
+    first: dict[str, dict[str, Any]] = {}
+    for run in records:
+        draw, own = run.draw[0], json.loads(run.draw[1])
+        other = first.setdefault(repr((run.dataset, run.protocol, draw, run.trial if draw else None)), own)
+        if key := next((key for key in own if other.get(key, own[key]) != own[key]), None):
+            raise InputError(
+                f"Two logs of {run.method} on {run.dataset} have hparams_seed {draw}, but {key} is {other[key]} in one "
+                f"and {own[key]} in the other. They are two experiments, so report their folders apart."
+            )
 
 
 def _read_log(path: Path) -> list[Record]:
@@ -75,7 +89,7 @@ def _record(lines: list[dict[str, Any]], finished: bool) -> Record:
         protocol=protocol,
         trial=arguments["trial_seed"],
         held_out=tuple(sorted(names[index] for index in held_out)),
-        draw=(arguments["hparams_seed"], ""),
+        draw=(arguments["hparams_seed"], json.dumps(hparams, sort_keys=True)),
         finished=finished,
         evaluations={
             line["step"]: Evaluation(

@@ -1,13 +1,11 @@
 """The five forms of a report. Accuracies are fractions in JSON and CSV, and percentages in tables."""
 
-import csv
-import io
 import json
 from typing import Any
 
 from rich.cells import cell_len
 
-from lowland.formatting import aligned, as_lines, for_csv, for_latex, for_markdown
+from lowland.formatting import aligned, as_lines, csv_row, for_csv, for_latex, for_markdown
 from lowland.report.grid import caption_of, grid_of, notes_of, settings_of
 from lowland.report.tables import Table
 
@@ -17,13 +15,10 @@ def _as_json(tables: list[Table]) -> str:
 
 
 def _as_csv(tables: list[Table]) -> str:
-    records, text = _records(tables), io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(records[0])
-    for record in records:
-        values = (record | {"settings": settings_of(record["settings"])}).values()
-        writer.writerow(for_csv(value) if isinstance(value, str) else value for value in values)
-    return text.getvalue().rstrip("\n")
+    records = _records(tables)
+    rows = ((record | {"settings": settings_of(record["settings"])}).values() for record in records)
+    escaped = ([for_csv(value) if isinstance(value, str) else value for value in row] for row in rows)
+    return "\n".join(map(csv_row, [records[0], *escaped]))
 
 
 def _as_text(tables: list[Table]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lowland.formatting import Grid
 from lowland.report.baseline import SAME_PROBLEM
-from lowland.report.metrics import ERROR, PERCENTAGES, WORST
+from lowland.report.metrics import CROSS_VALIDATED, ERROR, PERCENTAGES, WORST
 from lowland.report.selection import DESCRIPTIONS
 from lowland.report.tables import MEAN, Cell, Row, Table
 
@@ -36,7 +36,7 @@ def grid_of(table: Table, escape: Callable[[str], str], plus_minus: str = "±", 
 
     def seeds(row: Row) -> str:
         cells = row.cells[first].values() if table.keys else [row.cells[first][headline]]
-        counts = sorted({len(cell.scores) for cell in cells if cell.scores}) or [0]
+        counts = sorted({cell.seeds for cell in cells if cell.scores}) or [0]
         return "" if row.published else "-".join(map(str, sorted({counts[0], counts[-1]})))
 
     baseline = next((row.baseline.method for row in rows if row.baseline), "")
@@ -84,12 +84,18 @@ def settings_of(settings: dict[str, Any]) -> str:
 def caption_of(table: Table) -> str:
     metric = table.metrics[0]
     what = f"{PERCENTAGES[metric]} in %" if metric in PERCENTAGES else metric
+    by_folds = any(row.protocol.get("data.folds") for row in table.rows)
+    if by_folds:
+        what = f"cross-validated {what.replace('test ', '')}"
     if table.by_domain:
         what += ", over the held-out domains," if table.keys else " for each held-out domain"
+    elif metric != CROSS_VALIDATED and any(row.protocol.get("task") == "domaingen" for row in table.rows):
+        what += " on the training domains"
     if table.keys:
         what += f" for each {' and '.join(table.keys)}"
     adapted = ", adapted (trained on the held-out domain's images, without their labels)" if table.adapted else ""
-    return f"{table.dataset}{adapted}: {what}, with its standard error over seeds; {DESCRIPTIONS[table.selection]}."
+    over = "images" if by_folds or metric == CROSS_VALIDATED else "seeds"
+    return f"{table.dataset}{adapted}: {what}, with its standard error over {over}; {DESCRIPTIONS[table.selection]}."
 
 
 def notes_of(table: Table) -> list[str]:

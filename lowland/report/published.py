@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
+from lowland.common.data.benchmarks import BENCHMARKS
 from lowland.common.settings import Role
 from lowland.common.utils.console import note
-from lowland.domaingen.benchmarks import BENCHMARKS
 from lowland.recipes.keys import keys_with
 from lowland.report.metrics import BALANCED, ERROR
 from lowland.report.tables import MEAN, Cell, Row, Table

@@ -43,6 +43,13 @@ class Record:
     minutes: float | None = None
     cross_validated: float | None = None
     measures: dict[str, Measured] = field(default_factory=dict)
+    images: int = 0
+    """How many it was scored on, if that was by folds. Other seeds only deal the same images anew."""
+
+    @property
+    def folds(self) -> int:
+        """Into how many its images were cut, of which it was tested on one."""
+        return self.protocol.get("data.folds") or 1
 
     @property
     def adapted(self) -> bool:
@@ -72,7 +79,8 @@ def _read_run(folder: RunFolder) -> Record | None:
     started = folder.config.exists() and folder.split.exists()
     if not started and not folder.plan.exists():
         return None
-    about = folder.read_plan() or folder.read_split() or {}
+    split = folder.read_split() or {}
+    about = folder.read_plan() or split
     as_run = stored_recipe(folder) if started else build_recipe(about["recipe"], import_parts=False)
     # All draws of a search share the protocol of the recipe that they were drawn for.
     undrawn = flatten(about["recipe"]) if "recipe" in about else {}
@@ -80,10 +88,15 @@ def _read_run(folder: RunFolder) -> Record | None:
 
     settings = recipe.settings
     protocol: dict[str, Any] = protocol_of(recipe) | {"data": about["fingerprint"], "suite": "Lowland"}
+    if code := (split or about).get("code"):
+        protocol["code"] = ",".join(code.values())
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
     trial = trial * (settings.data.folds or 1) + protocol.pop("data.fold")
     for key in keys_with(Role.LOGGING):
         del protocol[key]
+    del protocol["data.no_label"]  # the fingerprint has what these two keys have found
+    if protocol["data.group"] == "auto":
+        protocol["data.group"] = None
     # These two may change within a run, but BatchNorm and local perturbations feel them.
     protocol["micro_batch"] = settings.micro_batch
     shares_statistics = settings.sync_batchnorm or settings.model.freeze_batchnorm
@@ -122,6 +135,7 @@ def _read_run(folder: RunFolder) -> Record | None:
         minutes=result.seconds / 60 if result else None,
         cross_validated=folds["accuracy"] if folds else None,
         measures=folder.read_measures(),
+        images=len(split.get("test", ())) if settings.data.folds else folds["images"] if folds else 0,
     )
 
 

@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 from typing import Any, TypeVar
 
 from lowland.report.baseline import Baseline
-from lowland.report.metrics import WORST, figure_of
+from lowland.report.metrics import CROSS_VALIDATED, PERCENTAGES, WORST, figure_of
 from lowland.report.records import Record
 from lowland.report.selection import select
 
@@ -23,19 +23,32 @@ class Cell:
     scores: dict[int, float]
     """By trial."""
     complete: bool
+    folds: int = 1
+    """How many trials in a row are the folds of one seed."""
+    images: int = 0
+    """How many images all seeds share, where the scores are shares of them that are right or wrong."""
 
     @property
     def mean(self) -> float | None:
         return fmean(self.scores.values()) if self.scores else None
 
     @property
+    def seeds(self) -> int:
+        return len({trial // self.folds for trial in self.scores})
+
+    @property
     def stderr(self) -> float | None:
-        return stdev(self.scores.values()) / math.sqrt(len(self.scores)) if len(self.scores) > 1 else None
+        """Over seeds or, with folds, over those of one seed. It is never less than so many images leave open."""
+        by_seed = group_by(self.scores, lambda trial: trial // self.folds if self.folds > 1 else 0).values()
+        errors = [stdev(self.scores[trial] for trial in own) / math.sqrt(len(own)) for own in by_seed if len(own) > 1]
+        if self.images and self.mean is not None:
+            return max(fmean(errors or [0]), math.sqrt(self.mean * (1 - self.mean) / self.images))
+        return fmean(errors) if errors else None
 
     def minus(self, other: "Cell") -> "Cell":
         """Subtracts trial by trial, which takes out the noise that both have from a trial's split."""
         paired = {trial: score - other.scores[trial] for trial, score in self.scores.items() if trial in other.scores}
-        return Cell(paired, self.complete and other.complete and len(paired) == len(self.scores))
+        return Cell(paired, self.complete and other.complete and len(paired) == len(self.scores), self.folds)
 
 
 @dataclass
@@ -77,8 +90,8 @@ class Table:
 
 def tabulate(records: list[Record], rule: str, baseline: Baseline, metrics: list[str]) -> list[Table]:
     tables = []
-    by_table = group_by(records, lambda run: (run.dataset, bool(run.held_out), run.adapted))
-    for (dataset, _, adapted), runs in sorted(by_table.items()):
+    by_table = group_by(records, lambda run: (run.dataset, bool(run.held_out), run.adapted, run.folds > 1))
+    for (dataset, _, adapted, _), runs in sorted(by_table.items()):
         domains = sorted({run.held_out[0] for run in runs if len(run.held_out) == 1})
         groups = group_by(runs, lambda run: json.dumps(run.protocol, sort_keys=True)).values()
         rows = [
@@ -137,15 +150,22 @@ def _cells(runs: list[Record], domains: list[str], rule: str, metric: str) -> di
             needed += [tuple(sorted((*held_out, name))) for name in sources]
         finished = {(run.trial, run.draw[0], run.held_out) for run in runs if run.finished}
         whole = all((trial, draw, held) in finished for trial in trials for draw in draws for held in needed)
-        return Cell(scores, whole and len(scores) == len(trials))
+        folds, images = runs[0].folds, [selected[trial][0].images for trial in scores]
+        is_of_folds = metric == CROSS_VALIDATED or (folds > 1 and metric in PERCENTAGES and metric != "val_accuracy")
+        shared = round(folds * fmean(images)) if images and is_of_folds else 0
+        return Cell(scores, whole and len(scores) == len(trials), folds, shared)
 
     if not domains:
         return {None: cell(())}
-    cells: dict[str | None, Cell] = {domain: cell((domain,)) for domain in domains}
+    cells: dict[str | None, Cell] = {_title(domain): cell((domain,)) for domain in domains}
     if len(domains) > 1:
         whole = across(list(cells.values()), metric)
         cells[MEAN] = Cell(whole.scores, whole.complete and _sources(runs) <= set(domains))
     return cells
+
+
+def _title(domain: str) -> str:
+    return f"{domain} (domain)" if domain == MEAN else domain
 
 
 def _sources(runs: list[Record]) -> set[str]:

@@ -24,7 +24,7 @@ class DebiasPl(LogitAdjustment):
     momentum: Annotated[Decay, OneOf((0.9, 0.99, 0.999))] = 0.999
     """Of the running mean prediction. A short run needs less."""
 
-    def caution(self, method: Method, settings: RunSettings) -> str | None:
+    def harm(self, method: Method, settings: RunSettings) -> str | None:
         if not method.objective.uses_unlabeled:
             return "debiaspl does nothing, since the objective makes no pseudo-labels. Name one, such as fixmatch."
         return None

@@ -6,7 +6,16 @@ import numpy as np
 
 from lowland.common.data.images import Rows
 from lowland.common.data.long_tail import cut_long_tails
-from lowland.common.data.split import Split, held_out_fold, hold_out, keep_labels, require_every_class, with_labels
+from lowland.common.data.split import (
+    Split,
+    apart_from,
+    held_out_fold,
+    hold_out,
+    keep_labels,
+    require_classes_apart,
+    require_every_class,
+    with_labels,
+)
 from lowland.common.data.table import ImageTable
 from lowland.common.part import Method
 from lowland.common.recipe import Task
@@ -21,7 +30,11 @@ def draw_split(table: ImageTable, settings: RunSettings, method: Method) -> Spli
     given = _listed_labels(table, train, data.labels) if isinstance(data.labels, list) else train[:0]
 
     held = {split: with_labels(table, table.rows(split)) for split in ("test", "val")}
-    if data.folds:
+    if not data.folds:  # before any label is drawn, so that there are as many as were asked for
+        apart = apart_from(table, train, np.concatenate(list(held.values())))
+        require_classes_apart(table, train, apart)
+        train, given = apart, given[np.isin(given, apart)]
+    else:
         known = given if len(given) else with_labels(table, train)
         fold = held_out_fold(table, np.concatenate([train, further]), known, data.folds, data.fold, seed)
         held["test"] = np.intersect1d(fold, known)

@@ -45,7 +45,7 @@ class SimClr(Objective):
 
         if data.augment is not None:
             return custom_views(data.augment, data.size, None)
-        return Views(contrastive(data.size, data.flip, channels), strong=None, resize_first=False)
+        return Views(contrastive(data.size, bool(data.flip), channels), strong=None, resize_first=False)
 
     def projector(self, features: int) -> nn.Module:
         return nn.Sequential(nn.Linear(features, features), nn.ReLU(), nn.Linear(features, EMBEDDING))

@@ -1,6 +1,6 @@
 """SimMatch (Zheng et al., arXiv 2203.06915)."""
 
-from typing import Annotated, cast
+from typing import Annotated, Literal, cast
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
@@ -12,18 +12,19 @@ from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, PseudoLabels, Terms, supervised
-from lowland.common.part import Method, too_late
-from lowland.common.run_settings import RunSettings
+from lowland.common.part import LatePart
 from lowland.common.settings import Around, Share, Uniform
 from lowland.ssl.pseudo_labeling import weak_logits
 
 EMBEDDING, TEMPERATURE, BANK_MOMENTUM = 128, 0.1, 0.7
 
 
-class SimMatch(Objective):
+class SimMatch(Objective, LatePart):
     """Teaches a strong view both the class of its weak view and which labeled images that resembles."""
 
     static = True
+    published_step = 1024
+    share_of_run = 0.2
     uses_unlabeled = True
     needs_strong_views = True
     needs_features = True
@@ -40,18 +41,16 @@ class SimMatch(Objective):
     """The prediction's share in a class target. The rest is the vote of the labeled images."""
     align_over: NonNegativeInt = 32
     """Predictions are divided by their mean over this many steps. 0 leaves them as they are."""
-    from_step: NonNegativeInt = 1024
-    """The step from which the labeled images' embeddings are used."""
-
-    def caution(self, method: Method, settings: RunSettings) -> str | None:
-        return too_late("simmatch", self.from_step, settings)
+    from_step: Literal["auto"] | NonNegativeInt = "auto"
+    """The step from which the labeled images' embeddings are used.
+    `auto` is 1,024, or a fifth of the run if that is sooner."""
 
     def build(self, network: Network, counts: Counts) -> tuple[nn.Module, float]:
         width = network.features
         return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, EMBEDDING)), 1.0
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
-        return {"begun": float(step >= self.from_step)}, None
+        return {"begun": float(step >= self.first_step)}, None
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         labeled, counts, begun = len(batch.labels), context.counts, context.scalars["begun"]

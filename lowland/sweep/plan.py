@@ -13,11 +13,12 @@ import torch
 
 from lowland.common.data.reading import read_table
 from lowland.common.data.table import ImageTable
-from lowland.common.experiment import Experiment, draw_experiment
+from lowland.common.experiment import Experiment
 from lowland.common.recipe import Recipe
 from lowland.common.runs import migrate
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.settings import Role
+from lowland.common.stages.provenance import draw_unseen
 from lowland.common.stages.settle import require_workable, warn_of_doubts
 from lowland.common.stages.train import trial_step
 from lowland.common.utils.errors import InputError
@@ -28,7 +29,7 @@ from lowland.recipes import build_recipe, changed, files, require_used
 from lowland.recipes.keys import keys_with, parse_value, split_overrides
 from lowland.recipes.naming import run_path
 from lowland.sweep.search import draw_settings
-from lowland.training import continuing
+from lowland.training import continuing, require_same_inputs
 
 MOST_RUNS = 50_000
 
@@ -47,7 +48,7 @@ class Job:
         return changed(self.cell, self.drawn)
 
     def experiment(self) -> Experiment:
-        return draw_experiment(self.recipe, self.table)
+        return draw_unseen(self.recipe, self.table)
 
 
 def plan(
@@ -100,14 +101,14 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
             if job.draw and not len(experiment.split.val):
                 raise InputError("--search selects among its draws on validation images. Set data.val.")
             job.recipe.require_divisible(nproc)
-            continuing(job.recipe, job.folder)
-            job.folder.require_same_data(settings.data, job.cell.passed, job.table)
+            settled = changed(job.recipe, continuing(job.recipe, job.folder))
+            require_same_inputs(settled, job.folder, job.table)
             require_workable(experiment, nproc)
             warn_of_doubts(experiment)
             shapes = [value for part in job.cell.parts.values() for _, value in part if not isinstance(value, float)]
             data = settings.data.model_dump(include={"source", "image_size", "augment", "views", "strong"})
             build = repr((settings.method, settings.parts, shapes, settings.model, data))
-            if build not in built or settings.model.start_from:  # whose images must be held against each split
+            if build not in built:
                 built.add(build)
                 trial_step(experiment, torch.device("cpu"))
             descriptions.append(experiment.describe_data())

@@ -4,11 +4,14 @@ from collections.abc import Container
 from random import Random
 from typing import Any
 
+from lowland.common.part import LatePart
 from lowland.common.recipe import Recipe
 from lowland.common.settings import Range
 from lowland.common.utils.randomness import seed_for
 from lowland.common.utils.sections import flatten
 from lowland.recipes.validation import leaves
+
+STEPS_OF_THE_RANGES = 5001  # a shorter run gets the same share of itself
 
 
 def draw_settings(recipe: Recipe, draw: int, pinned: Container[str]) -> dict[str, Any]:
@@ -27,6 +30,10 @@ def draw_settings(recipe: Recipe, draw: int, pinned: Container[str]) -> dict[str
         for rule in field.metadata
         if isinstance(rule, Range) and key not in pinned
     }
+    for name, part in recipe.parts.items():
+        if isinstance(part, LatePart) and (key := f"{name}.from_step") in drawn:
+            steps = recipe.settings.steps
+            drawn[key] = min(int(drawn[key] * min(1, steps / STEPS_OF_THE_RANGES)), steps - 1)
     if {"iam", "iam-s"} <= recipe.parts.keys() - recipe.settings.parts.keys():  # they share one δ
         rho = drawn["iam.rho"] if {"iam.rho", "iam-s.rho"} <= drawn.keys() else values["iam.rho"]
         drawn |= {"iam.rho": rho, "iam-s.rho": rho}

@@ -75,6 +75,8 @@ def require_slurm() -> None:
 
 def sbatch_options(given: dict[str, str], nproc: int, has_gpus: bool) -> dict[str, str]:
     """The user's options over ours. Asking for GPUs in any way replaces our way."""
+    if broken := [key for key, value in given.items() if not f"{key}{value}".isprintable()]:
+        raise InputError(f"The --slurm option {broken[0]!r} has a line break or the like in it. Write it on one line.")
     options = {key.replace("_", "-"): value for key, value in given.items()}
     usual = {"time": "1-00:00:00", "cpus-per-task": str(nproc * (CPUS_PER_GPU if has_gpus else 1))}
     if has_gpus and not any(key.startswith(("gpus", "gres")) for key in options):

@@ -68,4 +68,4 @@ def test_adapting_to_nothing_is_refused_and_with_nothing_is_warned_of(cli, refus
     assert "needs a domain to adapt to" in refusal("train", "domaingen/digits", "data.adapt=true")
     checked = cli("check", *tiny("domaingen", "erm", *ADAPT))
     assert "data.adapt changes nothing" in checked.err
-    assert "also trained on: none" in checked.out
+    assert "share one with a held-out image: none" in checked.out

@@ -1,12 +1,15 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import lowland
 from lowland.common.data.images import Arrays
-from lowland.common.data.reading import join
+from lowland.common.data.joining import join
+from lowland.common.data.settings import DataSettings
+from lowland.common.data.sources.account import Account
 from lowland.common.data.sources.base import Categories, SourceSplit
 from lowland.common.stages.train import trial_step
 from lowland.common.utils.errors import InputError
@@ -37,7 +40,8 @@ def like_pacs(order):
         Categories(labels, list("abcdefg")),
         Categories(domains, list(PACS)),
     )
-    return join("copy", {"train": [source_split]}, list("abcdefg"), skip_unreadable=False), np.cumsum([0, *sizes])
+    table = join({"train": [source_split]}, list("abcdefg"), DataSettings(source="copy"), Account())
+    return replace(table, is_benchmark=True), np.cumsum([0, *sizes])
 
 
 def on_folders(root, *overrides):

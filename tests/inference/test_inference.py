@@ -66,8 +66,8 @@ def test_evaluate_takes_other_images_by_class_name_but_no_other_change(run, cli,
     assert "steps cannot change" in refusal("evaluate", run, "steps=3")
 
 
-def test_evaluate_warns_of_images_that_were_trained_on(run, data, cli):
-    assert "24 of these 30 images were trained on" in cli("evaluate", run, f"data.test={data}").err
+def test_evaluate_leaves_out_the_images_that_were_trained_on(run, data, cli):
+    assert "Leaving out 24 images" in cli("evaluate", run, f"data.test={data}").err
 
 
 def test_three_files_are_enough_to_predict_from_any_kind_of_image(run, data, tmp_path):

@@ -80,9 +80,10 @@ def test_over_a_frozen_backbone_its_logits_are_the_mean_of_the_runs(backbone, cl
     )  # each saw the other's
     soup = lowland.load(tmp_path / "runs/soup")
     images = soup.prepare(sorted((tmp_path / "images/sketch").rglob("*.png")))
-    torch.testing.assert_close(
-        soup(images), sum(lowland.load(path)(images) * RunFolder(path).read_temperature() for path in paths) / 2
+    soup_logits, *others = (
+        lowland.load(path)(images) * RunFolder(path).read_temperature() for path in (tmp_path / "runs/soup", *paths)
     )
+    torch.testing.assert_close(soup_logits, sum(others) / 2)
     cli("export", tmp_path / "runs/soup", "--format", "timm", "--out", tmp_path / "timm")
     assert "Averaged 2 of 2" in cli("soup", tmp_path / "runs", "--out", tmp_path / "again").err
 

@@ -107,6 +107,7 @@ def test_a_finished_run_is_exported(commit, name, unpacked, cli):
 def test_the_same_command_goes_on_from_a_stopped_run(commit, name, unpacked, monkeypatch, capsys):
     unpacked(commit)
     arguments = stored("commands.json")[name].split()
+    arguments += ["swad.constant_rate=false", "swad.every=null"] if name == "sft" else []  # as the changelog says
     assert_goes_on_with_all_its_state(Path("runs", name, "stopped"), arguments, monkeypatch, capsys)
 
 
@@ -170,9 +171,9 @@ def test_once_an_old_run_has_its_table_files_may_be_added_to_its_source(unpacked
     assert "that run has no table of its images" in refusal("evaluate", "runs/frozen/finished")
 
 
-def test_an_old_run_still_says_which_images_it_trained_on(unpacked, cli):
+def test_an_old_run_still_says_which_images_it_trained_on(unpacked, refusal):
     unpacked("c981911")
-    assert "28 of these 28 images were trained on" in cli("evaluate", "runs/fitted/finished", "data.test=photos").err
+    assert "has trained on all these images" in refusal("evaluate", "runs/fitted/finished", "data.test=photos")
 
 
 def test_a_new_run_from_an_old_recipe_reads_by_todays_rules(unpacked):

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import lowland
-from lowland.domaingen.benchmarks import BENCHMARKS
+from lowland.common.data.benchmarks import BENCHMARKS
 from tests.helpers import tiny, write_images
 from tests.report.test_report import two_methods, write_log
 

@@ -46,7 +46,7 @@ def test_a_run_is_a_classifier_and_its_encoder_starts_another(cli, refusal, tmp_
     assert result.accuracy > 0.14  # four standard errors above chance
     assert f"{result.accuracy:.2%}" in cli("evaluate", tmp_path / "first").out
 
-    later = tiny("domaingen", "sft", f"model.start_from={tmp_path / 'first'}")
+    later = tiny("ssl", "sft", f"model.start_from={tmp_path / 'first'}")
     step, _ = make_step(*later, "model.name=cnn-4")
     stored = weights_of(tmp_path / "first")
     for network in (step.network, step.refiner.optimizer.network):

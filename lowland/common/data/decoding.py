@@ -6,7 +6,7 @@ from functools import cache
 from io import BytesIO
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pillow_heif
@@ -27,12 +27,34 @@ UNDECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 ICONS = {".ico", ".icns", ".cur"}
 WHITE = 65535
 # What decoding notes in an image's `info`:
-BRIGHTEST = "of over 8 bits: the brightest value where white is only taken to be 65535, and otherwise 0"
+DEPTH = "had over 8 bits"
 FOURTH_BAND = "had a fourth band"
 PAGES = "had several pages"
 
 PixelRange: TypeAlias = Sequence[float] | None
 """The values of black and white in images of over 8 bits. None is what each file says."""
+FEWEST_SHADES = 16
+
+
+class Depth(NamedTuple):
+    """The values in an image of over 8 bits, less a few hot and dead pixels."""
+
+    darkest: float
+    brightest: float
+    black: float
+    white: float
+    guessed: bool
+    """Whether black and white are only taken to be those of 16 bits."""
+
+    @property
+    def is_dark(self) -> bool:
+        return self.guessed and 0 < self.brightest <= WHITE // 4
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it varies, but over a few shades at most once it is scaled. A user's own range must leave two."""
+        low, high = np.interp([self.darkest, self.brightest], [self.black, self.white], [0, 255])
+        return bool(self.darkest < self.brightest and high - low < (FEWEST_SHADES if self.guessed else 2))
 
 
 @cache
@@ -79,7 +101,7 @@ def plain(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
         image = _noted(image.convert("RGB") if is_tiff else image, FOURTH_BAND, True)
     if image.has_transparency_data:
         flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        flat.info = {key: image.info[key] for key in (BRIGHTEST, FOURTH_BAND) if key in image.info}
+        flat.info = {key: image.info[key] for key in (DEPTH, FOURTH_BAND) if key in image.info}
         image = flat
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
@@ -93,11 +115,13 @@ def from_deep(values: np.ndarray, pixel_range: PixelRange, bits: int = 16) -> Im
             f"its pixels are {values.dtype.name}, from {np.nanmin(colors):g} to {np.nanmax(colors):g}, so black and "
             "white are not defined: give them as data.pixel_range=[BLACK,WHITE]"
         )
-    shades = np.interp(np.nan_to_num(colors, nan=-np.inf), pixel_range or (0, 2**bits - 1), (0, 255))
+    black, white = pixel_range or (0, 2**bits - 1)
+    shades = np.interp(np.nan_to_num(colors, nan=-np.inf), (black, white), (0, 255))
     if unsigned and values.shape[2:] == (4,):
         shades = np.dstack([shades, values[..., 3] * (255 / (2**bits - 1))])
     image = Image.fromarray(shades.round().astype(np.uint8))
-    image.info[BRIGHTEST] = 0 if pixel_range or bits < 16 else int(colors.max())
+    darkest, brightest = np.quantile(np.nan_to_num(colors), [0.001, 0.999], method="nearest").tolist()
+    image.info[DEPTH] = Depth(darkest, brightest, black, white, guessed=not pixel_range and bits == 16)
     return image
 
 
@@ -128,15 +152,22 @@ def open_image(image: str | PathLike[str] | Image.Image | np.ndarray | Tensor, p
         raise InputError(f"Cannot read {name} ({fault_of(error)}).") from error
 
 
-def require_bright(of_images: list[int], where: str) -> None:
-    """Refuses a camera's 12 bits in 16-bit files, which would come out nearly black. It ignores a few hot pixels."""
-    brightest = int(np.quantile([each for each in of_images if each] or [0], 0.9, method="higher"))
-    if 0 < brightest <= WHITE // 4:
-        white = 2 ** max(8, brightest.bit_length() + brightest.bit_length() % 2) - 1
+def require_contrast(depths: list[Depth], what: str) -> None:
+    """Refuses deep images of which nearly all would lose their contrast, as a camera's 12 bits in 16-bit files do."""
+    lost = [each for each in depths if each.is_dark or each.is_flat]
+    if not lost or len(lost) < 0.9 * sum(each.darkest < each.brightest for each in depths):
+        return
+    darkest, brightest = min(each.darkest for each in lost), max(each.brightest for each in lost)
+    if lost[0].is_dark and darkest < brightest / 2:
+        bits = max(8, int(brightest).bit_length() + int(brightest).bit_length() % 2)
         raise InputError(
-            f"Most 16-bit images in {where} go no higher than {brightest:,}, and would be nearly black. Set "
-            f"data.pixel_range=[0,{white}] if they hold {white.bit_length()} bits, or [0,{WHITE}] if they are so dark."
+            f"The 16-bit pixels of {what} go no higher than {brightest:,.0f}, and would be nearly black. Train with "
+            f"data.pixel_range=[0,{2**bits - 1}] if they hold {bits} bits, or [0,{WHITE}] if they are so dark."
         )
+    raise InputError(
+        f"The pixels of {what} lie from {darkest:g} to {brightest:g}, and would be all one shade on a scale from "
+        f"{lost[0].black:g} to {lost[0].white:g}. Train with data.pixel_range=[{darkest:g},{brightest:g}], or the like."
+    )
 
 
 def fault_of(error: Exception) -> str:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from lowland.common.data.decoding import PixelRange, decode
-from lowland.common.data.scan import Scanned, content_hash, likeness_of, scan_files
+from lowland.common.data.scan import Scanned, scan_files, scan_image
 
 Pixels = NDArray[np.uint8]
 Rows = NDArray[np.int64]
@@ -48,7 +49,11 @@ class Arrays(Images):
         return Image.fromarray(self.pixels[row])
 
     def scan(self) -> list[Scanned]:
-        return [Scanned(content_hash(image.tobytes()), likeness_of(image)) for image in self.pixels]
+        return self._scans
+
+    @cached_property
+    def _scans(self) -> list[Scanned]:
+        return [scan_image(image.tobytes(), Image.fromarray(image)) for image in self.pixels]
 
 
 class Encoded(Images):

@@ -1,36 +1,41 @@
-"""What would make a score too high, although the split is as it was asked for."""
+"""What there is to say of the images that share an origin."""
 
 import numpy as np
 
-from lowland.common.data.images import UNKNOWN, Rows
-from lowland.common.data.split import Split
-from lowland.common.data.table import ImageTable
-from lowland.common.utils.console import warn
+from lowland.common.data.images import Rows
+from lowland.common.data.split import Split, kinds_of_origins, with_labels, without
+from lowland.common.data.table import SPLITS, ImageTable
+from lowland.common.utils.console import note, warn
 
 
-def copies_of_training_images(table: ImageTable, split: Split, rows: Rows) -> list[tuple[int, int]]:
-    """Returns each of `rows` that is a copy of a training image, with that image."""
-    training = split.training[::-1]
-    originals = dict(zip(table.likeness[training].tolist(), training.tolist(), strict=True))
-    return [(row, originals[table.likeness[row]]) for row in rows.tolist() if table.likeness[row] in originals]
+def tell_of_origins(table: ImageTable, split: Split) -> None:
+    """Says in one line how many images are kept together or left out, and warns of copies whose labels differ."""
+    if table.is_benchmark:
+        return
+    sizes = np.bincount(table.origins[table.rows(*SPLITS)])
+    if len(shared := sizes[sizes > 1]):
+        left_out = len(related_left_out(table, split))
+        note(
+            f"Keeping {shared.sum():,} images that share an origin ({kinds_of_origins(table)}) on one side of every "
+            f"score, in groups of up to {shared.max():,}." + (f" That leaves out {left_out:,}." if left_out else "")
+        )
+    if pairs := conflicting_copies(table):
+        first, second = map(table.name_of, pairs[0])
+        warn(f"{len(pairs):,} images have a copy in another class, such as {first} and {second}. See `lowland check`.")
 
 
-def warn_of_leaks(table: ImageTable, split: Split, cross_validates: bool) -> None:
-    training = split.training
-    for role, rows in (("test", split.test), ("validation", split.val)):
-        if copies := copies_of_training_images(table, split, rows):
-            copy, original = map(table.name_of, copies[0])
-            warn(
-                f"{len(copies):,} of the {len(rows):,} {role} images are copies of training images, as "
-                f"{copy} is of {original}. `lowland check` lists them."
-            )
-    for column, groups in table.likely_groups.items():
-        held_out, labeled = (groups[rows][groups[rows] != UNKNOWN] for rows in (split.scored, split.labeled))
-        shared = np.intersect1d(held_out, groups[training])
-        if cross_validates:
-            shared = np.union1d(shared, np.flatnonzero(np.bincount(labeled) > 1))
-        if len(shared):
-            warn(
-                f"{len(shared):,} values of the column '{column}' have images that are trained on and others that are "
-                f"scored, which may flatter the score. data.group={column} keeps each on one side."
-            )
+def related_left_out(table: ImageTable, split: Split) -> list[tuple[int, int]]:
+    """Returns each image that has no role and shares an origin with a held-out one, with that one."""
+    return _pairs(table.origins, without(table.rows(*SPLITS), split.rows), split.scored)
+
+
+def conflicting_copies(table: ImageTable) -> list[tuple[int, int]]:
+    """Returns the pairs of images that have the same pixels and different labels."""
+    rows = with_labels(table, table.rows(*SPLITS))
+    return [pair for pair in _pairs(table.likeness, rows, rows) if table.labels[pair[0]] != table.labels[pair[1]]]
+
+
+def _pairs(keys: Rows, rows: Rows, others: Rows) -> list[tuple[int, int]]:
+    """Pairs each of `rows` with the first of the `others` that has its key, if any has."""
+    first = dict(zip(keys[others[::-1]].tolist(), others[::-1].tolist(), strict=True))
+    return [(row, first[key]) for row, key in zip(rows.tolist(), keys[rows].tolist(), strict=True) if key in first]

@@ -1,11 +1,15 @@
 """Class and domain names that may not mean what they say."""
 
+import json
 import re
+import shlex
+import unicodedata
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from typing import Literal
 
-from lowland.common.data.sources.aliases import MAYBE_NO_LABEL, tidy
+from lowland.common.data.sources.aliases import MAYBE_NO_LABEL, NO_LABEL, tidy
 from lowland.common.data.sources.base import Categories
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
@@ -16,7 +20,7 @@ def require_one_spelling(names: list[str], kind: str) -> None:
     alike = defaultdict(list)
     for name in names:
         if len(name) > 1 or not name.isalpha() or kind != "class":
-            alike[re.sub(r"^(\d+)\.0$", r"\1", tidy(name))].append(f"'{name}'")
+            alike[re.sub(r"^(\d+)\.0$", r"\1", _spelling(name))].append(f"'{name}'")
     if twins := next((spellings for spellings in alike.values() if len(spellings) > 1), None):
         raise InputError(
             f"{' and '.join(twins)} look like one {kind} in several spellings. "
@@ -34,8 +38,21 @@ def warn_of_odd_classes(classes: list[str]) -> None:
 
     if several := [f"'{name}'" for name in classes if is_several(name)]:
         warn(f"An image has one class, so each of {some(several, 3)} counts as a class of its own, and not as several.")
-    if doubtful := [f"'{name}'" for name in classes if tidy(name) in MAYBE_NO_LABEL]:
-        warn(f"{some(doubtful)} counts as a class. Images with no label have an empty cell, or go in data.unlabeled.")
+
+
+def without_no_label(labels: Categories, words: Literal["auto"] | list[str]) -> Categories:
+    """Takes the label from each image whose label says that it has none. `words` is `data.no_label`."""
+    if words != "auto":
+        blank = [name for name in labels.names if tidy(name) in map(tidy, words)]
+    elif doubtful := [name for name in labels.names if tidy(name) in MAYBE_NO_LABEL]:
+        raise InputError(
+            f"'{doubtful[0]}' could be a class, or mean that an image has no label. For a class, set data.no_label=[]. "
+            f"For no label, set {shlex.quote(f'data.no_label={json.dumps(doubtful)}')}."
+        )
+    else:
+        blank = [name for name in labels.names if NO_LABEL.fullmatch(re.sub(r"[\W_]", "", name).lower())]
+    kept = [name for name in labels.names if name not in blank]
+    return Categories(labels.numbered_as(kept), kept) if blank else labels
 
 
 def spelled_as(labels: Categories, classes: list[str]) -> Categories:
@@ -50,4 +67,10 @@ def spelled_as(labels: Categories, classes: list[str]) -> Categories:
 def _value(name: str) -> float | str:
     with suppress(ValueError):
         return float(name)
-    return tidy(name)
+    return _spelling(name)
+
+
+def _spelling(name: str) -> str:
+    """Returns a name without what a keyboard, a paste or a slip may add: case, width, unseen marks, a full stop."""
+    letters = "".join(each for each in unicodedata.normalize("NFKC", name) if unicodedata.category(each) != "Cf")
+    return re.sub(r"(?<=[^\W\d])-(?=[^\W\d])", "_", tidy(letters.strip(" .,;:'\"`。、") or letters))

@@ -1,11 +1,14 @@
 """Finds the reader for a location that a recipe names."""
 
+from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
+from lowland.common.data.names import without_no_label
 from lowland.common.data.settings import ON_THE_HUB, DataSettings, is_path
 from lowland.common.data.sources import sheets
+from lowland.common.data.sources.account import Account
 from lowland.common.data.sources.base import Source
 from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.digits import BUILT_IN
@@ -14,14 +17,23 @@ from lowland.common.data.sources.manifest import from_manifest
 from lowland.common.data.sources.npz import from_npz
 from lowland.common.data.sources.python import from_python
 from lowland.common.data.sources.torchvision_files import from_torchvision
+from lowland.common.data.sources.unused import ARCHIVES, archive_refusal
 from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.passed import NOTHING, PYTHON, Passed, passed_object
 
 FILES = (*sheets.SUFFIXES, ".npz", ".parquet")
 
 
-def read_source(location: str, data: DataSettings, passed: Passed = NOTHING, labeled: bool = True) -> Source:
-    reading = Reading(data.columns, data.group, data.pixel_range, labeled)
+def read_source(
+    location: str, data: DataSettings, account: Account, passed: Passed = NOTHING, labeled: bool = True
+) -> Source:
+    source = _read(location, data, Reading(data.columns, data.group, data.pixel_range, labeled, account), passed)
+    if not (labeled and account.judges):
+        return source
+    return {name: replace(each, labels=without_no_label(each.labels, data.no_label)) for name, each in source.items()}
+
+
+def _read(location: str, data: DataSettings, reading: Reading, passed: Passed) -> Source:
     if location in BUILT_IN:
         return BUILT_IN[location]()
     if location.startswith(PYTHON):
@@ -35,6 +47,8 @@ def read_source(location: str, data: DataSettings, passed: Passed = NOTHING, lab
 
     path = Path(location)
     suffix = path.suffix.lower() if path.is_file() else None
+    if suffix is not None and ARCHIVES.fullmatch(path.name.lower()):
+        raise InputError(archive_refusal(path))
     if suffix is not None and suffix not in FILES:
         raise InputError(f"{path} is no manifest ({', '.join(FILES)}). Name one, or a folder.")
     if not path.exists():
@@ -43,10 +57,10 @@ def read_source(location: str, data: DataSettings, passed: Passed = NOTHING, lab
             f"There is no folder or file {path}. Give a folder, a manifest, hf:OWNER/NAME, or a known name. "
             f"{suggest(path.name, get_close_matches(path.name, siblings) or [*BUILT_IN, *ON_THE_HUB])}"
         )
-    if suffix in sheets.SUFFIXES:
+    if suffix in sheets.SUFFIXES or (suffix == ".parquet" and _lists_paths(path)):
         return from_manifest(path, reading)
     if suffix == ".npz":
-        return from_npz(path, reading.pixel_range)
+        return from_npz(path, reading)
     if found := from_torchvision(path):
         return found
     if suffix == ".parquet" or any(path.glob("*.parquet")) or any(path.glob("*/*.parquet")):
@@ -54,3 +68,12 @@ def read_source(location: str, data: DataSettings, passed: Passed = NOTHING, lab
 
         return from_tables(parquet_tables(path), str(path), reading)
     return FolderReader(data.layout or data.usual_layout, data.layout is not None, reading).read(path)
+
+
+def _lists_paths(parquet: Path) -> bool:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with suppress(pa.ArrowException, OSError):  # the reader of images says what is wrong with it
+        return not any(map(sheets.holds_files, pq.read_schema(parquet).types))
+    return False

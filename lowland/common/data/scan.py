@@ -1,4 +1,4 @@
-"""What one decoding of an image tells: its hash, its likeness, and what is odd about it."""
+"""What one decoding of an image tells: its hash, its likeness, its thumbnail, and what is odd about it."""
 
 import hashlib
 import json
@@ -10,12 +10,13 @@ import numpy as np
 from PIL import Image
 from xxhash import xxh3_64_digest
 
-from lowland.common.data.decoding import BRIGHTEST, DECODING, FOURTH_BAND, PAGES, PixelRange, decode, fault_of
+from lowland.common.data.decoding import DECODING, DEPTH, FOURTH_BAND, PAGES, Depth, PixelRange, decode, fault_of
 from lowland.common.utils import hardware
 from lowland.common.utils.console import progress
 from lowland.common.utils.store import Store
 
 IMAGES_AT_ONCE = 512
+THUMBNAIL = 32
 
 
 class Scanned(NamedTuple):
@@ -23,7 +24,9 @@ class Scanned(NamedTuple):
     """Of the image as it is stored, which tells it from every other wherever it lies."""
     likeness: int
     """Equal for images with the same pixels, whatever their format or metadata."""
-    brightest: int = 0
+    thumbnail: bytes = bytes(THUMBNAIL**2)
+    """A small gray square, by which near copies are found."""
+    depth: Depth | None = None
     fourth_band: bool = False
     pages: bool = False
     fault: str = ""
@@ -41,16 +44,16 @@ def likeness_of(pixels: np.ndarray) -> int:
 
 
 def scan_image(content: bytes, image: Image.Image) -> Scanned:
-    notes = image.info
-    oddities = notes.get(BRIGHTEST, 0), FOURTH_BAND in notes, PAGES in notes
-    return Scanned(content_hash(content), likeness_of(np.asarray(image)), *oddities)
+    thumbnail = image.convert("L").resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR).tobytes()
+    oddities = image.info.get(DEPTH), FOURTH_BAND in image.info, PAGES in image.info
+    return Scanned(content_hash(content), likeness_of(np.asarray(image)), thumbnail, *oddities)
 
 
 def scan_files(read: Callable[[int], bytes], stamps: Sequence[str], pixel_range: PixelRange) -> list[Scanned]:
     """Scans encoded images, of which `read` gives one. Each is decoded again only when its stamp has changed."""
     store = Store("scans", DECODING, pixel_range, Scanned._fields)
     keys = [content_hash(stamp.encode(errors="surrogateescape")) for stamp in stamps]
-    scans = {key: Scanned(*json.loads(value)) for key, value in store.read(keys).items()}
+    scans = {key: _unpacked(value) for key, value in store.read(keys).items()}
     missing = [row for row, key in enumerate(keys) if key not in scans]
 
     def scan(row: int) -> Scanned:
@@ -66,7 +69,20 @@ def scan_files(read: Callable[[int], bytes], stamps: Sequence[str], pixel_range:
             rows = missing[start : start + IMAGES_AT_ONCE]
             new = {keys[row]: each for row, each in zip(rows, pool.map(scan, rows), strict=True)}
             # A fault may pass, as when memory was short, so it is not kept.
-            store.write({key: json.dumps(each).encode() for key, each in new.items() if not each.fault})
+            store.write({key: _packed(each) for key, each in new.items() if not each.fault})
             scans |= new
             bar.advance(len(rows))
     return [scans[key] for key in keys]
+
+
+def _packed(scan: Scanned) -> bytes:
+    return scan.thumbnail + json.dumps(scan._replace(thumbnail=None)).encode()  # type: ignore[arg-type]
+
+
+def _unpacked(entry: bytes) -> Scanned:
+    scan = Scanned(*json.loads(entry[THUMBNAIL**2 :]))
+    return scan._replace(thumbnail=entry[: THUMBNAIL**2], depth=scan.depth and Depth(*scan.depth))
+
+
+def stacked_thumbnails(thumbnails: list[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(thumbnails), np.uint8).reshape(-1, THUMBNAIL, THUMBNAIL)

@@ -55,8 +55,12 @@ class DataSettings(Settings):
     layout: Layout | None = None
     """What the levels of an image folder are: `class` or `domain/class`. `null` is the task's usual one."""
     columns: Columns = Columns()
-    group: Name | None = None
-    """A column, such as `patient_id`, whose values each stay within one role or fold."""
+    group: Annotated[Name | None, Role.SETTLED] = "auto"
+    """A column, such as `patient_id`, whose values each stay within one role or fold. `auto` finds such columns, and
+    such names of folders and files. `null` turns that search off."""
+    no_label: Annotated[Literal["auto"] | list[Name], Role.SETTLED] = "auto"
+    """The labels and folders that stand for no label, such as `[unknown]`, or `[]` for none. `auto` knows the words
+    of labeling tools, and refuses one that could be a class, such as `NA` or `unknown`."""
     skip_unreadable: bool = False
     """Whether to leave out images that cannot be read, and list them in `split.json`. Otherwise they stop the run."""
     pixel_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
@@ -96,8 +100,9 @@ class DataSettings(Settings):
     views: Annotated[Literal["auto", "workers", "device"], Role.COMPUTE] = "auto"
     """Where large images are augmented: by loader `workers`, or on the `device`. Both make the same views. `auto` is
     the device on a GPU, except under `augment`, `strong=torchvision` or an objective with views of its own."""
-    flip: bool = True
-    """Whether training images are mirrored at random. Turn it off for digits and text."""
+    flip: Annotated[Literal["auto"] | bool, Role.SETTLED] = "auto"
+    """Whether training images are mirrored at random. `auto` mirrors them unless the names or the labeled images show
+    that this swaps classes."""
     strong_ops: NonNegativeInt = 2
     """RandAugment operations in a strong view."""
     strong: Literal["fixmatch", "torchvision"] = "fixmatch"
@@ -120,7 +125,7 @@ class DataSettings(Settings):
     def what_is_read(self) -> tuple[Any, ...]:
         """Returns a key that is equal for all settings that give the same table."""
         sources = [place if isinstance(place, str) else None for place in (self.val, self.test)]
-        how = self.layout, self.columns, self.group, self.skip_unreadable, repr(self.pixel_range)
+        how = self.layout, self.columns, self.group, self.skip_unreadable, repr((self.pixel_range, self.no_label))
         return self.source, self.unlabeled, *sources, *how
 
     @field_validator("labels", mode="before")

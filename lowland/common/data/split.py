@@ -9,7 +9,7 @@ import numpy as np
 
 from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.data.table import ImageTable
-from lowland.common.data.units import cut_units, deal_folds, units_of
+from lowland.common.data.units import cut_units, deal_folds
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 from lowland.common.utils.randomness import seed_for
@@ -49,6 +49,11 @@ def with_labels(table: ImageTable, rows: Rows) -> Rows:
     return rows[table.labels[rows] != UNKNOWN]
 
 
+def apart_from(table: ImageTable, rows: Rows, held_out: Rows) -> Rows:
+    """Returns the `rows` that share no origin with one that is `held_out`. A benchmark keeps them all."""
+    return rows if table.is_benchmark else rows[~np.isin(table.origins[rows], table.origins[held_out])]
+
+
 def require_every_class(table: ImageTable, rows: Rows, where: str = "") -> None:
     counts = np.bincount(table.labels[rows], minlength=len(table.classes))
     if empty := [f"'{name}'" for name, count in zip(table.classes, counts, strict=True) if not count]:
@@ -80,22 +85,31 @@ def in_turns(table: ImageTable, rows: Rows, seed: int) -> Rows:
 
 
 def hold_out(table: ImageTable, rows: Rows, fraction: float, seed: int, split: str) -> Rows:
-    """Cuts about `fraction` of each class of each domain from the labeled `rows`. Copies and groups stay whole."""
+    """Cuts about `fraction` of each class of each domain from the labeled `rows`. Each origin stays whole."""
     strata = table.labels[rows] + len(table.classes) * (1 + table.domains[rows])
-    held = rows[cut_units(units_of(table, rows), strata, fraction, _generator(seed, split))]
+    units, random = _units(table, rows), _generator(seed, split)
+    held = rows[cut_units(units, strata, fraction, units[np.isin(rows, table.seen)], random)]
     if not len(held):
-        raise InputError(
-            f"data.{split}={fraction} cannot be cut, since a class would be left with no image. Set it to null."
-        )
+        cause = "a class would be left with no image"
+        if len(table.seen):
+            cause = "the run in model.start_from has trained on the images"
+        elif units.max() + 1 < len(rows):
+            cause += f", where those that share an origin ({kinds_of_origins(table)}) stay together"
+        raise InputError(f"data.{split}={fraction} cannot be cut, since {cause}. Add images, or set it to null.")
     return held
+
+
+def kinds_of_origins(table: ImageTable) -> str:
+    return ", ".join(["copies", *sorted({mark.partition("=")[0] for own in table.marks for mark in own})])
 
 
 def folds_of(table: ImageTable, pool: Rows, labeled: Rows, folds: int, seed: int) -> tuple[Rows, Rows]:
     """The fold and the unit of each row of `pool`. Those that are not `labeled` have the fold of their unit, if any."""
-    units, is_labeled = units_of(table, pool), np.isin(pool, labeled)
+    units, is_labeled = _units(table, pool), np.isin(pool, labeled)
     of_unit = np.full(len(pool), UNKNOWN)
     labels = table.labels[pool[is_labeled]]
     of_unit[units[is_labeled]] = deal_folds(units[is_labeled], labels, folds, _generator(seed, "folds"))
+    of_unit[units[np.isin(pool, table.seen)]] = UNKNOWN
     return of_unit[units], units
 
 
@@ -104,34 +118,34 @@ def held_out_fold(table: ImageTable, pool: Rows, labeled: Rows, folds: int, fold
     numbers, _ = folds_of(table, pool, labeled, folds, seed)
     if len(np.unique(numbers[numbers != UNKNOWN])) < folds:
         raise InputError(
-            f"The {len(labeled):,} labeled images cannot fill {folds} folds, where copies and groups stay together "
+            f"The {len(labeled):,} labeled images cannot fill {folds} folds, where those of one origin stay together "
             "and every class keeps an image to train on. Use fewer folds."
         )
     return pool[numbers == fold]
 
 
-def without_shared_groups(table: ImageTable, split: Split) -> Split:
-    """Leaves a group that has several roles only the first of test, validation and training."""
-
-    def apart_from(rows: Rows, others: Rows) -> Rows:
-        taken = np.setdiff1d(table.groups[others], UNKNOWN)
-        return rows[~np.isin(table.groups[rows], taken)]
-
-    kept = replace(split, val=apart_from(split.val, np.concatenate([split.test, split.oracle])))
-    kept = replace(kept, labeled=apart_from(split.labeled, kept.scored), pool=apart_from(split.pool, kept.scored))
-    if dropped := len(split.rows) - len(kept.rows):
-        warn(f"Leaving out {dropped:,} images whose data.group also has images that are held out from them.")
-        require_every_class(table, kept.labeled, " outside the held-out values of data.group")
-    return kept
+def without_shared_origins(table: ImageTable, split: Split) -> Split:
+    """Leaves an origin that has several roles only the first of test, validation and training."""
+    kept = replace(split, val=apart_from(table, split.val, np.concatenate([split.test, split.oracle])))
+    labeled, pool = (apart_from(table, rows, kept.scored) for rows in (split.labeled, split.pool))
+    # People often name a folder that holds everything in data.unlabeled, beside a benchmark too.
+    further = np.intersect1d(pool, table.rows("unlabeled"))
+    copies = further[np.isin(table.origins[further], table.origins[kept.scored])]
+    return replace(kept, labeled=labeled, pool=without(pool, copies))
 
 
-def without_scored_copies(table: ImageTable, split: Split) -> Split:
-    """Drops the unlabeled copies of scored images, since people often name a folder that holds everything."""
-    further = np.intersect1d(split.pool, table.rows("unlabeled"))
-    copies = further[np.isin(table.likeness[further], table.likeness[split.scored])]
-    if len(copies):
-        warn(f"Leaving out {len(copies):,} unlabeled images that are copies of validation or test images.")
-    return replace(split, pool=without(split.pool, copies))
+def require_classes_apart(table: ImageTable, before: Rows, after: Rows) -> None:
+    """Refuses to go on where leaving out the relatives of held-out images has cost a class all its labels."""
+    if len(lost := np.setdiff1d(table.labels[with_labels(table, before)], table.labels[after])):
+        raise InputError(
+            f"Every training image of class '{table.classes[lost[0]]}' shares an origin ({kinds_of_origins(table)}) "
+            "with a held-out one, so no score would be fair. Hold out other images or, if no column or name tells an "
+            "origin, set data.group=null."
+        )
+
+
+def _units(table: ImageTable, rows: Rows) -> Rows:
+    return np.unique(table.origins[rows], return_inverse=True)[1]
 
 
 def _generator(seed: int, purpose: str) -> np.random.RandomState:

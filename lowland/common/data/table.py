@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lowland.common.data.decoding import PixelRange
-from lowland.common.data.images import UNKNOWN, Images, Rows
+from lowland.common.data.images import UNKNOWN, Images, Pixels, Rows
 from lowland.common.utils.errors import InputError
 
 SPLITS = ("train", "val", "test", "unlabeled")
@@ -32,14 +32,24 @@ class ImageTable:
     domains: Rows
     domain_names: list[str]
     groups: Rows
-    """By `data.group`, or UNKNOWN."""
+    """By the column that `data.group` names or finds first, or UNKNOWN."""
     group_names: list[str]
+    marks: list[tuple[str, ...]]
+    """All that the data says of each image's origin, such as `patient_id=7`."""
+    origins: Rows
+    """Equal for the images that must stay on one side of every score."""
+    thumbnails: Pixels
+    """They are not stored, since a run must not give its images away."""
     channels: int
     pixel_range: PixelRange
     faults: dict[int, str]
     """Why each unreadable image is so. It keeps its row, but gets no role."""
-    likely_groups: dict[str, Rows] = field(default_factory=dict)
-    """The groups by each column that `data.group` perhaps should name."""
+    is_benchmark: bool = False
+    """Whether it keeps a published split."""
+    suggested: bool = False
+    """Whether `lowland suggest` picked the training images."""
+    seen: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The rows that the run's first weights have been trained on, which no cut and no fold may hold out."""
 
     def rows(self, *splits: str) -> Rows:
         """Returns the readable images of these splits."""
@@ -47,6 +57,10 @@ class ImageTable:
 
     def readable(self, rows: Rows) -> Rows:
         return rows[~np.isin(rows, list(self.faults))]
+
+    def are_suggested(self, rows: Rows) -> bool:
+        """Whether some are picks of `suggest`, which are easier or harder than most images, and so no fair sample."""
+        return self.suggested and bool((self.splits[rows] == SPLITS.index("train")).any())
 
     def by_domain(self, rows: Rows) -> dict[str, Rows]:
         """Sorts rows by the name of their domain, which is empty for those that have none."""
@@ -71,7 +85,7 @@ class ImageTable:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of every image, label and domain, but of no path."""
+        """A hash of every image, label, domain and stated origin, but of no path."""
         digest = hashlib.sha256(json.dumps([self.classes, self.domain_names]).encode())
         splits = self.splits.copy()
         splits[list(self.faults)] = UNKNOWN
@@ -79,4 +93,6 @@ class ImageTable:
             digest.update(column.astype("<i8").tobytes())
         if (self.groups != UNKNOWN).any():
             digest.update(self.groups.astype("<i8").tobytes())
+        if any(len(own) > (group != UNKNOWN) for own, group in zip(self.marks, self.groups, strict=True)):
+            digest.update(json.dumps(self.marks).encode())  # they say more than the groups do
         return digest.hexdigest()[:16]

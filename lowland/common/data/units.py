@@ -1,20 +1,8 @@
-"""Images that must not be parted, because a model that has seen one knows the others: copies, and a group's."""
+"""Cuts and folds of whole units. A unit is the images of one origin, numbered from 0."""
 
 import numpy as np
 
 from lowland.common.data.images import UNKNOWN, Rows
-from lowland.common.data.table import ImageTable
-
-
-def units_of(table: ImageTable, rows: Rows) -> Rows:
-    """Returns a number for each of `rows`, which those of a unit share."""
-    from scipy.sparse import coo_array, csgraph  # it takes a second to import
-
-    grouped = np.flatnonzero(table.groups[rows] != UNKNOWN)
-    copies = _links(np.arange(len(rows)), table.likeness[rows])
-    links = np.concatenate([copies, _links(grouped, table.groups[rows[grouped]])], axis=1)
-    graph = coo_array((np.ones(links.shape[1]), tuple(links)), (len(rows), len(rows)))
-    return csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
 
 
 def _classes_by_unit(units: Rows, labels: Rows) -> dict[int, tuple[Rows, Rows]]:
@@ -43,20 +31,14 @@ def deal_folds(units: Rows, labels: Rows, folds: int, random: np.random.RandomSt
     return fold_of[units]
 
 
-def cut_units(units: Rows, labels: Rows, fraction: float, random: np.random.RandomState) -> np.ndarray:
-    """A mask of whole units with about `fraction` of each class, and never a class's last image."""
+def cut_units(units: Rows, labels: Rows, fraction: float, barred: Rows, random: np.random.RandomState) -> np.ndarray:
+    """Returns a mask of units with about `fraction` of each class: none that is `barred`, nor a class's last."""
     by_unit, sizes = _classes_by_unit(units, labels), np.bincount(labels)
     held, taken, wanted = np.zeros_like(sizes), np.zeros(units.max() + 1, bool), np.ceil(np.round(fraction * sizes, 6))
-    for unit in random.permutation(np.unique(units)):
+    for unit in random.permutation(np.setdiff1d(units, barred)):
         classes, counts = by_unit[unit]
         more = held[classes] + counts
         nearer = abs(more - wanted[classes]).sum() < abs(held[classes] - wanted[classes]).sum()
         if (nearer or not held[classes].any()) and (more < sizes[classes]).all():
             held[classes], taken[unit] = more, True
     return taken[units]
-
-
-def _links(places: Rows, values: Rows) -> Rows:
-    """Pairs each place with the first that has its value, as [2, N]."""
-    _, first, kinds = np.unique(values, return_index=True, return_inverse=True)
-    return np.stack([places, places[first[kinds]]])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lowland.common.data.images import Rows
 from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.outputs import EvalLoader, Inputs
-from lowland.common.models.backbone import Backbone
+from lowland.common.models.backbone import Backbone, agree
 from lowland.common.utils.console import progress
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.store import Store
@@ -69,14 +69,11 @@ def store_of(backbone: Backbone, table: ImageTable) -> Store:
     """Opens the store of a backbone's features, by each image's hash."""
     store = Store("features", backbone.fingerprint, code_digest(backbone.settings.name), table.pixel_range)
     # The same weights may run through other code, as after a library's upgrade. One fixed image shows that.
-    noise = torch.randn(2, *backbone.preprocessing.shape, generator=torch.Generator().manual_seed(0))
-    sample = backbone.features(noise.to(backbone.device))[0].float().cpu().numpy()
-    if (stored := store.read([SAMPLE]).get(SAMPLE)) and len(stored) == sample.nbytes:
-        off = np.linalg.norm(np.frombuffer(stored, np.float32) - sample)
-        if off <= 0.01 * np.linalg.norm(sample):  # a GPU's convolutions round that much
-            return store
-    if stored:
-        store.clear()
+    sample, stored = backbone.probe(), store.read([SAMPLE]).get(SAMPLE)
+    tolerance = 1e-3 if backbone.device.type == "cpu" else 0.01  # a GPU's convolutions round that much
+    if stored and agree(np.frombuffer(stored, np.float32), sample, tolerance):
+        return store
+    store.clear()  # without that image, no entry can be trusted
     store.write({SAMPLE: sample.tobytes()})
     return store
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
@@ -22,30 +21,46 @@ class HeldOut:
 
     temperature: float
     """The confidences have it, and so has the saved model's head."""
+    role: str
+    """`validation`, `cross-validated` or `test`."""
+    new_domains: Rows | None
+    """Each image's domain, if the model that predicted it had seen none of that domain."""
     rows: Rows
     labels: Rows
     predicted: Rows
     confidence: NDArray[np.float64]
-
-    @classmethod
-    def of(cls, rows: Rows, logits: Tensor, labels: Rows, temperature: float) -> Self:
-        confidence = torch.cat([(some.double() / temperature).softmax(1).amax(1) for some in logits.split(1024)])
-        return cls(temperature, rows, labels, logits.argmax(1).numpy(), confidence.numpy())
+    suggested: bool = False
+    """Whether `lowland suggest` picked the images, so that they say little of others."""
 
     @property
     def right(self) -> NDArray[np.bool_]:
         return self.predicted == self.labels
 
     def least_confidence(self, accuracy: float) -> float | None:
-        """Returns the lowest above which both the mean confidence and Wilson's bound on accuracy meet the target.
+        """Returns the lowest confidence that meets the target accuracy, in the hardest of any new domains."""
+        domains = np.zeros_like(self.rows) if self.new_domains is None else self.new_domains
+        least = float(self.confidence.min())
+        for own in (domains == each for each in np.unique(domains)):
+            needed = _least_confidence(self.confidence[own], self.right[own], accuracy)
+            if needed > self.confidence[own].min():  # a domain that meets it with all its images sets no limit
+                least = max(least, needed)
+        return least if least <= 1 else None
 
-        The bound alone is met too often by chance, since so many thresholds are tried.
-        """
-        order, counts = np.argsort(-self.confidence), np.arange(1, len(self.rows) + 1)
-        confidence, share, spread = self.confidence[order], np.cumsum(self.right[order]) / counts, WILSON_Z**2 / counts
-        bound = (share + spread / 2 - np.sqrt(spread * share * (1 - share) + spread**2 / 4)) / (1 + spread)
-        meets = (np.minimum(bound, np.cumsum(confidence) / counts) >= accuracy) & (np.diff(confidence, append=-1) < 0)
-        return float(confidence[meets][-1]) if meets.any() else None
+
+def _least_confidence(confidence: NDArray[np.float64], right: NDArray[np.bool_], accuracy: float) -> float:
+    """Returns the lowest above which both the mean confidence and Wilson's bound on accuracy meet the target.
+
+    The bound alone is met too often by chance, since so many thresholds are tried.
+    """
+    order, counts = np.argsort(-confidence), np.arange(1, len(right) + 1)
+    confidence, share, spread = confidence[order], np.cumsum(right[order]) / counts, WILSON_Z**2 / counts
+    bound = (share + spread / 2 - np.sqrt(spread * share * (1 - share) + spread**2 / 4)) / (1 + spread)
+    meets = (np.minimum(bound, np.cumsum(confidence) / counts) >= accuracy) & (np.diff(confidence, append=-1) < 0)
+    return float(confidence[meets][-1]) if meets.any() else math.inf
+
+
+def confidence_of(logits: Tensor, temperature: float) -> NDArray[np.float64]:
+    return torch.cat([(some.double() / temperature).softmax(1).amax(1) for some in logits.split(1024)]).numpy()
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:

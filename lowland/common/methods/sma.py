@@ -1,6 +1,7 @@
 """The simple moving average (Arpit et al., arXiv 2110.10832), as ERM++ uses it."""
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import torch
 from pydantic import NonNegativeInt
@@ -11,24 +12,22 @@ from lowland.common.engine.average import Average
 from lowland.common.engine.network import Network
 from lowland.common.engine.passes import Pass
 from lowland.common.methods.kinds import Averaging
-from lowland.common.part import Method, too_late
-from lowland.common.run_settings import RunSettings
+from lowland.common.part import LatePart
 
 
-class Sma(Averaging):
+class Sma(Averaging, LatePart):
     """Averages the weights of all steps after the first few. Validation picks where the average ends."""
 
     static = True
+    published_step = 100
+    share_of_run = 0.5
     last_step_wins = False
 
-    from_step: NonNegativeInt = 100
-    """The steps that are left out."""
-
-    def caution(self, method: Method, settings: RunSettings) -> str | None:
-        return too_late("sma", self.from_step, settings)
+    from_step: Literal["auto"] | NonNegativeInt = "auto"
+    """The steps that are left out. `auto` is 100, or half of the run if that is sooner."""
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
-        return {"share": 1 / max(1, step + 1 - self.from_step)}, None
+        return {"share": 1 / max(1, step + 1 - self.first_step)}, None
 
     def start(self, model: nn.Module) -> Average:
         return UniformAverage(model)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 import torch
 from pydantic import Field, PositiveInt
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lowland.common.engine.average import Average, moving
 from lowland.common.methods.kinds import Averaging
+from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Uniform
 from lowland.common.utils.meter import Metrics
 
@@ -22,14 +23,25 @@ class Swad(Averaging):
     static = True
     needs_validation = True
 
-    every: PositiveInt | None = None
-    """Steps between validations, which take only the loss. Each evaluation is a validation too."""
+    constant_rate: bool = True
+    """Whether `optimizer.schedule` becomes `constant`. Under a falling rate, the window seldom opens."""
+    every: Literal["auto"] | PositiveInt | None = "auto"
+    """Steps between validations, which take only the loss. Each evaluation is a validation too. `auto` is 100, or a
+    twentieth of the run if that is less."""
     opens_after: PositiveInt = 3
     """The window opens at the first validation whose loss is the lowest of this many from it on."""
     closes_after: PositiveInt = 6
     """It closes before this many validations in a row whose loss is too high."""
     tolerance: Annotated[float, Field(ge=1), Uniform(1.1, 1.5)] = 1.3
     """A loss is too high above this many times the mean of those that opened the window."""
+
+    def fitted_to(self, settings: RunSettings) -> Self:
+        every = max(1, min(100, settings.steps // 20))
+        return self.model_copy(update={"every": every}) if self.every == "auto" else self
+
+    def adjusted(self, settings: RunSettings) -> RunSettings:
+        constant = settings.optimizer.model_copy(update={"schedule": "constant"})
+        return settings.model_copy(update={"optimizer": constant}) if self.constant_rate else settings
 
     def start(self, model: nn.Module) -> "SwadAverage":
         return SwadAverage(model, self)
@@ -68,7 +80,7 @@ class SwadAverage(Average):
         torch._foreach_add_(self.sums, moving(self.source))
 
     def validates_after(self, done: int) -> bool:
-        return done % self.settings.every == 0 if self.settings.every else False
+        return isinstance(self.settings.every, int) and done % self.settings.every == 0
 
     def observe(self, loss: float, done: int) -> Metrics:
         if not self.closed:

@@ -28,7 +28,7 @@ class WiseFt(Averaging):
             return "wiseft blends in the first weights, whose head must already work. Set model.fit_head=probe."
         return None
 
-    def caution(self, method: Method, settings: RunSettings) -> str | None:
+    def harm(self, method: Method, settings: RunSettings) -> str | None:
         if settings.model.starts_random:
             return "wiseft blends in the first weights, which are random. Use a pretrained model."
         return None

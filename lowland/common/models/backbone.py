@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
 from lowland.common.data.decoding import DECODING
 from lowland.common.data.preprocessing import Preprocessing
@@ -24,6 +26,8 @@ class Backbone:
     model: nn.Module
     preprocessing: Preprocessing
     settings: ModelSettings
+    first_probe: list[float] | None = None
+    """The start of `probe`, from before any fitting or training, where the model's name does not tell that."""
 
     @property
     def device(self) -> torch.device:
@@ -64,6 +68,14 @@ class Backbone:
             self.model(images)
         return outputs[FEATURES]
 
+    def probe(self) -> np.ndarray:
+        """Returns its features of one fixed picture, or else its logits. Other weights or other code give others."""
+        generator, (channels, *size) = torch.Generator().manual_seed(0), self.preprocessing.shape
+        patches = interpolate(torch.randn(2, channels, 5, 5, generator=generator), size)
+        images = (patches + torch.randn(patches.shape, generator=generator) / 2).to(self.device)
+        with evaluating([self.model]):
+            return (self.features(images) if self.head else self.model(images))[0].float().cpu().numpy()
+
     def require_head(self, needed_by: str, with_bias: bool = False) -> None:
         if not self.head:
             raise InputError(
@@ -80,3 +92,8 @@ class Backbone:
     def copy(self) -> Self:
         """Returns a copy that shares the frozen weights."""
         return replace(self, model=copy_model(self.model))
+
+
+def agree(probe: np.ndarray, other: np.ndarray, tolerance: float = 1e-3) -> bool:
+    """Whether two probes differ by no more than rounding."""
+    return probe.shape == other.shape and bool(np.linalg.norm(probe - other) <= tolerance * np.linalg.norm(other))

@@ -71,6 +71,11 @@ class ModelSettings(Settings):
         return not (self.pretrained or self.start_from or self.is_user_code)
 
     @property
+    def may_change(self) -> bool:
+        """Whether its name can come to mean other weights or code, since they lie in the user's hands."""
+        return bool(self.start_from or self.is_user_code or self.name.startswith(LOCAL))
+
+    @property
     def is_user_code(self) -> bool:
         return is_reference(self.name)
 

@@ -15,13 +15,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowland.common.data.decoding import BRIGHTEST, FOURTH_BAND, WHITE
+from lowland.common.data.decoding import DEPTH, FOURTH_BAND, WHITE
 from lowland.common.data.images import Encoded, Files, Joined, Rows
+from lowland.common.data.joining import join
+from lowland.common.data.origins import Traces, origins_of
 from lowland.common.data.readers import read_source
-from lowland.common.data.reading import gather, join, read_table
+from lowland.common.data.reading import gather, read_table
 from lowland.common.data.scan import content_hash
 from lowland.common.data.settings import ON_THE_HUB, DataSettings, is_path
 from lowland.common.data.sources import sheets
+from lowland.common.data.sources.account import Account
 from lowland.common.data.sources.aliases import COLUMNS, PLAIN_SPLITS, tidy
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
@@ -86,6 +89,10 @@ def recipe(content: dict[str, Any], path: Path | str) -> dict[str, Any]:
     if stored_in_full and content["format"] == 1:
         added = {name: value for name, value in ADDED_IN_2.items() if name in keys or not isinstance(value, dict)}
         keys = merge(merge(added, ADDED_IN_2.get(str(keys.get("task")), {})), keys)
+    if stored_in_full and content["format"] < FORMAT:
+        keys = merge({"data": {"no_label": []}}, keys)
+        if "swad" in keys:
+            keys = merge({"swad": {"constant_rate": keys["optimizer"]["schedule"] == "constant"}}, keys)
     flat = flatten(keys)
     frozen_without_start = stored_in_full and flat.get("model.frozen") and flat.get("evaluate_start") is False
     if frozen_without_start and flat["evaluate_every"] >= flat["steps"]:  # it scored its last step alone
@@ -134,6 +141,12 @@ def checkpoint(content: Any, path: Path, kinds: Mapping[str, str], settings: Any
     return {"trunk": None, "image_size": None if was_rounded else settings.data.size} | state
 
 
+def held_out(content: Any, path: Path, has_validation: bool) -> dict[str, Any]:
+    """Upgrades `held_out.json`. No earlier release held a domain out for it."""
+    role = "validation" if has_validation else "cross-validated"
+    return {"role": role, "new_domains": None} | unstamped(content, path)
+
+
 def model_metadata(content: Any, path: Path, config: Path, checksum: str) -> dict[str, Any]:
     """Upgrades what a saved model says of itself. `checksum` is that of its weights as they are now."""
     about = unstamped(content, path)
@@ -159,20 +172,29 @@ def trained_on(content: dict[str, Any], table: ImageTable) -> Rows | None:
 
 
 def listing_of(config: Path, data: DataSettings, passed: Passed) -> ImageTable | None:
-    """Lists `data` by the first release's rules, if those are what the run with this `config` was started by."""
-    if _stored_data_keys(config).get("rules") != 1:
+    """Lists `data` as the release did that started the run with this `config`, if that was an earlier one.
+
+    Those left nothing out by its kind, doubted nothing, and searched for no origins.
+    """
+    stored = _stored_data_keys(config)
+    if "rules" not in stored:
         return None
-    by_split = gather(data, partial(_first_source, data=data, passed=passed))
-    classes = by_split["train"][0].labels.names
-    return join(Path(data.source.removeprefix("hf:")).name, by_split, classes, data.skip_unreadable, FIRST_PIXEL_RANGE)
+    data, read = data.model_copy(update={"group": stored.get("group")}), _second_source
+    if stored["rules"] == 1:
+        data, read = data.model_copy(update={"pixel_range": FIRST_PIXEL_RANGE}), _first_source
+    by_split = gather(data, partial(read, data=data, passed=passed))
+    listed = join(by_split, by_split["train"][0].labels.names, data, Account(judges=False))
+    return replace(listed, origins=origins_of(Traces.of(listed, np.arange(len(listed.hashes))), by_look=False))
 
 
-def table(config: Path, fingerprint: str, data: DataSettings, passed: Passed) -> ImageTable:
+def table(config: Path, about: dict[str, Any], data: DataSettings, passed: Passed) -> ImageTable:
     """Makes the table of a run that stored none, from its sources, which must be as they were.
 
-    Today's readers list what those of c981911 did. Whatever changes that must leave their old ways here.
+    `about` is its `split.json`. Readers that do not judge list what those of c981911 did, and must go on doing so.
     """
-    listed = listing_of(config, data, passed) or read_table(data, passed)
+    listed, fingerprint = listing_of(config, data, passed) or read_table(data, passed), about["fingerprint"]
+    if data.source.startswith(PYTHON) and len(about["classes"]) == len(listed.classes):  # they had other names
+        listed = replace(listed, classes=about["classes"])
     if listed.fingerprint == fingerprint:
         return listed
     hashes = [_old_hash(listed, row) for row in range(len(listed.hashes))]
@@ -210,7 +232,7 @@ def _old_hash(table: ImageTable, row: int) -> int:
 
 def _was_deep(images: Encoded, row: int) -> bool:
     info = images.open(row, at_least=32).info
-    return BRIGHTEST in info or FOURTH_BAND in info
+    return DEPTH in info or FOURTH_BAND in info
 
 
 def _old_pixel_hash(table: ImageTable, row: int) -> int:
@@ -221,11 +243,15 @@ def _old_pixel_hash(table: ImageTable, row: int) -> int:
     return content_hash(repr(image.size).encode() + image.tobytes())
 
 
+def _second_source(location: str, labeled: bool, data: DataSettings, passed: Passed) -> Source:
+    return read_source(location, data, Account(judges=False), passed, labeled)
+
+
 def _first_source(location: str, labeled: bool, data: DataSettings, passed: Passed) -> Source:
     """Reads a source as the first release did: seven formats, plain names of splits, and every label as written."""
-    path, reading = Path(location), Reading(data.columns, data.group, FIRST_PIXEL_RANGE, labeled)
+    path, reading = Path(location), Reading(data.columns, data.group, FIRST_PIXEL_RANGE, labeled, Account(judges=False))
     if location in BUILT_IN or location.startswith(PYTHON) or path.suffix == ".npz":
-        return read_source(location, data, passed, labeled)
+        return _second_source(location, labeled, data, passed)
     if is_path(location) and path.is_file() and path.suffix.lower() in sheets.SUFFIXES:
         return _first_manifest(path, reading)
     if is_path(location) and path.is_dir() and (found := from_torchvision(path)):
@@ -244,10 +270,12 @@ def _first_source(location: str, labeled: bool, data: DataSettings, passed: Pass
 
 
 def _first_folders(root: Path, data: DataSettings, labeled: bool) -> Source:
+    account = Account(judges=False)
+
     def listed(folder: Path, labeled: bool) -> SourceSplit:
         files = [
             (below.relative_to(folder).parts, f"{below}{os.sep}{name}")
-            for below, names in walk(folder)
+            for below, names in walk(folder, account)
             for name in names
             if name.lower().endswith(FIRST_SUFFIXES)
         ]
@@ -260,7 +288,7 @@ def _first_folders(root: Path, data: DataSettings, labeled: bool) -> Source:
         images = Files([path for _, path in files], FIRST_PIXEL_RANGE)
         return SourceSplit(images, labels, level(0) if has_domains else None)
 
-    with_images = [name for name in listing(root)[0] if any(names for _, names in walk(root / name))]
+    with_images = [name for name in listing(root, account)[0] if any(names for _, names in walk(root / name, account))]
     splits = {PLAIN_SPLITS.get(name.lower(), ""): name for name in with_images}
     if "" in splits or "train" not in splits:
         return {"train": listed(root, labeled)}

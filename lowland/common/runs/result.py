@@ -5,7 +5,7 @@ import platform
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from lowland.common.runs import migrate
 from lowland.common.utils.console import duration, warn
@@ -23,6 +23,10 @@ class CrossValidation(TypedDict):
     """The accuracy of a logistic regression on the labeled images, in the same folds."""
     images: int
     folds: int
+    by_domain: NotRequired[bool]
+    """Whether each fold is whole domains, so that the figures are about a new one."""
+    suggested: NotRequired[bool]
+    """Whether `lowland suggest` picked the images, so that the figures are about such images alone."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Result:
     """Of a frozen model."""
     adapted_to: list[str] = field(default_factory=list)
     """The held-out domains whose images it trained on, without their labels."""
+    tested_on: str = ""
+    """What the test images are, if they are no test set for the task: a fold, or of the training domains."""
     path: Path = field(default=Path(), compare=False)
     """The run's folder, which is not stored."""
 
@@ -61,9 +67,13 @@ class Result:
     def __str__(self) -> str:
         scores = {"test": self.accuracy, "balanced": self.balanced_accuracy, "validation": self.val_accuracy}
         words = [f"{role} accuracy {score:.2%}" for role, score in scores.items() if score is not None]
+        if self.tested_on and words:
+            words = [f"{', '.join(words).replace('test accuracy', 'accuracy')} on {self.tested_on}"]
         if folds := self.cross_validation:
+            where = " on new domains" if folds.get("by_domain") else ""
+            where += " of the suggested images" if folds.get("suggested") else ""
             words.append(
-                f"cross-validated accuracy {folds['accuracy']:.1%} (95% interval {folds['interval'][0]:.1%} to "
+                f"cross-validated accuracy{where} {folds['accuracy']:.1%} (95% interval {folds['interval'][0]:.1%} to "
                 f"{folds['interval'][1]:.1%}; labels alone {folds['labels_alone']:.1%})"
             )
         if self.adapted_to:

@@ -182,7 +182,7 @@ class RunFolder:
         split = Split(**{field: np.array(stored[role], np.int64) for field, role in ROLES.items()})
         if self.table.exists():
             return StoredData(read_stored_table(self.table), split)
-        table = migrate.table(self.config, stored["fingerprint"], data, passed)
+        table = migrate.table(self.config, stored, data, passed)
         with suppress(OSError):
             write_table(self.table, table, split)
         paths = [table.images.name(row) for row in range(len(table.images))]
@@ -225,8 +225,13 @@ class RunFolder:
         if held_out:
             _write(self.held_out, {key: np.asarray(value).tolist() for key, value in vars(held_out).items()})
         stored = {key: value for key, value in asdict(result).items() if key != "path"}
-        optional = ("cross_validation", "adapted_to")
+        optional = ("cross_validation", "adapted_to", "tested_on")
         _write(self.result, {key: value for key, value in stored.items() if value or key not in optional})
+
+    def has_whole_model(self) -> bool:
+        with suppress(InputError):
+            return self.model.exists() and bool(self.read_model())
+        return False
 
     def require_model(self) -> None:
         if not self.config.is_file():
@@ -248,7 +253,7 @@ class RunFolder:
                 raise safetensors.SafetensorError("its weights are not those that were saved")
         except (safetensors.SafetensorError, json.JSONDecodeError) as error:
             raise InputError(
-                f"{self.model} is damaged ({error}). Restore it from a copy, or remove {self.result.name} and give the "
+                f"{self.model} is damaged ({error}). Restore it from a copy, or give the "
                 "run's command again, which saves it afresh from the checkpoint."
             ) from error
         size = stored["size"] if isinstance(stored["size"], int) else tuple(stored["size"])
@@ -269,8 +274,9 @@ class RunFolder:
     def read_held_out(self) -> HeldOut | None:
         if not self.held_out.exists():
             return None
-        stored = _read(self.held_out)
-        return HeldOut(stored.pop("temperature"), **{key: np.array(values) for key, values in stored.items()})
+        stored = migrate.held_out(read_json(self.held_out), self.held_out, bool((self.read_split() or {}).get("val")))
+        arrays: dict[str, Any] = {key: np.array(each) for key, each in stored.items() if isinstance(each, list)}
+        return HeldOut(**stored | arrays)
 
     def read_temperature(self) -> float:
         """Returns what calibration divided the saved model's head by."""

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lowland.common.data.images import UNKNOWN, Files, Rows
+from lowland.common.data.scan import THUMBNAIL
 from lowland.common.data.sources.base import Categories
 from lowland.common.data.split import Split
 from lowland.common.data.table import SPLITS, ImageTable
@@ -18,7 +19,7 @@ from lowland.common.utils.stored import replacing
 
 ROLES = {"pool": "unlabeled", "labeled": "labeled", "val": "val", "test": "test", "oracle": "oracle"}
 """By each field of a split, its name in the files. An image that is in several has the last as its role."""
-ABOUT = ("name", "classes", "domain_names", "group_names", "channels", "pixel_range")
+ABOUT = ("name", "classes", "domain_names", "group_names", "channels", "pixel_range", "is_benchmark", "suggested")
 
 
 def write_table(path: Path, table: ImageTable, split: Split) -> None:
@@ -35,6 +36,9 @@ def write_table(path: Path, table: ImageTable, split: Split) -> None:
         "label": named(table.labels, table.classes),
         "domain": named(table.domains, table.domain_names),
         "group": named(table.groups, table.group_names),
+        "marks": pa.array(table.marks, pa.list_(pa.string())),
+        "origin": table.origins,
+        "seen": np.isin(rows, table.seen),
         "split": named(table.splits, list(SPLITS)),
         "role": named(roles, list(ROLES.values())),
         "fault": pa.array([table.faults.get(row) for row in rows], pa.string()),
@@ -67,6 +71,10 @@ def read_stored_table(path: Path) -> ImageTable:
             labels=numbered("label", about["classes"]),
             domains=numbered("domain", about["domain_names"]),
             groups=numbered("group", about["group_names"]),
+            marks=list(map(tuple, columns["marks"])),
+            origins=np.array(columns["origin"], np.int64),
+            thumbnails=np.broadcast_to(np.uint8(0), (stored.num_rows, THUMBNAIL, THUMBNAIL)),
+            seen=np.flatnonzero(columns["seen"]),
             faults={row: fault for row, fault in enumerate(columns["fault"]) if fault},
             **about,
         )

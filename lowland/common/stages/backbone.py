@@ -14,11 +14,12 @@ from lowland.common.models.build import Blueprint, build_backbone
 from lowland.common.models.heads import has_added_head
 from lowland.common.models.settings import ModelSettings
 from lowland.common.runs.run_folder import RunFolder
-from lowland.common.stages.provenance import require_unseen
 from lowland.common.utils.console import warn
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.randomness import seed_for, seeded
+
+PROBED_VALUES = 64
 
 
 def first_backbone(
@@ -73,10 +74,11 @@ def _built(experiment: Experiment, blueprint: Blueprint, purpose: str, device: t
         start = RunFolder(Path(start_from))
         try:
             start.require_model()
-            require_unseen(start, experiment)
             _take_trunk(backbone, start)
         except InputError as error:
             raise InputError(f"model.start_from: {error}") from error
+    if blueprint.settings.may_change:
+        backbone = replace(backbone, first_probe=backbone.probe()[:PROBED_VALUES].tolist())
     backbone.model.to(device)
     return backbone
 

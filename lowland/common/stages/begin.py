@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from lowland.common.data.reading import find_images, read_table
+from lowland.common.data.finding import find_images
+from lowland.common.data.reading import read_table
 from lowland.common.data.table import ImageTable
 from lowland.common.experiment import Experiment
 from lowland.common.models.backbone import Backbone
@@ -92,7 +93,7 @@ def begun(experiment: Experiment, backbone: Backbone, run: Run, **about: Any) ->
             from lowland.common.runs.tracking import FolderJournal  # TensorBoard takes a second to import
 
             if not run.stored:
-                about = experiment.describe_data() | provenance(experiment) | about
+                about = experiment.describe_data() | provenance(experiment, backbone) | about
             folder.write_config(experiment.recipe.sections())
             if settings.model.name.startswith(PYTHON):
                 folder.write_pickle(experiment.recipe.passed[settings.model.name])

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from lowland.common.data.images import UNKNOWN, Rows
+from lowland.common.data.origins import joined
 from lowland.common.data.split import folds_of, without
 from lowland.common.evaluation.embedding import model_and_inputs
 from lowland.common.evaluation.outputs import shared_outputs
 from lowland.common.experiment import Experiment
-from lowland.common.features.calibration import HeldOut, fit_temperature
+from lowland.common.features.calibration import HeldOut, confidence_of, fit_temperature
 from lowland.common.features.heads import logistic_head
-from lowland.common.features.validation import Mask, accuracy_interval, cross_validated
+from lowland.common.features.validation import Mask, accuracy_interval, cross_validated, twins
 from lowland.common.models.backbone import Backbone
 from lowland.common.runs.journal import Journal
 from lowland.common.runs.result import CrossValidation
@@ -24,7 +25,7 @@ from lowland.common.stages.train import build_loop, train
 from lowland.common.utils.console import each_warning_once, warn
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 
-FOLDS = 5
+FOLDS, MOST_FOLDS_OF_DOMAINS = 5, 10
 
 
 class Folds(NamedTuple):
@@ -52,32 +53,67 @@ def calibrate(
     folds: Folds | None,
     distributed: DistributedContext,
 ) -> HeldOut | None:
-    """Fits a temperature on the validation images, or else on the folds, and divides the backbone's head by it."""
-    table, rows = experiment.table, experiment.split.val
-    if len(rows):
-        model, inputs = model_and_inputs(backbone, table, embedded.features if embedded else None)
-        logits = shared_outputs(model, inputs, rows, int(experiment.settings.workers), distributed)
-    elif folds:
-        rows, logits = folds.rows, folds.logits
+    """Fits a temperature to held-out images, and divides the backbone's head by it. That changes no predicted class.
+
+    Returns the predictions that the model abstains by, which are of whole held-out domains where there are any.
+    """
+    table, split, data = experiment.table, experiment.split, experiment.settings.data
+    model, inputs = model_and_inputs(backbone, table, embedded.features if embedded else None)
+    predict = partial(shared_outputs, model, inputs, workers=int(experiment.settings.workers), distributed=distributed)
+    by_domain = bool(folds and folds.score["by_domain"])
+    only_test_is_fair = table.suggested and len(split.test) and not table.are_suggested(split.test)
+    if only_test_is_fair and not by_domain:
+        role, rows, logits = "test", split.test, predict(split.test)
+    elif folds and (by_domain or not len(split.val)):
+        role, rows, logits = "cross-validated", folds.rows, folds.logits
+    elif len(split.val):
+        role, rows, logits = "validation", split.val, predict(split.val)
+    elif len(split.test) and not table.is_benchmark:  # a benchmark's test images leave no trace in the model
+        role, rows, logits = "test", split.test, predict(split.test)
     else:
         return None
-    temperature = 1.0  # only a linear head can hold another
+    # Only a linear head can hold a temperature.
+    temperature = fit_temperature(logits, torch.from_numpy(table.labels[rows])) if backbone.head else 1.0
+    if data.test_domains and not (by_domain or data.target_domains):
+        role, rows, logits, by_domain = "test", split.test, predict(split.test), True
     if backbone.head:
-        temperature = fit_temperature(logits, torch.from_numpy(table.labels[rows]))
         backbone.scale_logits(1 / temperature)
-    return HeldOut.of(rows, logits, table.labels[rows], temperature)
+    domains, predicted = table.domains[rows] if by_domain else None, logits.argmax(1).numpy()
+    labels, confidence = table.labels[rows], confidence_of(logits, temperature)
+    return HeldOut(temperature, role, domains, rows, labels, predicted, confidence, table.are_suggested(rows))
+
+
+def _deal(experiment: Experiment, embedded: Embedded) -> tuple[Rows, Rows, Rows, Mask]:
+    """Returns for each row of the pool its fold, its origin, the unit that it errs with, and whether it is scored."""
+    table, split, pool = experiment.table, experiment.split, experiment.split.pool
+    is_labeled = np.isin(pool, split.labeled)
+    if experiment.settings.model.pretrained and len(split.labeled) > 2 and not table.is_benchmark:
+        links = split.labeled[twins(embedded.features[split.labeled], table.labels[split.labeled])]
+        table = replace(table, origins=joined(table.origins, links))
+    sources, origins = np.unique(table.domains[split.labeled]), table.origins[pool]
+    if not experiment.has_several_sources:
+        folds, units = folds_of(table, pool, split.labeled, FOLDS, experiment.settings.split_seed)
+        return folds, origins, units, is_labeled & (folds != UNKNOWN)
+    domains, labels = np.searchsorted(sources, table.domains[pool]), table.labels[pool]
+    folds = np.where(np.isin(table.domains[pool], sources), domains % MOST_FOLDS_OF_DOMAINS, UNKNOWN)
+    scored = is_labeled & ~np.isin(pool, table.seen)
+    for fold in np.unique(folds[scored]):  # a class that no other domain has cannot be learned from them
+        rest = is_labeled & ~np.isin(origins, origins[folds == fold])
+        scored &= (folds != fold) | (np.isin(labels, labels[rest]) & (len(np.unique(labels[rest])) > 1))
+    return folds, origins, domains, scored
 
 
 def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedded) -> Folds | None:
     table, split, pool = experiment.table, experiment.split, experiment.split.pool
-    folds, units = folds_of(table, pool, split.labeled, FOLDS, experiment.settings.split_seed)
+    folds, origins, units, scored = _deal(experiment, embedded)
     is_labeled = np.isin(pool, split.labeled)
-    scored = is_labeled & (folds != UNKNOWN)
     if never := len(split.labeled) - int(scored.sum()):
-        warn(
-            f"Cross-validation cannot score {never:,} of the {len(split.labeled):,} labeled images, since a class "
-            "would be left with none. Label at least two of each class, which are not copies or of one group."
-        )
+        cause = "a class would be left with none. Label at least two of each class that share no origin"
+        if experiment.has_several_sources:
+            cause = "no other domain has their class. Label each class in at least two"
+        if np.isin(split.labeled, table.seen).any():
+            cause = f"{experiment.settings.model.start_from} has trained on them. Label other images"
+        warn(f"Cross-validation cannot score {never:,} of the {len(split.labeled):,} labeled images, since {cause}.")
     if not scored.any():
         return None
     features, labels = embedded.features[pool], torch.from_numpy(table.labels[pool])
@@ -97,14 +133,17 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         known = np.flatnonzero(kept & is_labeled)
         return logistic_head(features[known], labels[known].to(features.device), embedded.classes)
 
-    logits = cross_validated(as_the_run_does, features, folds, scored)
-    right = (logits.argmax(1) == labels[scored]).numpy()
-    right_alone = cross_validated(by_labels_alone, features, folds, scored).argmax(1) == labels[scored]
+    truth = torch.from_numpy(table.labels[pool[scored]])
+    logits = cross_validated(as_the_run_does, features, folds, origins, scored)
+    right = (logits.argmax(1) == truth).numpy()
+    right_alone = cross_validated(by_labels_alone, features, folds, origins, scored).argmax(1) == truth
     score = CrossValidation(
         accuracy=float(right.mean()),
         interval=list(accuracy_interval(right, units[scored])),
         labels_alone=right_alone.double().mean().item(),
         images=len(right),
         folds=len(np.unique(folds[scored])),
+        by_domain=experiment.has_several_sources,
+        suggested=table.suggested,
     )
     return Folds(pool[scored], logits, score)

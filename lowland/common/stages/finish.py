@@ -55,8 +55,21 @@ def finish(
             processes=run.distributed.world_size,
             cross_validation=folds.score if folds else None,
             adapted_to=settings.data.target_domains,
+            tested_on=tested_on(experiment),
         )
         timm_args = backbone.timm_args if settings.model.is_in_repository else None
         model = SavedModel(backbone.model.state_dict(), backbone.preprocessing, table.pixel_range, timm_args)
         folder.finish(model, result, held_out)
     return run.distributed.run_on_main(folder.read_result)
+
+
+def tested_on(experiment: Experiment) -> str:
+    """Says what the test images are, where "test accuracy" alone would promise more."""
+    data, places = experiment.settings.data, []
+    if data.folds:
+        places.append(f"fold {data.fold + 1} of {data.folds}")
+    if experiment.has_several_sources and not data.test_domains:
+        places.append("the training domains")
+    if experiment.table.are_suggested(experiment.split.test):
+        places.append("the suggested images")
+    return " of ".join(places)

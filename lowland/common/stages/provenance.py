@@ -1,64 +1,75 @@
-"""What a run notes of its origins, so that a later command can tell that they have changed or overlap."""
+"""What a run starts from: whether that has changed since, and which images it has seen already."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from lowland.common.data.split import without
-from lowland.common.experiment import Experiment
-from lowland.common.run_settings import RunSettings
+from lowland.common.data.table import ImageTable
+from lowland.common.experiment import Experiment, draw_experiment
+from lowland.common.models.backbone import Backbone, agree
+from lowland.common.recipe import Recipe
 from lowland.common.runs.run_folder import RunFolder, packed
-from lowland.common.utils.console import warn
+from lowland.common.runs.seen import seen_by, stored_keys
+from lowland.common.stages.backbone import first_backbone
+from lowland.common.utils.console import quietly
 from lowland.common.utils.errors import InputError
-from lowland.common.utils.user_code import code_digest
 
 
-def provenance(experiment: Experiment) -> dict[str, Any]:
-    """Returns for `split.json` the hashes of the user's code, and of all images that the weights have seen."""
+def provenance(experiment: Experiment, backbone: Backbone) -> dict[str, Any]:
+    """Returns for `split.json` what tells the user's code and first weights, and all images that the run has seen."""
     seen = experiment.table.likeness[experiment.split.pool]
     if start := experiment.settings.model.start_from:
         earlier = RunFolder(Path(start)).trained_on(experiment.table)
         seen = seen if earlier is None else np.concatenate([seen, earlier])
-    return {"code": _code_of(experiment.settings), "trained_on": packed(np.unique(seen))}
+    return {"trained_on": packed(np.unique(seen))} | ({"start": backbone.first_probe} if backbone.first_probe else {})
 
 
-def warn_of_edited_code(settings: RunSettings, folder: RunFolder) -> None:
-    stored = (folder.read_split() or {}).get("code", {})
-    for name, digest in _code_of(settings).items():
-        if stored.get(name, digest) != digest:
-            warn(f"The file of {name} has changed since the run in {folder.path} began. For a new run, change --out.")
+def changed_inputs(recipe: Recipe, folder: RunFolder) -> str | None:
+    """Says which code or first weights are no longer those that the folder's run began with, if any are not."""
+    about, model = folder.read_split() or {}, recipe.settings.model
+    for name, digest in recipe.code().items():
+        if about.get("code", {}).get(name, digest) != digest:
+            return f"The code of {name} has changed"
+    is_gone = model.start_from and not RunFolder(Path(model.start_from)).model.exists()
+    if "start" not in about or is_gone or not (stored := folder.read_data(recipe.settings.data, recipe.passed)):
+        return None
+
+    def probe() -> np.ndarray:
+        with quietly():
+            return np.array(first_backbone(Experiment(recipe, *stored), torch.device("cpu")).first_probe)
+
+    # A model that draws from a generator of its own starts otherwise each time, and tells nothing.
+    if not agree(now := probe(), np.array(about["start"])) and agree(now, probe()):
+        return f"The weights or the code of {model.start_from or model.name} have changed"
+    return None
 
 
-def require_unseen(start: RunFolder, experiment: Experiment) -> None:
-    """Refuses to start from a run that trained on what this one scores."""
-    stored, split, table = start.read_split() or {}, experiment.split, experiment.table
-    scored = np.union1d(split.scored, split.labeled) if experiment.cross_validates else split.scored
-    if stored.get("fingerprint") == table.fingerprint:
-        pool = np.array(stored["unlabeled"], np.int64)
-        seen = np.union1d(stored["labeled"], without(pool, split.pool))  # both may adapt to the same images
-        if count := np.isin(split.scored, seen).sum():
-            raise InputError(
-                f"{start.path} trained on {count:,} of this run's validation and test images. "
-                "Give both the same data.split_seed, data.val, data.test, held-out domain and data.adapt."
-            )
-        if experiment.cross_validates and (count := np.isin(split.labeled, stored["labeled"]).sum()):
-            warn(
-                f"{start.path} had {count:,} of this run's labels. If it trained on them, cross-validation flatters "
-                "this model, and its confidences are too high. Give both runs the same data.val and data.test."
-            )
-        scored = without(scored, pool)  # only what the runs before it saw, and copies, are left
-
-    trained_on = start.trained_on(table)
-    if trained_on is None:
-        if stored.get("classes") == table.classes and len(scored):
-            warn(f"{start.path} does not say which images it trained on. Make sure that none is a test image here.")
-    elif count := np.isin(table.likeness[scored], trained_on).sum():
-        warn(
-            f"{start.path} trained on {count:,} of the {len(scored):,} images that this run tests or validates on, so "
-            "its scores are too high. Keep the test images in a folder or `split` of their own."
+def draw_unseen(recipe: Recipe, table: ImageTable) -> Experiment:
+    """Gives the images their roles, such that none is scored that the run in `model.start_from` has trained on."""
+    experiment = draw_experiment(recipe, table)
+    if not recipe.settings.model.start_from:
+        return experiment
+    start = RunFolder(Path(recipe.settings.model.start_from))
+    try:
+        start.require_model()
+    except InputError as error:
+        raise InputError(f"model.start_from: {error}") from error
+    seen = np.flatnonzero(seen_by(start, table, trunk_only=True))
+    marked = replace(table, seen=seen)
+    if np.isin(experiment.split.scored, seen).any():
+        with suppress(InputError):
+            experiment = draw_experiment(recipe, marked)
+    split, keys = experiment.split, stored_keys(start)
+    adapted_alike = keys["data"].get("adapt") and recipe.settings.data.target_domains
+    if count := np.isin(without(split.scored, split.pool) if adapted_alike else split.scored, seen).sum():
+        raise InputError(
+            f"{start.path} trained on {count:,} of this run's validation and test images, or on their near copies. "
+            "Give both the same data.split_seed, data.val, data.test, held-out domain and data.adapt."
         )
-
-
-def _code_of(settings: RunSettings) -> dict[str, str]:
-    return {name: digest for name in (settings.model.name, *settings.parts.values()) if (digest := code_digest(name))}
+    used_labels = "simclr" not in keys["method"] or keys["model"]["start_from"]
+    return replace(experiment, table=marked if used_labels else table)

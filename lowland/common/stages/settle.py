@@ -2,10 +2,12 @@
 
 from importlib.util import find_spec
 
-from lowland.common.data.leaks import warn_of_leaks
+from lowland.common.data.leaks import tell_of_origins
+from lowland.common.data.mirroring import mirroring_swaps_classes
 from lowland.common.engine.compilation import worth_compiling
 from lowland.common.experiment import Experiment
 from lowland.common.models.backbone import Backbone
+from lowland.common.recipe import Recipe
 from lowland.common.training.build import labeled_samplers, unlabeled_samplers
 from lowland.common.training.capture import why_eager
 from lowland.common.utils import hardware
@@ -31,7 +33,12 @@ def settle(experiment: Experiment, backbone: Backbone, distributed: DistributedC
         images = asked.steps * batch // processes
         compiled = can_pay and worth_compiling(backbone.model, backbone.preprocessing.shape, images, device)
 
+    flip = asked.data.flip
+    if flip == "auto":
+        augments = asked.steps and not asked.model.frozen
+        flip = not (augments and mirroring_swaps_classes(experiment.table, experiment.split.labeled))
     return experiment.with_settings(
+        data=asked.data.model_copy(update={"flip": flip}),
         precision=precision,
         sync_batchnorm=sync_batchnorm,
         cuda_graph=graphed,
@@ -62,6 +69,13 @@ def require_workable(experiment: Experiment, processes: int) -> None:
             raise InputError(f"{whole}, but {uneven[0]} do not divide among {processes} processes. Set data.labels.")
 
 
+def require_harmless(recipe: Recipe) -> None:
+    """Refuses a new run whose result would not be that of its method."""
+    for part in recipe.parts.values():
+        if harm := part.harm(recipe.method, recipe.settings):
+            raise InputError(harm)
+
+
 def warn_of_doubts(experiment: Experiment) -> None:
     settings, method, split = experiment.settings, experiment.method, experiment.split
     model, data = settings.model, settings.data
@@ -82,6 +96,6 @@ def warn_of_doubts(experiment: Experiment) -> None:
         )
     if data.imbalance and experiment.loads_unlabeled and (left := len(experiment.unlabeled)) < len(split.labeled) / 10:
         warn(f"The long tail leaves only {left:,} images for the unlabeled batches. Lower data.labels.")
-    warn_of_leaks(experiment.table, split, experiment.cross_validates)
+    tell_of_origins(experiment.table, split)
     if 0 < (count := len(split.test)) < FEW_TEST_IMAGES:
         warn(f"With {count} test images, the accuracy may be off by {100 / count**0.5:.0f} points.")

@@ -40,6 +40,15 @@ def each_warning_once() -> Iterator[None]:
         _already_warned.pop()
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    was_quiet, stderr.quiet = stderr.quiet, True
+    try:
+        yield
+    finally:
+        stderr.quiet = was_quiet
+
+
 def duration(seconds: float) -> str:
     for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:

@@ -6,7 +6,7 @@ of the whole batch, and no objective or rule needs to know that there are others
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lowland.common.utils.console import stderr
+from lowland.common.utils.console import quietly
 from lowland.common.utils.errors import InputError, LostProcess
 
 T = TypeVar("T")
@@ -116,11 +116,8 @@ def init_distributed() -> Iterator[DistributedContext]:
         dist.init_process_group("nccl" if on_gpus else "gloo", device_id=local_rank if on_gpus else None)
     groups = dist.new_group(backend="gloo"), dist.new_group(backend="gloo", timeout=timedelta(days=1))
     distributed = DistributedContext(dist.get_rank(), dist.get_world_size(), local_rank, *groups)
-    was_quiet, stderr.quiet = stderr.quiet, not distributed.is_main
-    try:
+    with nullcontext() if distributed.is_main else quietly():
         yield distributed
-    finally:
-        stderr.quiet = was_quiet
 
 
 def require_gpus(processes: int) -> None:

@@ -1,7 +1,7 @@
 """Losses that compare the source domains, and what they share."""
 
 from itertools import combinations
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
@@ -12,15 +12,37 @@ from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import AuxiliaryLoss, Goal, Objective, Terms
-from lowland.common.part import Method, Part
+from lowland.common.part import LatePart, Method, Part
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Power
+
+PUBLISHED_STEPS = 5000
+
+
+class ByLength(NamedTuple):
+    """The `auto` of a key whose published value suits a model that has fitted, and wrecks a short run."""
+
+    key: str
+    short: float
+    """Chosen on validation images of the turned digits, in runs of 200 steps."""
+    published: float
+
+    def at(self, steps: int) -> float:
+        """Moves geometrically from `short` to `published`, and rounds to two digits."""
+        return float(f"{self.short * (self.published / self.short) ** min(1, steps / PUBLISHED_STEPS):.2g}")
 
 
 class DomainPart(Part):
     compares_domains = True
     fewest_images: ClassVar[int] = 1
     """From each domain, in a step."""
+    by_length: ClassVar[ByLength | None] = None
+
+    def fitted_to(self, settings: RunSettings) -> Self:
+        part, scale = super().fitted_to(settings), self.by_length
+        if scale and getattr(part, scale.key) == "auto":
+            return part.model_copy(update={scale.key: scale.at(settings.steps)})
+        return part
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if settings.batch_size < self.fewest_images:
@@ -73,19 +95,23 @@ class FeatureMatching(DomainPart, AuxiliaryLoss):
         return Goal(batch.labeled + targets, terms)
 
 
-class AnnealedPenalty(DomainPart, AuxiliaryLoss):
+class AnnealedPenalty(DomainPart, LatePart, AuxiliaryLoss):
     """Adds a penalty whose weight jumps from 1, once the model has begun to fit."""
 
-    weight: NonNegativeFloat
-    from_step: Annotated[NonNegativeInt, Power(10, 0, 4)] = 500
-    """The step at which the weight jumps from 1, and the optimizer starts afresh."""
+    published_step = 500
+    share_of_run = 0.1
+
+    weight: Literal["auto"] | NonNegativeFloat
+    from_step: Annotated[Literal["auto"] | NonNegativeInt, Power(10, 0, 4)] = "auto"
+    """The step at which the weight jumps from 1, and the optimizer starts afresh.
+    `auto` is 500, or a tenth of the run if that is sooner."""
 
     def penalty(self, logits: Tensor, batch: Batch) -> Tensor:
         """Returns a scalar, from the logits [L, C] of the labeled images. It may run several times a step."""
         raise NotImplementedError
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
-        return {"weight": self.weight if step >= self.from_step else 1}, step == self.from_step
+        return {"weight": float(self.weight) if step >= self.first_step else 1}, step == self.first_step
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         def terms(logits: Tensor) -> Terms:

@@ -1,7 +1,7 @@
 """Empirical quantile risk minimization (Eastwood et al., arXiv 2207.09944)."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat
@@ -12,34 +12,35 @@ from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Terms
-from lowland.common.part import Method, too_late
-from lowland.common.run_settings import RunSettings
+from lowland.common.part import LatePart
 from lowland.common.settings import Fraction, Power, Uniform
-from lowland.domaingen.objectives import DomainObjective, domain_losses
+from lowland.domaingen.objectives import ByLength, DomainObjective, domain_losses
 
 BISECTIONS, LEAST_VARIANCE = 25, 1e-12
 
 
-class Eqrm(DomainObjective):
+class Eqrm(DomainObjective, LatePart):
     """Lowers a high quantile of the domains' losses, once the model has been trained on their mean."""
 
     static = True
+    published_step = 2500
+    share_of_run = 0.5
+    by_length = ByLength("lr_factor", short=0.5, published=0.02)
 
     alpha: Annotated[Fraction, Uniform(0.5, 0.99)] = 0.75
     """The quantile."""
-    from_step: Annotated[NonNegativeInt, Power(10, 2.5, 3.5)] = 2500
-    """The step at which the quantile takes over, and the optimizer starts afresh."""
-    lr_factor: Annotated[PositiveFloat, Power(10, -2.7, -0.7)] = 0.02
-    """What the learning rate is multiplied by from then on. The default takes DomainBed's 5e-5 to 1e-6."""
-
-    def caution(self, method: Method, settings: RunSettings) -> str | None:
-        return too_late("eqrm", self.from_step, settings)
+    from_step: Annotated[Literal["auto"] | NonNegativeInt, Power(10, 2.5, 3.5)] = "auto"
+    """The step at which the quantile takes over, and the optimizer starts afresh.
+    `auto` is 2,500, or half of the run if that is sooner."""
+    lr_factor: Annotated[Literal["auto"] | PositiveFloat, Power(10, -2.7, -0.7)] = "auto"
+    """What the learning rate is multiplied by from then on. `auto` falls with the run's length, from 0.5 to the
+    published 0.02, which takes DomainBed's 5e-5 to 1e-6."""
 
     def lr_factor_at(self, step: int) -> float:
-        return self.lr_factor if step >= self.from_step else 1.0
+        return float(self.lr_factor) if step >= self.first_step else 1.0
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
-        return {}, "before" if step < self.from_step else "first" if step == self.from_step else "after"
+        return {}, "before" if step < self.first_step else "first" if step == self.first_step else "after"
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         def terms(logits: Tensor) -> Terms:

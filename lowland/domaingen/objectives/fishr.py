@@ -1,6 +1,6 @@
 """Fishr (Rame et al., arXiv 2109.02934)."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor
@@ -10,32 +10,32 @@ from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import AuxiliaryLoss, Goal, Terms, distributions
-from lowland.common.part import Method, too_late
-from lowland.common.run_settings import RunSettings
+from lowland.common.part import LatePart
 from lowland.common.settings import Decay, Power, Uniform
-from lowland.domaingen.objectives import DomainPart, by_domain
+from lowland.domaingen.objectives import ByLength, DomainPart, by_domain
 
 
-class Fishr(DomainPart, AuxiliaryLoss):
+class Fishr(DomainPart, LatePart, AuxiliaryLoss):
     """Matches, between domains, the variance of the images' gradients for the head."""
 
     static = True
+    published_step = 1500
+    share_of_run = 0.3
+    by_length = ByLength("weight", short=10, published=1000)
     needs_features = True
     needs_clean_features = True
     fewest_images = 2
 
-    weight: Annotated[NonNegativeFloat, Power(10, 1, 4)] = 1000.0
-    """The weight of the penalty."""
+    weight: Annotated[Literal["auto"] | NonNegativeFloat, Power(10, 1, 4)] = "auto"
+    """The weight of the penalty. `auto` grows with the run's length, from 10 to the published 1,000."""
     momentum: Annotated[Decay, Uniform(0.9, 0.99)] = 0.95
     """Of each domain's running variance."""
-    from_step: Annotated[NonNegativeInt, Uniform(0, 5000)] = 1500
-    """The step at which the penalty sets in, and the optimizer starts afresh."""
-
-    def caution(self, method: Method, settings: RunSettings) -> str | None:
-        return too_late("fishr", self.from_step, settings)
+    from_step: Annotated[Literal["auto"] | NonNegativeInt, Uniform(0, 5000)] = "auto"
+    """The step at which the penalty sets in, and the optimizer starts afresh.
+    `auto` is 1,500, or 30% of the run if that is sooner."""
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
-        return {"weight": self.weight if step >= self.from_step else 0.0}, step == self.from_step
+        return {"weight": float(self.weight) if step >= self.first_step else 0.0}, step == self.first_step
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         labels = distributions(batch.labels, context)

@@ -1,13 +1,13 @@
 """Invariant risk minimization (Arjovsky et al., arXiv 1907.02893)."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from lowland.common.data.batches import Batch
 from lowland.common.settings import Power
-from lowland.domaingen.objectives import AnnealedPenalty, by_domain
+from lowland.domaingen.objectives import AnnealedPenalty, ByLength, by_domain
 
 
 class Irm(AnnealedPenalty):
@@ -15,9 +15,10 @@ class Irm(AnnealedPenalty):
 
     static = True
     fewest_images = 2
+    by_length = ByLength("weight", short=0.1, published=100)
 
-    weight: Annotated[NonNegativeFloat, Power(10, -1, 5)] = 100.0
-    """The weight of the penalty."""
+    weight: Annotated[Literal["auto"] | NonNegativeFloat, Power(10, -1, 5)] = "auto"
+    """The weight of the penalty. `auto` grows with the run's length, from 0.1 to the published 100."""
 
     def penalty(self, logits: Tensor, batch: Batch) -> Tensor:
         # The loss's derivative by a scale on the logits, in closed form, so there is no second backward pass.

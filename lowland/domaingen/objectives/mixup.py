@@ -1,7 +1,7 @@
 """Mixup between domains (Yan et al., arXiv 2001.00677)."""
 
 from random import Random
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import PositiveFloat
@@ -13,21 +13,23 @@ from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Terms
 from lowland.common.settings import Power
-from lowland.domaingen.objectives import DomainObjective, by_domain
+from lowland.domaingen.objectives import ByLength, DomainObjective, by_domain
 
 
 class Mixup(DomainObjective):
     """Trains on blends of two domains' images, and of their labels."""
 
     static = True
+    by_length = ByLength("alpha", short=0.02, published=0.2)
 
-    alpha: Annotated[PositiveFloat, Power(10, -1, 1)] = 0.2
-    """Each pair of domains is blended in a proportion drawn from Beta(α, α)."""
+    alpha: Annotated[Literal["auto"] | PositiveFloat, Power(10, -1, 1)] = "auto"
+    """Each pair of domains is blended in a proportion drawn from Beta(α, α).
+    `auto` grows with the run's length, from 0.02 to the published 0.2."""
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         random = Random(seed)
         ring = random.sample(range(counts.domains), counts.domains)
-        shares = [random.betavariate(self.alpha, self.alpha) for _ in ring]
+        shares = [random.betavariate(float(self.alpha), float(self.alpha)) for _ in ring]
         return {"pairs": ring + ring[1:] + ring[:1], "shares": shares + [1 - share for share in shares]}, None
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:

@@ -84,7 +84,8 @@ def test_a_bad_pipeline_is_refused_before_training(pipeline, message, refusal, t
 
 
 @pytest.mark.parametrize("overrides", [[], ["data.augment=[]"]], ids=["on the device", "in a worker"])
-def test_an_image_that_fails_later_is_named_without_a_traceback(overrides, tmp_path):
+def test_an_image_that_fails_later_is_named_without_a_traceback(overrides, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))  # the shared one may hold these pixels
     experiment = make_experiment(
         *tiny("ssl", "erm", f"data.source={write_images(tmp_path, ['cat', 'dog'])}", "data.labels=null", *overrides)
     )

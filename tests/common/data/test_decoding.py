@@ -134,7 +134,7 @@ def test_twelve_bits_in_sixteen_are_refused_until_named_and_then_are_the_same_ru
     )
     theirs = lowland.load(lowland.train(*keys, f"data.source={plain}", out=tmp_path / "b").path)
     assert ours.predict(deep / "lit/1.png") == theirs.predict(plain / "lit/1.png")
-    assert "nearly black" in cli("predict", tmp_path / "b", deep).err
+    assert "nearly black" in cli("predict", tmp_path / "b", deep, code=2).err
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_what_is_left_out_of_a_file_is_said(suffix, words, capsys, tmp_path):
     assert re.search(f"12 images.*{words}", capsys.readouterr().err)
 
 
-def test_a_model_takes_bytes_as_it_takes_files(tmp_path, capsys):
+def test_a_model_takes_bytes_as_it_takes_files(tmp_path):
     source = two_classes(tmp_path / "data", lambda values, path: cv2.imwrite(f"{path}.png", values.astype("uint8")))
     model = lowland.load(
         lowland.train(
@@ -162,6 +162,18 @@ def test_a_model_takes_bytes_as_it_takes_files(tmp_path, capsys):
     batch = torch.stack([torch.from_numpy(cv2.imread(path)).permute(2, 0, 1) for path in paths])
     assert model.predict(batch) == model.predict(paths) == model.predict((batch / 255).double())
     assert model.predict(batch[0]) == model.predict(batch[0] / 255) == model.predict(paths[0])
-    capsys.readouterr()
-    model.predict(batch.float())
-    assert "from 0 to 1" in capsys.readouterr().err
+    with pytest.raises(InputError, match="from 0 to 1"):
+        model.predict(batch.float())
+
+
+@pytest.mark.parametrize(
+    ("low", "span", "pixel_range"), [(29_500, 100, None), (60_000, 2000, None), (9000, 9000, [0, 4095])]
+)
+def test_pixels_that_would_be_all_one_shade_are_refused_with_the_range_that_keeps_them(
+    low, span, pixel_range, tmp_path
+):
+    two_classes(tmp_path, lambda values, path: cv2.imwrite(f"{path}.tif", (low + values / 255 * span).astype("uint16")))
+    with pytest.raises(InputError, match="all one shade") as refusal:
+        table_of(tmp_path, pixel_range=pixel_range)
+    advised = [float(each) for each in re.search(r"pixel_range=\[(\d+),(\d+)\]", str(refusal.value)).groups()]
+    assert np.ptp(table_of(tmp_path, pixel_range=advised).thumbnails) > 128

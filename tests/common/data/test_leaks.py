@@ -1,52 +1,183 @@
-"""Nothing that would flatter a score goes unsaid."""
+"""Images that share an origin never stand on both sides of a score."""
 
 import json
 import shutil
 
+import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageOps
 
+import lowland
+from lowland.common.data.benchmarks import SIZES
+from lowland.common.data.near_copies import Pairs, standing_out
 from lowland.common.stages.settle import warn_of_doubts
-from tests.helpers import domain_folders, make_experiment, tiny, write_images, write_manifest
+from lowland.common.utils.errors import InputError
+from tests.helpers import domain_folders, make_experiment, save, scene, table_of, tiny, write_images, write_manifest
 
 
-@pytest.fixture
-def doubts(capsys):
-    def of(task, *keys):
-        capsys.readouterr()
-        warn_of_doubts(make_experiment(*tiny(task, "erm", "data.labels=null", *keys)))
-        return capsys.readouterr().err
-
-    return of
+def cropped(image, random, least=0.82):
+    (width, height), (x, y) = random.uniform(least, 0.97, 2), random.uniform(0, 1, 2)
+    left, top = x * (1 - width), y * (1 - height)
+    return image.crop(tuple(image.width * np.array([left, top, left + width, top + height])))
 
 
-@pytest.mark.parametrize("copy", ["test/cat/same.png", "test/dog/other-format.bmp", "val/cat/again.tiff"])
-def test_a_copy_of_a_training_image_is_named(copy, doubts, tmp_path):
-    for seed, split in enumerate(("train", "val", "test")):
-        write_images(tmp_path / split, ["cat", "dog"], seed=seed)
-    assert "copies" not in doubts("ssl", f"data.source={tmp_path}")
-    Image.open(tmp_path / "train/cat/002.png").save(tmp_path / copy)
-    said = doubts("ssl", f"data.source={tmp_path}")
-    assert "1 of the 13" in said
-    assert f"{copy} is of {tmp_path}/train/cat/002.png" in said
+COPIES = {
+    "resized": lambda image, random: image.resize(random.integers(24, 100, 2).tolist()),
+    "compressed": lambda image, random: image,
+    "cropped": cropped,
+    "mirrored": lambda image, random: ImageOps.mirror(image),
+    "upside down": lambda image, random: ImageOps.flip(image),
+    "turned": lambda image, random: image.rotate(90 * random.integers(1, 4)),
+    "tilted": lambda image, random: image.rotate(random.uniform(-10, 10), Image.Resampling.BILINEAR),
+    "darker": lambda image, random: ImageEnhance.Brightness(cropped(image, random, 0.9)).enhance(0.7),
+    "gray": lambda image, random: image.convert("L"),
+}
 
 
-def test_so_are_copies_in_a_held_out_domain_but_not_the_images_that_are_adapted_to(doubts, tmp_path):
-    keys = f"data.source={write_images(tmp_path, domain_folders())}", "data.test_domain=art"
-    assert "copies" not in doubts("domaingen", *keys, "data.adapt=true")
-    shutil.copytree(tmp_path / "art/cat", tmp_path / "photo/cat", dirs_exist_ok=True)
-    assert "test images are copies" in doubts("domaingen", *keys)
+def experiment_on(source, *keys, task="ssl"):
+    return make_experiment(*tiny(task, "erm", f"data.source={source}", "data.labels=null", *keys))
 
 
-@pytest.mark.parametrize("column", ["patient_id", "Subject", "lesionID"])
-@pytest.mark.parametrize("scored_by", ["data.test=0.3", "data.val=0.3", "model.frozen=true"])
-def test_a_column_that_looks_like_groups_is_named_where_a_group_is_parted(column, scored_by, doubts, tmp_path):
+def roles_of(experiment, origin_of):
+    split, name_of = experiment.split, experiment.table.name_of
+    return [{origin_of(name_of(row)) for row in rows} for rows in (split.training, split.val, split.test)]
+
+
+def assert_apart(trained, val, test):
+    assert trained
+    assert val or test
+    assert not trained & val
+    assert not (trained | val) & test
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_planted_near_copies_of_every_kind_never_cross_a_split(seed, tmp_path):
+    random, scene_of = np.random.default_rng(seed), {}
+    for number in range(36):
+        original = scene([seed, number])
+        for image in (original, *(COPIES[kind](original, random) for kind in random.choice(list(COPIES), 2))):
+            place = (
+                f"{random.choice(['art', 'photo', 'sketch'])}/{('cat', 'dog')[number % 2]}/{random.integers(1e9)}.jpg"
+            )
+            scene_of[str(save(image, tmp_path / place))] = number
+    table = table_of(tmp_path, layout="domain/class")
+    assert (
+        len(set(table.origins))
+        == len({(each, scene_of[table.name_of(row)]) for row, each in enumerate(table.origins)})
+        == 36
+    )
+    for task, *keys in (
+        ("ssl", "data.layout=domain/class", "data.test=0.2", "data.val=0.2"),
+        ("ssl", "data.layout=domain/class", "data.folds=3", "data.val=0.2"),
+        ("domaingen", "data.test_domain=null"),
+        ("domaingen", "data.test_domain=art", "data.val=0.4"),
+    ):
+        assert_apart(*roles_of(experiment_on(tmp_path, *keys, f"seed={seed}", task=task), scene_of.get))
+
+
+def test_the_frames_of_a_slow_pan_are_one_origin_however_many_they_are(tmp_path):
+    for video in range(8):
+        for frame in range(16):
+            save(scene(video, 96).crop((frame, 0, frame + 80, 80)), tmp_path / f"{video % 2}/{video}-{frame}.jpg")
+    assert np.unique(table_of(tmp_path).origins, return_counts=True)[1].tolist() == [16] * 8
+
+
+def test_parts_that_all_look_alike_on_a_belt_are_no_copies(tmp_path):
+    random = np.random.default_rng(0)
+    for number in range(40):
+        pixels = np.asarray(scene(number % 2)) * 0.9 + random.uniform(0, 20, (64, 64, 3))
+        save(Image.fromarray(pixels.astype(np.uint8)), tmp_path / f"{number % 2}/{number}.png")
+    assert np.bincount(table_of(tmp_path).origins).max() < 5
+
+
+def test_images_that_shade_into_each_other_leave_no_gap_and_a_pair_that_stands_out_does():
+    chain = [(row, row + 1, 0.01 * 1.3**row) for row in range(9)]
+    first, second, difference = map(np.array, zip(*chain, (20, 21, 0.002), (21, 3, 0.02), strict=True))
+    assert set(standing_out(Pairs(first, second, difference), np.zeros(30, int)).ravel()) == {20, 21}
+
+
+def test_a_copy_in_a_given_test_folder_leaves_the_training_images_before_labels_are_drawn(tmp_path, capsys):
+    for number in range(24):
+        save(scene(number), tmp_path / f"{'train' if number < 16 else 'test'}/{number % 2}/{number}.png")
+    for number in range(6):
+        save(scene(number).resize((40, 40)), tmp_path / f"test/{number % 2}/small-{number}.jpg")
+    warn_of_doubts(experiment := experiment_on(tmp_path, "data.labels=8"))
+    assert [len(getattr(experiment.split, role)) for role in ("labeled", "pool", "test")] == [8, 10, 14]
+    assert (
+        "12 images that share an origin (copies) on one side of every score, in groups of up to 2. That leaves out 6."
+        in capsys.readouterr().err
+    )
+    with pytest.raises(InputError, match="Every training image of class '0' shares an origin"):
+        experiment_on(tmp_path / "train", f"data.test={tmp_path / 'train'}")
+
+
+def test_a_copy_of_a_benchmark_keeps_its_published_split(tmp_path, monkeypatch):
+    write_images(tmp_path, ["train/cat", "train/dog"]), shutil.copytree(tmp_path / "train", tmp_path / "test")
+    monkeypatch.setitem(SIZES, "stand-in", (12, 12, 2))
+    assert len(experiment_on(tmp_path).split.labeled) == 12
+
+
+@pytest.mark.parametrize(
+    "column", ["patient_id", "Subject", "lesionID", "video", "cow_id", "StudyInstanceUID", "field_id"]
+)
+@pytest.mark.parametrize("keys", [["data.test=0.3", "data.val=0.3"], ["data.folds=3"]])
+def test_a_column_that_names_origins_is_found_and_kept_to(column, keys, tmp_path):
+    paths = sorted(write_images(tmp_path, ["ill", "well"], count=24).rglob("*.png"))
+    origins = {str(path): f"P{row // 4}" for row, path in enumerate(paths)}
+    rows = [{"path": path, "label": path.parent.name, column: origins[str(path)]} for path in paths]
+    source = write_manifest(tmp_path / "scans.csv", rows)
+    assert_apart(*roles_of(experiment_on(source, *keys), origins.get))
+    assert len(set(table_of(source, group=None).origins)) == 48
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [
+        ("animal", lambda row: "ab"[row % 2]),
+        ("annotator_id", lambda row: row // 2),
+        ("subject_id", lambda row: row // 12),
+    ],
+)
+def test_a_column_of_kinds_of_annotators_or_of_the_classes_is_no_origin(column, cell, tmp_path):
     paths = sorted(write_images(tmp_path, ["ill", "well"], count=12).rglob("*.png"))
-    for size in (1, 4):
-        rows = [{"path": path, "label": path.parent.name, column: f"P{row // size}"} for row, path in enumerate(paths)]
-        keys = f"data.source={write_manifest(tmp_path / 'scans.csv', rows)}", scored_by
-        assert (f"data.group={column}" in doubts("ssl", *keys)) == (size > 1)
-    assert "data.group" not in doubts("ssl", *keys, f"data.group={column}")
+    rows = [{"path": path, "label": path.parent.name, column: cell(row)} for row, path in enumerate(paths)]
+    assert len(set(table_of(write_manifest(tmp_path / "a.csv", rows)).origins)) == 24
+
+
+@pytest.mark.parametrize(
+    ("name", "origins"),
+    [
+        ("patient_{origin}/{number}.png", 6),
+        ("IMG_{origin}_jpg.rf.{number:032x}.jpg", 6),
+        ("exam {origin}.mp4_frame{number}.jpg", 6),
+        ("walk{origin}-frame-{number}.png", 6),
+        ("person{origin}_virus_{number}.jpeg", 6),
+        ("IMG_2020_{origin}_BURST00{number}.jpg", 6),
+        ("frame_{origin}{number}.png", 18),
+        ("scan_{origin}_{number}.png", 18),
+    ],
+)
+def test_folders_and_files_whose_names_tell_an_origin(name, origins, tmp_path):
+    for origin in range(6):
+        for number in range(3):
+            save(scene([origin, number]), tmp_path / str(origin % 2) / name.format(origin=origin, number=number))
+    assert len(set(table_of(tmp_path).origins)) == origins
+
+
+def test_evaluate_leaves_out_what_shares_an_origin_with_a_training_image(cli, refusal, tmp_path):
+    def listed(name, numbers, size):
+        rows = [
+            {"path": save(scene(each, size), tmp_path / f"{name}/{each}.jpg"), "label": each % 2, "patient": each // 3}
+            for each in numbers
+        ]
+        return write_manifest(tmp_path / f"{name}.csv", rows)
+
+    first, later = listed("first", range(16), 64), listed("later", range(10, 30), 48)
+    lowland.train(*tiny("ssl", "erm", f"data.source={first}", "data.labels=null"), out=tmp_path / "run")
+    assert "Leaving out 8 images" in cli("evaluate", tmp_path / "run", f"data.test={later}", "--trust-code").err
+    folders = [save(ImageOps.mirror(scene(each)), tmp_path / f"mirrored/{each % 2}/{each}.png") for each in range(6)]
+    mirrored = f"data.test={folders[0].parents[1]}"
+    assert "trained on all these" in refusal("evaluate", tmp_path / "run", mirrored, "--trust-code")
 
 
 def test_a_group_in_two_spellings_stays_together(tmp_path):
@@ -86,21 +217,31 @@ def test_a_skipped_file_moves_no_other_image(task, keys, tmp_path):
     assert roles() == {role: [row for row in rows if row != 3] for role, rows in whole.items()}
 
 
-def test_a_start_that_trained_on_the_test_images_is_named_even_through_another_run(cli, tmp_path):
-    def train(name, source, *keys):
-        data = f"data.source={tmp_path / source}", "data.labels=null", "data.test=0.3"
-        return cli("train", *tiny("ssl", "erm", *data, *keys), "--out", tmp_path / name).err
+def test_nothing_is_scored_that_a_start_has_trained_on_even_through_another_run(refusal, tmp_path):
+    def keys(source, *more):
+        return tiny("ssl", "erm", f"data.source={tmp_path / source}", "data.labels=null", *more)
 
-    write_images(tmp_path / "few", ["cat"], count=8), write_images(tmp_path / "few", ["dog"], count=8, seed=1)
-    write_images(tmp_path / "more", ["cat"], count=14), write_images(tmp_path / "more", ["dog"], count=14, seed=1)
-    write_images(tmp_path / "other", ["cat", "dog"], seed=2)
-    train("monday", "few")
-    assert "monday trained on" not in train("tuesday", "other", f"model.start_from={tmp_path / 'monday'}")
+    def names(run, role):
+        rows = json.loads((tmp_path / run / "split.json").read_text())[role]
+        return {table_of(tmp_path / "more").name_of(row).rsplit("/")[-1] for row in rows}
+
+    for number in range(36):
+        save(scene(number, 48), tmp_path / f"more/{number % 2}/{number}.jpg")
+        save(
+            scene(number + 100 * (number >= 16)),
+            tmp_path / f"{'few' if number < 16 else 'other'}/{number % 2}/{number}.png",
+        )
+    lowland.train(*keys("few"), out=tmp_path / "monday")
+    lowland.train(*keys("other", f"model.start_from={tmp_path / 'monday'}"), out=tmp_path / "tuesday")
     for start in ("monday", "tuesday"):
-        assert f"{start} trained on" in train(f"after-{start}", "more", f"model.start_from={tmp_path / start}")
-    stored = json.loads((tmp_path / "monday/split.json").read_text())
-    (tmp_path / "monday/split.json").write_text(json.dumps({key: stored[key] for key in stored if key != "trained_on"}))
-    assert "does not say which images" in train("friday", "more", f"model.start_from={tmp_path / 'monday'}")
+        starting = f"model.start_from={tmp_path / start}"
+        lowland.train(*keys("more", "data.test=0.3", starting), out=tmp_path / f"cut-{start}")
+        assert len(tested := names(f"cut-{start}", "test")) == 12
+        assert not tested & {f"{number}.jpg" for number in range(16)}
+        frozen = lowland.train(*keys("more", "model.frozen=true", starting), out=tmp_path / f"frozen-{start}")
+        assert frozen.cross_validation["images"] == 20
+        given = keys("other", f"data.test={tmp_path / 'few'}", starting)
+        assert f"{start} trained on 16" in refusal("train", *given, "--out", tmp_path / "no")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from lowland.common.features import validation
-from lowland.common.features.calibration import HeldOut, fit_temperature
+from lowland.common.features.calibration import HeldOut, confidence_of, fit_temperature
 from lowland.common.features.validation import accuracy_interval, cross_validated
 
 
@@ -18,7 +18,8 @@ def drawn(count, seed, temperature=1.0):
 
 
 def calibrated(logits, labels):
-    return HeldOut.of(np.arange(len(labels)), logits, labels.numpy(), fit_temperature(logits, labels))
+    temperature, rows, predicted = fit_temperature(logits, labels), np.arange(len(labels)), logits.argmax(1).numpy()
+    return HeldOut(temperature, "test", None, rows, labels.numpy(), predicted, confidence_of(logits, temperature))
 
 
 @pytest.mark.parametrize("temperature", [0.1, 1, 7])
@@ -71,4 +72,5 @@ def test_cross_validation_is_scikit_learns(seed):
 
     scored = np.arange(40) % 5 > 0
     expected = cross_val_predict(Ridge(), features, targets, cv=PredefinedSplit(folds))
-    np.testing.assert_allclose(cross_validated(fit, torch.tensor(features), folds, scored), expected[scored])
+    found = cross_validated(fit, torch.tensor(features), folds, np.arange(len(folds)), scored)
+    np.testing.assert_allclose(found, expected[scored])

@@ -50,7 +50,7 @@ def test_wiseft_ends_between_the_fitted_start_and_the_last_weights(alpha, tmp_pa
     assert (same_bits(found, first), same_bits(found, last)) == (alpha == 0, alpha == 1)
 
 
-def test_wiseft_refuses_a_random_head_and_warns_of_a_random_trunk(refusal, cli, tmp_path):
+def test_wiseft_refuses_a_random_head_and_a_random_trunk(refusal, tmp_path):
     keys = tiny("ssl", "wiseft", "model={name: cnn-2, fit_head: true}")
-    assert "which are random" in cli("train", *keys, "--out", tmp_path).err
+    assert "which are random" in refusal("train", *keys, "--out", tmp_path)
     assert "model.fit_head" in refusal("train", "ssl/digits", "method=wiseft")

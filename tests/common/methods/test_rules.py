@@ -105,16 +105,18 @@ def test_gsam_leaves_the_perturbed_loss_to_sam_and_its_radius_falls_with_the_rat
         torch.testing.assert_close(found @ g1, g1 @ g1)
 
 
-def test_looksam_reuses_the_part_across_the_gradient_at_a_fixed_share_of_its_length():
-    step, batches = make_step(*tiny("ssl", "looksam", PLAIN, "looksam.rho=0.5"), count=5)
+@pytest.mark.parametrize("alpha", [0.7, "auto"])
+def test_looksam_reuses_the_part_across_the_gradient_at_a_share_of_its_length(alpha):
+    step, batches = make_step(*tiny("ssl", "looksam", PLAIN, "looksam.rho=0.5", f"looksam.alpha={alpha}"), count=5)
     for index, batch in enumerate(batches):
         g, found = gradient_at(step.network.model, batch), gradients_of(step, batch, index)
         if index % 3 == 0:
             expected = gradient_at(step.network.model, batch, 0.5 * unit(g))
             v = across(expected, g)
+            share = min(1, v.norm() / g.norm()) if alpha == "auto" else alpha
         else:
-            expected = g + 0.7 * g.norm() * unit(v)
-            torch.testing.assert_close((found.model - g).norm(), 0.7 * g.norm())
+            expected = g + share * g.norm() * unit(v)
+            torch.testing.assert_close((found.model - g).norm(), share * g.norm(), atol=1e-5, rtol=1e-3)
         torch.testing.assert_close(found.model, expected, atol=1e-5, rtol=1e-3)
         step.update(found, step.optimizer.scheduled_lr(index))
 

@@ -51,7 +51,7 @@ def test_a_run_saves_and_reports_the_average_of_its_window(cli, tmp_path, monkey
     monkeypatch.setattr(
         Step, "__call__", lambda step, *rest: call(step, *rest) or states.append(snapshot(step.network.model))
     )
-    arguments = tiny("domaingen", "swad", "model.name=cnn-2", "steps=6", "swad.tolerance=100")
+    arguments = tiny("domaingen", "swad", "model.name=cnn-2", "steps=6", "swad.tolerance=100", "swad.every=null")
     result = lowland.train(*arguments, out=tmp_path)
     assert (result.selection, result.step, log_of(tmp_path)[-1]["swad/steps_averaged"]) == ("swad", 6, 5)
     for name, found in trained_weights_of(tmp_path).items():
@@ -76,7 +76,7 @@ def test_validations_between_evaluations_give_the_window_that_as_many_evaluation
     arguments = tiny(
         "ssl", "swad", "steps=7", "log_every=7", "swad.opens_after=2", "swad.tolerance=100", "optimizer.lr=1"
     )
-    lowland.train(*arguments, "evaluate_every=2", out=tmp_path / "evaluated")
+    lowland.train(*arguments, "evaluate_every=2", "swad.every=null", out=tmp_path / "evaluated")
     lowland.train(*arguments, "evaluate_every=7", "swad.every=2", out=tmp_path / "looked")
     evaluated, looked = log_of(tmp_path / "evaluated"), log_of(tmp_path / "looked")
     assert [line["swad/validation_loss"] for line in looked] == [line["swad/validation_loss"] for line in evaluated]

@@ -105,7 +105,10 @@ def test_the_trunk_is_stored_once_and_a_resumed_run_needs_the_same(backbone, ref
     assert same_bits(weights_of(unbroken.path), weights_of(resumed.path))
     assert resumed.cross_validation == unbroken.cross_validation
     write_backbone(tmp_path / "model", img_size=16, patch_size=4, depth=1)
-    assert "not those that this run" in refusal("train", *keys, "--out", tmp_path / "changed")
+    assert "have changed since" in refusal("train", *keys, "--out", tmp_path / "changed")
+    assert "not those that this run" in refusal(
+        "train", tmp_path / "changed/config.yaml", "--out", tmp_path / "changed"
+    )
 
 
 @pytest.mark.parametrize("alike", ["bytes", "pixels", "group"])
@@ -113,22 +116,18 @@ def test_copies_and_groups_do_not_cross_folds(alike, backbone, cli, tmp_path, mo
     """The labels are noise, so only an image's twin could give them away."""
     rows = []
     for index, path in enumerate(noise(tmp_path / "images", 30)):
-        pixels, twin = (
-            np.array(Image.open(path)),
-            path.with_name(f"twin{index}.{'bmp' if alike == 'pixels' else 'png'}"),
-        )
-        pixels[0, 0] ^= alike == "group"
-        Image.fromarray(pixels).save(twin)
-        rows += [{"path": each, "label": index % 3, "patient": index} for each in (path, twin)]
+        twin = path.with_name(f"twin{index}.{'bmp' if alike == 'pixels' else 'png'}")
+        pixels = np.array(Image.open(path))
+        Image.fromarray(np.roll(pixels, 4, axis=0) if alike == "group" else pixels).save(twin)
+        patient = {"patient": index} if alike == "group" else {}
+        rows += [{"path": each, "label": index % 3} | patient for each in (path, twin)]
     keys = "ssl/dinov2", f"data.source={write_manifest(tmp_path / 'all.csv', rows)}", *backbone
-    if alike == "group":
-        assert lowland.train(*keys, out=tmp_path / "leaky").cross_validation["accuracy"] > 0.5
-        keys += ("data.group=patient",)
     folds = record_calls(monkeypatch, calibrate, "fit_head")
     score = lowland.train(*keys, out=tmp_path / "run").cross_validation
     assert (score["accuracy"] < 0.5, score["images"], len(folds)) == (True, 60, 5)
     for (fold, *_), _ in folds:
-        assert (np.unique(fold.split.pool // 2, return_counts=True)[1].tolist()) == [2] * 24
+        assert set(np.unique(fold.split.pool // 2, return_counts=True)[1].tolist()) == {2}
+    assert sum(len(fold.split.pool) for (fold, *_), _ in folds) == 4 * 60
 
     cli("sweep", *keys, "--folds", 3, "--out", tmp_path / "folds")
     (cell,) = json.loads(cli("report", tmp_path / "folds", "--format", "json").out)
@@ -199,4 +198,5 @@ def test_a_sweep_without_test_images_shows_the_cross_validation(backbone, cli, t
     (run,) = (path.parent for path in (tmp_path / "runs").rglob("result.json"))
     assert "cross-validated accuracy in %" in table
     assert f"{100 * lowland.train(*keys, out=run).cross_validation['accuracy']:.1f}" in table.split()
-    assert "flatters this model" in cli("train", *keys, f"model.start_from={run}", "--out", tmp_path / "next").err
+    again = lowland.train(*keys, f"model.start_from={run}", out=tmp_path / "next")  # a frozen trunk has seen no label
+    assert again.cross_validation["images"] == 20

@@ -19,7 +19,7 @@ from tests.helpers import CHEAP, CPU, log_of, make_experiment, make_step, record
 from tests.recorder import RecordedGraphs, use_recorder
 from tests.test_invariants import Operations
 
-STEPS = "steps=20", "log_every=3", "evaluate_every=20", "optimizer.schedule=cosine", "optimizer.warmup=3"
+STEPS = "steps=20", "log_every=3", "evaluate_every=20", "optimizer.warmup=3"
 TWO_DOMAINS = "data.test_domain=[30,45,60,75]"
 CASES = [("domaingen", name, (TWO_DOMAINS,)) for name in PARTS if name not in ("irm", "mixup")] + [
     ("domaingen", "mixup+irm", ("irm.from_step=7",)),

@@ -15,16 +15,14 @@ RARER_COLUMNS = {
     "label": (*_RARER_LABELS, "target"),
 }
 """Where a table has none of those, the first of these that it has."""
+SUGGESTION_COLUMNS = ("predicted", "confidence")
+"""What `suggest` prints beside each path."""
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "usage")
 SPLIT_FLAGS = re.compile(
     r"(?:(?:is|for|in)[-_.]?)?(train|training|test|testing|holdout)(?:_img|_image)?|is[-_.]?(val|valid|validation)"
 )
 TRUTHS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), True)
 TRUTHS |= dict.fromkeys(("0", "0.0", "false", "f", "no", "n", ""), False)
-GROUP_COLUMNS = re.compile(
-    r"(patient|subject|participant|person|case|study|lesion|slide|scan|series|video|sequence|seq|specimen|animal|"
-    r"individual|writer|speaker|group)_?(id|uid|no|number|name|instanceuid)?"
-)
 
 PLAIN_SPLITS = {name: name for name in ("train", "val", "test", "unlabeled")} | {"valid": "val", "validation": "val"}
 """The names that no class has."""
@@ -34,7 +32,13 @@ SPLITS |= {"testing": "test", "tst": "test", "holdout": "test", "privatetest": "
 
 NO_VALUE = ("nan", "NaN", "NAN", "<NA>", "#N/A")
 """What pandas, NumPy and spreadsheets write where there is none."""
-MAYBE_NO_LABEL = ("na", "n/a", "none", "null", "?", "-", "unknown", "unlabeled", "unlabelled")
+NO_LABEL = re.compile(
+    r"(un|not?|non|without|needs?|missing|to(be)?)(label(s|l?ed|l?ing)?|annotat(e|ed|ions?)|tag(s|ged)?)|noclass|"
+    r"un(classified|sorted|categori[sz]ed|assigned|reviewed)|to(do|sort|classify|review)|tbd|unk|notassigned"
+)
+"""Of a name's letters alone, in lower case."""
+MAYBE_NO_LABEL = {"na", "n/a", "n.a.", "none", "null", "nil", "undefined", "unknown", "missing", "pending", "skip"}
+MAYBE_NO_LABEL |= {"skipped", "(blank)", "\\n", "?", "??", "???", "-", "--"}
 IMAGE_FOLDERS = ("images", "imgs", "img", "jpegimages")
 """A level of folders that says nothing."""
 LABEL_FILES = re.compile(r"metadata|label|annotation|_classes")

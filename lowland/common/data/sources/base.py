@@ -53,10 +53,10 @@ class SourceSplit:
     labels: Categories
     domains: Categories | None = None
     gray: bool = False
-    groups: Categories | None = None
-    """By the column that `data.group` names, where there is one."""
-    likely_groups: dict[str, Categories] = field(default_factory=dict)
-    """By each column that it perhaps should name."""
+    groups: dict[str, Categories] = field(default_factory=dict)
+    """The origins by each column, or level of folders, that `data.group` names or finds."""
+    suggested: bool = False
+    """Whether `lowland suggest` picked the images."""
 
 
 Source = dict[str, SourceSplit]

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,8 +12,11 @@ from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.listing import listing, walk
 from lowland.common.data.sources.manifest import from_manifest
+from lowland.common.data.sources.marks import names_its_kind, origins_in_folders
+from lowland.common.data.sources.masks import leave_out_masks
 from lowland.common.data.sources.sheets import SUFFIXES
-from lowland.common.utils.console import warn
+from lowland.common.data.sources.unused import require_agreeing_tables, require_unpacked
+from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError, some
 
 Layout = Literal["class", "domain/class"]
@@ -33,11 +36,19 @@ class FolderReader(NamedTuple):
     reading: Reading
 
     def read(self, root: Path) -> Source:
+        leave_out_masks(root, self.reading.account)
+        require_unpacked(root, self.reading.account)
+        source = self._read_splits(root)
+        if self.reading.labeled and self.reading.account.judges and not self.certain:
+            require_agreeing_tables(root, source, self.reading, self.layout)
+        return source
+
+    def _read_splits(self, root: Path) -> Source:
         if not (splits := self._splits_in(root)):
             return self._read_split(root, "train")
         source: Source = {}
         for name, split in splits.items():
-            reader = self._replace(reading=self.reading._replace(labeled=self.reading.labeled and split != "unlabeled"))
+            reader = self._replace(reading=replace(self.reading, labeled=self.reading.labeled and split != "unlabeled"))
             found = reader._read_split(root / name, split)
             if len(found) > 1 and (split != "train" or (found.keys() - {"train"}) & set(splits.values())):
                 raise InputError(f"{root / name} is a split, and has splits of its own. Name one of the two levels.")
@@ -45,15 +56,16 @@ class FolderReader(NamedTuple):
         return source
 
     def _splits_in(self, root: Path) -> dict[str, str]:
-        subfolders, _ = listing(root)
+        subfolders, _ = listing(root, self.reading.account)
         splits = {name: split for name in subfolders if (split := split_named(name))}
         train = next((name for name, split in splits.items() if split == "train"), None)
         if not train:  # a class may well be named `dev`
             splits = {name: split for name, split in splits.items() if name.lower() in PLAIN_SPLITS}
         others = [name for name in subfolders if splits and name not in splits and self._images_below(root / name)]
         # Beside boat, bus and car, `train` is a class, and then it holds images of its own.
-        is_a_class = train and others and len(splits) == 1 and next(walk(root / train))[1]
-        if not splits or is_a_class or (self.certain and (others or not train)):
+        is_a_class = train and others and len(splits) == 1 and next(walk(root / train, self.reading.account))[1]
+        has_no_label = others and set(splits.values()) == {"unlabeled"}  # a folder like a class's
+        if not splits or is_a_class or has_no_label or (self.certain and (others or not train)):
             return {}
         if others or not train or len(set(splits.values())) < len(splits):
             raise InputError(
@@ -64,45 +76,33 @@ class FolderReader(NamedTuple):
         return splits
 
     def _images_below(self, folder: Path) -> bool:
-        return any(files for _, files in walk(folder))
+        return any(files for _, files in walk(folder, self.reading.account))
 
     def _read_split(self, root: Path, split: str) -> Source:
         reading = self.reading
-        folders = [Folder(path.relative_to(root).parts, path, files) for path, files in walk(root)]
+        folders = [Folder(path.relative_to(root).parts, path, files) for path, files in walk(root, reading.account)]
         if not any(folder.files for folder in folders):
             raise InputError(f"There are no images in {root}. Check the path.")
         folders = _without_idle_levels(folders, root)
         flat = not any(folder.place for folder in folders if folder.files)
-        if reading.labeled and not flat:
-            self._warn_of_metadata(root, folders)
-        elif reading.labeled and (described := self._described(root, folders)):
+        if reading.labeled and flat and (described := self._described(root)):
             return described
         if reading.labeled and flat and split != "train":
-            warn(f"Leaving out {root}, whose images have no labels. To train on them, name it in data.unlabeled.")
+            note(f"Leaving out {root}, whose images have no labels. To train on them, name it in data.unlabeled.")
             return {}
         by_split = _by_inner_split(folders, self.layout.count("/") + 1, root) or {split: folders}
         return {name: self._source_split(root, members) for name, members in by_split.items()}
 
-    def _described(self, root: Path, folders: list[Folder]) -> Source:
+    def _described(self, root: Path) -> Source:
         """Reads the one table of labels beside images that lie in no class folders."""
-        tables = [root / name for name in listing(root)[1] if name.lower().endswith(SUFFIXES)]
+        tables = [root / name for name in listing(root, self.reading.account)[1] if name.lower().endswith(SUFFIXES)]
         if len(tables := [path for path in tables if LABEL_FILES.search(path.stem.lower())]) != 1:
             return {}
         source = from_manifest(tables[0], self.reading)
         if not any(each.labels.used() for each in source.values()):
             return {}
-        unlisted = sum(len(each.files) for each in folders) - sum(len(each.images) for each in source.values())
-        if unlisted > 0:
-            warn(f"Leaving out {unlisted:,} images that {tables[0]} does not list.")
+        self.reading.account.tables.add(tables[0])
         return source
-
-    def _warn_of_metadata(self, root: Path, folders: list[Folder]) -> None:
-        """Hugging Face would go by that table, and we go by the folders."""
-        for table in filter(Path.is_file, (root / "metadata.csv", root / "metadata.jsonl")):
-            with suppress(InputError):  # it is about something else
-                source, names = from_manifest(table, self.reading), {name for each in folders for name in each.place}
-                if len(source) > 1 or any(set(each.labels.used()) - names for each in source.values()):
-                    warn(f"{table} has labels or splits that the folders lack, and is ignored. To use it, name it.")
 
     def _source_split(self, root: Path, folders: list[Folder]) -> SourceSplit:
         places = [folder.place for folder in folders for _ in folder.files]
@@ -111,6 +111,9 @@ class FolderReader(NamedTuple):
         domains = Categories.named([place[0] if place else "" for place in places]) if depth == 2 else None
         if not self.reading.labeled:
             return SourceSplit(images, Categories.unknown(len(paths)), domains)
+        below = [place[depth] if place[depth:] else "" for place in places]
+        has_origins = self.reading.group == "auto" and origins_in_folders(below)
+        groups = {"subfolder": Categories.named(below)} if has_origins else {}
 
         if loose := [path for path, place in zip(paths, places, strict=True) if len(place) < depth]:
             other_fix = (
@@ -119,18 +122,29 @@ class FolderReader(NamedTuple):
                 else "If a table has their labels, name that. Others go in data.unlabeled, or to `lowland predict`."
             )
             raise InputError(f"Labeled images belong in {root}/{layout.upper()}/, unlike {some(loose, 2)}. {other_fix}")
-        if not self.certain and min(map(len, places)) > depth:
-            raise InputError(
-                f"Every image in {root} is deeper than {layout}/image, as {paths[0]} is, so the classes are unclear. "
-                "Name the right folder, or say which levels count with data.layout=class or data.layout=domain/class."
-            )
-        if not self.certain and (deep := next((each for each in folders if each.files and each.place[depth:]), None)):
-            warn(
-                f"Subfolders such as {deep.path} count as part of the class '{deep.place[depth - 1]}'. If they are "
-                f"the classes, name the folder above them. If not, data.layout={layout} ends this warning."
-            )
+        if not self.certain and any(below) and not (groups and names_its_kind(below)):
+            self._doubt_subfolders(root, [each for each in folders if each.files], depth)
         classes = [folder.place[-1] for folder in folders if len(folder.place) == depth]
-        return SourceSplit(images, Categories.named([place[depth - 1] for place in places], classes), domains)
+        labels = Categories.named([place[depth - 1] for place in places], classes)
+        return SourceSplit(images, labels, domains, groups=groups)
+
+    def _doubt_subfolders(self, root: Path, folders: list[Folder], depth: int) -> None:
+        deep = [each for each in folders if each.place[depth:]]
+        if len(deep) == len(folders):
+            raise InputError(
+                f"Every image in {root} is deeper than {self.layout}/image, as those in {deep[0].path} are, so the "
+                "classes are unclear. Name the right folder, or set data.layout=class or data.layout=domain/class."
+            )
+        places = {each.place for each in folders}
+        if repeated := next((each for each in deep if each.place[1:] in places), None):
+            self.reading.account.doubt(
+                f"{root / repeated.place[0]} has the same folders again as {root}, and may be a copy. Remove one of "
+                "the two, or name the inner one."
+            )
+        self.reading.account.doubt(
+            f"{deep[0].path} lies within the class '{deep[0].place[depth - 1]}'. If its images are of that class, set "
+            f"data.layout={self.layout}. If not, move it away."
+        )
 
 
 def _without_idle_levels(folders: list[Folder], root: Path) -> list[Folder]:

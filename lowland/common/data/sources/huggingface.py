@@ -12,6 +12,8 @@ from lowland.common.data.scan import content_hash
 from lowland.common.data.sources.aliases import split_named
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
+from lowland.common.data.sources.marks import columns_of_origins
+from lowland.common.data.sources.sheets import holds_files
 from lowland.common.data.sources.split_columns import splits_of
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.hub import from_hub
@@ -66,8 +68,18 @@ def parquet_tables(path: Path) -> datasets.DatasetDict:
         raise InputError(f"Cannot read the parquet files in {path}. Copy or download them again. {cause}") from error
 
 
+def with_images(table: datasets.Dataset) -> datasets.Dataset:
+    """Takes columns of files' bytes for images, where the table declares none."""
+    if any(isinstance(kind, datasets.Image) for kind in table.features.values()):
+        return table
+    for field in table.data.schema:
+        if holds_files(field.type):
+            table = table.cast_column(field.name, datasets.Image())
+    return table
+
+
 def from_tables(tables: datasets.DatasetDict, name: str, reading: Reading) -> Source:
-    named = {split: table for key, table in tables.items() if (split := split_named(key))}
+    named = {split: with_images(table) for key, table in tables.items() if (split := split_named(key))}
     if not named:
         raise InputError(f"'{name}' has no split named train, validation or test, only: {', '.join(tables)}.")
     if named.keys() == {"train"}:
@@ -77,10 +89,8 @@ def from_tables(tables: datasets.DatasetDict, name: str, reading: Reading) -> So
 
 def from_table(table: datasets.Dataset, name: str, reading: Reading) -> Source:
     """Reads one table, in the splits that its own columns give."""
-    plain = [key for key, kind in table.features.items() if isinstance(kind, datasets.ClassLabel | datasets.Value)]
     taken = _roles(table, name, reading)
-    rest = [key for key in plain if key not in taken and "binary" not in str(table.features[key])]
-    texts = {key: _categories(table, key).texts() for key in rest}
+    texts = {key: cells for key, cells in _texts(table).items() if key not in taken}
     splits = np.array(splits_of(texts, range(1, len(table) + 1), reading, f"'{name}'"))
     if (splits == "train").all():
         return {"train": source_split(table, name, reading)}
@@ -88,8 +98,8 @@ def from_table(table: datasets.Dataset, name: str, reading: Reading) -> Source:
     return {split: source_split(part.flatten_indices(), name, reading) for split, part in parts.items()}
 
 
-def _roles(table: datasets.Dataset, name: str, reading: Reading) -> tuple[str, str | None, str | None, str | None]:
-    """The columns of the images, labels, domains and groups."""
+def _roles(table: datasets.Dataset, name: str, reading: Reading) -> tuple[str, str | None, str | None]:
+    """The columns of the images, labels and domains."""
 
     def of_type(kind: type) -> list[str]:
         return [column for column, feature in table.features.items() if isinstance(feature, kind)]
@@ -99,19 +109,25 @@ def _roles(table: datasets.Dataset, name: str, reading: Reading) -> tuple[str, s
         raise InputError(f"{where} has no column of images. Its columns are: {', '.join(headers)}.")
     domain = reading.find("domain", headers, where)
     label = reading.find("label", headers, where, [c for c in of_type(datasets.ClassLabel) if c != domain])
-    return reading.find("image", pictures, where, pictures) or pictures[0], label, domain, reading.group_column(headers)
+    return reading.find("image", pictures, where, pictures) or pictures[0], label, domain
 
 
 def source_split(table: datasets.Dataset, name: str, reading: Reading) -> SourceSplit:
-    image, label, domain, group = _roles(table, name, reading)
-    values = [key for key, kind in table.features.items() if isinstance(kind, datasets.Value) and key != label]
-    return SourceSplit(
-        Column(table, image, reading.pixel_range),
-        _categories(table, label),
-        _categories(table, domain),
-        groups=_categories(table, group) if group else None,
-        likely_groups={key: _categories(table, key) for key in reading.likely_group_columns(values)},
-    )
+    image, label, domain = _roles(table, name, reading)
+    texts = _texts(table)
+    if label in texts:
+        reading.require_one_label(label, texts, f"'{name}'")
+    groups = columns_of_origins({key: cells for key, cells in texts.items() if key != label}, reading.group)
+    if reading.group != "auto":  # as they are written, where they need not be text
+        groups = {key: _categories(table, key) for key in groups}
+    images = Column(table, image, reading.pixel_range)
+    return SourceSplit(images, _categories(table, label), _categories(table, domain), groups=groups)
+
+
+def _texts(table: datasets.Dataset) -> dict[str, list[str]]:
+    """Returns the columns that hold a name or a number for each image."""
+    plain = [key for key, kind in table.features.items() if isinstance(kind, datasets.ClassLabel | datasets.Value)]
+    return {key: _categories(table, key).texts() for key in plain if not holds_files(table.features[key].pa_type)}
 
 
 def _categories(table: datasets.Dataset, column: str | None) -> Categories:
@@ -126,5 +142,7 @@ def _categories(table: datasets.Dataset, column: str | None) -> Categories:
         numbers = {number: number for number in range(len(names))}
     else:
         found = sorted({value for value in values if value == value} - {None, "", UNKNOWN})  # NaN differs from itself
-        numbers, names = {value: number for number, value in enumerate(found)}, list(map(str, found))
+        numbers = {value: number for number, value in enumerate(found)}
+        # pandas stores whole numbers as floats once one is missing.
+        names = [str(value).removesuffix(".0") if isinstance(value, float) else str(value) for value in found]
     return Categories(np.array([numbers.get(value, UNKNOWN) for value in values], np.int64), names)

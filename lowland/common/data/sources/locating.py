@@ -10,6 +10,7 @@ from operator import eq
 from pathlib import Path
 from urllib.parse import unquote
 
+from lowland.common.data.sources.account import Account
 from lowland.common.data.sources.listing import walk
 from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError, some
@@ -23,7 +24,7 @@ def locate(written: Sequence[str], manifest: Path) -> list[str]:
     if any(map(os.path.isfile, paths)):
         return paths
     by_name = defaultdict(list)
-    for folder, names in walk(manifest.parent):
+    for folder, names in walk(manifest.parent, Account(judges=False)):
         for name in names:
             for key in {_key(name), _key(Path(name).stem)}:
                 by_name[key].append(folder / name)
@@ -50,7 +51,7 @@ def path_from(folder: Path, written: str) -> str:
 
 def _search(written: str, by_name: dict[str, list[Path]], manifest: Path) -> Path | None:
     """The file of that name whose folders agree longest with those written, or else with the manifest's name."""
-    *folders, name = map(_key, re.split(r"[/\\]", written))
+    *folders, name = map(_key, re.split(r"[/\\]|\?d=", written))  # the last is how Label Studio names a local file
     files = by_name.get(name) or by_name.get(UPLOAD_PREFIX.sub("", unquote(name)), [])
 
     def agreement(file: Path) -> tuple[int, bool]:
@@ -58,7 +59,7 @@ def _search(written: str, by_name: dict[str, list[Path]], manifest: Path) -> Pat
         first_word = re.split(r"[\W_]", _key(manifest.stem))[0]
         return sum(takewhile(bool, map(eq, folders[::-1], own[::-1]))), own[-1].startswith(first_word)
 
-    if folders and not UPLOAD_PREFIX.match(name):  # `images/1.jpg` is never `masks/1.jpg`
+    if folders and not (UPLOAD_PREFIX.match(name) or "://" in written):  # `images/1.jpg` is never `masks/1.jpg`
         files = [file for file in files if agreement(file)[0] or file.parent == manifest.parent]
     most = max(map(agreement, files), default=None)
     best = [file for file in files if agreement(file) == most]

@@ -1,30 +1,35 @@
 """Manifests: tables that give each image's path, label and domain."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from lowland.common.data.decoding import image_suffixes
 from lowland.common.data.images import Files
-from lowland.common.data.sources.aliases import NO_VALUE, SPLIT_FLAGS, TRUTHS, tidy
+from lowland.common.data.sources.aliases import NO_VALUE, SPLIT_FLAGS, SUGGESTION_COLUMNS, TRUTHS, tidy
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.locating import locate
-from lowland.common.data.sources.sheets import INDEX, read_sheet
+from lowland.common.data.sources.marks import columns_of_origins
+from lowland.common.data.sources.sheets import INDEX, Sheet, read_sheet
 from lowland.common.data.sources.split_columns import splits_of
-from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 
 
 class Entry(NamedTuple):
     label: str
     domain: str
-    group: str
     split: str
 
 
 def from_manifest(path: Path, reading: Reading) -> Source:
-    (headers, rows), where = read_sheet(path, reading), str(path)
+    return from_sheet(read_sheet(path, reading), path, reading)
+
+
+def from_sheet(sheet: Sheet, path: Path, reading: Reading) -> Source:
+    """Reads a table that lies at `path`, or whose paths start as if it did."""
+    (headers, rows), where = sheet, str(path)
     table, lines = {header: [row.get(header, "") for _, row in rows] for header in headers}, [line for line, _ in rows]
     of_paths = [
         header for header, cells in table.items() if cells and Path(cells[0]).suffix.lower() in image_suffixes()
@@ -41,14 +46,19 @@ def from_manifest(path: Path, reading: Reading) -> Source:
     def names(column: str | None) -> list[str]:
         return [_plain_name(cell) for cell in table[column]] if column else [""] * len(rows)
 
-    group = reading.group_column(headers)
-    taken = {image, label, domain, group, INDEX} - {reading.find("split", headers, where)}
+    if label:
+        reading.require_one_label(label, table, where)
+    taken = {image, label, domain, INDEX} - {reading.find("split", headers, where)}
     rest = {header: names(header) for header in table if header not in taken}
+    # A named column may be the domains too, as where each patient is one.
+    searched = rest if reading.group == "auto" else {header: names(header) for header in table}
+    groups = columns_of_origins(searched, reading.group)
+    rest = {header: cells for header, cells in rest.items() if header not in groups}
     labels = names(label)
     if reading.labeled:
-        labels = _without_minus_one(labels, where) if label else _one_hot(rest, lines, where)
+        labels = _without_minus_one(labels, where) if label else _one_hot(rest, lines, reading, where)
     others = {header: cells for header, cells in rest.items() if label or header not in labels}
-    listed = map(Entry, labels, names(domain), names(group), splits_of(others, lines, reading, where))
+    listed = map(Entry, labels, names(domain), splits_of(others, lines, reading, where))
 
     entries: dict[str, tuple[int, Entry]] = {}
     for row, (file, entry) in enumerate(zip(locate(table[image], path), listed, strict=True)):
@@ -56,19 +66,16 @@ def from_manifest(path: Path, reading: Reading) -> Source:
             raise InputError(
                 f"{path}, line {lines[row]} lists {table[image][row]} again, with other values. Keep one of the lines."
             )
-    source, likely_groups = {}, {header: names(header) for header in reading.likely_group_columns(list(rest))}
+    source = {}
     for split in dict.fromkeys(entry.split for _, entry in entries.values()):
         members = {file: row for file, (row, entry) in entries.items() if entry.split == split}
-        own_labels, domains, groups, _ = zip(*(entries[file][1] for file in members), strict=True)
+        own_labels, domains, _ = zip(*(entries[file][1] for file in members), strict=True)
         source[split] = SourceSplit(
             Files(list(members), reading.pixel_range),
             Categories.named(own_labels, labels),
             Categories.named(domains),
-            groups=Categories.named(list(map(tidy, groups))) if group else None,
-            likely_groups={
-                header: Categories.named([cells[row] for row in members.values()])
-                for header, cells in likely_groups.items()
-            },
+            groups={name: replace(each, indices=each.indices[list(members.values())]) for name, each in groups.items()},
+            suggested=split == "train" and table.keys() >= set(SUGGESTION_COLUMNS),
         )
     return source
 
@@ -93,7 +100,7 @@ def _without_minus_one(labels: list[str], where: str) -> list[str]:
     return ["" if numbers.get(label) == -1 else label for label in labels]
 
 
-def _one_hot(table: dict[str, list[str]], lines: list[int], where: str) -> list[str]:
+def _one_hot(table: dict[str, list[str]], lines: list[int], reading: Reading, where: str) -> list[str]:
     """Reads the labels from a column of ones and zeros for each class, if there are such."""
     classes = [
         header
@@ -110,6 +117,9 @@ def _one_hot(table: dict[str, list[str]], lines: list[int], where: str) -> list[
                 f"{where} has no `label` column, and line {line} has a 1 under each of {some(names)}. An image has one "
                 "class: name its column in data.columns.label, or remove the columns that are no classes."
             )
-    if blank := marked.count([]):
-        warn(f"In {where}, {blank:,} rows have a 1 under none of {some(classes)}, and so have no label.")
+    if zeros := [row for row, names in enumerate(marked) if not names and any(table[name][row] for name in classes)]:
+        reading.account.doubt(
+            f"{where}, line {lines[zeros[0]]} has a 0 under each of {some(classes)}. If that is a class, give it a "
+            "column. If it means no label, empty those cells."
+        )
     return [names[0] if names else "" for names in marked]

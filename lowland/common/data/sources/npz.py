@@ -6,19 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from lowland.common.data.decoding import PixelRange, open_image
+from lowland.common.data.decoding import DEPTH, open_image, require_contrast
 from lowland.common.data.images import Arrays
 from lowland.common.data.sources.aliases import SPLITS
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
+from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.python import categories_of
-from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 
 KINDS = dict.fromkeys(("images", "image", "imgs", "x", "data"), "images")
 KINDS |= dict.fromkeys(("labels", "label", "y", "targets", "target"), "labels")
 
 
-def from_npz(path: Path, pixel_range: PixelRange) -> Source:
+def from_npz(path: Path, reading: Reading) -> Source:
     try:
         with np.load(path, allow_pickle=False) as archive:
             arrays = dict(archive)
@@ -35,14 +35,17 @@ def from_npz(path: Path, pixel_range: PixelRange) -> Source:
             ignored.append(key)
     if not by_split or not all("images" in each for each in by_split.values()):
         raise InputError(f"{path} holds {some(arrays, 8)}. Name them images and labels, or train_images and so on.")
-    if ignored:
-        warn(f"Ignoring the arrays {some(ignored)} in {path}. Splits are named as in test_images and test_labels.")
-    return {
-        split: _source_split(each["images"], each.get("labels"), path, pixel_range) for split, each in by_split.items()
-    }
+    lengths = {len(each["images"]) for each in by_split.values()}
+    if unused := [key for key in ignored if arrays[key].ndim > 2 or set(arrays[key].shape[:1]) & lengths]:
+        reading.account.doubt(
+            f"{path} has the arrays {some(unused)}, which would go unused. Name splits as in test_images and "
+            "test_labels, list origins in a manifest, and leave the rest out."
+        )
+    return {name: _source_split(each["images"], each.get("labels"), path, reading) for name, each in by_split.items()}
 
 
-def _source_split(images: np.ndarray, labels: np.ndarray | None, path: Path, pixel_range: PixelRange) -> SourceSplit:
+def _source_split(images: np.ndarray, labels: np.ndarray | None, path: Path, reading: Reading) -> SourceSplit:
+    pixel_range = reading.pixel_range
     if images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] not in (1, 3, 4):
         images = images.transpose(0, 2, 3, 1)
     has_image_shape = images.ndim >= 3 and images.shape[3:] in ((), (1,), (3,), (4,))
@@ -53,7 +56,9 @@ def _source_split(images: np.ndarray, labels: np.ndarray | None, path: Path, pix
             f"The images in {path} are {images.dtype}, from {images.min():g} to {images.max():g}. "
             "Say what is black and white: data.pixel_range=[BLACK,WHITE]."
         )
-    pixels = np.stack([np.asarray(open_image(image, pixel_range)) for image in images])
+    opened = [open_image(image, pixel_range) for image in images]
+    require_contrast([image.info[DEPTH] for image in opened if DEPTH in image.info], f"the images in {path}")
+    pixels = np.stack(list(map(np.asarray, opened)))
     categories = Categories.unknown(len(pixels)) if labels is None else _categories(labels, len(pixels), path)
     return SourceSplit(Arrays(pixels), categories, gray=pixels.ndim == 3)
 

@@ -1,6 +1,7 @@
 """Data sets that a Python caller passes: torch's, any sequence, or Hugging Face's."""
 
 import sys
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
@@ -10,16 +11,20 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
 
 from lowland.common.data.decoding import PixelRange, open_image
 from lowland.common.data.images import UNKNOWN, Images
 from lowland.common.data.scan import Scanned, scan_image
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
+from lowland.common.data.sources.manifest import from_sheet
+from lowland.common.data.sources.sheets import sheet_of_frame
 from lowland.common.utils.console import progress
 from lowland.common.utils.errors import InputError
 
 READ_TWICE = 16
+CHANGED: list[str] = []
 
 
 @dataclass
@@ -45,15 +50,17 @@ class Items(Images):
 
 
 def from_python(dataset: Any, reading: Reading) -> Source:
+    if "pandas" in sys.modules and isinstance(dataset, sys.modules["pandas"].DataFrame):
+        return _from_frame(dataset, reading)
     if "datasets" in sys.modules and isinstance(dataset, sys.modules["datasets"].Dataset):
-        from lowland.common.data.sources.huggingface import from_table
+        from lowland.common.data.sources.huggingface import from_table, with_images
 
-        table = dataset.with_format(None)
+        table = with_images(dataset.with_format(None))
         return from_table(table.flatten_indices() if table._indices else table, "the data set", reading)
     if isinstance(dataset, str | dict) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(
             f"A data set has a length and numbered items, unlike this {type(dataset).__name__}. Pass a torch Dataset, "
-            "a list, or one split of a Hugging Face data set. A path goes in data.source or data.unlabeled."
+            "a list, a DataFrame, or one split of a Hugging Face data set. A path goes in data.source."
         )
     if not len(dataset):
         raise InputError("The data set is empty.")
@@ -73,7 +80,7 @@ def from_python(dataset: Any, reading: Reading) -> Source:
             domains.append(domain)
             gray &= image.mode == "L"
             bar.advance()
-    return {"train": SourceSplit(images, categories_of(labels, _classes(dataset)), categories_of(domains), gray)}
+    return {"train": SourceSplit(images, _named(dataset, labels), categories_of(domains), gray)}
 
 
 def _fields(item: Any) -> tuple[Any, Any, Any]:
@@ -82,11 +89,52 @@ def _fields(item: Any) -> tuple[Any, Any, Any]:
     return image, label, domain
 
 
-def _classes(dataset: Any) -> list[str]:
-    """The names that torchvision's data sets have, through any Subset."""
-    if hasattr(dataset, "classes"):
-        return [str(name) for name in dataset.classes]
-    return _classes(dataset.dataset) if hasattr(dataset, "dataset") else []
+def _from_frame(frame: Any, reading: Reading) -> Source:
+    """Reads a DataFrame as a manifest in the working directory or, if it holds the images themselves, as a table."""
+    held = Image.Image | np.ndarray | Tensor | bytes | dict
+    if not (len(frame) and any(isinstance(cell, held) for cell in frame.iloc[0])):
+        return from_sheet(sheet_of_frame(frame), Path.cwd() / "DataFrame", reading)
+    import datasets  # it takes seconds to import
+
+    def stored(cell: Any) -> Any:
+        is_array = isinstance(cell, np.ndarray | Tensor) and cell.ndim > 1
+        return open_image(cell, reading.pixel_range) if is_array else cell
+
+    cells = frame.astype(object).where(frame.notna(), None)
+    columns = {str(header): list(map(stored, cells[header])) for header in cells}
+    return from_python(datasets.Dataset.from_dict(columns), reading)
+
+
+def _named(dataset: Any, labels: list[Any]) -> Categories:
+    """Gives the labels the names that the data set has for them, where those are sure to be true."""
+    numbered = categories_of(labels)
+    lists = [_classes(dataset, row, text) for row, text in enumerate(numbered.texts())]
+    distinct = {id(each): [str(name) for name in each] for each in lists}
+    named = {tuple(names) for key, names in distinct.items() if key != id(CHANGED)}
+    if len(named) < 2:
+        return numbered if id(CHANGED) in distinct else categories_of(labels, named.pop())
+    if not all(distinct.values()):
+        raise InputError("The joined data sets number their classes differently. Give names as the labels of all.")
+    pairs = zip(lists, numbered.texts(), strict=True)
+    return Categories.named([str(own[int(text)]) if text.isdecimal() else text for own, text in pairs])
+
+
+def _classes(dataset: Any, row: int, label: str) -> Sequence[Any]:
+    """Returns the names of the torchvision data set that a row is from, or CHANGED if its `label` is not that set's."""
+    if isinstance(dataset, ConcatDataset):
+        piece = bisect_right(dataset.cumulative_sizes, row)
+        return _classes(dataset.datasets[piece], row - [0, *dataset.cumulative_sizes][piece], label)
+    if isinstance(dataset, Subset) and not hasattr(dataset, "classes"):
+        return _classes(dataset.dataset, int(dataset.indices[row]), label)
+    if hasattr(dataset, "dataset") and not hasattr(dataset, "classes"):  # a wrapper of the user's own
+        return _classes(dataset.dataset, row, label) if len(dataset.dataset) == len(dataset) else CHANGED
+    classes = getattr(dataset, "classes", ())
+    if hasattr(dataset, "samples") and hasattr(dataset, "root") and label.isdecimal():  # its folder tells the truth
+        folders = Path(dataset.samples[row][0]).parts
+        return classes if int(label) < len(classes) and classes[int(label)] in folders else CHANGED
+    if hasattr(dataset, "targets") and label.isdecimal():
+        return classes if str(np.asarray(dataset.targets[row]).tolist()) == label else CHANGED
+    return classes if getattr(dataset, "target_transform", None) is None else CHANGED
 
 
 def categories_of(given: list[Any], names: Sequence[str] = ()) -> Categories:

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from lowland.common.data.decoding import image_suffixes
 from lowland.common.data.sources.aliases import RARER_COLUMNS, tidy
 from lowland.common.data.sources.columns import Columns, Reading
+from lowland.common.data.sources.exports import flat_record, records_of_export
 from lowland.common.utils.errors import InputError, some
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".xlsx")
+SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".xlsx", ".manifest")
 TITLE_ROWS = 20
 INDEX = "(no header)"
 """What pandas' index is called."""
@@ -37,6 +38,10 @@ class _Header(NamedTuple):
 def read_sheet(path: Path, reading: Reading) -> Sheet:
     try:
         content, suffix = path.read_bytes(), path.suffix.lower()
+        if suffix == ".parquet":
+            import pandas as pd  # few need it
+
+            return sheet_of_frame(pd.read_parquet(io.BytesIO(content)))
         if suffix == ".xlsx":
             return _workbook(content, path, reading.columns)
         text = io.StringIO(content.decode(json.detect_encoding(content)), newline=None).read()
@@ -44,7 +49,21 @@ def read_sheet(path: Path, reading: Reading) -> Sheet:
         raise InputError(f"{path} is not text in UTF-8. Save it as that (in Excel, 'CSV UTF-8').") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    return _json(text, path) if "json" in suffix else _csv(text, path, reading.columns)
+    return _json(text, path) if "json" in suffix or suffix == ".manifest" else _csv(text, path, reading.columns)
+
+
+def holds_files(kind: Any) -> bool:
+    """Whether a column of this Arrow type holds the bytes of files, bare or beside their paths."""
+    return "binary" in str(kind) and not str(kind).startswith(("list", "large_list"))
+
+
+def sheet_of_frame(frame: Any) -> Sheet:
+    """Reads a pandas DataFrame. A column of whole numbers with a gap has become floats there, and is put back."""
+    if frame.index.names != [None] or frame.index.dtype.kind not in "iu":
+        frame = frame.reset_index(allow_duplicates=True)
+    cells = frame.convert_dtypes().astype(object).where(frame.notna(), None).to_numpy().tolist()
+    headers = [str(header) for header in frame.columns]
+    return headers, [(line, dict(zip(headers, map(_as_text, row), strict=True))) for line, row in enumerate(cells, 1)]
 
 
 def _csv(text: str, path: Path, columns: Columns) -> Sheet:
@@ -159,7 +178,9 @@ def _json(text: str, path: Path) -> Sheet:
     if path.suffix.lower() != ".json":
         lines = ((line, each) for line, each in enumerate(text.split("\n"), 1) if each.strip())
         records = [(line, parsed(each, f"{path}, line {line}")) for line, each in lines]
-    elif isinstance(whole := parsed(text, str(path)), dict):
+    elif exported := records_of_export(whole := parsed(text, str(path))):
+        records = list(enumerate(exported, 1))
+    elif isinstance(whole, dict):
         if nested := [key for key, value in whole.items() if _as_text(value).startswith(("{", "["))]:
             raise InputError(
                 f"{path} has several things inside '{nested[0]}'. Save it as a list of objects, one for each image."
@@ -171,13 +192,13 @@ def _json(text: str, path: Path) -> Sheet:
     for line, record in records:
         if not isinstance(record, dict):
             raise InputError(f"{path}, line {line} is not one JSON object. Repair or remove it.")
-        if {"annotations", "data"} <= record.keys() and isinstance(record["data"], dict):
-            raise InputError(f"{path} is Label Studio's full export. Export it as CSV or as JSON-MIN.")
-        rows.append((line, {tidy(key): _as_text(value) for key, value in record.items()}))
+        rows.append((line, {tidy(key): _as_text(value) for key, value in flat_record(record).items()}))
     return list(dict.fromkeys(key for _, row in rows for key in row)), rows
 
 
 def _as_text(value: object) -> str:
     if isinstance(value, list) and len(value) < 2:
         return _as_text(value[0]) if value else ""
-    return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, list | dict | bool):
+        return json.dumps(value)
+    return "" if value is None else str(value).strip()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from lowland.common.data.sources.aliases import SPLIT_COLUMNS, SPLIT_FLAGS, SPLITS, TRUTHS, split_named, tidy
 from lowland.common.data.sources.columns import Reading
-from lowland.common.utils.console import note, warn
+from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError, some
 
 Allowed = set[str]
@@ -15,11 +15,13 @@ ROLES = ("train", "test", "val", "unlabeled")
 
 def splits_of(table: Mapping[str, Sequence[str]], lines: Sequence[int], reading: Reading, where: str) -> list[str]:
     """`table` has the columns that hold nothing else, and `lines` number its rows for messages."""
+    if reading.columns.split is False:
+        return ["train"] * len(lines)
     named = reading.find("split", list(table), where)
     headers = [named] if named else list(table)
     found = {}
     for header in headers:
-        if meanings := _meanings(header, set(table[header]), header == named, where):
+        if meanings := _meanings(header, set(table[header]), header == named, reading, where):
             found[header] = meanings
     if found.keys() - {named}:
         note(f"In {where}, the splits are those of {some(found)}.")
@@ -34,7 +36,7 @@ def splits_of(table: Mapping[str, Sequence[str]], lines: Sequence[int], reading:
     return splits
 
 
-def _meanings(header: str, values: set[str], certain: bool, where: str) -> dict[str, Allowed]:
+def _meanings(header: str, values: set[str], certain: bool, reading: Reading, where: str) -> dict[str, Allowed]:
     """The roles that each value allows. Empty for a column that is about something else."""
     if flag := SPLIT_FLAGS.fullmatch(tidy(header)):
         role, truths = SPLITS[flag[1] or flag[2]], {value: TRUTHS.get(tidy(value)) for value in values}
@@ -50,6 +52,10 @@ def _meanings(header: str, values: set[str], certain: bool, where: str) -> dict[
     if certain or (usual_name and any(roles.values())) or (len(roles) > 1 and all(roles.values())):
         return {value: {role} if role else set() for value, role in roles.items()} | {"": set(ROLES)}
     numbered = usual_name and all(value.isdecimal() for value in roles)
-    if 1 < len(values) <= MOST_SPLITS and (numbered or any(tidy(value).split("_")[0] == "test" for value in roles)):
-        warn(f"In {where}, '{header}' holds {some(sorted(roles))}, and is ignored. A split holds train and test.")
+    speaks_of_tests = any(tidy(value).split("_")[0] == "test" for value in roles)
+    if 1 < len(values) <= MOST_SPLITS and (numbered or speaks_of_tests or len(set(roles.values()) - {None}) > 1):
+        reading.account.doubt(
+            f"In {where}, '{header}' holds {some(sorted(roles), MOST_SPLITS)}. If it is the split, write train, val or "
+            "test in each cell. If not, set data.columns.split=false."
+        )
     return {}

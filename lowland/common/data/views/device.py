@@ -67,9 +67,9 @@ class BuiltInViewLoader(ViewLoader):
 
     def _weak(self, images: Decoded, places: Rows, draws: batched.Draws) -> Tensor:
         if not self.crops:
-            return batched.shifted(images.pixels, places, draws, self.data.flip)
+            return batched.shifted(images.pixels, places, draws, bool(self.data.flip))
         sizes, size = images.sizes.numpy()[places], self.preprocessing.size
-        return batched.cropped_and_jittered(images.pixels, places, sizes, draws, self.data.flip, size)
+        return batched.cropped_and_jittered(images.pixels, places, sizes, draws, bool(self.data.flip), size)
 
     def _read(self, cache: PixelCache, samplers: Samplers, step: int) -> Decoded:
         return cache.read(self._all_rows(samplers, step))

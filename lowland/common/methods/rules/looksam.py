@@ -1,6 +1,6 @@
 """LookSAM (Liu et al., arXiv 2203.02714)."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
@@ -21,8 +21,8 @@ class LookSam(Rule):
     """How far uphill."""
     every: Annotated[PositiveInt, OneOf((2, 3, 5, 7, 10))] = 5
     """One step in this many is sam's."""
-    alpha: Annotated[NonNegativeFloat, Uniform(0.1, 1)] = 0.7
-    """The length of the reused part, over that of the gradient."""
+    alpha: Annotated[Literal["auto"] | NonNegativeFloat, Uniform(0.1, 1)] = "auto"
+    """The length of the reused part, over that of the gradient. `auto` is what it was at sam's last step."""
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         return {}, step % self.every == 0
@@ -30,8 +30,12 @@ class LookSam(Rule):
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         if not context.phase:
             plain = closure.gradient()
-            return plain + self.alpha * norm(plain) * context.memory["direction"]
+            alpha = context.memory["ratio"] if self.alpha == "auto" else self.alpha
+            return plain + alpha * norm(plain) * context.memory["direction"]
         ascent_grad = closure.ascent_grad()
         plain, uphill = closure.forward.pooled(ascent_grad), closure.gradient(self.rho * unit(ascent_grad))
-        context.memory["direction"] = unit(orthogonal(uphill - plain, plain)).nan_to_num(0)
+        across = orthogonal(uphill - plain, plain)
+        context.memory["direction"] = unit(across).nan_to_num(0)
+        if self.alpha == "auto":
+            context.memory["ratio"] = (norm(across) / norm(plain)).nan_to_num(0).clamp(max=1)
         return uphill

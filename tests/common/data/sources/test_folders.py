@@ -31,9 +31,11 @@ def test_parts_above_the_classes_are_found_in_any_case(tmp_path):
     ]
 
 
-def test_the_folder_above_the_right_one_gets_a_warning(tmp_path, capsys):
-    table_of(write_images(tmp_path, ["labeled/cat", "labeled/dog", "rest"]))
-    assert "labeled/cat count as part of the class 'labeled'" in capsys.readouterr().err
+def test_the_folder_above_the_right_one_is_refused_until_the_layout_is_named(tmp_path):
+    write_images(tmp_path, ["labeled/cat", "labeled/dog", "rest"])
+    with pytest.raises(InputError, match="labeled/cat lies within the class 'labeled'"):
+        table_of(tmp_path)
+    assert table_of(tmp_path, layout="class").classes == ["labeled", "rest"]
 
 
 def test_train_can_be_a_class(tmp_path):
@@ -55,7 +57,6 @@ def test_a_class_name_that_is_not_text_is_refused(tmp_path):
     [
         (domain_folders(), "the classes are unclear"),
         (["train/cat", "train/dog", "test/cat", "extra/cat"], "unclear what the folders"),
-        (["cat", "dog", "unlabeled"], "unclear what the folders"),
         (["cat", "dog", "test/cat", "test/dog"], "unclear what the folders"),
         (["train/cat", "train/dog", "test1"], "unclear what the folders"),
         (["cat", "dog", "."], "Labeled images belong in"),

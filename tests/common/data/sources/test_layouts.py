@@ -12,7 +12,7 @@ from lowland.common.utils.errors import InputError
 from tests.common.data.sources.test_manifest import workbook
 from tests.helpers import domain_folders, make_experiment, table_of, tiny, write_images, write_manifest
 
-NAMES = ["cat", "big dog", "émeu", "01", "1", "NA", "None", "猫"]
+NAMES = ["cat", "big dog", "émeu", "01", "1", "NAS", "Nona", "猫"]
 
 
 def draw(seed):
@@ -174,23 +174,6 @@ def test_other_files_are_ignored_and_images_without_labels_are_left_out(tmp_path
     assert "test, whose images have no labels" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("table", "warned"),
-    [
-        ("file_name,category\ncat/000.png,indoor", True),
-        ("file_name,split\ncat/000.png,train\ndev/000.png,test", True),
-        ("file_name,label\ncat/000.png,cat", False),
-        ("photographer\nAnn", False),
-    ],
-)
-def test_class_folders_win_over_a_table_that_is_not_named(table, warned, tmp_path, capsys):
-    (write_images(tmp_path, ["cat", "dev"]) / "metadata.csv").write_text(table)
-    Image.new("RGB", (16, 16)).save(tmp_path / "cat/folder.ico")
-    table = table_of(tmp_path)
-    assert (table.classes, len(table.labels)) == (["cat", "dev"], 12)
-    assert ("metadata.csv has labels or splits" in capsys.readouterr().err) == warned
-
-
 def test_splits_never_become_classes(tmp_path):
     write_images(tmp_path, [f"{domain}/{split}/cat" for domain in "ab" for split in ("train", "test", "full")], count=1)
     with pytest.raises(InputError, match="splits such as train and test beside other things"):
@@ -220,6 +203,10 @@ def test_arrays_that_are_unclear_say_why(arrays, message, tmp_path):
         (["a/Cat", "b/CAT", "a/dog"], "'CAT' and 'Cat'"),
         (["a/big cat", "b/big_cat", "a/dog"], "'big cat' and 'big_cat'"),
         (["a/1", "b/1.0", "a/2"], "'1' and '1.0'"),
+        (["Berlin/cat", "Berlin./cat", "Rome/dog"], r"'Berlin' and 'Berlin\.'"),
+        (["a/cat", "b/\uff43\uff41\uff54", "a/dog"], "'cat' and"),
+        (["a/cat", "b/cat\u200b", "a/dog"], "'cat' and"),
+        (["a/big-cat", "b/big cat", "a/dog"], "'big cat' and 'big-cat'"),
         (["Berlin/cat", "berlin /cat", "Rome/dog"], "'Berlin' and 'berlin '"),
     ],
 )
@@ -241,8 +228,8 @@ def test_only_a_second_tables_label_that_is_no_class_matches_by_its_value(tmp_pa
         table_of(train, test=str(labeled(tmp_path / "third.csv", ["1.0"])))
 
 
-@pytest.mark.parametrize("label", ["rust|mold", "rust;scab", "rust, scab", "rust scab", "['rust', 'mold']", "unknown"])
-def test_a_label_that_may_be_several_or_none_is_quoted(label, tmp_path, capsys):
+@pytest.mark.parametrize("label", ["rust|mold", "rust;scab", "rust, scab", "rust scab", "['rust', 'mold']"])
+def test_a_label_that_may_be_several_is_quoted(label, tmp_path, capsys):
     table_of(labeled(tmp_path / "a.csv", ["rust", "scab", "tench, Tinca tinca", "leaf rust", label]))
     (warning,) = capsys.readouterr().err.splitlines()
     assert f"'{label}' counts as a class" in warning

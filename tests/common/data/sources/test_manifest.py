@@ -1,6 +1,5 @@
 import io
 import json
-import re
 from pathlib import Path
 
 import openpyxl
@@ -138,7 +137,6 @@ def test_a_manifest_that_is_unclear_says_why(content, message, tmp_path):
         ("coco.json", '{"images": [{"id": 1}, {"id": 2}]}', "inside 'images'"),
         ("columns.json", '{"path": {"0": "a.png"}}', "inside 'path'"),
         ("by-class.json", '{"cat": ["a.png", "b.png"]}', "inside 'cat'"),
-        ("studio.json", '[{"id": 1, "annotations": [], "data": {"image": "a.png"}}]', "JSON-MIN"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -154,7 +152,7 @@ def test_so_does_a_workbook_or_a_json_file(name, content, message, tmp_path):
         ("commas.csv", '"my dir/a 1.jpg",big cat\nb.PNG, 7\nc.png,\n'),
         ("tabs.txt", "my dir/a 1.jpg\tbig cat\t0\t2\t20\t23\nb.PNG\t7\nc.png\n"),
         ("by-path.json", '{"my dir/a 1.jpg": "big cat", "b.PNG": 7, "c.png": null}'),
-        ("one-hot.csv", "image,big cat,7,UNK,is_train\nmy dir/a 1.jpg,1.0,0,0,1\nb.PNG,0.0,True,0,1\nc.png,0,0,0,1\n"),
+        ("one-hot.csv", "image,big cat,7,UNK,is_train\nmy dir/a 1.jpg,1.0,0,0,1\nb.PNG,0.0,True,0,1\nc.png,,,,1\n"),
     ],
 )
 def test_tables_with_no_label_header(name, content, tmp_path):
@@ -194,10 +192,17 @@ def test_a_split_column_under_any_usual_name_and_value(header, first, second, ro
     ]
 
 
-def test_other_columns_are_no_splits_and_a_doubtful_one_is_named(tmp_path, capsys):
-    content = "path,label,mode,stage,training,partition,fold\na.png,cat,train,1,,0,\nb.png,dog,bus,2,,1,test_seen\n"
-    assert len(read(tmp_path, content)) == 2
-    assert re.findall(r"'(\w+)' holds .* and is ignored", capsys.readouterr().err) == ["partition", "fold"]
+@pytest.mark.parametrize("cells", ["partition 0 1", "fold train test_seen", "phase train test tset", "use val test x"])
+def test_a_column_that_may_be_the_split_is_refused_until_there_is_said_to_be_none(cells, tmp_path):
+    header, *values = cells.split()
+    content = f"path,label,{header}\n" + "".join(f"{row}.png,cat,{value}\n" for row, value in enumerate(values))
+    with pytest.raises(InputError, match=f"'{header}' holds .*data.columns.split=false"):
+        read(tmp_path, content)
+    assert len(read(tmp_path, content, split=False)) == len(values)
+
+
+def test_other_columns_are_no_splits(tmp_path):
+    assert len(read(tmp_path, "path,label,mode,stage,training\na.png,cat,train,1,\nb.png,dog,bus,2,\n")) == 2
     content = "path,label,old,new\na.png,cat,train,test\nb.png,dog,test,train\n"
     assert read(tmp_path, content, split="new") == [("b.png", "dog", "")]
 

@@ -1,0 +1,43 @@
+"""The public data sets whose published splits are kept, copies and all, so that figures compare with papers'."""
+
+from typing import NamedTuple
+
+from lowland.common.data.sources.digits import ROTATIONS
+from lowland.common.data.table import ImageTable
+
+
+class Benchmark(NamedTuple):
+    domains: list[str]
+    images: int
+    classes: int
+
+
+BENCHMARKS = {
+    "PACS": Benchmark(["art_painting", "cartoon", "photo", "sketch"], 9_991, 7),
+    "VLCS": Benchmark(["Caltech101", "LabelMe", "SUN09", "VOC2007"], 10_729, 5),
+    "OfficeHome": Benchmark(["Art", "Clipart", "Product", "Real World"], 15_588, 65),
+    "TerraIncognita": Benchmark(["location_100", "location_38", "location_43", "location_46"], 24_788, 10),
+    "DomainNet": Benchmark(["clipart", "infograph", "painting", "quickdraw", "real", "sketch"], 586_575, 345),
+}
+SIZES = {
+    "CIFAR-10": (50_000, 10_000, 10),
+    "CIFAR-100": (50_000, 10_000, 100),
+    "SVHN": (73_257, 26_032, 10),
+    "STL-10": (5_000, 8_000, 10),
+    "MNIST and Fashion-MNIST": (60_000, 10_000, 10),
+    "ImageNet": (1_281_167, 50_000, 1_000),
+    "the built-in digits": (4_000, 1_000, 10),
+}
+"""The training images, the held-out images and the classes, by which any copy of such a set is known."""
+
+
+def recognize(domains: list[str]) -> str | None:
+    """Returns the name of DomainBed's set with these domains."""
+    return next((name for name, benchmark in BENCHMARKS.items() if benchmark.domains == domains), None)
+
+
+def is_benchmark(table: ImageTable, by_domain: bool) -> bool:
+    """Whether the table is a set in SIZES or, if it is split `by_domain`, DomainBed's or the turned digits."""
+    if by_domain:
+        return bool(recognize(table.domain_names)) or table.domain_names == list(map(str, ROTATIONS))
+    return (len(table.rows("train")), len(table.rows("val", "test")), len(table.classes)) in SIZES.values()
