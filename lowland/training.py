@@ -75,7 +75,7 @@ def run(
     folder = RunFolder(path)
     if as_it_began and recipe.settings.model.name.startswith(PYTHON):
         recipe = replace(recipe, passed={recipe.settings.model.name: folder.read_pickle(), **recipe.passed})
-    if nproc > 1 and not (folder.result.exists() and folder.has_whole_model()):
+    if nproc > 1 and not folder.is_whole():
         from lowland.launch import launch
 
         recipe.require_divisible(nproc)
@@ -133,13 +133,13 @@ def _open(
 ) -> dict[str, Any]:
     """Claims the folder unless its run is finished, and returns what `continuing` does. Refuses other data."""
     can_save_again = folder.checkpoints.last.exists() or not recipe.settings.steps
-    saves_again = folder.result.exists() and can_save_again and not folder.has_whole_model()
+    saves_again = folder.result.exists() and can_save_again and not folder.is_whole()
     if saves_again or not folder.result.exists():
         folder.require_free()
         held.enter_context(folder.claimed())
     settled = continuing(recipe, folder)
     require_same_inputs(changed(recipe, settled), folder, table, as_it_began)
     if saves_again:
-        note(f"{folder.model} is gone or damaged, and is saved again.")
+        note(f"The model or the result in {folder.path} is gone or damaged, and is made again.")
         folder.result.unlink()
     return settled

@@ -45,10 +45,15 @@ def test_damaged_weights_never_predict_and_come_back_from_the_checkpoint(damage,
 
 @pytest.mark.parametrize("name", ["split.json", "result.json"])
 @pytest.mark.parametrize("damage", [cut, lambda path: path.write_text('{"format": 1}')])
-def test_any_other_damaged_file_is_named(name, damage, run, refusal):
+def test_any_other_damaged_file_is_named(name, damage, run, cli, refusal):
     damage(run / name)
     assert name in refusal("report", run)
-    assert name in refusal("train", *ARGUMENTS, "--out", run)
+    if name == "result.json":
+        assert "is made again" in cli("train", *ARGUMENTS, "--out", run).err
+        cli("report", run)
+    else:
+        assert "To finish" not in (said := refusal("train", *ARGUMENTS, "--out", run))
+        assert name in said
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 0.99])
@@ -110,6 +115,7 @@ def test_edited_code_is_not_passed_off_as_the_code_that_ran(keys, cli, refusal, 
         assert "has changed" not in cli(command, *arguments).err
     (folder,) = (path.parent for path in tmp_path.rglob("result.json"))
     (tmp_path / "edited.py").write_text((tmp_path / "edited.py").read_text() + "SCALE = 2\n")
+    del sys.modules["edited"]  # as in a new process
     assert "The code of edited:" in refusal("sweep", *arguments)
     assert "has changed" in refusal("train", *arguments[:-1], folder)
     (folder / "model.safetensors").unlink()

@@ -69,6 +69,8 @@ def test_a_part_that_cannot_do_what_its_name_says_is_refused(keys, said, refusal
         (["turn_left", "turn_right", "stop"], True),
         (["LeftEye", "RightEye"], True),
         (["b", "d"], True),
+        (["turnleft", "turnright"], True),
+        (["OD", "OS"], True),
         (["bright", "left"], False),
     ],
 )
@@ -77,8 +79,9 @@ def test_mirroring_swaps_classes_that_are_named_as_opposites(classes, swaps, tmp
     assert mirroring_swaps_classes(table, table.rows("train")) == swaps
 
 
+@pytest.mark.parametrize("count", [10, 60])
 @pytest.mark.parametrize("swaps", [False, True])
-def test_and_classes_that_look_like_each_others_mirror_images(swaps, tmp_path):
+def test_and_classes_that_look_like_each_others_mirror_images(swaps, count, tmp_path):
     for number in range(60):
         (x, y), sign = (
             np.random.default_rng(number).integers(-3, 4, 2),
@@ -89,7 +92,7 @@ def test_and_classes_that_look_like_each_others_mirror_images(swaps, tmp_path):
             save(ImageOps.mirror(sign) if number % 2 else sign, tmp_path / f"{number % 2}/{number}.png")
         else:
             save(sign.rotate(90 * (number % 2) + 180 * (number % 4 > 1)), tmp_path / f"{number % 2}/{number}.png")
-    keys = f"data.source={tmp_path}", "data.labels=null", "data.flip=auto"
+    keys = f"data.source={tmp_path}", f"data.labels={count}", "data.flip=auto"
     assert trial_step(make_experiment(*tiny("ssl", "erm", *keys)), CPU)[0].settings.data.flip != swaps
 
 

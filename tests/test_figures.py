@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import lowland
+from lowland.common.features.calibration import HeldOut
 from lowland.report.tables import Cell
 from tests.helpers import domain_folders, rows_of, save, tiny, write_images, write_manifest
 
@@ -81,6 +82,20 @@ def test_a_run_with_test_images_alone_is_calibrated_on_them(tmp_path):
     model = lowland.load(lowland.train("ssl/images", *keys, out=tmp_path / "run").path, trust_code=True)
     fresh = np.random.default_rng(1).integers(0, 256, (50, 8, 8, 3), np.uint8)
     assert np.mean([each.confidence for each in model.predict(fresh)]) < 0.62
+
+
+def test_an_ssl_run_on_several_domains_says_that_it_held_none_out(cli, tmp_path):
+    keys = f"data.source={sites(tmp_path / 'sites', [1, 2], False)}", "data.layout=domain/class", *PIXELS
+    assert "accuracy on the training domains" in str(lowland.train("ssl/dinov2", *keys, out=tmp_path / "run"))
+    assert "on the training domains" in cli("evaluate", tmp_path / "run", "--trust-code").out
+
+
+def test_a_threshold_holds_in_each_domain():
+    """The first domain meets the target with all its images, but not with its surest, which the second needs."""
+    confidence = np.concatenate([np.linspace(0.9, 0.95, 95), [0.99] * 5, [0.96] * 30, [0.98] * 20])
+    wrong, domains = np.array([0] * 98 + [1] * 32 + [0] * 20), np.array([0] * 100 + [1] * 50)
+    rows = np.arange(150)
+    assert HeldOut(1.0, "test", domains, rows, 0 * rows, wrong, confidence).least_confidence(0.9) is None
 
 
 def test_the_picks_of_suggest_are_not_passed_off_as_a_fair_sample(cli, refusal, tmp_path):

@@ -1,5 +1,6 @@
 """A result belongs to its inputs, and anything half written can be run again."""
 
+import importlib
 import json
 import shutil
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import lowland
+from lowland.common.utils.user_code import code_digest
 from tests.helpers import same_bits, tiny, weights_of, write_backbone, write_images
 
 NET = """import torch
@@ -130,3 +132,24 @@ def test_nor_are_domainbeds_logs_of_other_defaults(refusal, tmp_path):
         line = {"args": arguments, "hparams": {"batch_size": size}, "step": 0} | scores
         (tmp_path / f"{trial}/results.jsonl").write_text(json.dumps(line))
     assert "batch_size is 32 in one and 64 in the other" in refusal("report", tmp_path)
+
+
+def test_code_is_hashed_through_any_import_and_is_not_run_for_that(edit, tmp_path):
+    imports = "try:\n    from .own_parts import TOP\nexcept ImportError:\n    from own_parts import TOP\n"
+    script = "if __name__ == '__main__':\n    from script import go\n"
+    (tmp_path / "script.py").write_text("raise SystemExit")
+    digests = set()
+    for top in (0, 2):
+        edit(top=top)
+        (tmp_path / "own_net.py").write_text(imports + script + "Net = object\ndef build(): ...")
+        digests.add(code_digest("own_net:build"))
+    assert len(digests - {None}) == 2
+
+
+def test_code_that_was_edited_and_not_reloaded_is_refused(edit, tmp_path):
+    first = code_digest("own_net:Net")
+    (tmp_path / "own_parts.py").write_text("TOP = 12")
+    with pytest.raises(ValueError, match=r"own_parts\.py has changed since it was imported"):
+        code_digest("own_net:Net")
+    importlib.reload(sys.modules["own_parts"])
+    assert code_digest("own_net:Net") != first

@@ -64,6 +64,14 @@ class Experiment:
     def by_domain(self, rows: Rows) -> dict[str, Rows]:
         return self.recipe.task.by_domain(self.table, rows)
 
+    def place_of(self, rows: Rows) -> list[str]:
+        """Says what scored images are, where "accuracy" alone would promise more."""
+        trained, own = (set(self.table.domains[each].tolist()) for each in (self.split.labeled, rows))
+        places = ["the training domains"] if len(trained) > 1 and own and own <= trained else []
+        if self.table.are_suggested(rows):
+            places.append("the suggested images")
+        return places
+
     def scored_sets(self) -> dict[str, Rows]:
         """Returns the rows to evaluate on, named as in the log: by role, with a domain's name after a slash."""
         return {
@@ -81,6 +89,7 @@ class Experiment:
             "domains": self.table.domain_names,
             "skipped": self.table.unreadable(),
             "code": self.recipe.code(),
+            "origins_kept_apart": not self.table.is_benchmark and bool(np.bincount(self.table.origins).max() > 1),
         }
 
     def with_settings(self, **changes: Any) -> Self:

@@ -5,8 +5,9 @@ from lowland.common.recipe import Recipe
 from lowland.common.runs.result import Result
 from lowland.common.stages.backbone import first_backbone
 from lowland.common.stages.begin import Run, announce, begun, explaining_faults, read
-from lowland.common.stages.calibrate import calibrate, cross_validate
+from lowland.common.stages.calibrate import calibrate
 from lowland.common.stages.finish import finish, score
+from lowland.common.stages.folds import cross_validate
 from lowland.common.stages.head import embed_images, fit_head
 from lowland.common.stages.provenance import draw_unseen
 from lowland.common.stages.settle import settle

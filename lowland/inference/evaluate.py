@@ -93,6 +93,8 @@ def own_predictions(
         tested = replace(tested, adapted=bool(recipe.settings.data.target_domains), place=tested_on(experiment))
     if stored and stored.role != "test":
         held_out = Predictions(stored.role, experiment.table, {"": stored.rows}, stored.predicted, stored.confidence)
+        place = ["new domains"] if stored.new_domains is not None else experiment.place_of(stored.rows)
+        held_out = replace(held_out, place=" of ".join(place))
     return tested, held_out
 
 

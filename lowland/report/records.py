@@ -90,6 +90,7 @@ def _read_run(folder: RunFolder) -> Record | None:
     protocol: dict[str, Any] = protocol_of(recipe) | {"data": about["fingerprint"], "suite": "Lowland"}
     if code := (split or about).get("code"):
         protocol["code"] = ",".join(code.values())
+    protocol["origins"] = "kept apart" if (split or about).get("origins_kept_apart") else "not grouped"
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
     trial = trial * (settings.data.folds or 1) + protocol.pop("data.fold")
     for key in keys_with(Role.LOGGING):

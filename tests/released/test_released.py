@@ -17,7 +17,7 @@ from lowland.common.training.step import Step
 from lowland.common.utils.sections import flatten
 from lowland.recipes import files, load_recipe, stored_recipe
 from scripts.released import RUNS, STORED_AT
-from tests.helpers import log_of, rows_of, write_images
+from tests.helpers import log_of, rows_of, save, scene, tiny, write_images
 
 HERE = Path(__file__).parent
 FINISHED = [("b120537", name) for name in ("fixmatch", "ivon", "sft")] + [("c981911", name) for name in (*RUNS, "soup")]
@@ -107,7 +107,7 @@ def test_a_finished_run_is_exported(commit, name, unpacked, cli):
 def test_the_same_command_goes_on_from_a_stopped_run(commit, name, unpacked, monkeypatch, capsys):
     unpacked(commit)
     arguments = stored("commands.json")[name].split()
-    arguments += ["swad.constant_rate=false", "swad.every=null"] if name == "sft" else []  # as the changelog says
+    arguments += ["swad.constant_rate=false", "swad.every=null"] if name == "sft" else []  # their old defaults
     assert_goes_on_with_all_its_state(Path("runs", name, "stopped"), arguments, monkeypatch, capsys)
 
 
@@ -189,3 +189,13 @@ def test_retired_keys_in_a_users_recipe_or_command_do_nothing_and_say_so(tmp_pat
     (tmp_path / "mine.yaml").write_text("base: ssl/digits\ncalibrate: true\ndata: {rules: 2}")
     assert load_recipe(str(tmp_path / "mine.yaml"), "evaluate_start=true") == load_recipe("ssl/digits")
     assert capsys.readouterr().err.count("is no longer a key") == 3
+
+
+def test_an_old_run_whose_copies_crossed_its_split_is_not_pooled_with_a_new_one(cli, tmp_path):
+    for number in range(24):
+        save(scene(number // 2, 24 + number % 2), tmp_path / f"photos/{number // 12}/{number}.png")
+    keys = tiny("ssl", "erm", f"data.source={tmp_path / 'photos'}", "data.labels=null", "data.test=0.3")
+    cli("sweep", *keys, "--seeds", 2, "--out", tmp_path / "runs")
+    old = next((tmp_path / "runs").rglob("split.json"))
+    old.write_text(json.dumps({key: value for key, value in stored(old).items() if key != "origins_kept_apart"}))
+    assert [cell["runs"] for cell in json.loads(cli("report", tmp_path / "runs", "--format", "json").out)] == [1, 1]

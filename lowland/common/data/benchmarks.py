@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from lowland.common.data.sources.digits import ROTATIONS
+from lowland.common.data.settings import DataSettings
+from lowland.common.data.sources.digits import BUILT_IN
 from lowland.common.data.table import ImageTable
 
 
@@ -26,7 +27,6 @@ SIZES = {
     "STL-10": (5_000, 8_000, 10),
     "MNIST and Fashion-MNIST": (60_000, 10_000, 10),
     "ImageNet": (1_281_167, 50_000, 1_000),
-    "the built-in digits": (4_000, 1_000, 10),
 }
 """The training images, the held-out images and the classes, by which any copy of such a set is known."""
 
@@ -36,8 +36,10 @@ def recognize(domains: list[str]) -> str | None:
     return next((name for name, benchmark in BENCHMARKS.items() if benchmark.domains == domains), None)
 
 
-def is_benchmark(table: ImageTable, by_domain: bool) -> bool:
-    """Whether the table is a set in SIZES or, if it is split `by_domain`, DomainBed's or the turned digits."""
-    if by_domain:
-        return bool(recognize(table.domain_names)) or table.domain_names == list(map(str, ROTATIONS))
+def is_benchmark(table: ImageTable, data: DataSettings) -> bool:
+    """Whether the table is the built-in digits, a set in SIZES or, where it is split by domain, one of DomainBed's."""
+    if data.source in BUILT_IN:
+        return True
+    if data.usual_layout == "domain/class":
+        return bool(recognize(table.domain_names))
     return (len(table.rows("train")), len(table.rows("val", "test")), len(table.classes)) in SIZES.values()

@@ -153,9 +153,10 @@ def open_image(image: str | PathLike[str] | Image.Image | np.ndarray | Tensor, p
 
 
 def require_contrast(depths: list[Depth], what: str) -> None:
-    """Refuses deep images of which nearly all would lose their contrast, as a camera's 12 bits in 16-bit files do."""
+    """Refuses deep images of which many would lose their contrast, as a camera's 12 bits in 16-bit files do."""
     lost = [each for each in depths if each.is_dark or each.is_flat]
-    if not lost or len(lost) < 0.9 * sum(each.darkest < each.brightest for each in depths):
+    varied, flat = sum(each.darkest < each.brightest for each in depths), sum(each.is_flat for each in depths)
+    if not lost or (len(lost) < 0.9 * varied and flat < 0.25 * varied):
         return
     darkest, brightest = min(each.darkest for each in lost), max(each.brightest for each in lost)
     if lost[0].is_dark and darkest < brightest / 2:

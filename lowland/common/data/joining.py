@@ -10,9 +10,8 @@ from lowland.common.data.names import spelled_as
 from lowland.common.data.scan import Scanned, stacked_thumbnails
 from lowland.common.data.settings import DataSettings
 from lowland.common.data.sources.account import Account
-from lowland.common.data.sources.aliases import tidy
 from lowland.common.data.sources.base import Categories, SourceSplit
-from lowland.common.data.sources.marks import follows, origins_in
+from lowland.common.data.sources.marks import follows, kind_of, mark, names_the_classes, origins_in
 from lowland.common.data.table import SPLITS, ImageTable
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
@@ -36,7 +35,7 @@ def join(by_split: BySplit, classes: list[str], data: DataSettings, account: Acc
     scanned = images.scan()
     numbers = np.concatenate([each.numbered_as(classes) for each in labels])
     domains = _stacked_categories([content.domains for content in contents], contents)
-    groups, marks = _groups_and_marks(contents, numbers, domains.indices, data)
+    groups, marks = _groups_and_marks(contents, numbers, domains.indices, data, "train" in by_split)
     table = ImageTable(
         name=Path(data.source.removeprefix("hf:")).name,
         images=images,
@@ -55,7 +54,7 @@ def join(by_split: BySplit, classes: list[str], data: DataSettings, account: Acc
         channels=1 if all(content.gray for content in contents) else 3,
         pixel_range=data.pixel_range,
         faults={row: each.fault for row, each in enumerate(scanned) if each.fault},
-        suggested=listed[0][0] == "train" and contents[0].suggested,
+        suggested="train" in by_split and contents[0].suggested,
     )
     for split in np.unique(table.splits) if account.judges else ():
         depths = (scanned[row].depth for row in np.flatnonzero(table.splits == split))
@@ -79,17 +78,18 @@ def _stacked_categories(columns: list[Categories | None], contents: list[SourceS
 
 
 def _groups_and_marks(
-    contents: list[SourceSplit], labels: Rows, domains: Rows, data: DataSettings
+    contents: list[SourceSplit], labels: Rows, domains: Rows, data: DataSettings, is_trained_on: bool
 ) -> tuple[Categories, list[tuple[str, ...]]]:
     """Returns the first column of origins, and all that the columns and the names say of each image's."""
     found = [origins_in(each, data.group) for each in contents]
     kinds = dict.fromkeys(kind for each in found for kind in each)
     columns = {kind: _stacked_categories([each.get(kind) for each in found], contents) for kind in kinds}
-    if data.group == "auto":
-        known = [labels, domains] if data.usual_layout == "domain/class" else [labels]
-        columns = {kind: each for kind, each in columns.items() if not any(follows(each.indices, by) for by in known)}
-    first = next((columns[kind] for kind in map(tidy, contents[0].groups) if kind in columns), None)
-    texts = [[text and f"{kind}={tidy(text)}" for text in each.texts()] for kind, each in columns.items()]
+    if data.group == "auto" and is_trained_on:
+        columns = {kind: each for kind, each in columns.items() if not names_the_classes(kind, each.indices, labels)}
+        if data.usual_layout == "domain/class":
+            columns = {kind: each for kind, each in columns.items() if not follows(each.indices, domains)}
+    first = next((columns[kind] for kind in map(kind_of, contents[0].groups) if kind in columns), None)
+    texts = [[text and mark(kind, text) for text in each.texts()] for kind, each in columns.items()]
     marks = [tuple(filter(None, own)) for own in zip(*texts, strict=True)]
     return first or Categories.unknown(len(labels)), marks or [()] * len(labels)
 

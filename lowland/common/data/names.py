@@ -11,7 +11,7 @@ from typing import Literal
 
 from lowland.common.data.sources.aliases import MAYBE_NO_LABEL, NO_LABEL, tidy
 from lowland.common.data.sources.base import Categories
-from lowland.common.utils.console import warn
+from lowland.common.utils.console import note, warn
 from lowland.common.utils.errors import InputError, some
 
 
@@ -44,13 +44,21 @@ def without_no_label(labels: Categories, words: Literal["auto"] | list[str]) -> 
     """Takes the label from each image whose label says that it has none. `words` is `data.no_label`."""
     if words != "auto":
         blank = [name for name in labels.names if tidy(name) in map(tidy, words)]
-    elif doubtful := [name for name in labels.names if tidy(name) in MAYBE_NO_LABEL]:
-        raise InputError(
-            f"'{doubtful[0]}' could be a class, or mean that an image has no label. For a class, set data.no_label=[]. "
-            f"For no label, set {shlex.quote(f'data.no_label={json.dumps(doubtful)}')}."
-        )
     else:
         blank = [name for name in labels.names if NO_LABEL.fullmatch(re.sub(r"[\W_]", "", name).lower())]
+        doubtful = [name for name in labels.names if tidy(name) in MAYBE_NO_LABEL]
+        # Beside `crooked_label`, `no_label` is a bottle that has none.
+        others = " ".join(name for name in labels.names if name not in blank).lower()
+        doubtful += [
+            name for name in blank if any(word in name.lower() and word in others for word in ("label", "tag"))
+        ]
+        if doubtful:
+            raise InputError(
+                f"'{doubtful[0]}' could be a class, or mean that an image has no label. For a class, set "
+                f"data.no_label=[]. For no label, set {shlex.quote(f'data.no_label={json.dumps(doubtful)}')}."
+            )
+        if blank:
+            note(f"Taking '{blank[0]}' to mean no label. If it is a class, set data.no_label=[].")
     kept = [name for name in labels.names if name not in blank]
     return Categories(labels.numbered_as(kept), kept) if blank else labels
 

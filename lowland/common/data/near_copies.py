@@ -23,7 +23,7 @@ from lowland.common.utils.console import progress
 from lowland.common.utils.store import Store
 
 Floats = NDArray[np.float32]
-METHOD = 1  # raise it whenever other pairs would be found, so that the store forgets the old ones
+METHOD = 2  # raise it whenever other pairs would be found, so that the store forgets the old ones
 FREQUENCIES = 8
 CANDIDATES, LEAST_LIKENESS = 4, 0.8
 CELL, CELLS_SEARCHED = 256, 3  # so that an image is held against as many others, however large the set
@@ -31,13 +31,33 @@ IMAGES_AT_ONCE = 512
 # Chosen on 15,000 images each of CIFAR-10 and MNIST, and on PACS, coffee leaves and solar cells.
 MOST_DIFFERENCE, GAP = 0.05, 3.0
 FEWEST_IN_A_CROWD = 12
-# The parts of an image that a copy may show: a scale, a tilt in degrees, and a shift in pixels of the thumbnail.
-FRAMINGS = [(1.0, 0, 0.0, 0.0), (0.75, 0, 0, 0), (0.9, -8, 0, 0), (0.9, 8, 0, 0)]
-FRAMINGS += [(0.87, 0, x, y) for x, y in product((-1.8, 0, 1.8), repeat=2)]
-_RIM = np.sin(np.pi * (np.arange(THUMBNAIL, dtype=np.float32) + 0.5) / THUMBNAIL)
 ALL_PIXELS = np.ones((THUMBNAIL, THUMBNAIL), np.uint8)
+_RIM = np.sin(np.pi * (np.arange(THUMBNAIL, dtype=np.float32) + 0.5) / THUMBNAIL)
 _SHARES = _RIM**2 / (_RIM @ _RIM)
 WINDOW = np.outer(_RIM, _RIM)  # the rim counts least, since that is what crops and tilts change
+
+
+class Framing(NamedTuple):
+    """The part of an image that a copy shows. An image is such a part of its padded copy too."""
+
+    width: float
+    height: float
+    tilt: float = 0
+    """In degrees."""
+    shift: tuple[float, float] = (0, 0)
+    """In pixels of the thumbnail."""
+
+
+FRAMINGS = [
+    Framing(1, 1),
+    Framing(0.75, 0.75),
+    *(Framing(0.9, 0.9, tilt) for tilt in (-24, -8, 8, 24)),
+    *(Framing(0.87, 0.87, shift=(x, y)) for x, y in product((-1.8, 0, 1.8), repeat=2)),
+    *(Framing(0.75, 1, shift=(x, 0)) for x in (-4, 0, 4)),
+    *(Framing(1, 0.75, shift=(0, y)) for y in (-4, 0, 4)),
+    Framing(0.56, 1),
+    Framing(1, 0.56),
+]
 
 
 class Pairs(NamedTuple):
@@ -142,8 +162,8 @@ def _keys(thumbnails: Pixels, bases: Floats) -> Floats:
 def _views() -> Floats:
     """Returns the affine maps [views, 2, 3] from a copy to its original: each framing, at each turn and mirrored."""
     center, views = np.full(2, (THUMBNAIL - 1) / 2), []
-    for (scale, tilt, *shift), turn, mirror in product(FRAMINGS, (0, 90, 180, 270), (1, -1)):
-        linear = cv2.getRotationMatrix2D((0, 0), turn + tilt, scale)[:, :2] * [mirror, 1]
+    for (width, height, tilt, shift), turn, mirror in product(FRAMINGS, (0, 90, 180, 270), (1, -1)):
+        linear = np.diag([width, height]) @ cv2.getRotationMatrix2D((0, 0), turn + tilt, 1)[:, :2] * [mirror, 1]
         views.append(np.column_stack([linear, center + shift - linear @ center]))
     return np.array(views, np.float32)
 

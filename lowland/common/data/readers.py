@@ -13,6 +13,7 @@ from lowland.common.data.sources.base import Source
 from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.digits import BUILT_IN
 from lowland.common.data.sources.folders import FolderReader
+from lowland.common.data.sources.listing import walk
 from lowland.common.data.sources.manifest import from_manifest
 from lowland.common.data.sources.npz import from_npz
 from lowland.common.data.sources.python import from_python
@@ -63,11 +64,25 @@ def _read(location: str, data: DataSettings, reading: Reading, passed: Passed) -
         return from_npz(path, reading)
     if found := from_torchvision(path):
         return found
-    if suffix == ".parquet" or any(path.glob("*.parquet")) or any(path.glob("*/*.parquet")):
+    if suffix == ".parquet" or _is_parquet_folder(path, reading.account):
         from lowland.common.data.sources.huggingface import from_tables, parquet_tables
 
         return from_tables(parquet_tables(path), str(path), reading)
-    return FolderReader(data.layout or data.usual_layout, data.layout is not None, reading).read(path)
+    # Where the task's own layout is named, that can only be to say that the folders count.
+    trusts_folders = data.layout == data.usual_layout
+    return FolderReader(data.layout or data.usual_layout, data.layout is not None, trusts_folders, reading).read(path)
+
+
+def _is_parquet_folder(folder: Path, account: Account) -> bool:
+    """Whether its images lie in parquet files. One that only lists images, or holds other things, is a table."""
+    files = [*folder.glob("*.parquet"), *folder.glob("*/*.parquet")]
+    if not account.judges:
+        return bool(files)
+    if not (shards := [path for path in files if not _lists_paths(path)]):
+        return False
+    if sum(len(names) for _, names in walk(folder, Account(judges=False))) > len(shards):
+        account.doubt(f"{folder} has both image files and images in {shards[0]}. Name that file, or move it away.")
+    return True
 
 
 def _lists_paths(parquet: Path) -> bool:

@@ -39,7 +39,7 @@ def read_table(
     warn_of_odd_classes(classes)
     tell_of_left_out(account, table)
     rows = np.arange(len(table.marks))
-    if is_benchmark(table, data.usual_layout == "domain/class") and data.group in (None, "auto"):
+    if is_benchmark(table, data) and data.group in (None, "auto"):
         no_groups = np.full(len(rows), UNKNOWN)
         table = replace(table, is_benchmark=True, marks=[()] * len(rows), groups=no_groups, group_names=[])
     return replace(table, origins=origins_of(Traces.of(table, rows), by_look=labeled and not table.is_benchmark))

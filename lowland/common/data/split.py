@@ -3,6 +3,7 @@
 The draws use NumPy's RandomState, whose stream is frozen, so a seed means the same split for good.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -95,12 +96,15 @@ def hold_out(table: ImageTable, rows: Rows, fraction: float, seed: int, split: s
             cause = "the run in model.start_from has trained on the images"
         elif units.max() + 1 < len(rows):
             cause += f", where those that share an origin ({kinds_of_origins(table)}) stay together"
-        raise InputError(f"data.{split}={fraction} cannot be cut, since {cause}. Add images, or set it to null.")
+        hint = " If no column or name tells an origin, set data.group=null." if any(table.marks) else ""
+        raise InputError(f"data.{split}={fraction} cannot be cut, since {cause}. Add images, or set it to null.{hint}")
     return held
 
 
 def kinds_of_origins(table: ImageTable) -> str:
-    return ", ".join(["copies", *sorted({mark.partition("=")[0] for own in table.marks for mark in own})])
+    """Names what joins any of the table's images."""
+    counts = Counter(mark for own in table.marks for mark in own)
+    return ", ".join(["copies", *sorted({mark.partition("=")[0] for mark, count in counts.items() if count > 1})])
 
 
 def folds_of(table: ImageTable, pool: Rows, labeled: Rows, folds: int, seed: int) -> tuple[Rows, Rows]:

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from lowland.common.data.images import Rows
 
+Floats = NDArray[np.float64]
 WILSON_Z = 0.5  # a larger one gives up many images for little accuracy
 VALUES_TO_FIT_TO = 2**22  # one number needs no more, and 10,000 classes would give far more
 
@@ -28,7 +29,7 @@ class HeldOut:
     rows: Rows
     labels: Rows
     predicted: Rows
-    confidence: NDArray[np.float64]
+    confidence: Floats
     suggested: bool = False
     """Whether `lowland suggest` picked the images, so that they say little of others."""
 
@@ -37,29 +38,31 @@ class HeldOut:
         return self.predicted == self.labels
 
     def least_confidence(self, accuracy: float) -> float | None:
-        """Returns the lowest confidence that meets the target accuracy, in the hardest of any new domains."""
+        """Returns the lowest confidence above which the target accuracy is met, in each of any new domains."""
         domains = np.zeros_like(self.rows) if self.new_domains is None else self.new_domains
-        least = float(self.confidence.min())
+        thresholds = np.unique(self.confidence)
+        holds = np.ones(len(thresholds), bool)
         for own in (domains == each for each in np.unique(domains)):
-            needed = _least_confidence(self.confidence[own], self.right[own], accuracy)
-            if needed > self.confidence[own].min():  # a domain that meets it with all its images sets no limit
-                least = max(least, needed)
-        return least if least <= 1 else None
+            meets = _meets(self.confidence[own], self.right[own], thresholds, accuracy)
+            if not meets.any():
+                return None
+            holds &= meets | (thresholds > self.confidence[own].max())
+        return float(thresholds[holds][0]) if holds.any() else None
 
 
-def _least_confidence(confidence: NDArray[np.float64], right: NDArray[np.bool_], accuracy: float) -> float:
-    """Returns the lowest above which both the mean confidence and Wilson's bound on accuracy meet the target.
+def _meets(confidence: Floats, right: NDArray[np.bool_], thresholds: Floats, accuracy: float) -> NDArray[np.bool_]:
+    """Whether, above each threshold, both the mean confidence and Wilson's bound on accuracy meet the target.
 
     The bound alone is met too often by chance, since so many thresholds are tried.
     """
     order, counts = np.argsort(-confidence), np.arange(1, len(right) + 1)
     confidence, share, spread = confidence[order], np.cumsum(right[order]) / counts, WILSON_Z**2 / counts
     bound = (share + spread / 2 - np.sqrt(spread * share * (1 - share) + spread**2 / 4)) / (1 + spread)
-    meets = (np.minimum(bound, np.cumsum(confidence) / counts) >= accuracy) & (np.diff(confidence, append=-1) < 0)
-    return float(confidence[meets][-1]) if meets.any() else math.inf
+    by_count = np.concatenate([[False], np.minimum(bound, np.cumsum(confidence) / counts) >= accuracy])
+    return by_count[np.searchsorted(-confidence, -thresholds, side="right")]
 
 
-def confidence_of(logits: Tensor, temperature: float) -> NDArray[np.float64]:
+def confidence_of(logits: Tensor, temperature: float) -> Floats:
     return torch.cat([(some.double() / temperature).softmax(1).amax(1) for some in logits.split(1024)]).numpy()
 
 

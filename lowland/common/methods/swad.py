@@ -91,8 +91,8 @@ class SwadAverage(Average):
         if self.steps:
             return None
         return (
-            "swad's window never opened, so the last weights are used. The validation loss must stop falling for "
-            f"{self.settings.opens_after} validations: train for longer, or set a smaller swad.every."
+            "swad's window never opened, so the last weights stand in for its average. The validation loss must stop "
+            f"falling for {self.settings.opens_after} validations: train for longer, or set a smaller swad.every."
         )
 
     def state_dict(self) -> dict[str, Any]:

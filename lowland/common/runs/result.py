@@ -25,8 +25,8 @@ class CrossValidation(TypedDict):
     folds: int
     by_domain: NotRequired[bool]
     """Whether each fold is whole domains, so that the figures are about a new one."""
-    suggested: NotRequired[bool]
-    """Whether `lowland suggest` picked the images, so that the figures are about such images alone."""
+    tested_on: NotRequired[str]
+    """What the images are, where they are not simply like those to come."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,7 @@ class Result:
         if self.tested_on and words:
             words = [f"{', '.join(words).replace('test accuracy', 'accuracy')} on {self.tested_on}"]
         if folds := self.cross_validation:
-            where = " on new domains" if folds.get("by_domain") else ""
-            where += " of the suggested images" if folds.get("suggested") else ""
+            where = f" on {place}" if (place := folds.get("tested_on")) else ""
             words.append(
                 f"cross-validated accuracy{where} {folds['accuracy']:.1%} (95% interval {folds['interval'][0]:.1%} to "
                 f"{folds['interval'][1]:.1%}; labels alone {folds['labels_alone']:.1%})"

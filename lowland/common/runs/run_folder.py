@@ -190,9 +190,9 @@ class RunFolder:
 
     def require_same_data(self, data: DataSettings, passed: Passed, listed: ImageTable | None) -> None:
         """Refuses sources that no longer hold just what the run began on. `listed` is their table, if it is known."""
+        if not (stored := self.read_data(data, passed)):
+            return
         try:
-            if not (stored := self.read_data(data, passed)):
-                return
             now = migrate.listing_of(self.config, data, passed) or listed or read_table(data, passed)
         except InputError as error:
             raise InputError(f"{error} {self.how_to_finish}" if self.table.exists() else str(error)) from error
@@ -228,9 +228,10 @@ class RunFolder:
         optional = ("cross_validation", "adapted_to", "tested_on")
         _write(self.result, {key: value for key, value in stored.items() if value or key not in optional})
 
-    def has_whole_model(self) -> bool:
+    def is_whole(self) -> bool:
+        """Whether it has its result and its model, and neither is damaged."""
         with suppress(InputError):
-            return self.model.exists() and bool(self.read_model())
+            return bool(self.read_result()) and self.model.exists() and bool(self.read_model())
         return False
 
     def require_model(self) -> None:

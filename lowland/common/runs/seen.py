@@ -40,13 +40,13 @@ def stored_keys(run: RunFolder) -> dict[str, Any]:
     return migrate.recipe(parse(run.config.read_bytes(), str(run.config)), run.config)
 
 
-def _related(run: RunFolder, recipe: dict[str, Any], table: ImageTable) -> NDArray[np.bool_] | bool:
+def _related(run: RunFolder, recipe: dict[str, Any], table: ImageTable) -> NDArray[np.bool_]:
     shared = DataSettings.model_fields.keys() - {"labels"}
     data = DataSettings.model_validate({key: value for key, value in recipe["data"].items() if key in shared})
     if recipe["task"] == "domaingen":
         data = data.model_copy(update={"layout": data.layout or "domain/class"})
     if not (stored := run.read_data(data)):
-        return False
+        return np.zeros(len(table.hashes), bool)
     rows: Rows = np.unique(stored.split.pool)
     if stored.table.fingerprint == table.fingerprint:
         return np.isin(np.arange(len(table.hashes)), rows)

@@ -53,7 +53,10 @@ def write_table(path: Path, table: ImageTable, split: Split) -> None:
 
 
 def read_stored_table(path: Path) -> ImageTable:
-    """Reads the table. It names its images, and `find_images` makes sure of them."""
+    """Reads the table. It names its images, and `find_images` makes sure of them.
+
+    Its thumbnails are blank, since a run stores none. `thumbnails_of` gets them from the images.
+    """
     try:
         stored = pq.ParquetFile(pa.BufferReader(path.read_bytes()), page_checksum_verification=True).read()
         about = migrate.unstamped(json.loads(stored.schema.metadata[b"lowland"]), path)

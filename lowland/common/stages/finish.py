@@ -12,7 +12,7 @@ from lowland.common.runs.journal import Journal
 from lowland.common.runs.result import Result, installed_versions, read_metrics
 from lowland.common.runs.run_folder import SavedModel
 from lowland.common.stages.begin import Run
-from lowland.common.stages.calibrate import Folds
+from lowland.common.stages.folds import Folds
 from lowland.common.stages.head import Embedded
 from lowland.common.training.selection import Outcome
 from lowland.common.utils import hardware
@@ -65,11 +65,6 @@ def finish(
 
 def tested_on(experiment: Experiment) -> str:
     """Says what the test images are, where "test accuracy" alone would promise more."""
-    data, places = experiment.settings.data, []
-    if data.folds:
-        places.append(f"fold {data.fold + 1} of {data.folds}")
-    if experiment.has_several_sources and not data.test_domains:
-        places.append("the training domains")
-    if experiment.table.are_suggested(experiment.split.test):
-        places.append("the suggested images")
-    return " of ".join(places)
+    data = experiment.settings.data
+    fold = [f"fold {data.fold + 1} of {data.folds}"] if data.folds else []
+    return " of ".join(fold + experiment.place_of(experiment.split.test))

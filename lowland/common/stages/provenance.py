@@ -21,12 +21,12 @@ from lowland.common.utils.errors import InputError
 
 
 def provenance(experiment: Experiment, backbone: Backbone) -> dict[str, Any]:
-    """Returns for `split.json` what tells the user's code and first weights, and all images that the run has seen."""
+    """Returns two entries of `split.json`: all images that the run has seen, and the probe of its first weights."""
     seen = experiment.table.likeness[experiment.split.pool]
     if start := experiment.settings.model.start_from:
         earlier = RunFolder(Path(start)).trained_on(experiment.table)
         seen = seen if earlier is None else np.concatenate([seen, earlier])
-    return {"trained_on": packed(np.unique(seen))} | ({"start": backbone.first_probe} if backbone.first_probe else {})
+    return {"trained_on": packed(np.unique(seen)), "first_probe": backbone.first_probe}
 
 
 def changed_inputs(recipe: Recipe, folder: RunFolder) -> str | None:
@@ -36,7 +36,8 @@ def changed_inputs(recipe: Recipe, folder: RunFolder) -> str | None:
         if about.get("code", {}).get(name, digest) != digest:
             return f"The code of {name} has changed"
     is_gone = model.start_from and not RunFolder(Path(model.start_from)).model.exists()
-    if "start" not in about or is_gone or not (stored := folder.read_data(recipe.settings.data, recipe.passed)):
+    first_probe = about.get("first_probe")
+    if not first_probe or is_gone or not (stored := folder.read_data(recipe.settings.data, recipe.passed)):
         return None
 
     def probe() -> np.ndarray:
@@ -44,7 +45,7 @@ def changed_inputs(recipe: Recipe, folder: RunFolder) -> str | None:
             return np.array(first_backbone(Experiment(recipe, *stored), torch.device("cpu")).first_probe)
 
     # A model that draws from a generator of its own starts otherwise each time, and tells nothing.
-    if not agree(now := probe(), np.array(about["start"])) and agree(now, probe()):
+    if not agree(now := probe(), np.array(first_probe)) and agree(now, probe()):
         return f"The weights or the code of {model.start_from or model.name} have changed"
     return None
 
@@ -69,7 +70,9 @@ def draw_unseen(recipe: Recipe, table: ImageTable) -> Experiment:
     if count := np.isin(without(split.scored, split.pool) if adapted_alike else split.scored, seen).sum():
         raise InputError(
             f"{start.path} trained on {count:,} of this run's validation and test images, or on their near copies. "
-            "Give both the same data.split_seed, data.val, data.test, held-out domain and data.adapt."
+            "Hold out other images, or give both runs the same data.split_seed, data.val, data.test, held-out domain "
+            "and data.adapt."
         )
+    # A user's own objective counts as one that takes labels, since it cannot be asked without running its code.
     used_labels = "simclr" not in keys["method"] or keys["model"]["start_from"]
     return replace(experiment, table=marked if used_labels else table)

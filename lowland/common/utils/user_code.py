@@ -6,12 +6,17 @@ import importlib
 import inspect
 import re
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
-from importlib.util import find_spec, resolve_name
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from lowland.common.utils.errors import InputError
+
 REFERENCE = r"[\w.]+:\w+"
+_first_seen: dict[Path, tuple[ModuleSpec, bytes]] = {}
 
 
 def is_reference(text: str) -> bool:
@@ -30,34 +35,56 @@ def code_digest(name: str) -> str | None:
 
     Returns None for any other name, or where that is gone.
     """
-    if is_reference(name):
-        with suppress(ImportError, AttributeError, TypeError, OSError):
-            module = inspect.getmodule(import_reference(name)) or sys.modules[name.partition(":")[0]]
-            files = _own_files(module.__name__, {})
-            return hashlib.sha256(b"".join(map(Path.read_bytes, files.values()))).hexdigest()[:16]
-    return None
-
-
-def _own_files(name: str, found: dict[str, Path]) -> dict[str, Path]:
-    """Adds a module's file to those `found`, and then those that it imports, but for libraries'."""
+    if not is_reference(name):
+        return None
     try:
-        spec = find_spec(name)
-    except (ImportError, ValueError, AttributeError):  # it names a function, or nothing
+        module = inspect.getmodule(import_reference(name)) or sys.modules[name.partition(":")[0]]
+        files = _own_files(Path(inspect.getfile(module)), {})
+    except (ImportError, AttributeError, TypeError, OSError):
+        return None
+    _require_as_imported(files)
+    return hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
+
+
+def _require_as_imported(files: dict[Path, bytes]) -> None:
+    """Refuses a file that has been edited while this process still runs its old code, as in a notebook."""
+    for module in list(sys.modules.values()):
+        spec = getattr(module, "__dict__", {}).get("__spec__")
+        if spec and spec.origin and spec.origin.endswith(".py") and (path := Path(spec.origin)) in files:
+            if path not in _first_seen or _first_seen[path][0] is not spec:  # a reload makes a new spec
+                _first_seen[path] = spec, files[path]
+            if _first_seen[path][1] != files[path]:
+                raise InputError(f"{path} has changed since it was imported. Reload it, or start Python again.")
+
+
+def _own_files(file: Path, found: dict[Path, bytes]) -> dict[Path, bytes]:
+    """Adds a file to those `found`, and then those that it imports, but for libraries'. It runs none of them."""
+    if file in found:
         return found
-    if name in found or not (spec and spec.origin and spec.origin.endswith(".py")):
-        return found
-    found[name] = Path(spec.origin)
-    for node in ast.walk(ast.parse(found[name].read_bytes())):
-        imported = [each.name for each in node.names] if isinstance(node, ast.Import) else []
-        if isinstance(node, ast.ImportFrom):
-            base = resolve_name("." * node.level + (node.module or ""), spec.parent)
-            imported = [base, *(f"{base}.{each.name}" for each in node.names)]
-        for each in filter(_is_users, imported):
-            _own_files(each, found)
+    found[file] = file.read_bytes()
+    with suppress(SyntaxError, ValueError):  # it is compiled, or is never run
+        for node in ast.walk(ast.parse(found[file])):
+            for each in _imported_files(node, file):
+                _own_files(each, found)
     return found
 
 
-def _is_users(name: str) -> bool:
-    package = name.partition(".")[0]
-    spec = None if package in ("lowland", "__main__", *sys.stdlib_module_names) else find_spec(package)
-    return spec is not None and "-packages" not in str(spec.origin or list(spec.submodule_search_locations or ()))
+def _imported_files(node: ast.AST, importer: Path) -> Iterator[Path]:
+    """Yields the user's files that a statement imports: each module's, and those of the packages above it."""
+    names, level = [], 0
+    if isinstance(node, ast.Import):
+        names = [each.name for each in node.names]
+    if isinstance(node, ast.ImportFrom):
+        names, level = [f"{node.module or ''}.{each.name}".lstrip(".") for each in node.names], node.level
+    for words in (name.split(".") for name in names):
+        for folder in importer.parents[level - 1 : level] if level else _users_folders_with(words[0]):
+            for place in (folder.joinpath(*words[:count]) for count in range(1, len(words) + 1)):
+                yield from filter(Path.is_file, [place / "__init__.py", place.with_name(f"{place.name}.py")])
+
+
+def _users_folders_with(package: str) -> list[Path]:
+    """Returns the folders that a top-level module or package lies in, unless it is a library."""
+    if package in ("lowland", "__main__", *sys.stdlib_module_names) or not (spec := find_spec(package)):
+        return []
+    places = spec.submodule_search_locations or [spec.origin or ""]
+    return [Path(place).parent for place in places if "-packages" not in place]

@@ -264,3 +264,47 @@ def test_a_cut_keeps_the_copies_of_a_photo_on_one_side(task, keys, tmp_path):
     assert min(len(trained), len(val), len(test)) > 0
     assert not trained & val
     assert not (trained | val) & test
+
+
+def listed(path, numbers, **columns):
+    """A manifest of one scene for each number. Each column is a function of that number."""
+    rows = [{"path": save(scene(each, 24), path.parent / f"all/{each}.png"), "label": each % 2} for each in numbers]
+    cells = [{name: cell(each) for name, cell in columns.items()} for each in numbers]
+    return write_manifest(path, [row | own for row, own in zip(rows, cells, strict=True)])
+
+
+@pytest.mark.parametrize(("first", "second"), [("PatientID", "patient_id"), ("Patient No", "patient"), ("MRN", "mrn")])
+def test_a_patient_is_known_in_another_table_that_spells_the_column_and_the_number_otherwise(first, second, tmp_path):
+    train = listed(tmp_path / "train.csv", range(24), **{first: lambda each: f"{each // 4:03}"})
+    test = listed(tmp_path / "test.csv", range(100, 104), **{second: lambda each: each % 2})
+    experiment = make_experiment(*tiny("ssl", "erm", f"data.source={train}", f"data.test={test}", "data.labels=null"))
+    assert experiment.split.pool.tolist() == list(range(8, 24))
+
+
+def test_evaluate_knows_the_patients_of_a_set_that_has_one_in_each_class(refusal, tmp_path):
+    train = listed(tmp_path / "train.csv", range(24), subject=lambda each: each % 6)
+    lowland.train(*tiny("ssl", "erm", f"data.source={train}", "data.labels=null"), out=tmp_path / "run")
+    later = listed(tmp_path / "later.csv", range(100, 108), subject=lambda each: each % 2)
+    assert "trained on all these" in refusal("evaluate", tmp_path / "run", f"data.test={later}", "--trust-code")
+
+
+@pytest.mark.parametrize(("column", "origins"), [("video", 2), ("person", 12), ("has_person", 12), ("is_video", 12)])
+def test_one_video_of_each_class_is_an_origin_but_a_person_to_recognize_or_a_flag_is_not(column, origins, tmp_path):
+    cell = (lambda each: each // 6) if "_" in column else (lambda each: each % 2)
+    assert len(set(table_of(listed(tmp_path / "all.csv", range(12), **{column: cell})).origins)) == origins
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda image: image.rotate(25, Image.Resampling.BILINEAR),
+        lambda image: image.crop((0, 0, 48, 64)),
+        lambda image: image.crop((0, 14, 64, 50)),
+        lambda image: ImageOps.pad(image, (114, 64)),
+    ],
+)
+def test_a_copy_of_another_shape_or_at_a_steep_tilt_is_found(edit, tmp_path):
+    for number in range(10):
+        save(scene(number), tmp_path / f"{number % 2}/{number}.png")
+        save(edit(scene(number)), tmp_path / f"{number % 2}/{number}-edited.png")
+    assert 10 <= len(set(table_of(tmp_path).origins)) <= 11

@@ -11,7 +11,7 @@ import lowland
 from lowland.common.engine.optimizer import Optimizer
 from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.features import graph
-from lowland.common.stages import calibrate
+from lowland.common.stages import folds as folds_stage
 from lowland.common.stages.train import trial_step
 from lowland.registry import PARTS
 from tests.helpers import (
@@ -122,7 +122,7 @@ def test_copies_and_groups_do_not_cross_folds(alike, backbone, cli, tmp_path, mo
         patient = {"patient": index} if alike == "group" else {}
         rows += [{"path": each, "label": index % 3} | patient for each in (path, twin)]
     keys = "ssl/dinov2", f"data.source={write_manifest(tmp_path / 'all.csv', rows)}", *backbone
-    folds = record_calls(monkeypatch, calibrate, "fit_head")
+    folds = record_calls(monkeypatch, folds_stage, "fit_head")
     score = lowland.train(*keys, out=tmp_path / "run").cross_validation
     assert (score["accuracy"] < 0.5, score["images"], len(folds)) == (True, 60, 5)
     for (fold, *_), _ in folds:

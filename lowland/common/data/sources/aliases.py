@@ -15,6 +15,7 @@ RARER_COLUMNS = {
     "label": (*_RARER_LABELS, "target"),
 }
 """Where a table has none of those, the first of these that it has."""
+OTHER_LABELS = re.compile(r"(?:(?:corrected|fixed|new|true|final|revised)_?)?(?:label|class)(?:_?v?\d|_new|_fixed)?")
 SUGGESTION_COLUMNS = ("predicted", "confidence")
 """What `suggest` prints beside each path."""
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "usage")

@@ -6,7 +6,7 @@ from typing import Literal
 
 from lowland.common.data.decoding import PixelRange
 from lowland.common.data.sources.account import Account
-from lowland.common.data.sources.aliases import COLUMNS, RARER_COLUMNS, tidy
+from lowland.common.data.sources.aliases import COLUMNS, OTHER_LABELS, RARER_COLUMNS, tidy
 from lowland.common.settings import Name, Settings
 from lowland.common.utils.errors import InputError, some
 
@@ -52,11 +52,15 @@ class Reading:
 
     def require_one_label(self, label: str, columns: Mapping[str, Sequence[str]], where: str) -> None:
         """Refuses a guess among columns that could each be the label, unless they only name its classes otherwise."""
-        if self.columns.label or not self.labeled or tidy(label) == COLUMNS["label"][0]:
+        if self.columns.label or not self.labeled:
             return
-        for other in _rarer("label", list(columns)):
-            pairs = set(zip(columns[label], columns[other], strict=True))
-            if len(pairs) > min(len(set(columns[label])), len(set(columns[other]))) and len(set(columns[other])) > 1:
+        own, is_plain = set(columns[label]), tidy(label) == COLUMNS["label"][0]
+        rivals = [header for header in columns if OTHER_LABELS.fullmatch(tidy(header))] + _rarer("label", list(columns))
+        for other in rivals:
+            theirs, pairs = set(columns[other]), set(zip(columns[label], columns[other], strict=True))
+            # A column that is plainly named `label` may have finer or coarser classes beside it.
+            most_pairs = max(len(own), len(theirs)) if is_plain else min(len(own), len(theirs))
+            if len(pairs) > most_pairs and len(theirs) > 1:
                 self.account.doubt(_several("label", [label, other], where))
 
 

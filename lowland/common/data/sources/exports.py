@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from lowland.common.utils.errors import InputError, some
+
 Record = dict[str, Any]
 MALFORMED = KeyError, TypeError, IndexError, ValueError, AttributeError  # then it is not that tool's
 
@@ -20,8 +22,12 @@ def records_of_export(whole: Any) -> list[Record] | None:
 def flat_record(record: Record) -> Record:
     """Returns the path and the label of a tool's record for one image. Any other record stays as it is."""
     for read in (_label_studio, _labelbox, _create_ml, _vertex, _sagemaker):
-        with suppress(*MALFORMED):
+        try:
             return read(record)
+        except InputError:
+            raise
+        except MALFORMED:
+            continue
     return record
 
 
@@ -75,11 +81,19 @@ def _via(whole: Any) -> list[Record]:
 
 
 def _label_studio(task: Record) -> Record:
-    """Takes the latest annotation that was not skipped, and none of a model's predictions."""
+    """Takes the annotations that were not skipped, or the one marked as ground truth, and no model's prediction."""
     done = [each for each in task["annotations"] if not each.get("was_cancelled")]
     kinds = "choices", "taxonomy", "rectanglelabels", "polygonlabels", "brushlabels", "labels"
-    chosen = (each[-1] if isinstance(each, list) else each for each in _values_at(done[-1:], kinds))
-    return task["data"] | {"label": _label(chosen)}
+    labels = {
+        _label(each[-1] if isinstance(each, list) else each for each in _values_at(annotation, kinds))
+        for annotation in [each for each in done if each.get("ground_truth")] or done
+    } - {""}
+    if len(labels) > 1:
+        raise InputError(
+            f"The annotations of {next(iter(task['data'].values()))} differ: {some(sorted(labels))}. "
+            "Mark one as ground truth, or delete the others, and export again."
+        )
+    return task["data"] | {"label": min(labels, default="")}
 
 
 def _labelbox(row: Record) -> Record:

@@ -33,14 +33,17 @@ class FolderReader(NamedTuple):
     layout: Layout
     certain: bool
     """Whether the user named the layout."""
+    trusts_folders: bool
+    """Whether the folders count, whatever a table among them says."""
     reading: Reading
 
     def read(self, root: Path) -> Source:
         leave_out_masks(root, self.reading.account)
         require_unpacked(root, self.reading.account)
         source = self._read_splits(root)
-        if self.reading.labeled and self.reading.account.judges and not self.certain:
-            require_agreeing_tables(root, source, self.reading, self.layout)
+        if self.reading.labeled and self.reading.account.judges and not self.trusts_folders:
+            otherwise = "move the table away" if self.certain else f"set data.layout={self.layout}"
+            require_agreeing_tables(root, source, self.reading, otherwise)
         return source
 
     def _read_splits(self, root: Path) -> Source:

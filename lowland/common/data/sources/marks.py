@@ -10,10 +10,11 @@ from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.data.sources.aliases import tidy
 from lowland.common.data.sources.base import Categories, SourceSplit
 
-SURE = "patient|subject|subj|participant|person|individual|donor|writer|speaker|video|clip|burst|slide|wsi"
+NEVER_A_CLASS = "patient|mrn|donor|video|clip|burst|slide|wsi"
+SURE = f"{NEVER_A_CLASS}|subject|subj|participant|person|individual|writer|speaker"
 LIKELY = (
     "case|study|exam|visit|lesion|scan|series|sequence|seq|session|recording|event|encounter|specimen|sample|group|"
-    "animal|mouse|rat|cow|pig|horse|fish|bird|plant|tree|plot|plate|scene|track|pid|vid"
+    "animal|mouse|rat|cow|pig|horse|fish|bird|plant|tree|plot|plate|scene|track|pid|vid|accession|serial|ear_?tag"
 )
 """Each may also name a kind of thing, as `animal` does where it holds `cat` and `dog`."""
 NO_ORIGIN = re.compile("annot|label|class|categ|target|project|task|job|licen|user|review|worker|domain|split|fold")
@@ -51,14 +52,31 @@ def names_its_kind(names: Sequence[str]) -> bool:
 
 def origins_in(content: SourceSplit, group: str | None) -> dict[str, Categories]:
     """Returns each image's origin, by each column and each kind of name that tells one."""
-    found = {tidy(header): each for header, each in content.groups.items()}
+    found: dict[str, Categories] = {}
+    for header, each in content.groups.items():
+        found.setdefault(kind_of(header), each)
     if group == "auto":
         found |= _origins_in_paths(list(map(content.images.name, range(len(content.images)))))
     return found
 
 
+def kind_of(header: str) -> str:
+    """Returns what a column names, so that `PatientID` in one table matches `patient_no` in another."""
+    return re.sub(rf"(?<=...){NUMBER}$", "", re.sub(r"[\W_]", "", header.casefold())) or header
+
+
+def mark(kind: str, name: str) -> str:
+    """Spells an origin alike in all sources. A spreadsheet drops the zeros before a number."""
+    return f"{kind}={int(name) if name.isdecimal() else tidy(name)}"
+
+
+def names_the_classes(kind: str, origins: Rows, labels: Rows) -> bool:
+    """Whether these are the classes by other names, as in `person_7/1.jpg`. One video of each class is not that."""
+    return not re.search(f"{NEVER_A_CLASS}|Roboflow", kind) and follows(origins, labels)
+
+
 def follows(origins: Rows, classes: Rows) -> bool:
-    """Whether an image's class or domain tells its origin, as in `person_7/1.jpg`. Such names say nothing more."""
+    """Whether an image's class, or its domain, tells its origin."""
     known = classes != UNKNOWN
     pairs = np.unique(np.stack([classes[known], origins[known]]), axis=1)
     return bool((origins[known] != UNKNOWN).any()) and pairs.shape[1] == len(np.unique(pairs[0]))
@@ -83,6 +101,8 @@ def _origins_in_paths(paths: Sequence[str]) -> dict[str, Categories]:
 
 def _names_origins(header: str, values: set[str]) -> bool:
     name = re.sub(r"[-.]", "_", tidy(header))
+    if re.match("(is|has|with|contains|num|n)_", name):  # a flag or a count
+        return False
     if re.fullmatch(rf"(?:\w+_)?(?:(?:{SURE})(?:_?{NUMBER})?|(?:{LIKELY})_?{NUMBER})", name):
         return not NO_ORIGIN.search(name)
     if re.fullmatch(LIKELY, name):

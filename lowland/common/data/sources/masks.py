@@ -12,7 +12,7 @@ from lowland.common.utils.errors import InputError
 
 WORD = (
     r"(?:masks?|msk|segs?|segmentations?(?:class|object)?|segmaps?|gt|ground[-_ ]?truths?|labels?|lbl|annotations?|"
-    r"anno|trimaps?|superpixels|outlines?|contours?|roi)"
+    r"anno|trimaps?|superpixels|roi)"
 )
 IN_A_FOLDERS_NAME = re.compile(rf"(?:.*[-_ .])?{WORD}(?:[-_ .].*)?")
 IN_A_FILES_NAME = re.compile(rf"(.+?)[-_ .]*{WORD}(?:[-_ .]?\d+)?|{WORD}[-_ .]*(.+)")
@@ -32,6 +32,7 @@ def leave_out_masks(root: Path, account: Account) -> None:
             belonging = [name for name in names if _key(name) in keys or _key(_image_of(name) or name) in keys]
             if len(belonging) > len(names) / 2:
                 account.masks.setdefault(top.parent, set()).add(top.name)
+                account.images -= {str(folder / name) for name in names}
                 continue
         for name in names:
             if (image := _image_of(name)) and _key(image) in keys and _is_flat(folder / name):

@@ -19,7 +19,8 @@ from lowland.common.utils.console import quietly
 from lowland.common.utils.errors import InputError
 
 ARCHIVES = re.compile(r".*\.(zip|tar|tgz|tar\.\w+|7z|rar|tfrecords?(-\d+-of-\d+)?|rec|arrow|mds|beton|h5|hdf5|l?mdb)")
-OTHER_TABLES = (".xls", ".ods")
+MAYBE_NO_IMAGES = (".h5", ".hdf5", ".mdb", ".arrow")  # as often a model or a database
+UNREAD_TABLES = (".xls", ".ods", ".numbers", ".csv.gz", ".tsv.gz", ".json.gz", ".jsonl.gz")
 MOST_TABLES, BYTES_TO_SEARCH = 100, 2**20
 
 
@@ -30,27 +31,34 @@ def archive_refusal(path: Path) -> str:
 def require_unpacked(root: Path, account: Account) -> None:
     """Refuses an archive, unless it has been unpacked here or holds no images."""
     if archives := [path for path in _unread(root, account) if ARCHIVES.fullmatch(path.name.lower())]:
-        names = {Path(path).name for path in account.images}
+        present = {(path.name, path.stat().st_size) for path in map(Path, account.images) if path.exists()}
         for path in archives:
-            held = _first_images(path)
-            if (not names) if held is None else not names.issuperset(held):
+            if (held := _first_images(path)) is not None:
+                is_harmless = present.issuperset(held)
+            else:
+                is_harmless = path.with_suffix("").is_dir() or (bool(present) and path.suffix in MAYBE_NO_IMAGES)
+            if not is_harmless:
                 account.doubt(archive_refusal(path))
 
 
-def require_agreeing_tables(root: Path, source: Source, reading: Reading, layout: str) -> None:
+def require_agreeing_tables(root: Path, source: Source, reading: Reading, otherwise: str) -> None:
     """Refuses a table that gives the images labels, splits or origins that their folders do not."""
     listed = {
         each.images.name(row): (split, label)
         for split, each in source.items()
         for row, label in enumerate(each.labels.texts())
     }
-    tables = [path for path in _unread(root, reading.account) if path.suffix.lower() in (*SUFFIXES, *OTHER_TABLES)]
+    unread = _unread(root, reading.account)
+    if other := next((path for path in unread if path.name.lower().endswith(UNREAD_TABLES)), None):
+        reading.account.doubt(
+            f"{other} is a table in a form that is not read. Save it as CSV or, to go by the folders, {otherwise}."
+        )
+    tables = [path for path in unread if path.suffix.lower() in (*SUFFIXES, ".parquet")]
     stems = {Path(path).stem for path in reading.account.images} if tables else set()
     for path in islice((path for path in tables if path.stem not in stems), MOST_TABLES):  # not one image's own
         if news := _news_in(path, listed, reading):
             reading.account.doubt(
-                f"{path} {news}. To go by that table, set data.source={path}. To go by the folders, set "
-                f"data.layout={layout}."
+                f"{path} {news}. To go by that table, set data.source={path}. To go by the folders, {otherwise}."
             )
 
 
@@ -59,17 +67,17 @@ def _unread(root: Path, account: Account) -> list[Path]:
     return sorted(filter(Path.is_file, set(unread) - account.tables), key=lambda path: (len(path.parts), path))
 
 
-def _first_images(archive: Path) -> list[str] | None:
-    """Returns the names of some of its images, or None if it cannot be looked into."""
+def _first_images(archive: Path) -> list[tuple[str, int]] | None:
+    """Returns the name and the size of some of its images, or None if it cannot be looked into."""
     with suppress(OSError, zipfile.BadZipFile, tarfile.TarError, EOFError):
         if zipfile.is_zipfile(archive):
             with zipfile.ZipFile(archive) as zipped:
-                members = zipped.namelist()
+                sizes = {each.filename: each.file_size for each in zipped.infolist()}
         else:
             with tarfile.open(archive) as tarred:
-                members = [each.name for each in islice(tarred, 50)]
-        paths = (Path(name) for name in members if not re.search(r"(^|/)(\.[^/]|__MACOSX)", name))
-        return [path.name for path in paths if path.suffix.lower() in image_suffixes()][:50]
+                sizes = {each.name: each.size for each in islice(tarred, 50)}
+        images = (name for name in sizes if Path(name).suffix.lower() in image_suffixes())
+        return [(Path(name).name, sizes[name]) for name in images if not re.search(r"(^|/)(\.[^/]|__MACOSX)", name)]
     return None
 
 

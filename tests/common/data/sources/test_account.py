@@ -16,7 +16,7 @@ from lowland.common.data.settings import DataSettings
 from lowland.common.data.sources.account import Account
 from lowland.common.data.sources.base import Categories
 from lowland.common.utils.errors import InputError
-from tests.helpers import save, scene, table_of, tiny, write_images, write_manifest
+from tests.helpers import domain_folders, save, scene, table_of, tiny, write_images, write_manifest
 
 MASK = Image.fromarray(np.pad(np.full((8, 8), 255, np.uint8), 8))
 
@@ -96,6 +96,7 @@ def test_a_word_that_may_be_a_class_is_refused_with_the_key_for_each_meaning(wor
         ("lists/testing_list.txt", "../cat/000.png\n../dog/000.png", "among the test images"),
         ("who.csv", "path,label,patient\ncat/000.png,cat,1\ndog/000.png,dog,1", "column 'patient'"),
         ("odd.json", '{"a": {"b": ["cat/000.png", "cat/001.png"]}}', "in a form that is not read"),
+        ("labels.csv.gz", "", "in a form that is not read"),
         ("same.csv", "path,label\ncat/000.png,cat\ndog/000.png,dog", None),
         ("numbers.txt", "cat/000.png 0\ndog/000.png 1", None),
         ("credits.csv", "photographer\nAnn", None),
@@ -105,7 +106,7 @@ def test_a_table_that_knows_more_than_the_folders_is_refused_until_one_of_them_i
     (table := write_images(tmp_path, ["cat", "dog"]) / name).parent.mkdir(exist_ok=True)
     table.write_text(content)
     if said:
-        with pytest.raises(InputError, match=f"{name} .*{said}.*data.source=.*data.layout=class"):
+        with pytest.raises(InputError, match=f"{name} .*{said}.*data.layout=class"):
             table_of(tmp_path)
     assert len(table_of(tmp_path, layout="class" if said else None).labels) == 12
 
@@ -119,11 +120,47 @@ def test_two_columns_that_could_be_the_label_are_refused_unless_they_tell_the_sa
 
 
 def archived(root, name, kind):
-    (
-        write_images(root.parent / "packed", ["fox"]),
-        (root.parent / "packed/fox/000.png").rename(root.parent / "packed/fox/x.png"),
-    )
-    return shutil.make_archive(root / name, kind, root.parent / "packed")
+    """Packs other images, which have the same names."""
+    return shutil.make_archive(root / name, kind, write_images(root.parent / "packed", ["fox"], size=16))
+
+
+def frame_of(root, **columns):
+    return pd.DataFrame({"path": [str(path) for path in sorted(root.rglob("*.png"))]} | columns)
+
+
+def test_a_parquet_file_of_other_things_changes_nothing(tmp_path):
+    save(MASK, write_images(tmp_path, ["cat", "dog"]) / "cat/000_mask.png")
+    pd.DataFrame({"embedding": [[0.5, 1.0]]}).to_parquet(tmp_path / "embeddings.parquet")
+    assert len(table_of(tmp_path).labels) == 12
+
+
+def test_a_layout_that_only_names_the_domains_does_not_hide_a_table(tmp_path):
+    frame_of(write_images(tmp_path, domain_folders()), label="dog").to_csv(tmp_path / "labels.csv", index=False)
+    with pytest.raises(InputError, match=r"other labels.*move the table away"):
+        table_of(tmp_path, layout="domain/class")
+
+
+@pytest.mark.parametrize("rival", ["corrected_label", "class", "diagnosis"])
+def test_a_column_named_label_does_not_win_over_one_that_contradicts_it(rival, tmp_path):
+    frame = frame_of(write_images(tmp_path, ["cat", "dog"]), label=["cat"] * 6 + ["dog"] * 6)
+    frame.assign(**{rival: list("aaabbbcccddd")}).to_csv(tmp_path / "finer.csv", index=False)
+    assert table_of(tmp_path / "finer.csv").classes == ["cat", "dog"]
+    frame.assign(**{rival: ["dog", *frame["label"][1:]]}).to_csv(tmp_path / "other.csv", index=False)
+    with pytest.raises(InputError, match=f"any of label, {rival} could be the label"):
+        table_of(tmp_path / "other.csv")
+
+
+def test_annotations_that_differ_are_refused_unless_one_is_the_ground_truth(tmp_path):
+    tasks = [studio(f"{number}.png", label) for number, label in enumerate(["cat", "dog"])]
+    for number in range(2):
+        save(scene(number, 16), tmp_path / f"{number}.png")
+    tasks[0]["annotations"].append(tasks[1]["annotations"][0])
+    (tmp_path / "a.json").write_text(json.dumps(tasks))
+    with pytest.raises(InputError, match=r"0\.png differ: cat, dog"):
+        table_of(tmp_path / "a.json")
+    tasks[0]["annotations"][0]["ground_truth"] = True
+    (tmp_path / "a.json").write_text(json.dumps(tasks))
+    assert labels_of(table_of(tmp_path / "a.json")) == ["cat", "dog"]
 
 
 @pytest.mark.parametrize(
@@ -133,6 +170,10 @@ def archived(root, name, kind):
         (lambda root: (root / "cat/x.jpg").symlink_to(root / "gone"), "Cannot read .*x.jpg"),
         (lambda root: archived(root, "fox", "zip"), "fox.zip is an archive"),
         (lambda root: archived(root, "shard-000", "tar"), "shard-000.tar is an archive"),
+        (lambda root: (root / "fox.7z").touch(), "fox.7z is an archive"),
+        (lambda root: write_images(root, ["crooked_label", "no_label"]), "'no_label' could be a class"),
+        (lambda root: frame_of(root, label="dog").to_parquet(root / "labels.parquet"), "other labels"),
+        (lambda root: pd.DataFrame({"image": [b"x"]}).to_parquet(root / "more.parquet"), "images in .*more.parquet"),
         (lambda root: (root / "cat/x.dcm").touch(), "x.dcm is an image that cannot be read"),
         (lambda root: write_images(root / "photos", ["cat", "dog"]), "photos/photos has the same folders again"),
     ],

@@ -1,0 +1,121 @@
+"""Cross-validates a frozen model, by fitting and training its head without each fold in turn."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowland.common.data.images import UNKNOWN, Rows
+from lowland.common.data.origins import joined
+from lowland.common.data.split import folds_of, without
+from lowland.common.experiment import Experiment
+from lowland.common.features.heads import logistic_head
+from lowland.common.features.validation import Mask, accuracy_interval, cross_validated, twins
+from lowland.common.models.backbone import Backbone
+from lowland.common.runs.journal import Journal
+from lowland.common.runs.result import CrossValidation
+from lowland.common.stages.head import Embedded, fit_head
+from lowland.common.stages.train import build_loop, train
+from lowland.common.utils.console import each_warning_once, warn
+from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
+
+FOLDS, MOST_FOLDS_OF_DOMAINS = 5, 10
+
+
+class Folds(NamedTuple):
+    """What cross-validation found."""
+
+    rows: Rows
+    logits: Tensor
+    score: CrossValidation
+
+
+def cross_validate(
+    experiment: Experiment, backbone: Backbone, embedded: Embedded | None, distributed: DistributedContext
+) -> Folds | None:
+    """Cross-validates a frozen model that lacks test or validation images, as far as its labels allow."""
+    if not (embedded and experiment.cross_validates):
+        return None
+    with each_warning_once():
+        return distributed.run_on_main(partial(_cross_validate, experiment, backbone, embedded))
+
+
+class Deal(NamedTuple):
+    """How the folds are dealt, with an entry for each row of the pool."""
+
+    folds: Rows
+    origins: Rows
+    units: Rows
+    """The images of a unit tend to be right or wrong together."""
+    scored: Mask
+
+
+def _deal(experiment: Experiment, embedded: Embedded) -> Deal:
+    table, split, pool = experiment.table, experiment.split, experiment.split.pool
+    is_labeled = np.isin(pool, split.labeled)
+    if experiment.settings.model.pretrained and len(split.labeled) > 2 and not table.is_benchmark:
+        links = split.labeled[twins(embedded.features[split.labeled], table.labels[split.labeled])]
+        table = replace(table, origins=joined(table.origins, links))
+    sources, origins = np.unique(table.domains[split.labeled]), table.origins[pool]
+    if not experiment.has_several_sources:
+        folds, units = folds_of(table, pool, split.labeled, FOLDS, experiment.settings.split_seed)
+        return Deal(folds, origins, units, is_labeled & (folds != UNKNOWN))
+    domains, labels = np.searchsorted(sources, table.domains[pool]), table.labels[pool]
+    folds = np.where(np.isin(table.domains[pool], sources), domains % MOST_FOLDS_OF_DOMAINS, UNKNOWN)
+    scored = is_labeled & ~np.isin(pool, table.seen)
+    for fold in np.unique(folds[scored]):  # a class that no other domain has cannot be learned from them
+        rest = is_labeled & ~np.isin(origins, origins[folds == fold])
+        scored &= (folds != fold) | (np.isin(labels, labels[rest]) & (len(np.unique(labels[rest])) > 1))
+    return Deal(folds, origins, domains, scored)
+
+
+def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedded) -> Folds | None:
+    table, split, pool = experiment.table, experiment.split, experiment.split.pool
+    folds, origins, units, scored = _deal(experiment, embedded)
+    is_labeled = np.isin(pool, split.labeled)
+    if never := len(split.labeled) - int(scored.sum()):
+        cause = "a class would be left with none. Label at least two of each class that share no origin"
+        if experiment.has_several_sources:
+            cause = "no other domain has their class. Label each class in at least two"
+        if np.isin(split.labeled, table.seen).any():
+            cause = f"{experiment.settings.model.start_from} has trained on them. Label other images"
+        warn(f"Cross-validation cannot score {never:,} of the {len(split.labeled):,} labeled images, since {cause}.")
+    if not scored.any():
+        return None
+    features, labels = embedded.features[pool], torch.from_numpy(table.labels[pool])
+
+    def as_the_run_does(kept: Mask) -> nn.Linear:
+        none = pool[:0]
+        rest = replace(split, labeled=without(split.labeled, pool[~kept]), pool=pool[kept], test=none, oracle=none)
+        fold = replace(experiment, split=rest).with_settings(compile=False, cuda_graph=False, track_curvature=False)
+        own = backbone.copy()
+        if fold.fits_head:
+            fit_head(fold, own, embedded, SINGLE_PROCESS)
+        if fold.settings.steps:
+            train(build_loop(fold, own, embedded, SINGLE_PROCESS), own, Journal())
+        return own.linear
+
+    def by_labels_alone(kept: Mask) -> nn.Linear:
+        known = np.flatnonzero(kept & is_labeled)
+        return logistic_head(features[known], labels[known].to(features.device), embedded.classes)
+
+    truth = torch.from_numpy(table.labels[pool[scored]])
+    logits = cross_validated(as_the_run_does, features, folds, origins, scored)
+    right = (logits.argmax(1) == truth).numpy()
+    right_alone = cross_validated(by_labels_alone, features, folds, origins, scored).argmax(1) == truth
+    places = experiment.place_of(pool[scored])
+    if experiment.has_several_sources:  # each was new to the head that predicted it
+        places = ["new domains", *places[1:]]
+    score = CrossValidation(
+        accuracy=float(right.mean()),
+        interval=list(accuracy_interval(right, units[scored])),
+        labels_alone=right_alone.double().mean().item(),
+        images=len(right),
+        folds=len(np.unique(folds[scored])),
+        by_domain=experiment.has_several_sources,
+        tested_on=" of ".join(places),
+    )
+    return Folds(pool[scored], logits, score)
