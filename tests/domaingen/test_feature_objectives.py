@@ -96,7 +96,7 @@ def test_fishr_against_the_gradients_of_each_image():
         penalty = sum(mse_loss(one, sum(running) / 5) for one in running) / 5 / 0.1**2
         return losses(model, domains).mean() + 1000 * penalty * (index >= 2)
 
-    follow("fishr", expected, "fishr.momentum=0.9")
+    follow("fishr", expected, "fishr.momentum=0.9", "fishr.weight=1000")
 
 
 def test_fishr_is_zero_for_identical_domains_and_restarts_the_optimizer_once():

@@ -85,7 +85,7 @@ def test_vrex():
         each = losses(model, domains)
         return each.mean() + (10 if index >= 2 else 1) * (each - each.mean()).square().mean()
 
-    follow("vrex", expected)
+    follow("vrex", expected, "vrex.weight=10")
 
 
 def test_label_smoothing():
@@ -104,16 +104,17 @@ def test_adam_starts_afresh_when_the_penalty_jumps():
 @pytest.mark.parametrize("soft", [False, True])
 def test_mixup_blends_images_and_labels_alike_in_proportions_from_beta(soft, monkeypatch):
     calls = record_calls(monkeypatch, Mixup, "goal")
-    step, (batch,) = make_step(*tiny("domaingen", "mixup", PLAIN))
+    step, (batch,) = make_step(*tiny("domaingen", "mixup", PLAIN, "mixup.alpha=0.2"))
     targets = torch.rand(20, 10).softmax(1) if soft else one_hot(batch.labels, 10).float()
     batch = batch._replace(
         labeled=[torch.randn_like(view) for view in batch.labeled], labels=targets if soft else batch.labels
     )
     sources, largest = torch.stack(batch.labeled).flatten(1), []
-    for index in range(60):
+    for index in range(200):
         loss, goal = gradients_of(step, batch, index).loss, calls[-1][1]
         shares = torch.stack(goal.views).flatten(1) @ sources.pinverse()
         torch.testing.assert_close(shares.sum(1), torch.ones(5))
+        torch.testing.assert_close(shares.sum(0), torch.ones(5))  # each domain weighs the same
         assert ((shares > 1e-5).sum(1) <= 2).all()
         blended = (shares @ targets.view(5, -1)).view(20, 10)
         torch.testing.assert_close(loss, cross_entropy(step.network.model(torch.cat(goal.views)), blended))

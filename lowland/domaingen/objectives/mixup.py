@@ -23,14 +23,15 @@ class Mixup(DomainObjective):
     by_length = ByLength("alpha", short=0.02, published=0.2)
 
     alpha: Annotated[Literal["auto"] | PositiveFloat, Power(10, -1, 1)] = "auto"
-    """Each pair of domains is blended in a proportion drawn from Beta(α, α).
+    """In each step, the pairs of domains are blended in one proportion, drawn from Beta(α, α).
     `auto` grows with the run's length, from 0.02 to the published 0.2."""
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         random = Random(seed)
         ring = random.sample(range(counts.domains), counts.domains)
-        shares = [random.betavariate(float(self.alpha), float(self.alpha)) for _ in ring]
-        return {"pairs": ring + ring[1:] + ring[:1], "shares": shares + [1 - share for share in shares]}, None
+        # One proportion for all pairs, so that each domain weighs the same in every step. DomainBed draws one for each.
+        share = random.betavariate(float(self.alpha), float(self.alpha))
+        return {"pairs": ring + ring[1:] + ring[:1], "shares": [share] * len(ring) + [1 - share] * len(ring)}, None
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         pairs, shares = context.scalars["pairs"], context.scalars["shares"]
