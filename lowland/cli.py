@@ -13,6 +13,7 @@ from typing import Any
 
 import lowland
 from lowland.common.utils.errors import InputError, Stopped, TrainingError
+from lowland.common.utils.memory import collect_garbage_seldom, keep_freed_memory
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,9 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # no name is worth a crash, whatever the terminal's encoding
         sys.stdout.reconfigure(errors="surrogateescape" if sys.stdout.encoding == "utf-8" else "backslashreplace")
     try:
-        from lowland.common.utils.hardware import keep_freed_memory
-
         keep_freed_memory()
+        collect_garbage_seldom()
         result = resolve_name(arguments.pop("function"))(**arguments)
         if result is not None and _speaks():
             print(result)
@@ -64,6 +64,9 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     def trust_argument(sub: ArgumentParser) -> None:
         sub.add_argument("--trust-code", action="store_true", help="allow the module:name code that a run names")
 
+    def device_argument(sub: ArgumentParser) -> None:
+        sub.add_argument("--device", default="auto", help="cpu, cuda or cuda:N; default: a GPU where there is one")
+
     def recipe_arguments(sub: ArgumentParser, form: str, example: str) -> None:
         sub.add_argument("recipe", metavar="RECIPE", help="a bundled name, such as ssl/digits, or a YAML file")
         sub.add_argument("overrides", nargs="*", default=[], metavar=form, help=example)
@@ -71,7 +74,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     demo = command("demo", "demo:demo", "compare the methods on the built-in digits, offline")
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: %(default)s")
 
-    recipes = command("recipes", "recipes.listing:show", "list the bundled recipes and parts, or print one recipe")
+    recipes = command("recipes", "listing:show", "list the bundled recipes and parts, or print one recipe")
     recipes.add_argument("name", nargs="?", metavar="NAME")
 
     check = command("check", "check:check", "inspect a recipe's data and settings without training")
@@ -104,6 +107,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     soup.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a run, or a folder with runs below it")
     soup.add_argument("--out", type=Path, required=True, metavar="RUN", help="a new folder")
     soup.add_argument("--greedy", action="store_true", help="keep only the runs that do not lower validation accuracy")
+    device_argument(soup)
     trust_argument(soup)
 
     report = command("report", "report:report", "print tables of Lowland's runs and DomainBed's logs")
@@ -131,6 +135,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     predict.add_argument("places", nargs="+", type=Path, metavar="PATH", help="image files, or folders of them")
     predict.add_argument("--top", type=_count, default=1, metavar="K", help="rows for each image, likeliest first")
     predict.add_argument("--accuracy", type=_share, metavar="A", help="abstain, so that the labels left are this right")
+    device_argument(predict)
 
     export = run_command("export", "inference.export:export", "write a run's model in a form that runs without Lowland")
     export.add_argument("--format", dest="form", choices=["onnx", "timm"], required=True)

@@ -17,17 +17,15 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from lowland.common.utils import hardware
-from lowland.common.utils.distributed import require_gpus
 from lowland.common.utils.errors import InputError, LostProcess, Stopped, TrainingError
 from lowland.common.utils.interruption import SIGNALS, deferred_signals
+from lowland.common.utils.memory import collect_garbage_seldom, keep_freed_memory
 
 GOES_ON = "The same command goes on from the last checkpoint."
 
 
 def launch(work: Callable[[], object], processes: int) -> None:
     """Calls `work`, which must pickle, in each of a group of new processes on this machine."""
-    require_gpus(processes)
     for name in list(logging.root.manager.loggerDict):  # they would repeat our one message at length
         if name.startswith(("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing")):
             logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -63,7 +61,8 @@ def launch(work: Callable[[], object], processes: int) -> None:
 
 def _member(work: Callable[[], object], folder: Path, threads: int) -> None:
     torch.set_num_threads(threads)
-    hardware.keep_freed_memory()
+    keep_freed_memory()
+    collect_garbage_seldom()
     if sys.platform == "linux":  # one machine needs no network, nor a host name that resolves
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from importlib import import_module
 
-from lowland.common.objective import Erm
+from lowland.catalog import BUILT_IN_PARTS, is_class_of
 from lowland.common.part import STACKING, Part
 from lowland.common.recipe import Task
 from lowland.common.utils.errors import InputError, suggest
@@ -11,30 +11,13 @@ from lowland.domaingen.protocol import DOMAINGEN
 from lowland.ssl.protocol import SSL
 
 
-def _parts_in(package: str, names: str) -> dict[str, type[Part]]:
-    """Imports parts whose file and class have the part's name, as `iam-s` is `IamS` in `iam_s.py`."""
-    parts = {}
-    for name in names.split():
-        module = import_module(f"lowland.{package}.{name.replace('-', '_')}")
-        (parts[name],) = (value for key, value in vars(module).items() if key.lower() == name.replace("-", ""))
-    return parts
+def _imported(name: str) -> type[Part]:
+    module = import_module(f"lowland.{BUILT_IN_PARTS[name].module}")
+    return next(value for key, value in vars(module).items() if is_class_of(name, key))
 
 
 TASKS: dict[str, Task] = {"ssl": SSL, "domaingen": DOMAINGEN}
-
-PARTS: dict[str, type[Part]] = {
-    "erm": Erm,
-    **_parts_in("ssl", "fixmatch flexmatch freematch softmatch pseudolabel meanteacher uda mixmatch adamatch"),
-    **_parts_in("ssl", "simmatch finessl simclr"),
-    **_parts_in("domaingen.objectives", "rsc eqrm coral mmd groupdro irm vrex mixup"),
-    **_parts_in("ssl", "vat"),
-    **_parts_in("domaingen.objectives", "miro dann cdann fishr selfreg"),
-    **_parts_in("common.methods", "logitadjust"),
-    **_parts_in("ssl", "debiaspl"),
-    **_parts_in("common.methods.rules", "sam asam fishersam sagm gsam gam fad looksam flatmatch iam-s vgd ivon sde"),
-    **_parts_in("common.methods", "iam sft swad sma wiseft"),
-}
-"""In the order in which a method's name lists them, and their losses add up."""
+PARTS = {name: _imported(name) for name in BUILT_IN_PARTS}
 USUAL_OBJECTIVES = {PARTS["flatmatch"]: "freematch", PARTS["debiaspl"]: "fixmatch"}
 """What these parts imply in place of `erm`, so that each alone is its paper's method."""
 IMPLIED = {"erm", "sam", *USUAL_OBJECTIVES.values()}

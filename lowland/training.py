@@ -23,7 +23,7 @@ from lowland.common.stages.provenance import changed_inputs
 from lowland.common.stages.settle import require_harmless
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note, warn
-from lowland.common.utils.distributed import init_distributed
+from lowland.common.utils.distributed import init_distributed, require_gpus
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON
 from lowland.recipes import changed, files, load_recipe, protocol_of, stored_recipe
@@ -79,10 +79,11 @@ def run(
         from lowland.launch import launch
 
         recipe.require_divisible(nproc)
+        require_gpus(nproc, recipe.settings.device)
         launch(partial(_run_launched, cloudpickle.dumps(recipe), path, as_it_began), nproc)
         return folder.read_result()
 
-    with init_distributed() as distributed, ExitStack() as held:
+    with init_distributed(recipe.settings.device) as distributed, ExitStack() as held:
         settled = distributed.run_on_main(lambda: _open(folder, recipe, table, as_it_began, held))
         if distributed.run_on_main(folder.result.exists):
             note(f"The run in {folder.path} is finished.")
@@ -90,7 +91,7 @@ def run(
         recipe.require_divisible(distributed.world_size)
         stored = distributed.run_on_main(lambda: folder.read_data(recipe.settings.data, recipe.passed))
         checkpoint = distributed.run_on_main(lambda: folder.checkpoints.read(recipe.parts, recipe.settings))
-        place = Run(folder, hardware.best_device(), distributed, table, stored, checkpoint)
+        place = Run(folder, hardware.best_device(recipe.settings.device), distributed, table, stored, checkpoint)
         return run_stages(changed(recipe, settled), place)
 
 

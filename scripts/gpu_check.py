@@ -1,4 +1,4 @@
-"""Checks the CUDA graph and the device's views, and times five steps with their data. It prints Markdown.
+"""Checks the CUDA graph, the device's views and embedding, and times five steps with their data. It prints Markdown.
 
 The quick checks share a process. Every other row has its own, so that a crash or a hang costs only that row. They warm
 up side by side, and are timed in turn. Without a GPU, they run at toy sizes, which checks only this script.
@@ -13,6 +13,7 @@ from argparse import ArgumentParser
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -21,7 +22,10 @@ from typing import Any
 
 import torch
 
+from lowland.common.evaluation.embedding import embed
+from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.experiment import draw_experiment
+from lowland.common.stages.backbone import first_backbone
 from lowland.common.stages.train import trial_step
 from lowland.common.training.capture import CapturedStep
 from lowland.common.utils import hardware
@@ -95,6 +99,22 @@ def views_against_cpu(run: str) -> str:
     return f"{'ok' if share < 0.01 else 'FAILED'}: {share:.2%} of the values differ from the CPU's by over 6 levels"
 
 
+def embedding_against_cpu(source: str, on_gpu: bool) -> str:
+    """Embeds with an untrained DINOv2-S, since the check downloads nothing."""
+    keys = source, "model.pretrained=false", f"data.image_size={224 if on_gpu else 28}"
+    experiment, device = draw_experiment(load_recipe("ssl/dinov2", *keys)), hardware.best_device()
+    here, there = (first_backbone(experiment, each) for each in (torch.device("cpu"), device))
+    table, few, rows = experiment.table, experiment.split.pool[:8], experiment.split.pool[: 2048 if on_gpu else 16]
+    embed(there, table, few, workers=0)  # which warms up
+    started = time.monotonic()
+    found = embed(there, table, rows, experiment.settings.workers_on(device))[few].cpu()
+    rate = (len(rows) - len(few)) / (time.monotonic() - started)
+    (images,) = EvalLoader(table.images, here.preprocessing).load(few, here.device, workers=0)
+    cosine = float(torch.cosine_similarity(found, replace(here, precision="fp32").features(images)).min())
+    verdict = "ok" if cosine > 0.99 else "FAILED"
+    return f"{verdict}: {rate:,.0f} images/s in {there.precision}, with cosines to the CPU's fp32 from {cosine:.4f}"
+
+
 def timing() -> str:
     seconds, alone = contender.answer("time_with_data"), contender.answer("time")
     operations, busy = contender.answer("operations"), contender.answer("busy")
@@ -151,6 +171,7 @@ def main() -> int:
         note("Warming up, which takes some minutes.")
         verdicts = {name: outcome(future, WARM_BY) for name, future in checks.items()}
         faults = {key: outcome(future, WARM_BY) for key, (_, future) in timed.items()}
+        verdicts["Embedding"] = outcome(plain(embedding_against_cpu, sources["ssl"], on_gpu), DONE_BY)
         cells = {key: faults[key] or outcome(submit(timing), DONE_BY) for key, (submit, _) in timed.items()}
 
     print(f"# Lowland on {hardware.describe(hardware.best_device())}\n\n{_versions()}\n\n| Check | Result |\n|---|---|")

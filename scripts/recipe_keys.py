@@ -1,8 +1,13 @@
 """Prints docs/recipe-keys.md from the settings classes: `python scripts/recipe_keys.py > docs/recipe-keys.md`."""
 
+import ast
+import inspect
 import json
 import re
 import sys
+from functools import cache
+from itertools import pairwise
+from typing import cast
 
 from pydantic.fields import FieldInfo
 
@@ -15,15 +20,33 @@ HEAD = """# Recipe keys
 
 Made from the settings by `scripts/recipe_keys.py`. The defaults are those of a recipe with no `base`, and
 `lowland recipes NAME` prints a bundled recipe's own values. "Search" is what `lowland sweep --search` draws."""
-SHARED = dict(leaves(TASKS["ssl"].settings))
 
 
 def rows(section: type[Settings], prefix: str = "") -> list[str]:
-    return [row(key, field) for key, field in leaves(section, prefix)]
+    lines = []
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            lines += rows(field.annotation, f"{prefix}{name}.")
+        else:
+            lines.append(row(prefix + name, field, meaning_of(section, name)))
+    return lines
 
 
-def row(key: str, field: FieldInfo) -> str:
-    meaning = field.description or SHARED[key].description or ""
+def meaning_of(section: type[Settings], name: str) -> str:
+    """Returns the docstring under a field, in its class or else in one above. pydantic would read all at each start."""
+    for owner in (each for each in section.__mro__ if issubclass(each, Settings)):
+        for field, below in pairwise(statements_of(owner)):
+            if isinstance(field, ast.AnnAssign) and ast.unparse(field.target) == name and isinstance(below, ast.Expr):
+                return ast.literal_eval(below.value)
+    return ""
+
+
+@cache
+def statements_of(owner: type[Settings]) -> list[ast.stmt]:
+    return cast(ast.ClassDef, ast.parse(inspect.getsource(owner)).body[0]).body
+
+
+def row(key: str, field: FieldInfo, meaning: str) -> str:
     default = "" if field.is_required() else "`" + json.dumps(field.default).strip('"') + "`"
     search = next((str(rule) for rule in field.metadata if isinstance(rule, Range)), "")
     return f"| `{key}` | {default} | {search} | {' '.join(meaning.split())} |"

@@ -15,11 +15,11 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from lowland.cli import main  # noqa: E402
-from lowland.common.runs import tracking  # noqa: E402
+from lowland.common.utils.memory import collect_garbage_seldom  # noqa: E402
 from tests.helpers import write_backbone  # noqa: E402
+from tests.pretended_gpu import pretend_gpu  # noqa: E402
 
-# Drawing the confusion matrix takes longer than the rest of a tiny run, so only `confusion_pictures` does.
-MOST_CLASSES_IN_A_PICTURE, tracking.MOST_CLASSES_IN_A_PICTURE = tracking.MOST_CLASSES_IN_A_PICTURE, 0
+collect_garbage_seldom()
 
 
 @pytest.fixture(autouse=True)
@@ -27,15 +27,17 @@ def on_the_cpu(request, monkeypatch):
     """Tests that compare bits run on the CPU everywhere. Those marked `cuda` need a GPU."""
     has_gpu = torch.cuda.is_available()  # asked first, because the answer is cached
     if request.node.get_closest_marker("cuda") is None:
-        monkeypatch.setattr("lowland.common.utils.hardware.best_device", lambda: torch.device("cpu"))
+        monkeypatch.setattr("lowland.common.utils.hardware.best_device", lambda *_: torch.device("cpu"))
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     elif not has_gpu:
         pytest.skip("needs a GPU")
 
 
 @pytest.fixture
-def confusion_pictures(monkeypatch):
-    monkeypatch.setattr(tracking, "MOST_CLASSES_IN_A_PICTURE", MOST_CLASSES_IN_A_PICTURE)
+def gpu(monkeypatch):
+    """Runs the test on a pretended GPU."""
+    with pretend_gpu(monkeypatch) as mode:
+        yield mode
 
 
 @pytest.fixture(scope="session")

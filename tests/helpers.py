@@ -8,6 +8,7 @@ from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -114,6 +115,11 @@ def tiny(task, method, *overrides):
     return f"{task}/digits", *TINY, f"method={method}", *few_labels, *own, *overrides
 
 
+def slow_but(cases, *quick):
+    """Marks all cases as slow but the `quick` ones."""
+    return [pytest.param(case, marks=[] if case in quick else [pytest.mark.slow]) for case in cases]
+
+
 def context_for(classes, step=0, memory=None, labeled=1, unlabeled=1):
     counts, scalars = Counts(classes, labeled, unlabeled, unlabeled), {"step": torch.tensor([step])}
     return Context(step, step, Memory(CPU) if memory is None else memory, counts, scalars=scalars)
@@ -217,7 +223,7 @@ def weights_of(run):
 
 def trained_weights_of(run):
     """As they were before calibration."""
-    return load_as_trained(RunFolder(run), trust_code=True).model.state_dict()
+    return load_as_trained(CPU, RunFolder(run), trust_code=True).model.state_dict()
 
 
 def log_of(run, timings=False):

@@ -71,7 +71,7 @@ def train_all(root, backend):
 
 @pytest.fixture(
     scope="module",
-    params=[(1, "aot_eager"), (2, "aot_eager"), pytest.param((2, None), marks=pytest.mark.slow)],
+    params=[(1, "aot_eager"), *(pytest.param((2, each), marks=pytest.mark.slow) for each in ("aot_eager", None))],
     ids=["alone", "two", "inductor"],
 )
 def runs(request, tmp_path_factory):
@@ -79,8 +79,8 @@ def runs(request, tmp_path_factory):
     write_images(root / "images", domain_folders(), count=50)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        patch.setattr("lowland.common.utils.hardware.best_device", lambda: CPU)
-        patch.setattr("lowland.launch.require_gpus", lambda _: None)
+        patch.setattr("lowland.common.utils.hardware.best_device", lambda *_: CPU)
+        patch.setattr("lowland.training.require_gpus", lambda *_: None)
         work = partial(train_all, root, backend)
         launch(work, processes) if processes > 1 else work()
     return root

@@ -9,20 +9,41 @@ import pytest
 from scipy import stats
 
 import lowland
+from lowland.catalog import BUILT_IN_PARTS, bundled
 from lowland.cli import main
 from lowland.common.utils.console import progress
 from lowland.demo import verdict
-from lowland.recipes import files
+from lowland.listing import summary_of
 from lowland.registry import PARTS
 from tests.helpers import TINY, tiny, write_images
 
 
-def test_help_imports_nothing_heavy():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "lowland", "--help"], capture_output=True, text=True
-    )
-    assert (done.returncode, "sweep" in done.stdout) == (0, True)
-    assert not [name for name in ("torch", "numpy", "pydantic", "rich") if name in done.stderr]
+def imports_of(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "lowland", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return done.stdout, {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(("command", "printed"), [("--help", "sweep"), ("recipes", "fixmatch")])
+def test_help_and_the_list_of_recipes_import_nothing_heavy(command, printed):
+    out, imported = imports_of(command)
+    assert printed in out
+    assert "lowland.cli" in imported
+    assert not imported & {"torch", "numpy", "pydantic"}
+
+
+def test_a_cached_frozen_run_imports_only_what_it_uses(backbone, cli, tmp_path):
+    keys = "ssl/dinov2", f"data.source={write_images(tmp_path / 'photos', ['cat', 'dog'], 12)}", "data.test=0.2"
+    cli("train", *keys, *backbone, "--out", tmp_path / "first")
+    out, imported = imports_of("train", *keys, *backbone, "--out", tmp_path / "second")
+    assert "accuracy" in out
+    assert imported & {"matplotlib", "sklearn", "scipy.stats", "cv2", "faiss", "albumentations", "datasets"} == set()
+
+
+def test_the_catalog_says_of_each_part_what_its_class_does():
+    assert {name: (entry.kind, summary_of(name)) for name, entry in BUILT_IN_PARTS.items()} == {
+        name: (part.kind, part.__doc__) for name, part in PARTS.items()
+    }
 
 
 def test_every_public_name_is_there_and_documented():
@@ -32,7 +53,7 @@ def test_every_public_name_is_there_and_documented():
 
 def test_recipes_lists_the_recipes_and_parts_or_prints_one(cli):
     listed = cli("recipes").out
-    assert all(name in listed for name in [*files.bundled(), *PARTS])
+    assert all(name in listed for name in [*bundled(), *PARTS])
     assert "name: wrn-28-2" in cli("recipes", "ssl/cifar10").out
 
 

@@ -22,7 +22,7 @@ from lowland.common.settings import Role
 from lowland.recipes import load_recipe
 from lowland.recipes.keys import keys_with, parse_value, split_overrides
 from lowland.recipes.naming import home_of, run_path
-from tests.helpers import PAGES, ROOT, domain_folders, plain_net, rows_of, write_files, write_images
+from tests.helpers import PAGES, ROOT, domain_folders, plain_net, rows_of, slow_but, write_files, write_images
 
 CLASSES = ("cat", "dog")
 SMALL = {
@@ -239,7 +239,10 @@ def test_the_python_page_works(backbone, capsys, tmp_path, monkeypatch):
     torch.testing.assert_close(names["refiner_loss"], cross_entropy(net(images), names["soft"]))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.stem)
+QUICK_PAGES = [page for page in PAGES if page.stem != "results"]
+
+
+@pytest.mark.parametrize("page", slow_but(filter(commands_of, PAGES), *QUICK_PAGES), ids=lambda page: page.stem)
 def test_a_pages_commands_work(page, backbone, cli, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

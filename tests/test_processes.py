@@ -25,6 +25,7 @@ from tests.helpers import (
     make_experiment,
     record_calls,
     same_bits,
+    slow_but,
     snapshot,
     tiny,
     trained_weights_of,
@@ -54,6 +55,8 @@ SAME_AS_ALONE = {
         "ssl", "fixmatch+iam+sft", *SGD, "model.name=tests.test_processes:smooth_net", "sync_batchnorm=true"
     ),
 }
+ALL_PARTS = tuple(PARTS | OWN)
+SOME_PARTS = "flexmatch", "simmatch", "simclr", "dann", "fishr", "ivon", "swad", "sma"
 ALL_REDUCES = {"erm": 1, "fixmatch+iam": 2, "fixmatch+iam iam.carry=true": 2, "sam": 2, "fixmatch+sam+iam": 4}
 LOCAL = tiny("ssl", "sagm", *SGD, PLAIN, "perturbation=local")
 WITH_BATCHNORM = tiny("domaingen", "fixmatch+iam+sft", "perturbation=local", "micro_batch=1", "evaluate_every=4")
@@ -104,10 +107,10 @@ def count_and_replay(distributed, root):
     torch.save(seen, root / f"seen{distributed.rank}.pt")
 
 
-def train_all(root, names):
-    for name in names:
+def train_all(root, parts):
+    for name in SAME_AS_ALONE:
         lowland.train(*SAME_AS_ALONE[name], out=root / name)
-    for part in PARTS | OWN:
+    for part in parts:
         lowland.train(*on_few_images(part, root), out=root / "parts" / part)
     lowland.train(*LOCAL, out=root / "local")
     with init_distributed() as distributed:
@@ -124,15 +127,15 @@ def train_all(root, names):
     lowland.train(*WITH_BATCHNORM, out=root / "batchnorm")
 
 
-@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=slow_but([(2, SOME_PARTS), (2, ALL_PARTS), (4, ALL_PARTS)], (2, SOME_PARTS)))
 def trained(request, tmp_path_factory):
-    root = tmp_path_factory.mktemp("processes")
+    root, (processes, parts) = tmp_path_factory.mktemp("processes"), request.param
     write_images(root / "images", domain_folders(), count=10)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        patch.setattr("lowland.launch.require_gpus", lambda _: None)
-        launch(partial(train_all, root, list(SAME_AS_ALONE)), request.param)
-    return root, request.param
+        patch.setattr("lowland.training.require_gpus", lambda *_: None)
+        launch(partial(train_all, root, parts), processes)
+    return root, processes
 
 
 @pytest.mark.parametrize("name", SAME_AS_ALONE)
@@ -149,8 +152,10 @@ def test_the_result_does_not_depend_on_the_number_of_processes(name, trained, tm
     assert len(list((root / name).glob("events.*"))) == 1
 
 
-@pytest.mark.parametrize("part", PARTS | OWN)
+@pytest.mark.parametrize("part", ALL_PARTS)
 def test_nor_does_that_of_any_part(part, trained, tmp_path):
+    if not (trained[0] / "parts" / part).exists():
+        pytest.skip("only the slow tests train every part")
     lowland.train(*on_few_images(part, trained[0]), out=tmp_path)
     runs = trained[0] / "parts" / part, tmp_path
     last = [torch.load(run / "checkpoint.pt")["step"]["model"]["weights"] for run in runs]

@@ -9,6 +9,7 @@ from lowland.common.features import heads
 from tests.helpers import PLAIN, tiny, write_images
 
 
+@pytest.mark.slow
 def test_nothing_that_a_run_stores_grows_with_the_square_of_its_classes(cli, tmp_path):
     pixels, labels = np.random.default_rng(0).integers(0, 256, (6000, 8, 8), np.uint8), np.arange(6000) % 3000
     np.savez(tmp_path / "many.npz", images=pixels, labels=labels)

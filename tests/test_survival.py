@@ -15,7 +15,7 @@ import torch
 
 import lowland
 from lowland.cli import main
-from tests.helpers import PLAIN, board_of, fail_before, log_of, same_bits, tiny, weights_of
+from tests.helpers import PLAIN, board_of, fail_before, log_of, same_bits, slow_but, tiny, weights_of
 
 FORK = multiprocessing.get_context("fork")  # which spares each life of a run its imports
 LONG = ("steps=100000", "evaluate_every=100000", "checkpoint_every=1000")
@@ -52,7 +52,7 @@ def children_of(pid):
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("task", ["ssl", "domaingen"])
+@pytest.mark.parametrize("task", slow_but(["ssl", "domaingen"], "ssl"))
 def test_kills_at_random_moments_change_no_bit(task, kills, tmp_path, monkeypatch):
     arguments = tiny(
         task, "fixmatch+iam+sft", f"steps={8 * kills}", "log_every=2", "evaluate_every=12", "checkpoint_every=3"

@@ -7,6 +7,7 @@ import torch
 import yaml
 
 import lowland
+from lowland.common.runs.tracking import confusion_table
 from lowland.common.training.step import Step
 from lowland.common.utils.errors import InputError
 from lowland.registry import PARTS
@@ -17,6 +18,7 @@ from tests.helpers import (
     fail_before,
     log_of,
     same_bits,
+    slow_but,
     tiny,
     weights_of,
     write_images,
@@ -49,7 +51,7 @@ def test_the_folder_holds_the_run_and_every_file_has_a_format(run):
         torch.load(run / "checkpoint.pt", weights_only=True),
     )
     assert {stored["format"] for stored in (config, result, split, checkpoint, *log_of(run))} == {3}
-    assert "auto" not in config.values()
+    assert [key for key, value in config.items() if value == "auto"] == ["device"]  # it may go on elsewhere
     assert (len(split["labeled"]), len(split["val"]), len(split["test"]), len(split["classes"])) == (20, 200, 1000, 10)
     best = max((line for line in log_of(run) if "accuracy/val" in line), key=lambda line: line["accuracy/val"])
     assert (result["step"], result["accuracy"], result["selection"]) == (
@@ -61,7 +63,7 @@ def test_the_folder_holds_the_run_and_every_file_has_a_format(run):
     assert result["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
 
 
-def test_tensorboard_has_the_logs_numbers_the_pictures_and_the_recipe(confusion_pictures, run):
+def test_tensorboard_has_the_logs_numbers_the_pictures_and_the_recipe(run):
     board = board_of(run)
     assert set(board.Tags()["scalars"]) == {
         *(f"loss/{term}" for term in ("labeled", "unlabeled", "iam", "total")),
@@ -74,7 +76,10 @@ def test_tensorboard_has_the_logs_numbers_the_pictures_and_the_recipe(confusion_
         logged = {line["step"]: line[tag] for line in log_of(run, timings=True) if tag in line}
         assert {event.step: event.value for event in board.Scalars(tag)} == pytest.approx(logged)
     assert board.Tags()["histograms"] == ["pseudo_labels/classes"]
-    assert set(board.Tags()["images"]) == {"views/labeled", "views/weak", "views/strong", "confusion/test"}
+    assert set(board.Tags()["images"]) == {"views/labeled", "views/weak", "views/strong"}
+    (table,) = board.Tensors("confusion/test/text_summary")
+    counts = [line.split(" | ")[1:] for line in table.tensor_proto.string_val[0].decode().splitlines()[2:]]
+    assert [sum(int(cell.strip(" |")) for cell in row) for row in counts] == [100] * 10
     assert b"fixmatch.threshold" in b"".join(board.PluginTagToContent("hparams").values())
 
 
@@ -114,7 +119,8 @@ def test_a_resumed_run_ends_on_the_same_bits_and_log(task, overrides, before_ste
     assert len(board_of(broken).Images("views/weak")) == 1
 
 
-@pytest.mark.parametrize("part", PARTS)
+# The tests of replay resume each part's step. Here, those that are not slow have state outside it.
+@pytest.mark.parametrize("part", slow_but(PARTS, "swad", "sma", "wiseft", "sft", "ivon", "dann", "flexmatch", "simclr"))
 def test_each_part_resumes_exactly(part, tmp_path, monkeypatch):
     source = write_images(tmp_path / "data", domain_folders(), count=10)
     data = f"data.source={source}", "data.test_domain=sketch", "data.labels=8", "data.val=0.2"
@@ -180,3 +186,12 @@ def test_a_domain_that_is_named_like_a_number_is_held_out_as_it_was_typed(tmp_pa
     keys = f"data.source={images}", "data.labels=4", "data.test_domain=2024.10"
     result = lowland.train(*tiny("domaingen", "erm", *keys), out=tmp_path / "run")
     assert "accuracy/test/2024.10" in result.history[-1]
+
+
+def test_a_confusion_table_keeps_names_as_text_and_lists_the_mistakes_of_many_classes():
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    answers = torch.tensor([[0, 0, 1], [1, 1, 1]])
+    page = markdown_to_safe_html(confusion_table(answers, ["a|b", "![x](y)"]))
+    assert (page.count("<td>"), "<img" in page) == (6, False)
+    assert confusion_table(answers, list(map(str, range(40)))).splitlines()[2:] == ["| 0 | 1 | 2 |"]

@@ -7,7 +7,15 @@ import numpy as np
 
 from lowland.common.data.images import Rows
 from lowland.common.data.reading import read_table
-from lowland.common.data.split import Split, require_every_class, without, without_shared_origins
+from lowland.common.data.split import (
+    MOST_UNLABELED,
+    MOST_UNLABELED_OF_A_CLASS,
+    Split,
+    fair_sample,
+    require_every_class,
+    without,
+    without_shared_origins,
+)
 from lowland.common.data.table import SPLITS, ImageTable
 from lowland.common.objective import Objective
 from lowland.common.part import Method
@@ -37,6 +45,13 @@ class Experiment:
     def fits_head(self) -> bool:
         """Whether the head is fitted before the first step. A self-supervised model trains without its head."""
         return bool(self.settings.model.fit_head) and self.objective.uses_labels
+
+    @property
+    def head_pool(self) -> Rows:
+        """What a head is fitted to: the pool, with only a sample of its unlabeled images where they are very many."""
+        pool, most = self.split.pool, max(MOST_UNLABELED, MOST_UNLABELED_OF_A_CLASS * len(self.table.classes))
+        hidden = without(pool, self.split.labeled)
+        return without(pool, without(hidden, fair_sample(self.table, hidden, most)))
 
     @property
     def has_several_sources(self) -> bool:

@@ -36,8 +36,11 @@ class RunSettings(Settings):
     """The share of each label that is spread evenly over all classes. Pseudo-labels stay hard."""
     ema: Decay | None = 0.999
     """The decay of the weight average that is evaluated and saved. `null` uses the raw weights."""
+    device: Annotated[str, Field(pattern=f"^({hardware.DEVICES})$"), Role.COMPUTE] = "auto"
+    """`cpu`, `cuda` or `cuda:N`. `auto` is a GPU where there is one that torch can run on."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Role.SETTLED] = "auto"
-    """`fp32`, `bf16` or `fp16`. `auto` is bf16 where the hardware has instructions for it, and otherwise fp32."""
+    """`fp32`, `bf16` or `fp16`, for training, embedding and prediction. `auto` is bf16 where the hardware has
+    instructions for it, and otherwise fp32."""
     compile: Annotated[Literal["auto"] | bool, Role.COMPUTE] = "auto"
     """Whether to use `torch.compile`. `auto` does when the run is long enough to repay it, and on a GPU
     only within a CUDA graph."""
@@ -94,6 +97,9 @@ class RunSettings(Settings):
 
     def logs_after(self, done: int) -> bool:
         return done % self.log_every == 0 or self.evaluates_after(done)
+
+    def precision_on(self, device: torch.device) -> hardware.Precision:
+        return hardware.best_precision(device) if self.precision == "auto" else self.precision
 
     def workers_on(self, device: torch.device) -> int:
         return hardware.best_workers(device) if self.workers == "auto" else self.workers

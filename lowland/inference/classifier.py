@@ -19,9 +19,9 @@ from lowland.common.models.backbone import Backbone
 from lowland.common.models.build import Blueprint, build_backbone
 from lowland.common.models.heads import has_added_head
 from lowland.common.models.passed_model import was_made_here
-from lowland.common.models.running import evaluating
 from lowland.common.models.settings import pretrained_args
 from lowland.common.runs.run_folder import RunFolder
+from lowland.common.utils import hardware
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON
 from lowland.common.utils.randomness import seeded
@@ -55,16 +55,15 @@ class Classifier(nn.Module):
 
     def prepare(self, images: Iterable[ImageLike]) -> Tensor:
         """The model's input, from paths, PIL images or arrays of bytes, resized as in evaluation."""
-        pixels = torch.from_numpy(np.stack([self._pixels(image) for image in images]))
+        pixels = torch.from_numpy(np.stack([self.pixels(image) for image in images]))
         return pixels.to(self._mean.device).permute(0, 3, 1, 2).contiguous().to(self._mean.dtype) / 255
 
     def predict(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> list[Prediction]:
         """The likeliest class of each image. A tensor of floats [N, C, H, W] is taken to be prepared already."""
         predictions: list[Prediction] = []
-        with evaluating([self]):
-            for batch in self._batches(images):
-                confidences, labels = self(batch).softmax(1).max(1)
-                predictions += map(Prediction, [self.classes[label] for label in labels.tolist()], confidences.tolist())
+        for batch in self._batches(images):
+            confidences, labels = self.backbone.logits(self._normalized(batch)).softmax(1).max(1)
+            predictions += map(Prediction, [self.classes[label] for label in labels.tolist()], confidences.tolist())
         return predictions
 
     def features(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> Tensor:
@@ -84,7 +83,8 @@ class Classifier(nn.Module):
         rest, size = iter([images] if single else images), chunk_size(self.backbone.preprocessing)  # type: ignore[arg-type]
         return map(self.prepare, iter(lambda: list(islice(rest, size)), []))  # type: ignore[arg-type]
 
-    def _pixels(self, given: ImageLike) -> Pixels:
+    def pixels(self, given: ImageLike) -> Pixels:
+        """Decodes and resizes one image."""
         image = open_image(given, self.pixel_range)
         if DEPTH in image.info:
             require_contrast([image.info[DEPTH]], str(given) if isinstance(given, str | PathLike) else "an image")
@@ -97,7 +97,11 @@ def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:
     A run whose model is a `module:function` is refused without `trust_code`, since loading it runs that code.
     So is one whose model was passed to `train` in another process.
     """
-    folder = RunFolder(Path(run).expanduser())
+    return load_on(torch.device("cpu"), RunFolder(Path(run).expanduser()), trust_code)
+
+
+def load_on(device: torch.device, folder: RunFolder, trust_code: bool) -> Classifier:
+    """Loads a run's model on a device. It predicts at the run's precision, if the device has instructions for that."""
     folder.require_model()
     run_settings = stored_recipe(folder).settings
     settings = run_settings.model.model_copy(update={"pretrained": False})
@@ -121,7 +125,9 @@ def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:
         passed=pickle,
     )
     with seeded(0):  # so that the caller's random state stays as it is
-        backbone = replace(build_backbone(blueprint), preprocessing=saved.preprocessing)
+        backbone = build_backbone(blueprint)
+    precision = hardware.native_precision(saved.precision, device)
+    backbone = replace(backbone, preprocessing=saved.preprocessing, precision=precision)
     try:
         backbone.model.load_state_dict(saved.weights)
     except RuntimeError as error:
@@ -129,12 +135,12 @@ def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:
         raise InputError(
             f"{folder.model} does not fit '{settings.name}', which {folder.config.name} names: {cause:.200}"
         ) from error
-    return Classifier(backbone, stored["classes"], saved.pixel_range).eval()
+    return Classifier(backbone, stored["classes"], saved.pixel_range).to(device).eval()
 
 
-def load_as_trained(run: RunFolder, trust_code: bool) -> Backbone:
+def load_as_trained(device: torch.device, run: RunFolder, trust_code: bool) -> Backbone:
     """Loads a run's model as training left it, before calibration scaled its head."""
-    backbone = load(run.path, trust_code=trust_code).backbone
+    backbone = load_on(device, run, trust_code).backbone
     if backbone.head:
         backbone.scale_logits(run.read_temperature())
     return backbone

@@ -26,8 +26,8 @@ from lowland.common.utils import hardware
 from lowland.common.utils.console import note, stdout
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import NOTHING, PYTHON, Passed
-from lowland.inference.classifier import Classifier, load
-from lowland.inference.own_data import experiment_of, require_only_locations, with_images
+from lowland.inference.classifier import Classifier, load_on
+from lowland.inference.own_data import ON_THIS_MACHINE, experiment_of, require_only_locations, with_images
 from lowland.inference.predictions import Predictions, predictions_of
 from lowland.recipes import stored_recipe
 from lowland.recipes.keys import split_overrides
@@ -99,8 +99,9 @@ def own_predictions(
 
 
 def _opened(folder: RunFolder, overrides: list[str], trust_code: bool) -> tuple[Classifier, Recipe]:
-    model = load(folder.path, trust_code=trust_code).to(hardware.best_device())
-    return model, stored_recipe(folder, "workers=auto", *overrides)
+    folder.require_model()
+    recipe = stored_recipe(folder, *ON_THIS_MACHINE, *overrides)
+    return load_on(hardware.best_device(recipe.settings.device), folder, trust_code), recipe
 
 
 def _other_predictions(

@@ -12,9 +12,13 @@ from lowland.common.settings import Role
 from lowland.common.utils.errors import InputError
 from lowland.recipes.keys import keys_with
 
+ON_THIS_MACHINE = "workers=auto", "device=auto"
+"""Overrides for a stored recipe, which may have run on another one."""
+
 
 def require_only_locations(keys: Iterable[str], command: str, also: tuple[str, ...] = ()) -> None:
-    allowed = (*keys_with(Role.LOCATION), "data.layout", "data.columns", "data.skip_unreadable", "workers", *also)
+    reading = "data.layout", "data.columns", "data.skip_unreadable"
+    allowed = (*keys_with(Role.LOCATION), *reading, "workers", "device", *also)
     if fixed := [key for key in keys if not any(f"{key}.".startswith(f"{each}.") for each in allowed)]:
         raise InputError(f"{fixed[0]} cannot change for a trained model. {command} takes: {', '.join(allowed)}.")
 

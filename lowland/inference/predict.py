@@ -3,54 +3,37 @@
 import math
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import torch
-from torch import Tensor
 
 from lowland.common.data.sources.account import Account
 from lowland.common.data.sources.listing import walk
 from lowland.common.data.sources.masks import leave_out_masks
-from lowland.common.evaluation.outputs import chunk_size
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note, progress, warn
 from lowland.common.utils.errors import InputError, some
 from lowland.formatting import csv_row, for_csv
-from lowland.inference.classifier import load
+from lowland.inference.classifier import load_on
+from lowland.inference.files import classified
 from lowland.recipes import stored_recipe
 
 
-def predict(run: Path, places: list[Path], top: int, accuracy: float | None, trust_code: bool) -> None:
+def predict(run: Path, places: list[Path], top: int, accuracy: float | None, device: str, trust_code: bool) -> None:
     """Prints each image's rows, with no label where `accuracy` forbids one. It names unreadable images at the end."""
-    model = load(run, trust_code=trust_code).to(hardware.best_device())
+    model = load_on(hardware.best_device(device), RunFolder(run.expanduser()), trust_code)
     least = least_confidence(run, accuracy) if accuracy else 0.0
-    paths = [path for place in places for path in _images_in(place)]
-    size, faults = chunk_size(model.backbone.preprocessing), dict[str, str]()
+    paths, faults = [path for place in places for path in _images_in(place)], dict[str, str]()
     print(csv_row(["path", "label", "confidence"]))
-
-    def prepared(path: str) -> Tensor | None:
-        try:
-            return model.prepare([path])
-        except InputError as error:
-            faults[path] = str(error)
-            return None
-
-    with progress("predicting", len(paths), "images") as bar, ThreadPoolExecutor(hardware.cores()) as pool:
-        for chunk in (paths[start : start + size] for start in range(0, len(paths), size)):
-            images = zip(chunk, pool.map(prepared, chunk), strict=True)
-            read = [(path, image) for path, image in images if image is not None]
-            if read:
-                with torch.no_grad():
-                    best = model(torch.cat([image for _, image in read])).softmax(1).topk(min(top, len(model.classes)))
-                rows = zip(read, best.values.tolist(), best.indices.tolist(), strict=True)
-                for (path, _), confidences, labels in rows:
-                    for label, confidence in zip(labels, confidences, strict=True):
-                        name = for_csv(model.classes[label]) if confidences[0] >= least else ""
-                        print(csv_row([_path_as_text(path), name, f"{confidence:.6f}"]))
-                sys.stdout.flush()
-            bar.advance(len(chunk))
+    with progress("predicting", len(paths), "images") as bar:
+        for chunk in classified(model, paths):
+            best = chunk.logits.softmax(1).topk(min(top, len(model.classes)))
+            for path, confidences, labels in zip(chunk.paths, best.values.tolist(), best.indices.tolist(), strict=True):
+                for label, confidence in zip(labels, confidences, strict=True):
+                    name = for_csv(model.classes[label]) if confidences[0] >= least else ""
+                    print(csv_row([_path_as_text(path), name, f"{confidence:.6f}"]))
+            sys.stdout.flush()
+            faults |= chunk.faults
+            bar.advance(len(chunk.paths) + len(chunk.faults))
     if faults:
         first, *others = sorted(faults)
         more = f" There is no row for {some(others, 20)} either." if others else ""

@@ -26,8 +26,8 @@ from lowland.common.utils.console import note, warn
 from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON
-from lowland.inference.classifier import load
-from lowland.inference.own_data import experiment_of, with_images
+from lowland.inference.classifier import load_on
+from lowland.inference.own_data import ON_THIS_MACHINE, experiment_of, with_images
 from lowland.inference.predictions import predictions_of
 from lowland.recipes import protocol_of, stored_recipe, trusted_recipe
 from lowland.recipes.keys import keys_with
@@ -35,16 +35,16 @@ from lowland.recipes.keys import keys_with
 BATCHES_FOR_STATISTICS = 50
 
 
-def soup(folders: list[Path], out: Path, greedy: bool, trust_code: bool) -> Result:
-    run, runs = Run(RunFolder(out), hardware.best_device()), _finished_runs(folders)
+def soup(folders: list[Path], out: Path, greedy: bool, device: str, trust_code: bool) -> Result:
+    run, runs = Run(RunFolder(out), hardware.best_device(device)), _finished_runs(folders)
     _require_one_start(runs)
     run.folder.require_free()
     is_other_run = (begun_as := run.folder.read_split()) and "soup" not in begun_as
     if is_other_run or run.folder.result.exists() or run.folder.plan.exists() or run.folder.checkpoints.last.exists():
         raise InputError(f"{out} holds a run already. Choose another folder with --out.")
     run = replace(run, started=run.started - sum(each.read_result().seconds for each in runs))
-    backbone = load(runs[0].path, trust_code=trust_code).to(run.device).backbone
-    recipe = trusted_recipe(runs[0], "workers=auto", trust_code=trust_code)
+    backbone = load_on(run.device, runs[0], trust_code).backbone
+    recipe = trusted_recipe(runs[0], *ON_THIS_MACHINE, trust_code=trust_code)
     if backbone.settings.name.startswith(PYTHON):
         recipe = replace(recipe, passed={backbone.settings.name: runs[0].read_pickle()})
     experiments = [experiment_of(recipe, each) for each in runs]

@@ -1,5 +1,6 @@
 """`lowland suggest`: the images to label first or next, as a manifest whose labels are to be filled in."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from lowland.common.data.images import Rows
 from lowland.common.data.reading import read_table
 from lowland.common.data.sources.aliases import SUGGESTION_COLUMNS
 from lowland.common.data.sources.base import Categories
-from lowland.common.data.split import with_labels
+from lowland.common.data.split import MOST_UNLABELED, fair_sample, with_labels
 from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.embedding import embed
 from lowland.common.features.what_to_label import choose
@@ -23,8 +24,8 @@ from lowland.common.utils.console import note, warn
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.randomness import seeded
 from lowland.formatting import csv_row, for_csv
-from lowland.inference.classifier import load
-from lowland.inference.own_data import experiment_of, require_only_locations
+from lowland.inference.classifier import load, load_on
+from lowland.inference.own_data import ON_THIS_MACHINE, experiment_of, require_only_locations
 from lowland.recipes import load_recipe, stored_recipe
 from lowland.recipes.keys import split_overrides
 from lowland.recipes.naming import home_of
@@ -32,14 +33,15 @@ from lowland.recipes.naming import home_of
 
 def suggest(recipe: str, overrides: list[str], count: int, trust_code: bool) -> None:
     """Prints the manifest. `recipe` may be the folder of a finished run."""
-    folder, device, model = RunFolder(Path(recipe).expanduser()), hardware.best_device(), None
+    folder = RunFolder(Path(recipe).expanduser())
     if folder.path.is_dir():
         require_only_locations(split_overrides(overrides), "suggest", also=("seed",))
-        model, home = load(folder.path, trust_code=trust_code), folder.path
-        loaded = stored_recipe(folder, "workers=auto", *overrides)
+        folder.require_model()
+        loaded, home = stored_recipe(folder, *ON_THIS_MACHINE, *overrides), folder.path
     else:
         loaded, home = load_recipe(recipe, *overrides), home_of(recipe)
-    settings = loaded.settings
+    settings, device = loaded.settings, hardware.best_device(loaded.settings.device)
+    model = load_on(device, folder, trust_code) if folder.path.is_dir() else None
     try:
         table = read_table(settings.data)
     except InputError:  # nothing may be labeled yet, or one class. Any other fault is raised again.
@@ -58,8 +60,10 @@ def suggest(recipe: str, overrides: list[str], count: int, trust_code: bool) -> 
         )
     beside = f", beside {len(labeled):,} labeled ones" if len(labeled) else ""
     note(f"Choosing {count:,} of {len(free):,} images{beside}")
+    free = fair_sample(table, free, max(MOST_UNLABELED, count))
     rows, backbone = np.concatenate([free, labeled]), model.backbone if model else _backbone_of(loaded, table)
-    backbone.model.to(device)
+    if not model:
+        backbone = replace(backbone, model=backbone.model.to(device), precision=settings.precision_on(device))
     features = embed(backbone, table, rows, settings.workers_on(device))[rows]
     probabilities = backbone.linear(features).detach().softmax(1).cpu() if model else None
     entropies = None if probabilities is None else torch.special.entr(probabilities).sum(1)

@@ -7,10 +7,11 @@ import numpy as np
 
 from lowland.common.curvature.landscape import Unmeasurable, measuring
 from lowland.common.runs.run_folder import Measured, RunFolder, folders_below
+from lowland.common.utils import hardware
 from lowland.common.utils.console import note, progress, warn
 from lowland.common.utils.errors import InputError
 from lowland.inference.classifier import load, load_as_trained
-from lowland.inference.own_data import experiment_of, require_only_locations, with_images
+from lowland.inference.own_data import ON_THIS_MACHINE, experiment_of, require_only_locations, with_images
 from lowland.measure.across import compare_seeds, rank_correlations
 from lowland.measure.formats import FORMATS
 from lowland.measure.pictures import draw_against_gap, draw_surfaces
@@ -33,13 +34,14 @@ def measure(words: list[str], form: str, pictures: Path | None, trust_code: bool
     for folder in folders:
         load(folder.path, trust_code=trust_code)
         folder.read_measures()
-        experiment = experiment_of(trusted_recipe(folder, *overrides, trust_code=trust_code), folder)
+        experiment = experiment_of(trusted_recipe(folder, *ON_THIS_MACHINE, *overrides, trust_code=trust_code), folder)
         experiments.append(with_images(experiment, np.concatenate([experiment.split.labeled, experiment.split.scored])))
 
     runs: list[Readings] = []
     with progress("measuring", len(folders), "runs") as bar:
         for folder, experiment in zip(folders, experiments, strict=True):
-            subject = Subject(folder, experiment, load_as_trained(folder, trust_code))
+            device = hardware.best_device(experiment.settings.device)
+            subject = Subject(folder, experiment, load_as_trained(device, folder, trust_code))
             runs.append(read(subject, request))
             _store(runs[-1], request)
             if pictures:

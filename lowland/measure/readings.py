@@ -26,7 +26,6 @@ from lowland.common.models.backbone import Backbone
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.settings import Role
 from lowland.common.stages.backbone import first_backbone
-from lowland.common.utils import hardware
 from lowland.common.utils.console import progress
 from lowland.common.utils.errors import InputError, suggest
 from lowland.recipes import protocol_of
@@ -73,14 +72,13 @@ class Request(NamedTuple):
 
 
 class Subject:
-    """A finished run, with its model on the best device."""
+    """A finished run, with its model as training left it."""
 
     def __init__(self, folder: RunFolder, experiment: Experiment, backbone: Backbone) -> None:
         self.folder = folder
         self.experiment = experiment
         self.backbone = backbone
-        self.device = hardware.best_device()
-        backbone.model.to(self.device)
+        self.device = backbone.device
         # Of a frozen model, only the head has trained.
         self.model = head_model(backbone.linear).eval() if backbone.settings.frozen else backbone.model
         val, test, self.trained = (

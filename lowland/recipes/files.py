@@ -3,19 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from lowland.catalog import bundled
 from lowland.common.runs import migrate
 from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.sections import merge
 from lowland.common.utils.yaml_text import MAX_NESTING, parse
 
 MAX_BYTES = 8_000_000
-_PACKAGE = Path(__file__).parents[1]
-# A wheel has them inside the package, and a checkout beside it.
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-
-
-def bundled() -> dict[str, Path]:
-    return dict(sorted((f"{path.parent.name}/{path.stem}", path) for path in CONFIGS.glob("*/*.yaml")))
 
 
 def find(name: str, beside: Path = Path()) -> Path:

@@ -6,14 +6,14 @@ import re
 from collections.abc import Container, Iterable
 from pathlib import Path
 
+from lowland.catalog import bundled
 from lowland.common.recipe import Recipe
 from lowland.common.settings import Role
-from lowland.recipes import files
 from lowland.recipes.keys import Override, keys_with, parse_overrides, split_overrides
 
 
 def home_of(recipe: str) -> Path:
-    return Path("runs") / (recipe.replace("/", "-") if recipe in files.bundled() else Path(recipe).stem)
+    return Path("runs") / (recipe.replace("/", "-") if recipe in bundled() else Path(recipe).stem)
 
 
 def texts_of(overrides: Iterable[Override]) -> dict[str, str]:

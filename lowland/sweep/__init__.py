@@ -23,15 +23,15 @@ class Resources:
 
 def sweep(jobs: list[Job], out: Path, resources: Resources, dry_run: bool) -> None:
     with each_warning_once():
-        descriptions = check(jobs, resources.nproc)
+        descriptions, device = check(jobs, resources.nproc), jobs[0].cell.settings.device
         waiting = [job for job in jobs if not job.folder.result.exists()]
         summary = f"{len(jobs):,} runs in {out}: {len(jobs) - len(waiting):,} finished, {len(waiting):,} to go"
         if dry_run:
-            where = hardware.describe(hardware.best_device())
+            where = hardware.describe(hardware.best_device(device))
             print(f"{summary}, in about {duration(estimate_seconds(waiting))} if run one by one on {where}.")
             return
         if resources.slurm is None:
-            require_gpus(resources.nproc)
+            require_gpus(resources.nproc, device)
         else:
             require_slurm()
         note(f"{summary}.")

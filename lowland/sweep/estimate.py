@@ -6,12 +6,13 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from lowland.common.evaluation.embedding import store_of
+from lowland.common.evaluation.embedding import FeatureStore
 from lowland.common.evaluation.outputs import EvalLoader, chunk_size, shared_outputs
 from lowland.common.runs.result import read_metrics
 from lowland.common.stages.backbone import first_backbone
 from lowland.common.stages.head import rows_to_embed
 from lowland.common.stages.train import trial_step
+from lowland.common.training.capture import runner_of
 from lowland.common.training.stopwatch import Stopwatch
 from lowland.common.utils import hardware
 from lowland.common.utils.console import progress
@@ -20,6 +21,7 @@ from lowland.recipes import protocol_of
 from lowland.sweep.plan import Job
 
 TIMED_SECONDS = 2
+STEPS_TO_CAPTURE = 24  # after which the usual phases have their CUDA graphs
 
 
 class Rates(NamedTuple):
@@ -65,12 +67,15 @@ def _what_sets_the_cost(job: Job) -> str:
 
 
 def _time(job: Job) -> Rates:
-    device, experiment = hardware.best_device(), job.experiment()
+    device, experiment = hardware.best_device(job.cell.settings.device), job.experiment()
     step, batches = trial_step(experiment.with_settings(compile=False, steps=max(1, job.cell.settings.steps)), device)
 
+    take_step, untimed = runner_of(step), STEPS_TO_CAPTURE if step.settings.cuda_graph else 0
+    for index, batch in enumerate(batches.load(range(untimed), device, int(step.settings.workers))):
+        take_step(batch, index % step.settings.steps)
     stopwatch, deadline = Stopwatch(device, batches.images_per_step), float("inf")
     for index, batch in enumerate(stopwatch.watch(batches.load(range(200), device, int(step.settings.workers)))):
-        step(batch, index % step.settings.steps)
+        take_step(batch, (untimed + index) % step.settings.steps)
         if time.monotonic() > deadline and index >= 2:
             break
         deadline = min(deadline, time.monotonic() + TIMED_SECONDS)
@@ -79,8 +84,10 @@ def _time(job: Job) -> Rates:
 
     backbone = first_backbone(experiment, device)
     rows, started = experiment.split.labeled[:1].repeat(chunk_size(backbone.preprocessing)), time.monotonic()
-    shared_outputs(backbone.model, EvalLoader(job.table.images, backbone.preprocessing), rows, workers=0)
+    shared_outputs(
+        backbone.model, EvalLoader(job.table.images, backbone.preprocessing, backbone.precision), rows, workers=0
+    )
     per_image = (time.monotonic() - started) / len(rows)
     scored = 0 if backbone.settings.frozen else len(experiment.split.scored) * (2 if step.average else 1)
-    features = store_of(backbone, job.table) if len(rows_to_embed(experiment)) else None
+    features = FeatureStore(backbone, job.table.pixel_range).store if len(rows_to_embed(experiment)) else None
     return Rates(per_step / step.settings.batch_size, per_image * scored, features, per_image)

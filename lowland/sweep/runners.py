@@ -1,5 +1,6 @@
 """Two ways to get a sweep's runs done on this machine. Each returns why the runs that failed did so, by folder."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -32,6 +33,8 @@ def one_by_one(jobs: list[Job], nproc: int) -> Failures:
         except Exception as error:
             note(f"failed: {error}" if isinstance(error, InputError | TrainingError) else traceback.format_exc())
             failures[job.folder.path] = str(error)
+        if torch.cuda.is_initialized():
+            gc.collect()  # or this run's memory on the GPU may still be held during the next
     return failures
 
 
@@ -62,10 +65,10 @@ def side_by_side(jobs: list[Job], nproc: int, slots: int) -> Failures:
     return failures
 
 
-def share_of_machine(slot: int, slots: int, nproc: int) -> dict[str, str]:
+def share_of_machine(slot: int, slots: int, nproc: int, device: str = "auto") -> dict[str, str]:
     """The environment of a slot's runs. With more slots than GPUs, runs share them."""
     environment = {"OMP_NUM_THREADS": str(max(1, hardware.cores() // slots))}
-    if count := torch.cuda.device_count():
+    if device in ("auto", "cuda") and (count := torch.cuda.device_count()):
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[(slot * nproc + rank) % count] for rank in range(nproc))
     return environment
@@ -76,9 +79,10 @@ def _start(job: Job, nproc: int, slot: int, slots: int) -> subprocess.Popen[byte
     recipe.write_text(recipe_text(job.recipe.sections()), "utf-8")
     command = [sys.executable, "-m", "lowland", "train", str(recipe.absolute())]
     command += [f"--out={job.folder.path}", f"--nproc={nproc}"]
+    device = job.recipe.settings.device
     if job.recipe.settings.workers == "auto":
-        command.append(f"workers={hardware.best_workers(hardware.best_device(), runs=slots * nproc)}")
-    environment = share_of_machine(slot, slots, nproc)
+        command.append(f"workers={hardware.best_workers(hardware.best_device(device), runs=slots * nproc)}")
+    environment = share_of_machine(slot, slots, nproc, device)
     with job.folder.log.open("ab") as log:
         # In a session of its own, a run hears of Ctrl-C once, from us.
         return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment, start_new_session=True)

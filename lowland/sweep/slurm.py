@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from lowland.common.recipe import Recipe
-from lowland.common.utils import hardware
 from lowland.common.utils.console import note, progress
 from lowland.common.utils.errors import InputError, Stopped, needs_extra
+from lowland.common.utils.memory import keep_freed_memory
 from lowland.sweep.plan import Job
 from lowland.sweep.runners import Failures
 from lowland.training import run
@@ -30,7 +30,7 @@ class Task:
     nproc: int
 
     def __call__(self) -> None:
-        hardware.keep_freed_memory()
+        keep_freed_memory()
         signal.signal(signal.SIGTERM, lambda number, _: _requeue_after(number))  # while there is nothing to save
         try:
             print(run(self.recipe, self.path, self.nproc))

@@ -23,7 +23,6 @@ import torch
 from PIL import Image
 
 from lowland.common.data.views.batched import SHIFT_DRAWS, RandAugment, shifted
-from lowland.common.engine.network import AUTOCAST
 from lowland.common.utils import hardware
 from scripts.benchmark import baselines, contender
 from scripts.benchmark.loading import race_loading
@@ -165,7 +164,7 @@ def race_views(device: torch.device, rounds: int) -> None:
 def multiply_rate(device: torch.device, precision: str) -> float:
     """The best of several runs, in FLOP/s. On a GPU, fp32 is TF32, as it is for convolutions."""
     side = 8192 if device.type == "cuda" else 2048
-    matrix = torch.randn(side, side, device=device).to(AUTOCAST.get(precision, torch.float32))
+    matrix = torch.randn(side, side, device=device).to(hardware.HALVES.get(precision, torch.float32))
     torch.backends.cuda.matmul.allow_tf32 = True
     return 2 * side**3 / min(_seconds(lambda: matrix @ matrix, device) for _ in range(10))
 

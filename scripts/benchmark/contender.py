@@ -23,6 +23,7 @@ from lowland.common.stages.train import trial_step
 from lowland.common.training.capture import CapturedStep, runner_of
 from lowland.common.utils import hardware
 from lowland.common.utils.distributed import DistributedContext
+from lowland.common.utils.memory import keep_freed_memory
 from lowland.recipes import load_recipe
 
 SHORTEST_SAMPLE = 0.5  # seconds
@@ -64,7 +65,7 @@ class Contender:
         if baseline:
             self.update = self.eager = baseline(step.network.model.to(memory_format=torch.contiguous_format))
         else:
-            hardware.keep_freed_memory()
+            keep_freed_memory()
             self.update = lambda batch: self.runner(batch, next(numbers))
             self.eager = lambda batch: step(batch, next(numbers))
         started = time.perf_counter()

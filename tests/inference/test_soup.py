@@ -28,7 +28,8 @@ def runs(tmp_path_factory):
 def test_a_soup_has_the_mean_weights_and_statistics_of_its_own_and_is_a_run(runs, cli, tmp_path):
     cli("soup", *(run.path for run in runs[:3]), "--out", tmp_path / "soup")
     model, *each = (
-        load_as_trained(RunFolder(path), False).model for path in (tmp_path / "soup", *(run.path for run in runs[:3]))
+        load_as_trained(CPU, RunFolder(path), False).model
+        for path in (tmp_path / "soup", *(run.path for run in runs[:3]))
     )
     for name, weight in model.named_parameters():
         torch.testing.assert_close(weight, sum(own.get_parameter(name) for own in each) / 3)

@@ -4,14 +4,16 @@ import pytest
 import torch
 import yaml
 
+from lowland.catalog import bundled
 from lowland.common.runs.run_folder import recipe_text
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.yaml_text import dump, parse
-from lowland.recipes import files, load_recipe, protocol_of
+from lowland.recipes import load_recipe, protocol_of
 from tests.helpers import domain_folders, make_step, snapshot, write_images
+from tests.pretended_gpu import GPU
 
 
-@pytest.mark.parametrize("name", files.bundled())
+@pytest.mark.parametrize("name", bundled())
 def test_a_bundled_recipe_loads_and_its_printed_form_is_the_same_recipe(name, tmp_path):
     recipe = load_recipe(name, "data.source=digits")
     usual = {"ssl": "fixmatch+iam", "domaingen": "sft"}[name.split("/")[0]]
@@ -21,20 +23,22 @@ def test_a_bundled_recipe_loads_and_its_printed_form_is_the_same_recipe(name, tm
     assert load_recipe(str(tmp_path / "copy.yaml")) == recipe
 
 
-LARGE = re.compile(r"l14|domainnet|vlcs|office|terra|resnet50|ermpp|(svhn|mnist|imagenet)-full|/(iam-)?cifar100")
+LARGE = re.compile(
+    r"l14|b16|domainnet|vlcs|office|terra|resnet50|ermpp|stl10|(svhn|mnist|imagenet|iam-cifar10)-full|/(iam-)?cifar100"
+)
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * bool(LARGE.search(name))) for name in files.bundled()]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * bool(LARGE.search(name))) for name in bundled()]
 )
-def test_a_bundled_recipe_takes_a_step_on_stand_in_data(name, tmp_path):
-    """With its own model and views, but with no download, and with few and small images."""
+def test_a_bundled_recipe_takes_a_step_on_stand_in_data(name, gpu, tmp_path):
+    """On a pretended GPU, with its own model and views, but with no download, and with few and small images."""
     domains = name.startswith("domaingen")
     source = write_images(tmp_path, domain_folders() if domains else ["cat", "dog"])
     size = max(load_recipe(name, "data.source=digits").settings.data.image_size // 4, 16)
     small = ["batch_size=2", "data.unlabeled_ratio=1", "data.labels=4"]
     overrides = [f"data.source={source}", f"data.image_size={size}", "model.pretrained=false", "compile=false", *small]
-    step, (batch,) = make_step(name, *overrides, "precision=fp32", "steps=100")
+    step, (batch,) = make_step(name, *overrides, "precision=fp32", "steps=100", device=GPU)
     before = snapshot(step.network.model)
     step(batch, 0)
     assert not step.diverged()

@@ -61,6 +61,7 @@ def remove(file):
     del sys.modules["my_parts"]
 
 
+@pytest.mark.slow
 def test_it_trains_on_two_processes_and_its_run_is_read_without_it(file, cli, refusal, tmp_path):
     arguments = *tiny("domaingen", "mine+coral+sam", "model.name=cnn-2", MINE, "mine.classes=[1,3]"), "--out", "run"
     cli("train", *arguments, "--nproc", 2)

@@ -35,6 +35,7 @@ def unpacked(tmp_path, monkeypatch):
             path.write_text(path.read_text().replace(str(STORED_AT), str(tmp_path)))
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     yield unpack
     sys.modules.pop("my_parts", None)
 

@@ -91,6 +91,7 @@ def test_a_saved_run_is_requeued_after_a_warning_but_not_after_scancel(stopped_b
     assert raised == [signal.SIGUSR2] * requeued
 
 
+@pytest.mark.slow
 def test_a_preempted_run_is_saved_and_requeued_and_ends_on_the_same_bits(slurm, cli, tmp_path):
     keys = tiny("ssl", "fixmatch", "steps=150", "log_every=10", "evaluate_every=150", "checkpoint_every=1000")
     cli("sweep", *keys, "--out", tmp_path / "runs", "--slurm", code=1)  # the stand-in has not run it

@@ -21,6 +21,9 @@ UNKNOWN = -1  # in place of an image's class, domain or group
 
 
 class Images(ABC):
+    suits_threads = True
+    """Whether several threads may open its images at once."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -106,6 +109,7 @@ class Joined(Images):
 
     def __init__(self, pieces: Sequence[Images], order: Rows | None = None) -> None:
         self.pieces = pieces
+        self.suits_threads = all(piece.suits_threads for piece in pieces)
         self.starts = list(accumulate(map(len, pieces), initial=0))
         self.order = np.arange(self.starts[-1]) if order is None else order
 

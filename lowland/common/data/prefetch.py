@@ -1,7 +1,9 @@
-"""Loader workers."""
+"""Work that is done ahead of the model, by loader processes or by threads."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from operator import length_hint
 from typing import Any, TypeVar
 
@@ -54,3 +56,15 @@ def prefetch(make: Callable[[K], T], keys: Iterable[K], device: torch.device, wo
     finally:
         if loader.num_workers:  # Python's own way to end them, at exit, is a signal that they ignore
             results._shutdown_workers()
+
+
+def in_threads(make: Callable[[K], T], keys: Iterable[K]) -> Generator[T]:
+    """`make(key)` for each key, made ahead of time by as many threads as torch has. Decoders release Python's lock."""
+    threads, pending = torch.get_num_threads(), deque[Future[T]]()
+    with ThreadPoolExecutor(threads) as pool:
+        for key in keys:
+            pending.append(pool.submit(make, key))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -33,7 +33,7 @@ class Scanned(NamedTuple):
     """Why it is unreadable."""
 
 
-def content_hash(content: bytes) -> int:
+def content_hash(content: bytes | memoryview) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 

@@ -15,6 +15,8 @@ from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
 from lowland.common.utils.randomness import seed_for
 
+MOST_UNLABELED, MOST_UNLABELED_OF_A_CLASS = 100_000, 500  # that a head is fitted to: the larger limit holds
+
 
 @dataclass(frozen=True)
 class Split:
@@ -48,6 +50,11 @@ def without(rows: Rows, others: Rows) -> Rows:
 
 def with_labels(table: ImageTable, rows: Rows) -> Rows:
     return rows[table.labels[rows] != UNKNOWN]
+
+
+def fair_sample(table: ImageTable, rows: Rows, count: int) -> Rows:
+    """Returns at most `count` of the `rows`, in their order. It goes by their hashes, so added images change few."""
+    return rows[np.sort(table.hashes[rows].argsort(kind="stable")[:count])]
 
 
 def apart_from(table: ImageTable, rows: Rows, held_out: Rows) -> Rows:

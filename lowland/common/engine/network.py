@@ -18,15 +18,10 @@ from lowland.common.engine.synced_batchnorm import SyncedBatchNorm
 from lowland.common.models.running import FEATURES, capturing, evaluating
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.errors import InputError
-from lowland.common.utils.hardware import Precision
+from lowland.common.utils.hardware import Precision, at_least_fp32, autocast
 
-AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 Outputs = list[Tensor]
 """The logits, and then the output of each layer that was asked for, in at least fp32."""
-
-
-def at_least_fp32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def norm(vector: Tensor) -> Tensor:
@@ -136,10 +131,9 @@ class Network:
             tensors.update(zip(weights, moved, strict=True))
         elif weights is not self.weights:
             tensors.update(weights)
-        half = None if options.in_fp32 else AUTOCAST.get(self.precision)
         with (
             # A block for each pass, because autocast caches the weights that it has cast.
-            torch.autocast(self.device.type, half) if half else nullcontext(),
+            autocast(self.device, "fp32" if options.in_fp32 else self.precision),
             SyncedBatchNorm(self.parallel.distributed) if self.parallel.sync_batchnorm else nullcontext(),
             capturing(self.model, options.layers, self.head, len(images)) as outputs,
         ):

@@ -1,19 +1,21 @@
 """Features of images, kept in the store, so that a backbone sees each image once for all runs."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lowland.common.data.decoding import PixelRange
 from lowland.common.data.images import Rows
 from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.outputs import EvalLoader, Inputs
 from lowland.common.models.backbone import Backbone, agree
 from lowland.common.utils.console import progress
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
+from lowland.common.utils.hardware import Precision
 from lowland.common.utils.store import Store
 from lowland.common.utils.user_code import code_digest
 
@@ -30,6 +32,8 @@ class Features:
     """In rising order."""
     values: Tensor
     """[N, D]."""
+    precision: Precision = "fp32"
+    """Of a head that takes them."""
 
     def __getitem__(self, rows: Rows) -> Tensor:
         return self.values[np.searchsorted(self.rows, rows)]
@@ -49,7 +53,7 @@ def model_and_inputs(backbone: Backbone, table: ImageTable, features: Features |
     """Returns what classifies the table's rows: a frozen model's head on `features`, or the whole model on images."""
     if backbone.settings.frozen and features:
         return head_model(backbone.linear), features
-    return backbone.model, EvalLoader(table.images, backbone.preprocessing)
+    return backbone.model, EvalLoader(table.images, backbone.preprocessing, backbone.precision)
 
 
 def embed(
@@ -61,36 +65,47 @@ def embed(
     values, share = torch.zeros(len(hashes), backbone.linear.in_features), distributed.shard(len(hashes))
     own = slice(share.start, share.stop)
     # Through the group that can wait for long, since one process may find in its store what another lacks.
-    distributed.run_on_all(lambda: _fill(values[own], backbone, table, rows[first[own]], workers))
+    distributed.run_on_all(lambda: _fill(values[own].numpy(), backbone, table, rows[first[own]], workers))
     return Features(rows, distributed.all_reduce(values)[places].to(backbone.device))
 
 
-def store_of(backbone: Backbone, table: ImageTable) -> Store:
-    """Opens the store of a backbone's features, by each image's hash."""
-    store = Store("features", backbone.fingerprint, code_digest(backbone.settings.name), table.pixel_range)
-    # The same weights may run through other code, as after a library's upgrade. One fixed image shows that.
-    sample, stored = backbone.probe(), store.read([SAMPLE]).get(SAMPLE)
-    tolerance = 1e-3 if backbone.device.type == "cpu" else 0.01  # a GPU's convolutions round that much
-    if stored and agree(np.frombuffer(stored, np.float32), sample, tolerance):
-        return store
-    store.clear()  # without that image, no entry can be trusted
-    store.write({SAMPLE: sample.tobytes()})
-    return store
+class FeatureStore:
+    """A backbone's features in the store, by the hash of each image's content."""
+
+    def __init__(self, backbone: Backbone, pixel_range: PixelRange) -> None:
+        self.backbone = backbone
+        made_with = backbone.fingerprint, backbone.precision, code_digest(backbone.settings.name), pixel_range
+        self.store = Store("features", *made_with)
+        # The same weights may run through other code, as after a library's upgrade. One fixed image shows that.
+        sample, stored = backbone.probe(), self.read([SAMPLE]).get(SAMPLE)
+        tolerance = 1e-3 if backbone.device.type == "cpu" else 0.01  # a GPU's convolutions round that much
+        if stored is None or not agree(stored, sample, tolerance):
+            self.store.clear()  # without that image, no entry can be trusted
+            self.store.write({SAMPLE: sample.tobytes()})
+
+    def read(self, hashes: Sequence[int]) -> dict[int, np.ndarray]:
+        return {key: np.frombuffer(value, np.float32) for key, value in self.store.read(hashes).items()}
+
+    def add(self, hashes: Sequence[int], images: Tensor) -> np.ndarray:
+        """Embeds the images, and stores and returns their features."""
+        features = self.backbone.features(images).float().cpu().numpy()
+        self.store.write({key: own.tobytes() for key, own in zip(hashes, features, strict=True)})
+        return features
 
 
-def _fill(values: Tensor, backbone: Backbone, table: ImageTable, rows: Rows, workers: int) -> None:
-    store, keys, missing = store_of(backbone, table), table.hashes[rows].tolist(), []
-    for start in range(0, len(keys), ROWS_AT_ONCE):
-        stored = store.read(keys[start : start + ROWS_AT_ONCE])
-        for place, key in enumerate(keys[start : start + ROWS_AT_ONCE], start):
+def _fill(values: np.ndarray, backbone: Backbone, table: ImageTable, rows: Rows, workers: int) -> None:
+    store, hashes, missing = FeatureStore(backbone, table.pixel_range), table.hashes[rows], []
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        keys = hashes[start : start + ROWS_AT_ONCE].tolist()
+        stored = store.read(keys)
+        for place, key in enumerate(keys, start):
             if key in stored:
-                values.numpy()[place] = np.frombuffer(stored[key], np.float32)
+                values[place] = stored[key]
             else:
                 missing.append(place)
 
     with progress("embedding", len(missing), "images") as bar:
         for images in EvalLoader(table.images, backbone.preprocessing).load(rows[missing], backbone.device, workers):
             places = missing[bar.done : bar.done + len(images)]
-            values[places] = backbone.features(images).float().cpu()
-            store.write({keys[place]: values[place].numpy().tobytes() for place in places})
+            values[places] = store.add(hashes[places].tolist(), images)
             bar.advance(len(images))

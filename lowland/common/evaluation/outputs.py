@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from lowland.common.data.images import Images, Rows
-from lowland.common.data.prefetch import prefetch
+from lowland.common.data.prefetch import in_threads, prefetch
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.scores import Answers
 from lowland.common.models.running import evaluating
 from lowland.common.utils.console import progress
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
+from lowland.common.utils.hardware import Precision, at_least_fp32, autocast
 
 
 def chunk_size(preprocessing: Preprocessing) -> int:
@@ -24,6 +25,10 @@ def chunk_size(preprocessing: Preprocessing) -> int:
 
 
 class Inputs(Protocol):
+    @property
+    def precision(self) -> Precision:
+        """What a model runs at on these inputs."""
+
     def load(self, rows: Rows, device: torch.device, workers: int) -> Iterator[Tensor]:
         """What a model takes for `rows`, a chunk at a time."""
 
@@ -34,6 +39,7 @@ class EvalLoader:
 
     images: Images
     preprocessing: Preprocessing
+    precision: Precision = "fp32"
 
     def pixels(self, rows: Rows) -> Tensor:
         return torch.from_numpy(np.stack([self.preprocessing.pixels(self.images.open(row)) for row in rows]))
@@ -41,8 +47,12 @@ class EvalLoader:
     def load(self, rows: Rows, device: torch.device, workers: int) -> Iterator[Tensor]:
         size = chunk_size(self.preprocessing)
         chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
-        # A worker is worth starting only for several chunks.
-        for pixels in prefetch(self.pixels, chunks, device, min(workers, len(chunks) // 4)):
+        workers = min(workers, len(chunks) // 4)  # a process is worth starting only for several chunks
+        if workers or not self.images.suits_threads:
+            decoded = prefetch(self.pixels, chunks, device, workers)
+        else:
+            decoded = in_threads(self.pixels, chunks)
+        for pixels in decoded:
             yield self.preprocessing.inputs(pixels, device)
 
 
@@ -54,14 +64,12 @@ def outputs(
     workers: int,
     distributed: DistributedContext = SINGLE_PROCESS,
 ) -> Tensor:
-    """Returns `function` of the images in `rows`, on the CPU. Each process works out its share.
-
-    It runs in fp32 whatever the training precision, so that the saved model scores what the log says.
-    """
+    """Returns `function` of the images in `rows`, on the CPU. Each process works out its share."""
     share, chunks = distributed.shard(len(rows)), []
     with torch.no_grad(), progress("evaluating", len(share), "images") as bar:
         for images in inputs.load(rows[share] if share else rows[:1], device, workers):  # one gives the shape
-            chunks.append(function(images))
+            with autocast(device, inputs.precision):
+                chunks.append(function(images))
             bar.advance(len(images))
     own = torch.cat(chunks).cpu()
     whole = own.new_zeros(len(rows), own.shape[1])
@@ -74,7 +82,8 @@ def shared_outputs(
 ) -> Tensor:
     """Returns the outputs of a model in evaluation mode."""
     with evaluating([model]):
-        return outputs(model, inputs, rows, next(model.parameters()).device, workers, distributed)
+        device = next(model.parameters()).device
+        return outputs(lambda images: at_least_fp32(model(images)), inputs, rows, device, workers, distributed)
 
 
 def answers_of(

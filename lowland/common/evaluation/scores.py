@@ -1,6 +1,5 @@
 """Accuracies, from the true and the predicted class of each image."""
 
-import warnings
 from statistics import fmean
 from typing import TypedDict
 
@@ -35,11 +34,7 @@ def scores_of(answers: Answers, classes: list[str]) -> Scores:
     """Scores the sets. A class's accuracy is over all of them together."""
     if not answers:
         return Scores(accuracy=None, balanced_accuracy=None, class_accuracy={})
-    from sklearn.metrics import recall_score  # it takes a second to import
-
     true, predicted = torch.cat(list(answers.values()), dim=1)
-    present = true.unique().tolist()
-    with warnings.catch_warnings(action="ignore"):  # that so many classes might be a regression's values
-        recalls = recall_score(true, predicted, labels=present, average=None).tolist()
-    by_class = {classes[label]: recall for label, recall in zip(present, recalls, strict=True)}
-    return Scores(accuracy=mean_accuracy(answers), balanced_accuracy=fmean(recalls), class_accuracy=by_class)
+    sizes, hits = (each.bincount(minlength=len(classes)).tolist() for each in (true, true[true == predicted]))
+    by_class = {name: right / size for name, right, size in zip(classes, hits, sizes, strict=True) if size}
+    return Scores(accuracy=mean_accuracy(answers), balanced_accuracy=fmean(by_class.values()), class_accuracy=by_class)

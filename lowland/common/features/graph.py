@@ -1,5 +1,6 @@
 """The graph that joins each image to those with the nearest features."""
 
+import math
 import warnings
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
 BLOCK = 2048
+MOST_SEARCHED_EXACTLY, MOST_TO_WHITEN_BY = 20_000, 10_000
+CELL, CELLS_SEARCHED = 256, 16  # of the approximate search
 SMOOTHING_STEPS = 10
 # Chosen on validation images of CIFAR-10 and Fashion-MNIST, with even and with skewed classes.
 NEIGHBORS = 10
@@ -15,8 +18,12 @@ SHRINKAGE = 0.3  # of a covariance, toward a sphere
 
 
 def nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Returns each row's largest inner products with other rows, and their indices. Memory is linear in the rows."""
+    """Returns each row's largest inner products with other rows, and their indices."""
     count = min(count, len(points) - 1)
+    return _exactly(points, count) if len(points) <= MOST_SEARCHED_EXACTLY else _approximately(points, count)
+
+
+def _exactly(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
     values = points.new_full((len(points), count), -torch.inf)
     indices = torch.zeros_like(values, dtype=torch.long)
     for start in range(0, len(points), BLOCK):
@@ -29,6 +36,21 @@ def nearest(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
             values[own], kept = torch.cat([values[own], best], 1).topk(count)
             indices[own] = torch.cat([indices[own], places + other], 1).gather(1, kept)
     return values, indices
+
+
+def _approximately(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Clusters the rows into cells, and compares each only with those in its nearest cells, at 8 bits a value."""
+    import faiss  # small pools do without it
+
+    host = points.cpu().numpy()
+    index = faiss.index_factory(host.shape[1], f"IVF{len(host) // CELL},SQ8", faiss.METRIC_INNER_PRODUCT)
+    index.train(host[:: CELL // 64])
+    index.add(host)
+    faiss.extract_index_ivf(index).nprobe = CELLS_SEARCHED
+    products, found = (torch.from_numpy(each).to(points.device) for each in index.search(host, count + 1))
+    is_no_neighbor = (found == torch.arange(len(found), device=found.device)[:, None]) | (found < 0)
+    values, places = products.masked_fill(is_no_neighbor, -1).topk(count)
+    return values, found.gather(1, places).clamp(min=0)
 
 
 def neighbor_graph(points: Tensor, count: int) -> Tensor:
@@ -55,7 +77,8 @@ def smoothed_features(features: Tensor, classes: int) -> Tensor:
     count = max(1, min(NEIGHBORS, round(len(features) / classes / 4)))  # more would reach into other classes
     points = normalize(features - features.mean(0))
     # Neighbors are mostly of one class, so the directions in which they differ say little, and are scaled down.
-    differences = points - embedding_bag(nearest(points, count)[1], points, mode="mean")
+    sample = points[:: math.ceil(len(points) / MOST_TO_WHITEN_BY)].contiguous()
+    differences = sample - embedding_bag(nearest(sample, count)[1], sample, mode="mean")
     variances, axes = torch.linalg.eigh((differences.T @ differences).double())
     points = normalize(points @ (axes * (variances + SHRINKAGE * variances.mean() + 1e-12).rsqrt()).float())
     return normalize(smoothed(neighbor_graph(points, count), points, ALPHA))

@@ -14,6 +14,7 @@ from lowland.common.utils.console import progress
 
 FOLD_DEPENDENCE = 1.3  # folds share training images, so their mean varies more (Bates et al., arXiv 2104.00673)
 
+MOST_TWINS = 4
 FARTHEST_TWINS = 0.15  # one less the cosine
 Mask = NDArray[np.bool_]
 
@@ -42,9 +43,9 @@ def twins(features: Tensor, labels: Rows) -> Rows:
 
     That finds a scene again after it has moved too much for the pixels to be aligned.
     """
-    from lowland.common.data.near_copies import CANDIDATES, Pairs, standing_out  # it takes a second to import
+    from lowland.common.data.near_copies import Pairs, standing_out  # it takes a second to import
 
-    cosines, others = nearest(normalize(features), CANDIDATES)
+    cosines, others = nearest(normalize(features), MOST_TWINS)
     first = np.arange(len(features)).repeat(others.shape[1])
     pairs = Pairs(first, others.flatten().cpu().numpy(), (1 - cosines.flatten().double().cpu().numpy()).clip(min=0))
     return standing_out(pairs, labels, FARTHEST_TWINS, crowd=0)
@@ -52,11 +53,11 @@ def twins(features: Tensor, labels: Rows) -> Rows:
 
 def accuracy_interval(right: Mask, units: Rows) -> tuple[float, float]:
     """Returns Clopper and Pearson's 95% interval. A unit's images that are right or wrong together count as fewer."""
-    from scipy.stats import beta
+    from scipy.special import betaincinv  # the quantile of a beta distribution
 
     share, sizes = right.mean(), np.bincount(units)
     variance = np.square(np.bincount(units, right - share)).sum() / len(right) ** 2
     count = min(len(right), share * (1 - share) / variance) if variance > 1e-12 else len(right) ** 2 / (sizes @ sizes)
     hits, misses = share * count / FOLD_DEPENDENCE, (1 - share) * count / FOLD_DEPENDENCE
-    low = beta.ppf(0.025, hits, misses + 1) if hits else 0
-    return float(low), float(beta.ppf(0.975, hits + 1, misses) if misses else 1)
+    low = betaincinv(hits, misses + 1, 0.025) if hits else 0
+    return float(low), float(betaincinv(hits + 1, misses, 0.975) if misses else 1)

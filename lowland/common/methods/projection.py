@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
-from lowland.common.engine.network import at_least_fp32
+from lowland.common.utils.hardware import at_least_fp32
 
 
 def project_logits(logits: Tensor, labels: Tensor, alpha: float) -> Tensor:

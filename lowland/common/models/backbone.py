@@ -1,8 +1,8 @@
 """A model, with all that the rest of Lowland needs to know of it."""
 
 import hashlib
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self, cast
 
 import numpy as np
@@ -13,10 +13,11 @@ from torch.nn.functional import interpolate
 from lowland.common.data.decoding import DECODING
 from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.models.freezing import copy_model
-from lowland.common.models.heads import WithLinearHead, last_linear
+from lowland.common.models.heads import WithLinearHead
 from lowland.common.models.running import FEATURES, capturing, evaluating
 from lowland.common.models.settings import ModelSettings
 from lowland.common.utils.errors import InputError
+from lowland.common.utils.hardware import Precision, at_least_fp32, autocast
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Backbone:
     model: nn.Module
     preprocessing: Preprocessing
     settings: ModelSettings
+    head: str = ""
+    """The name of the nn.Linear that puts out the logits. It is empty where the model ends otherwise."""
+    precision: Precision = "fp32"
     first_probe: list[float] | None = None
     """The start of `probe`, from before any fitting or training, where the model's name does not tell that."""
 
@@ -33,14 +37,9 @@ class Backbone:
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
-    @cached_property
-    def head(self) -> str:
-        """The name of the nn.Linear that puts out the logits. It is empty where the model ends otherwise."""
-        return last_linear(self.model, self.preprocessing.shape) or ""
-
     @property
     def linear(self) -> nn.Linear:
-        """That layer."""
+        """The layer that `head` names."""
         if not self.head:
             raise InputError(
                 f"'{self.settings.name}' has no features to read, since its last step is no nn.Linear. "
@@ -59,22 +58,31 @@ class Backbone:
         digest = hashlib.sha256(repr((DECODING, self.preprocessing)).encode())
         for name, weight in sorted(self.model.state_dict().items()):
             if not name.startswith(f"{self.head}."):
-                digest.update(name.encode() + weight.cpu().flatten().view(torch.uint8).numpy().tobytes())
+                digest.update(name.encode())
+                digest.update(weight.cpu().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:32]
 
     def features(self, images: Tensor) -> Tensor:
         """Returns the head's input [N, D], for images as `preprocessing.inputs` gives them."""
-        with evaluating([self.model]), capturing(self.model, [FEATURES], self.head, len(images)) as outputs:
-            self.model(images)
-        return outputs[FEATURES]
+        with capturing(self.model, [FEATURES], self.head, len(images)) as outputs:
+            self._run(images)
+        return at_least_fp32(outputs[FEATURES])
+
+    def logits(self, images: Tensor) -> Tensor:
+        """Returns the model's output. A frozen model's head runs in fp32, as it does on stored features."""
+        return self.linear(self.features(images)).detach() if self.settings.frozen else self._run(images)
+
+    def _run(self, images: Tensor) -> Tensor:
+        with evaluating([self.model]), autocast(images.device, self.precision):
+            return at_least_fp32(self.model(images))
 
     def probe(self) -> np.ndarray:
         """Returns its features of one fixed picture, or else its logits. Other weights or other code give others."""
         generator, (channels, *size) = torch.Generator().manual_seed(0), self.preprocessing.shape
         patches = interpolate(torch.randn(2, channels, 5, 5, generator=generator), size)
-        images = (patches + torch.randn(patches.shape, generator=generator) / 2).to(self.device)
-        with evaluating([self.model]):
-            return (self.features(images) if self.head else self.model(images))[0].float().cpu().numpy()
+        images = (patches + torch.randn(patches.shape, generator=generator) / 2)[: self.settings.trial_batch]
+        exact, images = replace(self, precision="fp32"), images.to(self.device)
+        return (exact.features(images) if self.head else exact.logits(images))[0].float().cpu().numpy()
 
     def require_head(self, needed_by: str, with_bias: bool = False) -> None:
         if not self.head:
@@ -88,6 +96,10 @@ class Backbone:
     def scale_logits(self, factor: float) -> None:
         for weight in self.linear.parameters():
             weight.mul_(factor)
+
+    def with_own_head(self) -> Self:
+        """Returns a frozen model's head alone, copied, for fitting and training on features."""
+        return replace(self, model=nn.Sequential(deepcopy(self.linear)), head="0")
 
     def copy(self) -> Self:
         """Returns a copy that shares the frozen weights."""

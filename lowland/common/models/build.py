@@ -12,7 +12,7 @@ from lowland.common.data.preprocessing import Preprocessing, Size, sides
 from lowland.common.models.backbone import Backbone
 from lowland.common.models.cnn import small_cnn
 from lowland.common.models.freezing import freeze_batchnorm, freeze_first_layers
-from lowland.common.models.heads import WithLinearHead
+from lowland.common.models.heads import WithLinearHead, last_linear
 from lowland.common.models.lora import adapted_weights
 from lowland.common.models.passed_model import passed_model
 from lowland.common.models.running import dry_run
@@ -58,12 +58,12 @@ def build_backbone(blueprint: Blueprint) -> Backbone:
     backbone = FAMILIES[pattern](blueprint)
     if settings.drop_path and not backbone.timm_args:
         raise InputError(f"model.drop_path is for timm's models, which '{settings.name}' is not. Set it to 0.")
-    _check_logits(backbone, blueprint.classes)
+    backbone = replace(backbone, head=_checked_head(backbone, blueprint.classes))
 
     needs_linear = backbone.timm_args and (blueprint.linear_head or settings.head_needed_by)
     if needs_linear and (not backbone.head or backbone.linear.bias is None):
         model = WithLinearHead(backbone.model, backbone.preprocessing.shape, blueprint.classes)
-        backbone = replace(backbone, model=model)
+        backbone = replace(backbone, model=model, head="head")
     _freeze(backbone)
     if not settings.is_user_code:  # where `Tensor.view` is common, and fails on this layout
         backbone.model.to(memory_format=torch.channels_last)
@@ -152,14 +152,16 @@ def _freeze(backbone: Backbone) -> None:
             weight.requires_grad_(name in adapted or name.rpartition(".")[0] == backbone.head)
 
 
-def _check_logits(backbone: Backbone, classes: int) -> None:
-    name, shape = backbone.settings.name, backbone.preprocessing.shape
+def _checked_head(backbone: Backbone, classes: int) -> str:
+    """Returns the name of the model's head, once a dry run has given a logit for each class."""
+    name, shape, images = backbone.settings.name, backbone.preprocessing.shape, backbone.settings.trial_batch
     try:
-        logits, _ = dry_run(backbone.model, shape)
+        logits, outputs = dry_run(backbone.model, shape, images)
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
-            f"Model '{name}' cannot take a batch of shape {[2, *shape]}. Check data.image_size. It said: {error}"
+            f"Model '{name}' cannot take a batch of shape {[images, *shape]}. Check data.image_size. It said: {error}"
         ) from error
-    if not isinstance(logits, torch.Tensor) or logits.shape != (2, classes):
+    if not isinstance(logits, torch.Tensor) or logits.shape != (images, classes):
         found = list(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
-        raise InputError(f"Model '{name}' must return logits of shape {[2, classes]}, but returned {found}.")
+        raise InputError(f"Model '{name}' must return logits of shape {[images, classes]}, but returned {found}.")
+    return last_linear(backbone.model, logits, outputs)

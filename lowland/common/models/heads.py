@@ -1,6 +1,7 @@
 """A model's head: the linear layer whose output is the logits."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -21,11 +22,10 @@ class WithLinearHead(nn.Module):
         return self.head(self.trunk(images))
 
 
-def last_linear(model: nn.Module, image_shape: tuple[int, int, int]) -> str | None:
-    """The name of the layer that puts out the logits, if it is an nn.Linear."""
-    logits, outputs = dry_run(model, image_shape)
+def last_linear(model: nn.Module, logits: Tensor, outputs: dict[nn.Module, Any]) -> str:
+    """Returns the name of the layer that put out the logits of a `dry_run`, or nothing if it is no nn.Linear."""
     layers = model.named_modules()
-    return next((name for name, layer in layers if isinstance(layer, nn.Linear) and outputs.get(layer) is logits), None)
+    return next((name for name, layer in layers if isinstance(layer, nn.Linear) and outputs.get(layer) is logits), "")
 
 
 def has_added_head(weights: Iterable[str]) -> bool:

@@ -47,11 +47,11 @@ def passed_model(content: bytes, classes: int, channels: int, size: Size) -> tup
     first = next((layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
     shape = (first if first in (1, 3) else channels), *sides(size)
     try:
-        output, _ = dry_run(model, shape)
+        output, outputs = dry_run(model, shape)
     except (RuntimeError, AssertionError, ValueError):  # the caller's check says what is wrong
         return model, shape[0]
     if isinstance(output, torch.Tensor) and output.ndim == 2 and output.shape[1] != classes:
-        if head := last_linear(model, shape):
+        if head := last_linear(model, output, outputs):
             model.set_submodule(head, nn.Linear(model.get_submodule(head).in_features, classes))
         else:
             whole = nn.Sequential(OrderedDict(trunk=model, head=nn.Linear(output.shape[1], classes)))

@@ -30,14 +30,14 @@ def weighted_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if list(module.parameters(recurse=False))]
 
 
-def dry_run(model: nn.Module, image_shape: tuple[int, ...]) -> tuple[Any, dict[nn.Module, Any]]:
-    """The model's output for two blank images, and that of each of its weighted layers."""
+def dry_run(model: nn.Module, image_shape: tuple[int, ...], images: int = 2) -> tuple[Any, dict[nn.Module, Any]]:
+    """The model's output for blank images, and that of each of its weighted layers."""
     outputs: dict[nn.Module, Any] = {}
     with ExitStack() as hooks, evaluating([model]):
         for layer in weighted_layers(model):
             if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
                 hooks.enter_context(layer.register_forward_hook(lambda layer, _, out: outputs.update({layer: out})))
-        return model(torch.zeros(2, *image_shape, device=next(model.parameters()).device)), outputs
+        return model(torch.zeros(images, *image_shape, device=next(model.parameters()).device)), outputs
 
 
 FEATURES = "<features>"

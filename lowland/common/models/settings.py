@@ -79,6 +79,11 @@ class ModelSettings(Settings):
     def is_user_code(self) -> bool:
         return is_reference(self.name)
 
+    @property
+    def trial_batch(self) -> int:
+        """How many images it takes to try the model. In a user's code, a `squeeze` may drop a batch of one."""
+        return 2 if self.is_user_code else 1
+
     def named(self, name: str | None) -> Self:
         """These settings for any other model, less what does not apply to it."""
         if name is None:

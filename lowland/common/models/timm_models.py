@@ -1,6 +1,7 @@
 """timm's models, by name or from a repository, with our messages for what can go wrong."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +14,7 @@ from torch import nn
 from lowland.common.data.preprocessing import Size
 from lowland.common.models.settings import HUB, LOCAL, ModelSettings
 from lowland.common.utils.errors import InputError, suggest
-from lowland.common.utils.hub import from_hub
+from lowland.common.utils.hub import from_hub, offline
 
 T = TypeVar("T")
 
@@ -95,6 +96,9 @@ def _from_repository(name: str) -> Published:
 
 
 def _read(name: str, what: str, read: Callable[[], T]) -> T:
+    if not name.startswith((HUB, LOCAL)):  # a tag of timm's always means the same weights, so the hub need not be asked
+        with suppress(OSError, ValueError), offline():
+            return read()
     if not name.startswith(LOCAL):
         otherwise = "change model.name" if name.startswith(HUB) else "set model.pretrained=false"
         return from_hub(read, f"the {what} of '{name}'", otherwise)

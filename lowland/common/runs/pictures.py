@@ -1,46 +1,12 @@
-"""Pictures of batches and of results."""
+"""A picture of a batch, for `lowland check`."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
-import torch
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from sklearn.metrics import confusion_matrix
-from torch import Tensor
-from torchvision.utils import make_grid
 
 from lowland.common.data.batches import Batch
-from lowland.common.data.images import Pixels
-
-ROW, MOST_DOMAINS = 8, 12
-
-
-def view_grid(views: list[Tensor]) -> Pixels:
-    """The first images of each domain, in whole rows."""
-    rows = max(1, 4 // len(views))
-    images = torch.cat([pixels[: rows * ROW] for pixels in views[:MOST_DOMAINS]]).permute(0, 3, 1, 2)
-    return make_grid(images, nrow=ROW, pad_value=255).permute(1, 2, 0).numpy()
-
-
-def confusion_picture(answers: Tensor, classes: list[str]) -> Pixels:
-    with warnings.catch_warnings(action="ignore"):  # of sets with one class, or with many
-        shares = 100 * confusion_matrix(*answers.numpy(), labels=range(len(classes)), normalize="true")
-    figure = Figure(figsize=(6, 5.2), layout="constrained")
-    axes = figure.subplots()
-    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class")
-    axes.set(xlabel="predicted", ylabel="true")
-    if len(classes) <= 30:
-        axes.set_xticks(range(len(classes)), classes, rotation=45, ha="right", parse_math=False)
-        axes.set_yticks(range(len(classes)), classes, parse_math=False)
-    if len(classes) <= 12:
-        for (row, column), share in np.ndenumerate(shares):
-            color = "white" if share > 50 else "black"
-            axes.text(column, row, f"{share:.0f}", ha="center", va="center", color=color, size=8)
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3]
+from lowland.common.runs.tracking import MOST_DOMAINS, ROW
 
 
 def save_view_sheet(batch: Batch, classes: list[str], domains: list[str], path: Path) -> None:

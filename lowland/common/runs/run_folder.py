@@ -31,6 +31,7 @@ from lowland.common.runs.checkpoints import Checkpoints
 from lowland.common.runs.result import METRICS, Result
 from lowland.common.runs.stored_table import ROLES, read_stored_table, write_table
 from lowland.common.utils.errors import InputError
+from lowland.common.utils.hardware import Precision
 from lowland.common.utils.passed import NOTHING, Passed
 from lowland.common.utils.stored import PARTIAL, read_json, replacing, write_json
 from lowland.common.utils.yaml_text import dump
@@ -54,6 +55,7 @@ class SavedModel(NamedTuple):
     weights: dict[str, Tensor]
     preprocessing: Preprocessing
     pixel_range: PixelRange
+    precision: Precision
     timm_args: dict[str, Any] | None = None
     """For a model from a repository, all that timm needs to build it without that."""
 
@@ -214,8 +216,13 @@ class RunFolder:
             raise InputError(f"{self.split} is damaged. Restore it from a copy.") from error
 
     def finish(self, model: SavedModel, result: Result, held_out: HeldOut | None) -> None:
-        weights = {name: each.to("cpu", copy=True).contiguous() for name, each in model.weights.items()}
-        about = asdict(model.preprocessing) | {"pixel_range": model.pixel_range, "checksum": _checksum(weights)}
+        weights, addresses = {}, set()
+        for name, each in model.weights.items():  # safetensors refuses tensors that share memory
+            address = each.untyped_storage().data_ptr()
+            weights[name] = each.to("cpu", copy=address in addresses).contiguous()
+            addresses.add(address)
+        about = asdict(model.preprocessing) | {"pixel_range": model.pixel_range, "precision": model.precision}
+        about["checksum"] = _checksum(weights)
         if model.timm_args:
             about["timm"] = model.timm_args
         with replacing(self.model) as file:
@@ -259,7 +266,7 @@ class RunFolder:
             ) from error
         size = stored["size"] if isinstance(stored["size"], int) else tuple(stored["size"])
         preprocessing = Preprocessing(size, tuple(stored["mean"]), tuple(stored["std"]))
-        return SavedModel(weights, preprocessing, stored["pixel_range"], stored.get("timm"))
+        return SavedModel(weights, preprocessing, stored["pixel_range"], stored["precision"], stored.get("timm"))
 
     def write_pickle(self, content: bytes) -> None:
         with replacing(self.pickle) as file:

@@ -3,12 +3,15 @@
 import json
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from lowland.common.data.batches import Batches
@@ -20,7 +23,8 @@ from lowland.common.utils.console import warn
 from lowland.common.utils.meter import Metrics
 
 EVENTS = "events.out.tfevents."
-MOST_CLASSES_IN_A_PICTURE = 1000
+MOST_CLASSES_IN_A_MATRIX, MOST_CONFUSIONS = 30, 50
+ROW, MOST_DOMAINS = 8, 12  # of the views that are shown
 _usual_excepthook = threading.excepthook
 
 
@@ -77,19 +81,14 @@ class FolderJournal(Journal):
         self._board.flush()
 
     def views(self, batches: Batches) -> None:
-        from lowland.common.runs.pictures import view_grid  # matplotlib takes a second to import
-
         batch = batches[0]
         for name, views in (("labeled", batch.labeled), ("weak", batch.weak), ("strong", batch.strong)):
             if views:
-                self._board.add_image(f"views/{name}", view_grid(views), 0, dataformats="HWC")
+                self._board.add_image(f"views/{name}", _view_grid(views), 0)
 
     def confusions(self, answers: Answers, classes: list[str], step: int) -> None:
-        if answers and len(classes) <= MOST_CLASSES_IN_A_PICTURE:
-            from lowland.common.runs.pictures import confusion_picture
-
-            for name, own in answers.items():
-                self._board.add_image(f"confusion/{name}", confusion_picture(own, classes), step, dataformats="HWC")
+        for name, own in answers.items():
+            self._board.add_text(f"confusion/{name}", confusion_table(own, classes), step)
 
     def save(self, state: dict[str, Any]) -> None:
         """Writes a checkpoint, once the logs that it goes on from are safely on the disk."""
@@ -109,3 +108,27 @@ class FolderJournal(Journal):
 
     def _logs(self) -> list[Path]:
         return [*self.folder.path.glob(self.folder.metrics.name), *self.folder.path.glob(f"{EVENTS}*")]
+
+
+def confusion_table(answers: Tensor, classes: list[str]) -> str:
+    """Returns Markdown with a row for each true class or, where there are many, for each of the commonest mistakes."""
+    counts, numbers = Counter(zip(*answers.tolist(), strict=True)), range(len(classes))
+    names = ["".join(each if each.isalnum() else f"&#{ord(each)};" for each in name) for name in classes]
+    if len(classes) <= MOST_CLASSES_IN_A_MATRIX:
+        header = ["true, by predicted", *names]
+        rows = [[names[true], *(str(counts[true, guess]) for guess in numbers)] for true in numbers]
+    else:
+        header = ["true", "predicted", "images"]
+        mistakes = [(true, guess) for (true, guess), _ in counts.most_common() if true != guess]
+        rows = [[names[true], names[guess], str(counts[true, guess])] for true, guess in mistakes]
+    lines = [header, ["---"] * len(header), *rows[:MOST_CONFUSIONS]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _view_grid(views: list[Tensor]) -> Tensor:
+    """The first images of each domain, in whole rows."""
+    from torchvision.utils import make_grid  # a run with no steps does without it
+
+    rows = max(1, 4 // len(views))
+    images = torch.cat([pixels[: rows * ROW] for pixels in views[:MOST_DOMAINS]]).permute(0, 3, 1, 2)
+    return make_grid(images, nrow=ROW, pad_value=255)

@@ -80,7 +80,7 @@ def _built(experiment: Experiment, blueprint: Blueprint, purpose: str, device: t
     if blueprint.settings.may_change:
         backbone = replace(backbone, first_probe=backbone.probe()[:PROBED_VALUES].tolist())
     backbone.model.to(device)
-    return backbone
+    return replace(backbone, precision=experiment.settings.precision_on(device))
 
 
 def _head_needed_by(experiment: Experiment) -> str | None:

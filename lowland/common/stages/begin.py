@@ -99,7 +99,7 @@ def begun(experiment: Experiment, backbone: Backbone, run: Run, **about: Any) ->
                 folder.write_pickle(experiment.recipe.passed[settings.model.name])
             if not run.stored:
                 folder.write_data(experiment.table, experiment.split, about)
-            trunk = backbone.fingerprint if settings.model.frozen else None
+            trunk = backbone.fingerprint if settings.model.frozen and settings.steps else None
             built = {"trunk": trunk, "image_size": backbone.preprocessing.size}
             journal = FolderJournal(signals, folder, run.checkpoint, lambda: built | {"seconds": run.seconds()})
         with closing(journal):

@@ -58,7 +58,8 @@ def finish(
             tested_on=tested_on(experiment),
         )
         timm_args = backbone.timm_args if settings.model.is_in_repository else None
-        model = SavedModel(backbone.model.state_dict(), backbone.preprocessing, table.pixel_range, timm_args)
+        weights = backbone.model.state_dict()
+        model = SavedModel(weights, backbone.preprocessing, table.pixel_range, backbone.precision, timm_args)
         folder.finish(model, result, held_out)
     return run.distributed.run_on_main(folder.read_result)
 

@@ -54,7 +54,7 @@ class Deal(NamedTuple):
 
 
 def _deal(experiment: Experiment, embedded: Embedded) -> Deal:
-    table, split, pool = experiment.table, experiment.split, experiment.split.pool
+    table, split, pool = experiment.table, experiment.split, embedded.pool
     is_labeled = np.isin(pool, split.labeled)
     if experiment.settings.model.pretrained and len(split.labeled) > 2 and not table.is_benchmark:
         links = split.labeled[twins(embedded.features[split.labeled], table.labels[split.labeled])]
@@ -73,7 +73,7 @@ def _deal(experiment: Experiment, embedded: Embedded) -> Deal:
 
 
 def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedded) -> Folds | None:
-    table, split, pool = experiment.table, experiment.split, experiment.split.pool
+    table, split, pool = experiment.table, experiment.split, embedded.pool
     folds, origins, units, scored = _deal(experiment, embedded)
     is_labeled = np.isin(pool, split.labeled)
     if never := len(split.labeled) - int(scored.sum()):
@@ -91,7 +91,7 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         none = pool[:0]
         rest = replace(split, labeled=without(split.labeled, pool[~kept]), pool=pool[kept], test=none, oracle=none)
         fold = replace(experiment, split=rest).with_settings(compile=False, cuda_graph=False, track_curvature=False)
-        own = backbone.copy()
+        own = backbone.with_own_head()
         if fold.fits_head:
             fit_head(fold, own, embedded, SINGLE_PROCESS)
         if fold.settings.steps:

@@ -16,6 +16,7 @@ from lowland.common.experiment import Experiment
 from lowland.common.features.graph import smoothed_features
 from lowland.common.features.heads import logistic_head, propagated_head
 from lowland.common.models.backbone import Backbone
+from lowland.common.utils.console import note
 from lowland.common.utils.distributed import DistributedContext
 
 
@@ -37,10 +38,10 @@ class Embedded:
 def rows_to_embed(experiment: Experiment) -> Rows:
     model, split = experiment.settings.model, experiment.split
     if model.frozen:
-        return split.rows
+        return split.rows if experiment.settings.steps else np.concatenate([experiment.head_pool, split.scored])
     if not experiment.fits_head:
         return split.labeled[:0]
-    return split.pool if model.fit_head == "propagate" else split.labeled
+    return experiment.head_pool if model.fit_head == "propagate" else split.labeled
 
 
 def embed_images(
@@ -50,8 +51,10 @@ def embed_images(
     settings, rows = experiment.settings, rows_to_embed(experiment)
     if not len(rows) or (resuming and not settings.model.frozen):
         return None
+    if len(sample := experiment.head_pool) < len(experiment.split.pool):
+        note(f"Fitting the head to a sample of {len(sample):,} of the training images, with all that have a label.")
     features = embed(backbone, experiment.table, rows, int(settings.workers), distributed)
-    return Embedded(features, experiment.split.pool, len(experiment.table.classes))
+    return Embedded(features, experiment.head_pool, len(experiment.table.classes))
 
 
 def fit_head(experiment: Experiment, backbone: Backbone, embedded: Embedded, distributed: DistributedContext) -> None:
@@ -63,7 +66,7 @@ def fit_head(experiment: Experiment, backbone: Backbone, embedded: Embedded, dis
 def _fitted_head(experiment: Experiment, embedded: Embedded) -> nn.Linear:
     split, features = experiment.split, embedded.features
     propagates = experiment.settings.model.fit_head == "propagate" and len(split.pool) > len(split.labeled)
-    rows = split.pool if propagates else split.labeled
+    rows = experiment.head_pool if propagates else split.labeled
     labels = np.where(np.isin(rows, split.labeled), experiment.table.labels[rows], UNKNOWN)
     on_device = torch.from_numpy(labels).to(features.values.device)
     if propagates:

@@ -10,7 +10,6 @@ from lowland.common.models.backbone import Backbone
 from lowland.common.recipe import Recipe
 from lowland.common.training.build import labeled_samplers, unlabeled_samplers
 from lowland.common.training.capture import why_eager
-from lowland.common.utils import hardware
 from lowland.common.utils.console import warn
 from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError, needs_extra
@@ -20,7 +19,6 @@ def settle(experiment: Experiment, backbone: Backbone, distributed: DistributedC
     """Returns the experiment with what each `auto` means for this model, on its device, in so many processes."""
     asked, device, processes = experiment.settings, backbone.device, distributed.world_size
     require_workable(experiment, processes)
-    precision = hardware.best_precision(device) if asked.precision == "auto" else asked.precision
     sync_batchnorm = device.type == "cuda" if asked.sync_batchnorm == "auto" else asked.sync_batchnorm
     graphed = asked.cuda_graph is not False and not why_eager(asked, experiment.method, device)
 
@@ -39,7 +37,7 @@ def settle(experiment: Experiment, backbone: Backbone, distributed: DistributedC
         flip = not (augments and mirroring_swaps_classes(experiment.table, experiment.split.labeled))
     return experiment.with_settings(
         data=asked.data.model_copy(update={"flip": flip}),
-        precision=precision,
+        precision=backbone.precision,
         sync_batchnorm=sync_batchnorm,
         cuda_graph=graphed,
         compile=compiled,

@@ -98,6 +98,8 @@ class CapturedStep:
         draws = self._warm_up(graphs, batch, schedule)
         if _addresses(self.step.tensors()) != _addresses(state):  # a part has made new memory, so it is not yet static
             return
+        if self.step.was_skipped():  # two steps that change no weight would agree whatever the graph does
+            return
         eager = _copied(state)
         self._restore(state, start)
         self._warm_up(graphs, batch, schedule)
@@ -120,7 +122,8 @@ class CapturedStep:
             if not self.distributed.any_process(bool(fault)):
                 return
         self.fault = fault or "The CUDA graph failed in another process"
-        warn(f"{self.fault}, so the run goes on without it, and is unharmed.")
+        # Before torch 2.14, a failed capture keeps its pool of memory.
+        warn(f"{self.fault}, so the run goes on without it. If memory runs out, resume it with cuda_graph=false.")
         self.graphs, self._batch = None, None
         self.replays.clear()
         self._restore(state, eager)

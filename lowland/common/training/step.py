@@ -149,6 +149,7 @@ class Step(Stateful):
         closure = LossClosure(clean, goals, self.settings.batch_size, modules, penalties)
         rules = (partial(rule.gradient, closure, contexts[name]) for name, rule in method.of(Rule).items())
         gradient, terms = closure.whole_gradient(next(rules, None))
+        clean.cache.clear()  # its entries point back at the pass, and that circle would keep the batch alive
 
         loss = total(terms).detach()
         for name, term in (terms | {"total": loss}).items():
@@ -181,6 +182,10 @@ class Step(Stateful):
         """Whether any loss so far was not finite. This does read the device."""
         networks = [*self.networks, *(optimizer.network for optimizer in self.modules.values())]
         return any(network.loss_scale.diverged for network in networks)
+
+    def was_skipped(self) -> bool:
+        """Whether the last step left a network as it was, as after an overflow in fp16. This does read the device."""
+        return any(network.loss_scale.calm_steps == 0 for network in self.networks)
 
     def tensors(self) -> dict[str, list[Tensor]]:
         """By holder, all that a step may write to. They are the tensors themselves, and not copies."""

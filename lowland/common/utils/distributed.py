@@ -4,6 +4,8 @@ Each runs the model on its share of the images. The logits are then gathered, so
 of the whole batch, and no objective or rule needs to know that there are others.
 """
 
+import atexit
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lowland.common.utils import hardware
 from lowland.common.utils.console import quietly
 from lowland.common.utils.errors import InputError, LostProcess
 
@@ -103,25 +106,36 @@ SINGLE_PROCESS = DistributedContext()
 
 
 @contextmanager
-def init_distributed() -> Iterator[DistributedContext]:
-    """The process group that torch's launcher started this process in, if it did."""
+def init_distributed(device: str = "auto") -> Iterator[DistributedContext]:
+    """The process group that torch's launcher started this process in, if it did. `device` is the recipe's key."""
     if "LOCAL_RANK" not in os.environ:
-        yield SINGLE_PROCESS
+        with torch.cuda.device(hardware.best_device(device)) if ":" in device else nullcontext():
+            yield SINGLE_PROCESS
         return
-    local_rank, on_gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.is_available()
-    require_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
+    local_rank, on_gpus = int(os.environ["LOCAL_RANK"]), hardware.best_device(device).type == "cuda"
+    require_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)), device)
     if on_gpus:
-        torch.cuda.set_device(local_rank)
+        torch.cuda.set_device(device if ":" in device else local_rank)
     if not dist.is_initialized():  # a script may call `train` several times
-        dist.init_process_group("nccl" if on_gpus else "gloo", device_id=local_rank if on_gpus else None)
+        dist.init_process_group("nccl" if on_gpus else "gloo", device_id=hardware.best_device() if on_gpus else None)
     groups = dist.new_group(backend="gloo"), dist.new_group(backend="gloo", timeout=timedelta(days=1))
     distributed = DistributedContext(dist.get_rank(), dist.get_world_size(), local_rank, *groups)
+    atexit.unregister(_leave_group)  # after a fault, that would wait for processes that are gone
     with nullcontext() if distributed.is_main else quietly():
         yield distributed
+    atexit.register(_leave_group)
 
 
-def require_gpus(processes: int) -> None:
-    if 0 < (gpus := torch.cuda.device_count()) < processes:
+def _leave_group() -> None:
+    gc.collect()  # NCCL waits for as long as any CUDA graph holds one of its collectives (pytorch issue 115388)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def require_gpus(processes: int, device: str) -> None:
+    if ":" in device and processes > 1:
+        raise InputError(f"device={device} is one GPU. For several, set CUDA_VISIBLE_DEVICES instead.")
+    if hardware.best_device(device).type == "cuda" and (gpus := torch.cuda.device_count()) < processes:
         raise InputError(f"{processes} processes need a GPU each, but this machine shows {gpus}. Start at most {gpus}.")
 
 
@@ -151,6 +165,8 @@ def _results(outcomes: list[list[T] | InputError]) -> list[T]:
 def _watching_peers() -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:  # which is a RuntimeError too, and this process's own fault
+        raise
     except RuntimeError as error:
         raise LostProcess(
             "Another process of this run has died or stopped answering. The same command goes on from the last "

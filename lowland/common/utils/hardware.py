@@ -1,20 +1,60 @@
 """What this machine has, and what `auto` becomes on it."""
 
-import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Literal
 
 import torch
 
+from lowland.common.utils.console import note
+from lowland.common.utils.errors import InputError
+
 Precision = Literal["fp32", "bf16", "fp16"]
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DEVICES = r"auto|cpu|cuda(:\d+)?"
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+def best_device(asked: str = "auto") -> torch.device:
+    """Returns the device that the `device` key names. `auto` is the current GPU, if torch can run on it."""
+    if not re.fullmatch(DEVICES, asked):
+        raise InputError(f"A device is auto, cpu, cuda or cuda:N, and not '{asked}'.")
+    if asked == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if asked != "auto":
+            raise InputError(f"The device is {asked}, but torch finds no CUDA GPU. Choose auto or cpu.")
+        if torch.backends.mps.is_available():
+            note("Using the CPU. Lowland needs float64, which Apple's GPUs lack.")
+        return torch.device("cpu")
+    index = int(asked.partition(":")[2] or torch.cuda.current_device())
+    if not (fault := _fault_of_gpu(index)):
+        return torch.device("cuda", index)
+    if asked != "auto":
+        raise InputError(f"Cannot use {asked}, since {fault}. Choose another device.")
+    note(f"Using the CPU, since {fault}.")
+    return torch.device("cpu")
+
+
+def _fault_of_gpu(index: int) -> str | None:
+    if index >= (count := torch.cuda.device_count()):
+        return f"the last GPU here is cuda:{count - 1}"
+    major, minor = torch.cuda.get_device_capability(index)
+    built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if 10 * major + minor < min(built_for, default=0):
+        return f"this build of torch has no kernels for a card as old as {torch.cuda.get_device_name(index)}"
+    return None
+
+
+def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:
+    return nullcontext() if precision == "fp32" else torch.autocast(device.type, HALVES[precision])
+
+
+def at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def cores() -> int:
@@ -28,6 +68,12 @@ def best_precision(device: torch.device) -> Precision:
     else:
         native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return "bf16" if native else "fp32"
+
+
+def native_precision(wanted: Precision, device: torch.device) -> Precision:
+    """Returns `wanted` if the device has instructions for it, and otherwise fp32."""
+    is_native = wanted == best_precision(device) or (wanted == "fp16" and device.type == "cuda")
+    return wanted if is_native else "fp32"
 
 
 def best_workers(device: torch.device, runs: int = 1) -> int:
@@ -54,15 +100,3 @@ def describe(device: torch.device) -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
     return f"{name}, {torch.get_num_threads()} of {cores()} cores"
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, so each step on a CPU would fault all its activations in again.
-
-    This changes the whole process, so only our own commands call it.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)

@@ -19,7 +19,7 @@ def from_hub(fetch: Callable[[], T], what: str, otherwise: str) -> T:
     status = _status()
     reachable = status < 500 and status != TOO_MANY_REQUESTS
     try:
-        with nullcontext() if reachable else _offline():
+        with nullcontext() if reachable else offline():
             return fetch()
     except (OSError, ValueError) as error:
         if status == TOO_MANY_REQUESTS:
@@ -40,7 +40,8 @@ def _status() -> int:
 
 
 @contextmanager
-def _offline() -> Iterator[None]:
+def offline() -> Iterator[None]:
+    """Lets the hub's client read only its cache."""
     was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     logging.disable(logging.WARNING)
     try:

@@ -61,6 +61,7 @@ class Store:
         try:
             with closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=rw", SECONDS_TO_WAIT, uri=True)) as own:
                 own.execute("PRAGMA synchronous = OFF")
+                own.execute(f"PRAGMA mmap_size = {MOST_BYTES}")
                 yield own
         except sqlite3.DatabaseError as error:
             if not isinstance(error, sqlite3.OperationalError):  # which says that it is busy, absent or full

@@ -24,7 +24,7 @@ def embedded(tmp_path, monkeypatch):
 
     def run(trunk, rows, preprocessing=PREPROCESSING):
         calls.clear()
-        backbone = Backbone(nn.Sequential(trunk, nn.Linear(5, 2)), preprocessing, ModelSettings())
+        backbone = Backbone(nn.Sequential(trunk, nn.Linear(5, 2)), preprocessing, ModelSettings(), head="1")
         features = embed(backbone, table, np.array(rows), 0)[np.array(rows)]
         count = sum(len(pixels) for _, pixels in calls)
         images = torch.cat(list(EvalLoader(table.images, preprocessing).load(np.array(rows), CPU, 0)))

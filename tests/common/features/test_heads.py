@@ -109,3 +109,14 @@ def test_the_first_picks_reach_every_class_and_the_next_those_without_a_label(se
     picks = choose(features, labeled, 6, seed, weights=(labels >= 2).float())
     assert not labeled[picks].any()
     assert set(labels[picks].tolist()) == {2, 3, 4}
+
+
+@pytest.mark.parametrize("width", [16, 33])
+def test_the_approximate_search_finds_nearly_all_neighbors_and_the_same_each_time(width, monkeypatch):
+    points = points_of(3000, width)
+    _, exact = nearest(points, 5)
+    monkeypatch.setattr(graph, "MOST_SEARCHED_EXACTLY", 100)
+    values, found = nearest(points, 5)
+    assert (found[:, :, None] == exact[:, None]).any(2).float().mean() > 0.95
+    assert (values - (points[found] * points[:, None]).sum(2)).abs().mean() < 0.005
+    assert torch.equal(found, nearest(points, 5)[1])

@@ -223,3 +223,20 @@ def test_around_its_replay_a_step_of_cifar_10_dispatches_few_operations_data_inc
             captured(batch, index)
     assert captured.replays
     assert len(operations.seen) / 64 < 60
+
+
+def test_a_graph_is_checked_only_on_a_step_that_moves_the_weights():
+    step, batches = make_step(*tiny("ssl", "erm", "precision=fp16"), count=3)
+    captured = CapturedStep(step)
+    for index, scale in enumerate([1.0, 2.0**40, 1.0]):  # the second step overflows
+        step.network.loss_scale.scale.fill_(scale)
+        captured(batches[index], index)
+        assert bool(captured.replays) == (index == 2)
+
+
+def test_a_dry_run_times_the_graph(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("lowland.sweep.estimate.TIMED_SECONDS", 0)
+    runs = record_calls(monkeypatch, Step, "run")
+    replays = record_calls(monkeypatch, CapturedStep, "_replay")
+    cli("sweep", *tiny("ssl", "erm", "model.name=cnn-2"), "--dry-run", "--out", tmp_path)
+    assert (len(runs), len(replays) > 20) == (4, True)

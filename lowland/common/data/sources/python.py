@@ -31,6 +31,7 @@ CHANGED: list[str] = []
 class Items(Images):
     """The images stay in the data set, which is asked for each whenever it is needed."""
 
+    suits_threads = False  # a user's data set may hold a connection or a file's position
     dataset: Sequence[Any]
     pixel_range: PixelRange
     scans: list[Scanned] = field(default_factory=list)

@@ -1,12 +1,12 @@
 """What `lowland recipes` prints."""
 
+import ast
+
 from rich.table import Table
 
-from lowland.common.runs.run_folder import recipe_text
+from lowland.catalog import BUILT_IN_PARTS, PACKAGE, bundled, is_class_of
 from lowland.common.utils.console import stdout
 from lowland.common.utils.sections import flatten, merge
-from lowland.recipes import build_recipe, files
-from lowland.registry import PARTS
 
 
 def show(name: str | None) -> None:
@@ -14,16 +14,26 @@ def show(name: str | None) -> None:
         _print_recipe(name)
         return
     recipes = Table("Recipe", "", box=None, pad_edge=False)
-    for name, path in files.bundled().items():
+    for name, path in bundled().items():
         recipes.add_row(name, path.read_text("utf-8").splitlines()[0].removeprefix("# "))
     parts = Table("Part", "Kind", "", box=None, pad_edge=False)
-    for name, part in PARTS.items():
-        parts.add_row(name, part.kind, part.__doc__)
+    for name, entry in BUILT_IN_PARTS.items():
+        parts.add_row(name, entry.kind, summary_of(name))
     joining = "Join parts with +: method=fixmatch+iam. Auxiliary losses stack, and of other kinds a method has one."
     stdout.print(recipes, "", parts, f"\n{joining}")
 
 
+def summary_of(part: str) -> str | None:
+    """Reads a built-in part's docstring from its file. Importing it would take seconds, for torch."""
+    file = PACKAGE.joinpath(*BUILT_IN_PARTS[part].module.split(".")).with_suffix(".py")
+    classes = (node for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef))
+    return next(ast.get_docstring(each) for each in classes if is_class_of(part, each.name))
+
+
 def _print_recipe(name: str) -> None:
+    from lowland.common.runs.run_folder import recipe_text
+    from lowland.recipes import build_recipe, files
+
     content = files.read(files.find(name))
     # The `images` recipes leave the source to the user.
     placeholder = {} if flatten(content).get("data.source") else {"data.source": "hf:OWNER/NAME"}
