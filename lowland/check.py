@@ -16,6 +16,7 @@ from lowland.common.stages.settle import require_harmless, warn_of_doubts
 from lowland.common.stages.train import trial_step
 from lowland.common.utils.console import stdout, warn
 from lowland.common.utils.errors import InputError
+from lowland.common.utils.hardware import best_device
 from lowland.recipes import load_recipe
 from lowland.recipes.naming import home_of
 
@@ -27,6 +28,7 @@ def check(recipe: str, overrides: list[str]) -> None:
     loaded, picture = load_recipe(recipe, *overrides), home_of(recipe) / "samples.png"
     loaded.require_divisible(processes=1)
     require_harmless(loaded)
+    best_device(loaded.settings.device)  # which refuses one that is not there
     settings = loaded.settings
     table = read_table(settings.data.model_copy(update={"skip_unreadable": True}), account=(account := Account()))
     _print_list("Unreadable images", table.unreadable())

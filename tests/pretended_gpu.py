@@ -116,7 +116,7 @@ class PretendedGpu(TorchFunctionMode):
 def pretend_gpu(monkeypatch):
     """Returns the mode to run in. A mode belongs to one thread, so a pool of threads escapes it."""
     stand_ins = {
-        "is_bf16_supported": lambda **_: False,
+        "get_device_capability": lambda _: (7, 5),
         "get_device_name": lambda _: "a pretended GPU",
         "is_current_stream_capturing": lambda: False,
         "synchronize": lambda _=None: None,

@@ -4,7 +4,7 @@ import math
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from lowland.common.data.settings import DataSettings
 from lowland.common.engine.optimizer import OptimizerSettings
@@ -36,7 +36,7 @@ class RunSettings(Settings):
     """The share of each label that is spread evenly over all classes. Pseudo-labels stay hard."""
     ema: Decay | None = 0.999
     """The decay of the weight average that is evaluated and saved. `null` uses the raw weights."""
-    device: Annotated[str, Field(pattern=f"^({hardware.DEVICES})$"), Role.COMPUTE] = "auto"
+    device: Annotated[str, AfterValidator(hardware.checked_device), Role.COMPUTE] = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` is a GPU where there is one that torch can run on."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Role.SETTLED] = "auto"
     """`fp32`, `bf16` or `fp16`, for training, embedding and prediction. `auto` is bf16 where the hardware has

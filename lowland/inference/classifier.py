@@ -55,7 +55,7 @@ class Classifier(nn.Module):
 
     def prepare(self, images: Iterable[ImageLike]) -> Tensor:
         """The model's input, from paths, PIL images or arrays of bytes, resized as in evaluation."""
-        pixels = torch.from_numpy(np.stack([self.pixels(image) for image in images]))
+        pixels = torch.from_numpy(np.stack([self.pixels(open_image(each, self.pixel_range), each) for each in images]))
         return pixels.to(self._mean.device).permute(0, 3, 1, 2).contiguous().to(self._mean.dtype) / 255
 
     def predict(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> list[Prediction]:
@@ -83,11 +83,10 @@ class Classifier(nn.Module):
         rest, size = iter([images] if single else images), chunk_size(self.backbone.preprocessing)  # type: ignore[arg-type]
         return map(self.prepare, iter(lambda: list(islice(rest, size)), []))  # type: ignore[arg-type]
 
-    def pixels(self, given: ImageLike) -> Pixels:
-        """Decodes and resizes one image."""
-        image = open_image(given, self.pixel_range)
+    def pixels(self, image: Image.Image, name: object) -> Pixels:
+        """Resizes a decoded image, unless it has lost its contrast. A message calls it by `name`, if that is a path."""
         if DEPTH in image.info:
-            require_contrast([image.info[DEPTH]], str(given) if isinstance(given, str | PathLike) else "an image")
+            require_contrast([image.info[DEPTH]], str(name) if isinstance(name, str | PathLike) else "an image")
         return self.backbone.preprocessing.pixels(image)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowland.common.data.decoding import decode, fault_of, may_be_deep
 from lowland.common.data.images import Pixels
 from lowland.common.data.prefetch import in_threads
 from lowland.common.data.scan import content_hash
@@ -25,44 +27,42 @@ class Classified(NamedTuple):
     """Why each of the chunk's other files could not be read."""
 
 
-class _Opened(NamedTuple):
-    readable: list[str]
-    hashes: dict[str, int]
-    """By path."""
-    features: dict[int, np.ndarray]
-    """By hash, those that the store has."""
-    pixels: dict[int, Pixels]
-    """By hash, the other images."""
-    faults: dict[str, str]
+class _File(NamedTuple):
+    """It has stored features, or else pixels, or else a fault."""
+
+    path: str
+    hash: int = 0
+    features: np.ndarray | None = None
+    pixels: Pixels | None = None
+    fault: str = ""
 
 
 def classified(model: Classifier, paths: list[str]) -> Iterator[Classified]:
     backbone, size = model.backbone, chunk_size(model.backbone.preprocessing)
     store = FeatureStore(backbone, model.pixel_range) if backbone.settings.frozen else None
-    chunks = (paths[start : start + size] for start in range(0, len(paths), size))
-    for readable, hashes, outputs, pixels, faults in in_threads(partial(_open, model, store), chunks):
-        if pixels:
-            images = backbone.preprocessing.inputs(torch.from_numpy(np.stack(list(pixels.values()))), backbone.device)
-            new = store.add(list(pixels), images) if store else backbone.logits(images).cpu().numpy()
-            outputs |= dict(zip(pixels, new, strict=True))
-        logits = torch.empty(0, len(model.classes))
+    files = in_threads(partial(_open, model, store), paths, ahead=size)
+    while chunk := list(islice(files, size)):
+        outputs = {file.hash: file.features for file in chunk if file.features is not None}
+        if new := {file.hash: file.pixels for file in chunk if file.pixels is not None}:
+            images = backbone.preprocessing.inputs(torch.from_numpy(np.stack(list(new.values()))), backbone.device)
+            found = store.add(list(new), images) if store else backbone.logits(images).cpu().numpy()
+            outputs |= dict(zip(new, found, strict=True))
+        readable, logits = [file for file in chunk if not file.fault], torch.empty(0, len(model.classes))
         if readable:
-            rows = torch.from_numpy(np.stack([outputs[hashes[path]] for path in readable]))
+            rows = torch.from_numpy(np.stack([outputs[file.hash] for file in readable]))
             logits = backbone.linear(rows.to(backbone.device)).detach() if store else rows
-        yield Classified(readable, logits, faults)
+        faults = {file.path: file.fault for file in chunk if file.fault}
+        yield Classified([file.path for file in readable], logits, faults)
 
 
-def _open(model: Classifier, store: FeatureStore | None, paths: list[str]) -> _Opened:
-    hashes, pixels, faults = {}, {}, {}
-    for path in paths:
-        try:
-            hashes[path] = content_hash(Path(path).read_bytes())
-        except OSError as error:
-            faults[path] = f"Cannot read {path} ({error.strerror})."
-    features = store.read(list(hashes.values())) if store else {}
-    for path in [path for path, each in hashes.items() if each not in features]:
-        try:
-            pixels[hashes[path]] = model.pixels(path)
-        except InputError as error:
-            faults[path] = str(error)
-    return _Opened([path for path in paths if path not in faults], hashes, features, pixels, faults)
+def _open(model: Classifier, store: FeatureStore | None, path: str) -> _File:
+    try:
+        key = content_hash(content := Path(path).read_bytes())
+        features = store.read([key]).get(key) if store else None
+        if features is None or may_be_deep(content):  # whose contrast is checked, whatever the store has
+            pixels = model.pixels(decode(content, model.pixel_range), path)
+    except InputError as error:
+        return _File(path, fault=str(error))
+    except Exception as error:  # a decoder may raise anything at a damaged file
+        return _File(path, fault=f"Cannot read {Path(path)} ({fault_of(error)}).")
+    return _File(path, key, pixels=pixels) if features is None else _File(path, key, features)

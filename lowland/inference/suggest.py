@@ -59,8 +59,10 @@ def suggest(recipe: str, overrides: list[str], count: int, trust_code: bool) -> 
             f"--count is {count:,}, but {len(free):,} images have no label. Lower it, or name more in data.unlabeled."
         )
     beside = f", beside {len(labeled):,} labeled ones" if len(labeled) else ""
-    note(f"Choosing {count:,} of {len(free):,} images{beside}")
-    free = fair_sample(table, free, max(MOST_UNLABELED, count))
+    sample = fair_sample(table, free, max(MOST_UNLABELED, count))
+    among = f"a sample of {len(sample):,} of the " if len(sample) < len(free) else ""
+    note(f"Choosing {count:,} of {among}{len(free):,} images{beside}")
+    free = sample
     rows, backbone = np.concatenate([free, labeled]), model.backbone if model else _backbone_of(loaded, table)
     if not model:
         backbone = replace(backbone, model=backbone.model.to(device), precision=settings.precision_on(device))

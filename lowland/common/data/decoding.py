@@ -91,6 +91,12 @@ def decode(content: bytes, pixel_range: PixelRange, at_least: int | None = None)
         return _noted(plain(image, pixel_range), PAGES, pages)
 
 
+def may_be_deep(content: bytes) -> bool:
+    """Whether a file of a usual format may have over 8 bits: a TIFF, a PPM, or a PNG that says so."""
+    is_deep_png = content.startswith(b"\x89PNG") and content[24:25] == bytes([16])
+    return is_deep_png or content[:4] in TiffImagePlugin.PREFIXES or content.startswith(b"P")
+
+
 def plain(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
     """The image as a viewer shows it: upright, in 8-bit gray or RGB, and on white where it is transparent."""
     holds_16_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")

@@ -58,13 +58,13 @@ def prefetch(make: Callable[[K], T], keys: Iterable[K], device: torch.device, wo
             results._shutdown_workers()
 
 
-def in_threads(make: Callable[[K], T], keys: Iterable[K]) -> Generator[T]:
-    """`make(key)` for each key, made ahead of time by as many threads as torch has. Decoders release Python's lock."""
+def in_threads(make: Callable[[K], T], keys: Iterable[K], ahead: int = 0) -> Generator[T]:
+    """`make(key)` for each key, by as many threads as torch has. They keep busy, or work so many keys `ahead`."""
     threads, pending = torch.get_num_threads(), deque[Future[T]]()
     with ThreadPoolExecutor(threads) as pool:
         for key in keys:
             pending.append(pool.submit(make, key))
-            if len(pending) > threads:
+            if len(pending) > max(threads, ahead):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -51,10 +51,11 @@ def embed_images(
     settings, rows = experiment.settings, rows_to_embed(experiment)
     if not len(rows) or (resuming and not settings.model.frozen):
         return None
-    if len(sample := experiment.head_pool) < len(experiment.split.pool):
+    sample = experiment.head_pool
+    if len(sample) < len(experiment.split.pool) and settings.model.fit_head == "propagate":
         note(f"Fitting the head to a sample of {len(sample):,} of the training images, with all that have a label.")
     features = embed(backbone, experiment.table, rows, int(settings.workers), distributed)
-    return Embedded(features, experiment.head_pool, len(experiment.table.classes))
+    return Embedded(features, sample, len(experiment.table.classes))
 
 
 def fit_head(experiment: Experiment, backbone: Backbone, embedded: Embedded, distributed: DistributedContext) -> None:

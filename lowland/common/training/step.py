@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from lowland.common.context import Context, Counts, Memory, Shifts
 from lowland.common.data.batches import Batch
 from lowland.common.engine.average import Average, ModelEma
+from lowland.common.engine.loss_scale import LossScale
 from lowland.common.engine.network import ForwardOptions, Network
 from lowland.common.methods.closure import CleanPass, LossClosure, total
 from lowland.common.methods.kinds import Averaging, Refiner, Regularizer, Relabeler, Rule
@@ -180,12 +181,11 @@ class Step(Stateful):
 
     def diverged(self) -> bool:
         """Whether any loss so far was not finite. This does read the device."""
-        networks = [*self.networks, *(optimizer.network for optimizer in self.modules.values())]
-        return any(network.loss_scale.diverged for network in networks)
+        return any(scale.diverged for scale in self._loss_scales())
 
     def was_skipped(self) -> bool:
         """Whether the last step left a network as it was, as after an overflow in fp16. This does read the device."""
-        return any(network.loss_scale.calm_steps == 0 for network in self.networks)
+        return any(scale.calm_steps == 0 for scale in self._loss_scales())
 
     def tensors(self) -> dict[str, list[Tensor]]:
         """By holder, all that a step may write to. They are the tensors themselves, and not copies."""
@@ -201,6 +201,10 @@ class Step(Stateful):
         own = {"model": self.optimizer, "average": self.average, "refiner": refiner, "meter": self.meter}
         of_parts = {key: holder for part in self.parts.values() for key, holder in part.holders().items()}
         return own | {"initial": self.initial_weights} | of_parts
+
+    def _loss_scales(self) -> list[LossScale]:
+        networks = [*self.networks, *(optimizer.network for optimizer in self.modules.values())]
+        return [network.loss_scale for network in networks]
 
     def _clean_pass(self, objective: Objective, batch: Batch, step: int) -> CleanPass:
         asked = [part.clean_options(self.network) for part in self.method.parts.values()]

@@ -15,14 +15,17 @@ from lowland.common.utils.errors import InputError
 
 Precision = Literal["fp32", "bf16", "fp16"]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-DEVICES = r"auto|cpu|cuda(:\d+)?"
+
+
+def checked_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise InputError(f"A device is auto, cpu, cuda or cuda:N, and not '{name}'")
+    return name
 
 
 def best_device(asked: str = "auto") -> torch.device:
     """Returns the device that the `device` key names. `auto` is the current GPU, if torch can run on it."""
-    if not re.fullmatch(DEVICES, asked):
-        raise InputError(f"A device is auto, cpu, cuda or cuda:N, and not '{asked}'.")
-    if asked == "cpu":
+    if checked_device(asked) == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
         if asked != "auto":
@@ -64,7 +67,7 @@ def cores() -> int:
 def best_precision(device: torch.device) -> Precision:
     """bf16 where the hardware has instructions for it. Emulated, it is many times slower than fp32."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        native = torch.cuda.get_device_capability(device) >= (8, 0)  # from Ampere on
     else:
         native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return "bf16" if native else "fp32"

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import lowland
@@ -78,3 +79,11 @@ def test_of_a_huge_pool_only_a_sample_is_embedded(photos, backbone, cli, tmp_pat
     assert ("a sample of 50" in printed.err, "accuracy 100.0%" in printed.out) == (True, True)
     assert sum(len(features) for _, features in added) == 20 + 30
     assert lowland.train(*keys, "method=fixmatch", "steps=2", out=tmp_path / "trained").cross_validation["images"] == 20
+
+
+def test_predict_refuses_a_dark_deep_image_whose_features_are_stored(photos, backbone, cli, tmp_path):
+    for number, path in enumerate(sorted(photos.rglob("*.png"))):
+        Image.fromarray(np.asarray(scene(number, 16).convert("L"), np.uint16) * (257 if number else 16)).save(path)
+    run = lowland.train("ssl/dinov2", f"data.source={photos}", *backbone, out=tmp_path / "run").path
+    printed = cli("predict", run, photos, code=2)
+    assert (len(rows_of(printed.out)), "nearly black" in printed.err) == (19, True)
