@@ -1,22 +1,24 @@
-"""Makes a table of the IAM or the SFT paper, in full or in the minutes that you have."""
+"""Makes a published table, in full or in the minutes that you have."""
 
 import math
 import sys
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from lowland.common.utils.console import duration, note
 from lowland.common.utils.errors import InputError, Stopped, TrainingError
 from lowland.common.utils.stored import read_json, write_json
+from lowland.formatting import as_lines
 from lowland.recipes import load_recipe
 from lowland.recipes.keys import split_overrides
-from lowland.report import report
+from lowland.report import report, tables_of
+from lowland.report.published import with_published
 from lowland.sweep import Resources, sweep
 from lowland.sweep.estimate import estimate_seconds
 from lowland.sweep.plan import Job, plan
 
-SEEDS = 3
 FIXMATCH_CURVE = {16_000: 83.0, 32_000: 89.6, 65_000: 92.2, 257_000: 94.8}
 
 
@@ -25,6 +27,10 @@ class Table(NamedTuple):
     """For each data set, the recipe and the keys of each of its sweeps."""
     draws: int = 1
     select: str = "source"
+    seeds: int = 3
+    metric: str = "accuracy"
+    reproduces: str = ""
+    """The published row that its one row stands beside, as the start of `METHOD, SOURCE`."""
 
 
 def _domainbed(recipe: str, methods: str) -> Table:
@@ -35,8 +41,21 @@ def _domainbed(recipe: str, methods: str) -> Table:
 
 
 FEW, FULL = "method=erm,iam,fixmatch,fixmatch+iam data.labels=", "method=erm,sam,asam,iam,iam-s"
-ABLATION = "domaingen/sft-resnet50 data.source=office-home"
+ABLATION = "domaingen/sft-vit-b16 data.source=office-home"
+ZERO_SHOT = {
+    "pacs": ["domaingen/clip steps=0 data.val=null"],
+    "cifar10": ["ssl/clip"],
+    "cifar100": ["ssl/clip data.source=cifar100"],
+}
+LINEAR = "ssl/dinov2 data.source=cifar10 data.val=0.1 model.fit_head=probe"
 TABLES = {
+    # For a CPU.
+    "clip-zero-shot": Table(ZERO_SHOT, seeds=1, reproduces="Zero-shot"),
+    "clip-trained": Table({"pacs": ["domaingen/clip"]}, reproduces="ERM, Li et al. 2025, CLIP"),
+    "dinov2-linear": Table({"cifar10": [LINEAR]}, seeds=1, reproduces="Linear probe, Oquab"),
+    "rotated-mnist": Table({"mnist": ["domaingen/rotated-mnist method=erm"]}, seeds=1, reproduces="ERM, DomainBed"),
+    "colored-mnist": Table({"mnist": ["domaingen/colored-mnist method=erm"]}, seeds=1, reproduces="ERM, DomainBed"),
+    # For GPUs.
     "iam-few-labels": Table(
         {"cifar10": [f"ssl/iam-cifar10 {FEW}250,4000"], "cifar100": [f"ssl/iam-cifar100 {FEW}2500,10000"]}
     ),
@@ -46,7 +65,7 @@ TABLES = {
     ),
     "iam-imagenet": Table(
         {"imagenet": [f"ssl/iam-imagenet-full {keys}" for keys in ("method=iam-s", "method=erm steps=250400")]},
-        select="oracle",
+        metric="val_accuracy",  # ImageNet's test images have no labels
     ),
     "sft-resnet50": _domainbed("domaingen/sft-resnet50", "erm,sam,sagm,sft"),
     "sft-vit-b16": _domainbed("domaingen/sft-vit-b16", "erm,sam,sft"),
@@ -60,12 +79,12 @@ TABLES = {
 def jobs_of(arguments: Namespace, out: Path, halvings: int | None) -> list[Job]:
     """With any `halvings` of the steps, there is one seed and no search."""
     table, jobs = TABLES[arguments.table], []
-    repeats = (SEEDS, table.draws) if halvings is None else (1, 1)
+    repeats = (table.seeds, table.draws) if halvings is None else (1, 1)
     for name in arguments.only or table.sweeps:
         for recipe, *own in map(str.split, table.sweeps[name]):
             keys = split_overrides(own) | split_overrides(arguments.overrides)
-            if halvings:
-                usual = load_recipe(recipe, "data.source=digits").settings
+            usual = load_recipe(recipe, "data.source=digits").settings
+            if halvings and int(keys.get("steps", usual.steps)):
                 for key in ("steps", "evaluate_every", "log_every"):
                     keys[key] = str(math.ceil(int(keys.get(key, getattr(usual, key))) / 2**halvings))
                 keys["evaluate_every"] = keys["steps"]  # or scoring would take all the time
@@ -84,10 +103,33 @@ def halvings_for(arguments: Namespace, out: Path) -> int:
     return read_json(stored)["halvings"]
 
 
+def beside_published(out: Path, name: str, reproduces: str) -> str:
+    """Lays out the one row of the runs on a data set, the published row, and their difference."""
+    (table,) = tables_of([out])
+    if not table.by_domain:  # a copy's folder may have any name
+        table = replace(table, dataset=name)
+    ours, *others = with_published(table).rows
+    theirs = next((row for row in others if f"{row.method}, {row.published}".startswith(reproduces)), None)
+    if theirs is None or len(table.rows) > 1:
+        return report([out], published=True)
+    grid = [[table.dataset], ["Lowland"], [f"{theirs.method}, published ({theirs.published})"], ["difference"]]
+    for column in table.columns:
+        own, published = (row.cells["accuracy"][column].mean for row in (ours, theirs))
+        texts = [column or "accuracy", "n/a" if own is None else f"{100 * own:.1f}", "", ""]
+        if own is not None and published is not None:
+            texts[2:] = f"{100 * published:.1f}", f"{round(100 * own, 1) - 100 * published:+z.1f}"
+        for row, text in zip(grid, texts, strict=True):
+            row.append(text)
+    return as_lines(grid)
+
+
 def reproduce(arguments: Namespace) -> None:
     table = TABLES[arguments.table]
     if unknown := set(arguments.only or ()) - table.sweeps.keys():
         raise InputError(f"{arguments.table} has no data set '{min(unknown)}'. Choose from: {', '.join(table.sweeps)}.")
+    names = arguments.only or list(table.sweeps)
+    if "data.source" in split_overrides(arguments.overrides) and len(names) > 1:
+        raise InputError(f"data.source names one data set. Say which with --only: {', '.join(names)}.")
     if arguments.minutes is not None and arguments.minutes <= 0:
         raise InputError("--minutes must be above 0. Leave it out for the full table.")
     scale = [*sorted(arguments.only or ()), f"{arguments.minutes:g}-minutes"] if arguments.minutes else []
@@ -99,7 +141,10 @@ def reproduce(arguments: Namespace) -> None:
     sweep(jobs, out, Resources(arguments.nproc, arguments.jobs, None), arguments.dry_run)
     if arguments.dry_run:
         return
-    print(report([out], table.select, published=True))
+    if table.reproduces:
+        print("\n\n".join(beside_published(out / name, name, table.reproduces) for name in names))
+    else:
+        print(report([out], table.select, metrics=table.metric, published=True))
     if arguments.minutes and arguments.table == "iam-few-labels":
         curve = ", ".join(f"{accuracy:g} after {step:,}" for step, accuracy in FIXMATCH_CURVE.items())
         print(f"These runs have {steps:,} steps. Published for FixMatch on CIFAR-10 with 250 labels: about {curve}.")

@@ -16,7 +16,7 @@ import torch  # noqa: E402
 
 from lowland.cli import main  # noqa: E402
 from lowland.common.utils.memory import collect_garbage_seldom  # noqa: E402
-from tests.helpers import write_backbone  # noqa: E402
+from tests.helpers import write_backbone, write_clip  # noqa: E402
 from tests.pretended_gpu import pretend_gpu  # noqa: E402
 
 collect_garbage_seldom()
@@ -44,6 +44,12 @@ def gpu(monkeypatch):
 def backbone(tmp_path_factory):
     """What lets a dinov2 recipe run in a moment, with no download."""
     return write_backbone(tmp_path_factory.mktemp("backbone")), "data.image_size=16", "precision=fp32", "workers=0"
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    """What lets a recipe on CLIP run in a moment, with no download."""
+    return write_clip(tmp_path_factory.mktemp("clip")), "data.image_size=16", "precision=fp32", "workers=0"
 
 
 @pytest.fixture

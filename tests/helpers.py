@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -19,6 +19,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from lowland.common.context import Context, Counts, Memory
 from lowland.common.data.reading import read_table
 from lowland.common.data.settings import DataSettings
+from lowland.common.data.sources.digits import BUILT_IN
 from lowland.common.data.views.choice import view_loader
 from lowland.common.experiment import draw_experiment
 from lowland.common.methods.inconsistency import PerturbationSearch
@@ -193,6 +194,32 @@ def write_backbone(folder, architecture="test_vit", **model_args):
     model.pretrained_cfg |= {"mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.4)}
     timm.models.save_for_hf(model, folder, model_args=model_args, safe_serialization=True)
     return f"model.name=local-dir:{folder}"
+
+
+def write_clip(folder, **vision):
+    """A small vision-language model in open_clip's format, with random weights."""
+    import open_clip
+
+    config = {
+        "embed_dim": 12,
+        "quick_gelu": True,
+        "vision_cfg": {"image_size": 16, "patch_size": 4, "layers": 2, "width": 32, "head_width": 8} | vision,
+        "text_cfg": {"context_length": 16, "width": 8, "heads": 2, "layers": 1},
+    }
+    folder.mkdir(exist_ok=True)
+    preprocessing = {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4]}
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config, "preprocess_cfg": preprocessing}))
+    with seeded(0):
+        save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    return f"model.name=open-clip:local-dir:{folder}"
+
+
+def write_mnist(root, count=3):
+    """Some of the built-in digits, in MNIST's folders."""
+    digits = BUILT_IN["digits"]()["train"].images
+    for row in range(10 * count):
+        save(digits.open(row), root / ("test" if row < 10 else "train") / str(row % 10) / f"{row}.png")
+    return root
 
 
 def write_manifest(path, rows):

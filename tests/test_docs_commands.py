@@ -22,7 +22,17 @@ from lowland.common.settings import Role
 from lowland.recipes import load_recipe
 from lowland.recipes.keys import keys_with, parse_value, split_overrides
 from lowland.recipes.naming import home_of, run_path
-from tests.helpers import PAGES, ROOT, domain_folders, plain_net, rows_of, slow_but, write_files, write_images
+from tests.helpers import (
+    PAGES,
+    ROOT,
+    domain_folders,
+    plain_net,
+    rows_of,
+    slow_but,
+    write_files,
+    write_images,
+    write_mnist,
+)
 
 CLASSES = ("cat", "dog")
 SMALL = {
@@ -45,7 +55,7 @@ def commands_of(page):
     return [shlex.split(line) for line in re.findall(r"^(?:lowland|scripts/run) (\w[^#>\n]*)", text, re.MULTILINE)]
 
 
-def shrunk(words, data, backbone):
+def shrunk(words, data, backbone, clip):
     """Processes and Slurm have tests of their own, so here their options are only parsed."""
     arguments = _parse(words)
     for option, smaller in SMALLER_OPTIONS.items():
@@ -70,14 +80,16 @@ def shrunk(words, data, backbone):
             "model.name": backbone,
             "model.pretrained": "true",
         }
+    if recipe.model.fit_head == "text":
+        small |= {"model.name": clip, "model.pretrained": "true"}
     if not Path(given.get("data.source", "none")).exists():
-        small["data.source"] = data / recipe.task
+        small["data.source"] = data / ("mnist" if recipe.data.make else recipe.task)
     if parse_value("data.labels", given.get("data.labels", str(recipe.data.labels or "null")).split(",")[0]):
         small["data.labels"] = 4
     if "data.imbalance" in given:
         small |= {"data.imbalance": 2, "data.unlabeled_largest": 2}
     if recipe.task == "domaingen":
-        small["data.test_domain"] = "sketch"
+        small["data.test_domain"] = {None: "sketch", "RotatedMNIST": 75, "ColoredMNIST": "-90%"}[recipe.data.make]
     if "iam" in given.get("method", recipe.method):
         small["iam.subsample"] = 1
     # What a command sets must be valid, also where it is then replaced.
@@ -243,7 +255,7 @@ QUICK_PAGES = [page for page in PAGES if page.stem != "results"]
 
 
 @pytest.mark.parametrize("page", slow_but(filter(commands_of, PAGES), *QUICK_PAGES), ids=lambda page: page.stem)
-def test_a_pages_commands_work(page, backbone, cli, capsys, tmp_path, monkeypatch):
+def test_a_pages_commands_work(page, backbone, clip, cli, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "my_parts", raising=False)  # other tests have a module of that name
@@ -255,11 +267,12 @@ def test_a_pages_commands_work(page, backbone, cli, capsys, tmp_path, monkeypatc
     data = tmp_path / "stand-ins"
     write_images(data / "ssl", [f"{part}/{name}" for part in ("train", "test") for name in CLASSES])
     write_images(data / "domaingen", domain_folders())
+    write_mnist(data / "mnist")
     write_images(Path("sites"), domain_folders())
     for seed, folder in enumerate(("labeled", "rest", "new", "later")):
         write_images(Path("photos", folder), CLASSES, seed=seed)
     for words in commands_of(page):
-        words = shrunk(words, data, backbone[0].removeprefix("model.name="))
+        words = shrunk(words, data, *(model[0].removeprefix("model.name=") for model in (backbone, clip)))
         CHECKS[words[0]](_parse(words), cli(*words).out)
     if page.stem == "using-a-model":
         check_the_exports(page, capsys)

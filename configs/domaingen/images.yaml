@@ -5,4 +5,4 @@ steps: 300
 batch_size: 16
 evaluate_every: 100
 checkpoint_every: 50
-data: {source: null, image_size: 160, flip: auto}
+data: {source: null, image_size: 160, resize: auto, flip: auto}

@@ -6,7 +6,7 @@ batch_size: 32
 log_every: 50
 evaluate_every: 300
 checkpoint_every: 300
-data: {source: pacs, image_size: 224, flip: true}
+data: {source: pacs, image_size: 224, resize: squash, flip: true}
 model: {name: resnet50.tv_in1k, pretrained: true, freeze_batchnorm: true}
 optimizer: {name: adam, lr: 5e-5}
 sft: {targets: refiner, train_on: one}

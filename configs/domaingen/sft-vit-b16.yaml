@@ -1,3 +1,9 @@
-# The SFT paper's table of prompt tuning on CLIP's ViT-B/16. For a GPU. PACS, unless data.source names another.
-base: domaingen/sft-resnet50
-model: {name: vit_base_patch16_clip_quickgelu_224.openai, prompts: 10}
+# The SFT paper's prompt tuning of CLIP's ViT-B/16, at its ablation's ρ and λ. For a GPU. PACS, unless data.source names another.
+base: domaingen/pacs
+data: {resize: auto}
+model:
+  name: open-clip:hf-hub:timm/vit_base_patch16_clip_224.openai
+  fit_head: text
+  prompts: 10
+sam: {rho: 0.3}
+sft: {lambda1: 0.5, lambda2: 0.7}

@@ -48,7 +48,10 @@ class Experiment:
 
     @property
     def head_pool(self) -> Rows:
-        """What a head is fitted to: the pool, with only a sample of its unlabeled images where they are very many."""
+        """What a head learns from. Of very many unlabeled images, that is only a sample."""
+        trains_on_pool = self.settings.model.frozen and self.settings.steps
+        if self.settings.model.fit_head != "propagate" and not trains_on_pool:
+            return self.split.labeled
         pool, most = self.split.pool, max(MOST_UNLABELED, MOST_UNLABELED_OF_A_CLASS * len(self.table.classes))
         hidden = without(pool, self.split.labeled)
         return without(pool, without(hidden, fair_sample(self.table, hidden, most)))
@@ -62,7 +65,10 @@ class Experiment:
     def cross_validates(self) -> bool:
         """Whether folds stand in for missing test images, validation images or held-out domains, for a frozen model."""
         lacks_domain = self.has_several_sources and not self.settings.data.test_domains
-        return self.settings.model.frozen and (lacks_domain or not (len(self.split.test) and len(self.split.val)))
+        # A head that no image has shaped is calibrated by its test images, and need not embed the others.
+        is_zero_shot = self.settings.model.fit_head == "text" and not self.settings.steps
+        lacks_images = not len(self.split.test) or not (len(self.split.val) or is_zero_shot)
+        return self.settings.model.frozen and (lacks_domain or lacks_images)
 
     @property
     def unlabeled(self) -> Rows:

@@ -25,7 +25,7 @@ def run_stages(recipe: Recipe, run: Run) -> Result:
 
     with explaining_faults(experiment, run):
         embedded = embed_images(experiment, backbone, distributed, resuming=bool(run.checkpoint))
-        if embedded and experiment.fits_head and not run.checkpoint:
+        if experiment.fits_head and not run.checkpoint:
             fit_head(experiment, backbone, embedded, distributed)
         loop = None
         if experiment.settings.steps:

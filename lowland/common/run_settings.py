@@ -8,8 +8,8 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from lowland.common.data.settings import DataSettings
 from lowland.common.engine.optimizer import OptimizerSettings
-from lowland.common.models.settings import ModelSettings
-from lowland.common.settings import Decay, Role, Settings
+from lowland.common.models.settings import OPEN_CLIP, ModelSettings
+from lowland.common.settings import Decay, Range, Role, Settings
 from lowland.common.utils import hardware
 
 
@@ -74,6 +74,14 @@ class RunSettings(Settings):
             return f"{ways[0]} and {ways[1]} each say which weights train. Turn one of them off."
         if model.frozen and data.augment is not None:
             return "Under model.frozen, each image is embedded once, so data.augment would do nothing. Drop one."
+        if model.fit_head == "text" and not model.name.startswith(OPEN_CLIP):
+            example = model.name if model.is_in_repository else "hf-hub:timm/vit_base_patch16_clip_224.openai"
+            return (
+                f"model.fit_head=text needs a text encoder, and '{model.name}' is read without one. "
+                f"For a vision-language model, set model.name={OPEN_CLIP}{example}."
+            )
+        if model.name.startswith(OPEN_CLIP) and not model.pretrained:
+            return f"'{model.name}' always comes with its weights. Set model.pretrained=true."
         if not self.steps and not model.fit_head:
             return "With steps=0, nothing would be learned. Raise steps, or set model.fit_head."
         if not self.steps and self.method != "erm":
@@ -87,6 +95,10 @@ class RunSettings(Settings):
         if data.fold >= (data.folds or 1):
             return f"data.fold={data.fold} counts from 0, and must be below data.folds."
         return None
+
+    def search_ranges(self) -> dict[str, Range]:
+        """Returns the ranges that this data needs in place of those beside the keys."""
+        return {}
 
     def micro_batches(self, processes: int, images: int) -> int:
         """Returns how many each process has, where a step has this many labeled `images` of a domain."""

@@ -66,7 +66,8 @@ class Power(Range):
     high: float
 
     def draw(self, random: Random, value: Any) -> float:
-        return type(value)(self.base ** random.uniform(self.low, self.high))
+        drawn = self.base ** random.uniform(self.low, self.high)
+        return int(drawn) if type(value) is int else drawn
 
     def __str__(self) -> str:
         return f"{self.base}^U({self.low:g}, {self.high:g})"

@@ -121,7 +121,7 @@ def _check_domains(domains: list[str], settings: DomainSettings, method: Method)
 def _check_classes(table: ImageTable, domains: list[str]) -> None:
     rows = labeled_rows(table)
     require_every_class(table, rows)
-    if benchmark := recognize(domains):
+    if benchmark := recognize(table, domains):
         warn_if_changed(benchmark, len(rows), len(table.classes))
     for domain, members in table.by_domain(rows).items():
         counts = np.bincount(table.labels[members], minlength=len(table.classes))
@@ -143,7 +143,7 @@ def _never_labeled(table: ImageTable, data: DomainData) -> Rows:
 
 
 def _dataset(table: ImageTable) -> str:
-    return recognize(domains_of(table)) or table.name
+    return recognize(table, domains_of(table)) or table.name
 
 
 DOMAINGEN = Task(DomainSettings, draw_split, by_domain, _dataset, selection="source", crops=True)

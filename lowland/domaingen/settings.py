@@ -8,7 +8,14 @@ from lowland.common.data.settings import DataSettings, ImageSize
 from lowland.common.engine.optimizer import LrSchedule, OptimizerSettings
 from lowland.common.models.settings import ModelSettings
 from lowland.common.run_settings import RunSettings
-from lowland.common.settings import Decay, Fraction, Name, OneOf, Power, Role
+from lowland.common.settings import Decay, Fraction, Name, OneOf, Power, Range, Role
+
+MNIST_RANGES: dict[str, Range] = {
+    "optimizer.lr": Power(10, -4.5, -2.5),
+    "optimizer.weight_decay": OneOf((0.0,)),
+    "batch_size": Power(2, 3, 9),
+    "model.dropout": OneOf((0.0,)),
+}
 
 
 class DomainData(DataSettings):
@@ -57,6 +64,9 @@ class DomainSettings(RunSettings):
     data: DomainData
     model: DomainModel = DomainModel()
     optimizer: DomainOptimizer = DomainOptimizer()
+
+    def search_ranges(self) -> dict[str, Range]:
+        return MNIST_RANGES if self.data.make else {}
 
     def objection(self) -> str | None:
         if self.data.folds and self.data.test_domains:

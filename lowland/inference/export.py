@@ -13,10 +13,13 @@ import safetensors.torch
 import torch
 
 from lowland.common.data.decoding import WHITE
+from lowland.common.models.build import CROP_MODES
 from lowland.common.models.heads import WithLinearHead
 from lowland.common.utils.errors import InputError, needs_extra
 from lowland.common.utils.stored import PARTIAL, replacing
 from lowland.inference.classifier import Classifier, load
+
+INTERPOLATION = {"squash": "bilinear", "crop": "bicubic", "pad": "bicubic"}
 
 
 def export(run: Path, form: str, out: Path, trust_code: bool) -> Path:
@@ -47,7 +50,8 @@ def _pixel_range(model: Classifier) -> Sequence[float]:
 def _onnx(model: Classifier) -> bytes:
     if not find_spec("onnxscript"):
         raise InputError(needs_extra("Export to ONNX", "onnx"))
-    channels, height, width = model.backbone.preprocessing.shape
+    images = model.backbone.preprocessing
+    channels, height, width = images.shape
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's notes on its own internals
         program = torch.onnx.export(
@@ -64,7 +68,8 @@ def _onnx(model: Classifier) -> bytes:
         "orientation": "upright, by the EXIF tag",
         "transparency": "on white",
         "size": [height, width],
-        "resize": "squash, bilinear with antialiasing",
+        "resize": f"{images.resize}, {INTERPOLATION[images.resize]} with antialiasing",
+        "pad_color": images.pad_color,
         "layout": "NCHW",
         "range": [0, 1],
         "normalization": "inside the model",
@@ -94,9 +99,9 @@ def _timm(model: Classifier) -> dict[str, bytes]:
         "pixel_range": _pixel_range(model),
         "pretrained_cfg": {
             "input_size": preprocessing.shape,
-            "interpolation": "bilinear",
+            "interpolation": INTERPOLATION[preprocessing.resize],
             "crop_pct": 1.0,
-            "crop_mode": "squash",
+            "crop_mode": next(mode for mode, resize in CROP_MODES.items() if resize == preprocessing.resize),
             "mean": preprocessing.mean,
             "std": preprocessing.std,
             "classifier": published["classifier"],
@@ -105,4 +110,6 @@ def _timm(model: Classifier) -> dict[str, bytes]:
         },
     }
     weights = {name: tensor.contiguous() for name, tensor in model.backbone.model.state_dict().items()}
+    if "projection" in timm_args:  # timm's model has no layer for it, so it becomes part of the head
+        weights["head.weight"] = weights["head.weight"] @ weights.pop("fc_norm.weight")
     return {"config.json": json.dumps(config, indent=2).encode(), "model.safetensors": safetensors.torch.save(weights)}

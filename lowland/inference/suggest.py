@@ -102,8 +102,9 @@ def _backbone_of(recipe: Recipe, table: ImageTable) -> Backbone:
         return load(wanted.start_from, trust_code=wanted.is_user_code).backbone
     if not (wanted.pretrained or wanted.is_user_code):
         raise InputError(f"'{wanted.name}' is untrained, and tells no images apart. Use ssl/dinov2, or a finished run.")
+    data = recipe.settings.data
     with seeded(0):
-        backbone = build_backbone(Blueprint(wanted, 2, table.channels, recipe.settings.data.size, linear_head=True))
+        backbone = build_backbone(Blueprint(wanted, 2, table.channels, data.size, data.resize, linear_head=True))
     backbone.require_head("suggest")
     return backbone
 

@@ -12,7 +12,7 @@ from lowland.report.formats import FORMATS
 from lowland.report.metrics import CROSS_VALIDATED, require_known
 from lowland.report.published import with_published
 from lowland.report.records import Record, read_runs
-from lowland.report.tables import tabulate
+from lowland.report.tables import Table, tabulate
 
 
 def report(
@@ -24,6 +24,17 @@ def report(
     columns: str | None = None,
     published: bool = False,
 ) -> str:
+    return FORMATS[form](tables_of(folders, rule, baseline, metrics, columns, published))
+
+
+def tables_of(
+    folders: list[Path],
+    rule: str = "source",
+    baseline: str = "erm",
+    metrics: str = "accuracy",
+    columns: str | None = None,
+    published: bool = False,
+) -> list[Table]:
     records, names = _read(folders), list(dict.fromkeys(metrics.split(",")))
     scored = [evaluation for run in records for evaluation in run.evaluations.values()]
     if names == ["accuracy"] and scored and not any(evaluation.test for evaluation in scored):
@@ -44,7 +55,7 @@ def report(
         tables = [with_published(table) for table in tables]
     if columns:
         tables = side_by_side(tables, tuple(dict.fromkeys(columns.split(","))), compared)
-    return FORMATS[form](tables)
+    return tables
 
 
 def _read(folders: list[Path]) -> list[Record]:

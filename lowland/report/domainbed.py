@@ -11,10 +11,7 @@ from lowland.common.utils.errors import InputError
 from lowland.report.records import Evaluation, Record
 
 LOG = "results.jsonl"
-DOMAINS = {name: benchmark.domains for name, benchmark in BENCHMARKS.items()} | {
-    "RotatedMNIST": ["0", "15", "30", "45", "60", "75"],
-    "ColoredMNIST": ["+90%", "+80%", "-90%"],
-}
+DOMAINS = {name: benchmark.domains for name, benchmark in BENCHMARKS.items()}
 PROTOCOL_ARGUMENTS = ("steps", "checkpoint_freq", "hparams", "holdout_fraction", "uda_holdout_fraction", "task")
 # DomainBed's defaults for these have changed over the years, and no search draws them.
 PROTOCOL_HPARAMS = ("data_augmentation", "resnet18", "resnet50_augmix", "freeze_bn", "vit", "dinov2")

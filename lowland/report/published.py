@@ -45,7 +45,7 @@ def _cells(figure: float | list[float] | None, table: Table, metric: str) -> dic
     if benchmark := BENCHMARKS.get(table.dataset):
         *each, mean = figure if isinstance(figure, list) else [figure]
         known = dict(zip(benchmark.domains, each, strict=False))
-        known[MEAN] = mean if table.columns[:-1] == benchmark.domains else None
+        known[MEAN] = mean if table.columns[:-1] == sorted(benchmark.domains) else None
     elif not isinstance(figure, list):
         known[None] = figure
     # The test sets of the other data are balanced.

@@ -1,5 +1,5 @@
 # Test accuracies in %, as others published them. Each row has an entry for each of its source's columns.
-# A list holds the accuracy of each held-out domain, in the order of their names, and then their mean.
+# A list holds the accuracy of each held-out domain, in DomainBed's order, and then their mean.
 - source: DomainBed, ResNet-50 # Gulrajani and Lopez-Paz, arXiv 2007.01434, and its later results; source validation
   columns: &domainbed [{dataset: VLCS}, {dataset: PACS}, {dataset: OfficeHome}, {dataset: TerraIncognita}, {dataset: DomainNet}]
   rows:
@@ -13,6 +13,19 @@
     CDANN: [[97.1, 65.1, 70.7, 77.1, 77.5], [84.6, 75.5, 96.8, 73.5, 82.6], [61.5, 50.4, 74.4, 76.6, 65.8], [47.0, 41.3, 54.9, 39.8, 45.8], [54.6, 17.3, 43.7, 12.1, 56.2, 45.9, 38.3]]
     VREx: [[98.4, 64.4, 74.1, 76.2, 78.3], [86.0, 79.1, 96.9, 77.7, 84.9], [60.7, 53.0, 75.3, 76.6, 66.4], [48.2, 41.7, 56.8, 38.7, 46.4], [47.3, 16.0, 35.8, 10.9, 49.6, 42.0, 33.6]]
     RSC: [[97.9, 62.5, 72.3, 75.6, 77.1], [85.4, 79.7, 97.6, 78.2, 85.2], [60.7, 51.4, 74.8, 75.1, 65.5], [50.2, 39.2, 56.3, 40.8, 46.6], [55.0, 18.3, 44.4, 12.2, 55.7, 47.8, 38.9]]
+- source: DomainBed # the same results, on its small network
+  columns: [{dataset: ColoredMNIST}, {dataset: RotatedMNIST}]
+  rows:
+    ERM: [[71.7, 72.9, 10.0, 51.5], [95.9, 98.9, 98.8, 98.9, 98.9, 96.4, 98.0]]
+    IRM: [[72.5, 73.3, 10.2, 52.0], [95.5, 98.8, 98.7, 98.6, 98.7, 95.9, 97.7]]
+    GroupDRO: [[73.1, 73.2, 10.0, 52.1], [95.6, 98.9, 98.9, 99.0, 98.9, 96.5, 98.0]]
+    Mixup: [[72.7, 73.4, 10.1, 52.1], [95.8, 98.9, 98.9, 98.9, 98.8, 96.5, 98.0]]
+    CORAL: [[71.6, 73.1, 9.9, 51.5], [95.8, 98.8, 98.9, 99.0, 98.9, 96.4, 98.0]]
+    MMD: [[71.4, 73.1, 9.9, 51.5], [95.6, 98.9, 99.0, 99.0, 98.9, 96.0, 97.9]]
+    DANN: [[71.4, 73.1, 10.0, 51.5], [95.0, 98.9, 99.0, 99.0, 98.9, 96.3, 97.8]]
+    CDANN: [[72.0, 73.0, 10.2, 51.7], [95.7, 98.8, 98.9, 98.9, 98.9, 96.1, 97.9]]
+    VREx: [[72.4, 72.9, 10.2, 51.8], [95.9, 99.0, 98.9, 98.9, 98.7, 96.2, 97.9]]
+    RSC: [[71.9, 73.1, 10.0, 51.7], [94.8, 98.7, 98.8, 98.8, 98.9, 95.9, 97.6]]
 - source: Cha et al. 2021, ResNet-50 # arXiv 2102.08604
   columns: *domainbed
   rows:
@@ -53,6 +66,25 @@
   columns: *domainbed
   rows:
     SFT: [79.8, 88.3, 70.9, 50.7, 46.0]
+- source: Li et al. 2025, CLIP ViT-B/16 with prompts # its Table 2
+  columns: [{dataset: PACS}]
+  rows:
+    ERM: [96.6]
+    SAM: [96.1]
+    SFT: [96.8]
+- source: Cho et al. 2023, CLIP ViT-B/16 # arXiv 2307.15199
+  columns: [{dataset: PACS}]
+  rows:
+    Zero-shot: [[97.2, 99.1, 99.9, 88.2, 96.1]]
+    PromptStyler: [97.2]
+- source: open_clip, OpenAI's CLIP ViT-B/16 # CLIP's own paper has 91.6 and 68.7, which no open evaluation reaches
+  columns: [{dataset: cifar10}, {dataset: cifar100}]
+  rows:
+    Zero-shot: [90.8, 66.9]
+- source: Oquab et al. 2023, DINOv2-S # arXiv 2304.07193, Table 8
+  columns: [{dataset: cifar10}]
+  rows:
+    Linear probe: [97.7]
 - source: USB, WRN-28-2, best test step # Wang et al., arXiv 2208.07204
   columns: [{dataset: cifar10, data.labels: 40}, {dataset: cifar10, data.labels: 250}]
   rows:

@@ -44,7 +44,7 @@ class SimClr(Objective):
         from lowland.common.data.views.augment import Views, contrastive, custom_views  # it takes seconds to import
 
         if data.augment is not None:
-            return custom_views(data.augment, data.size, None)
+            return custom_views(data.augment, None)
         return Views(contrastive(data.size, bool(data.flip), channels), strong=None, resize_first=False)
 
     def projector(self, features: int) -> nn.Module:

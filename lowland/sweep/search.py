@@ -24,11 +24,12 @@ def draw_settings(recipe: Recipe, draw: int, pinned: Container[str]) -> dict[str
         fields.update(leaves(type(part), f"{name}."))
     if recipe.settings.model.is_user_code:
         del fields["model.dropout"]
+    ranges = {key: rule for key, field in fields.items() for rule in field.metadata if isinstance(rule, Range)}
+    ranges |= {key: rule for key, rule in recipe.settings.search_ranges().items() if key in fields}
     drawn = {
         key: rule.draw(Random(seed_for(recipe.settings.seed, draw, key)), values[key])
-        for key, field in fields.items()
-        for rule in field.metadata
-        if isinstance(rule, Range) and key not in pinned
+        for key, rule in ranges.items()
+        if key not in pinned
     }
     for name, part in recipe.parts.items():
         if isinstance(part, LatePart) and (key := f"{name}.from_step") in drawn:

@@ -9,7 +9,7 @@ from lowland.common.runs.run_folder import recipe_text
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.yaml_text import dump, parse
 from lowland.recipes import load_recipe, protocol_of
-from tests.helpers import domain_folders, make_step, snapshot, write_images
+from tests.helpers import domain_folders, make_step, snapshot, write_images, write_mnist
 from tests.pretended_gpu import GPU
 
 
@@ -18,7 +18,7 @@ def test_a_bundled_recipe_loads_and_its_printed_form_is_the_same_recipe(name, tm
     recipe = load_recipe(name, "data.source=digits")
     usual = {"ssl": "fixmatch+iam", "domaingen": "sft"}[name.split("/")[0]]
     usual = "iam" if name.endswith(("-full", "/iam-cpu")) else usual
-    assert recipe.settings.method.removesuffix("-s") == usual or re.search("dinov2|ermpp|usb|/images", name)
+    assert recipe.settings.method.removesuffix("-s") == usual or re.search("dinov2|/clip|ermpp|usb|/images", name)
     (tmp_path / "copy.yaml").write_text(recipe_text(recipe.sections()))
     assert load_recipe(str(tmp_path / "copy.yaml")) == recipe
 
@@ -31,13 +31,17 @@ LARGE = re.compile(
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * bool(LARGE.search(name))) for name in bundled()]
 )
-def test_a_bundled_recipe_takes_a_step_on_stand_in_data(name, gpu, tmp_path):
+def test_a_bundled_recipe_takes_a_step_on_stand_in_data(name, clip, gpu, tmp_path):
     """On a pretended GPU, with its own model and views, but with no download, and with few and small images."""
     domains = name.startswith("domaingen")
     source = write_images(tmp_path, domain_folders() if domains else ["cat", "dog"])
-    size = max(load_recipe(name, "data.source=digits").settings.data.image_size // 4, 16)
-    small = ["batch_size=2", "data.unlabeled_ratio=1", "data.labels=4"]
-    overrides = [f"data.source={source}", f"data.image_size={size}", "model.pretrained=false", "compile=false", *small]
+    settings = load_recipe(name, "data.source=digits").settings
+    if settings.data.make:
+        source = write_mnist(tmp_path / "mnist", count=30)
+    size = max(settings.data.image_size // 4, 16)
+    model = clip[0] if settings.model.fit_head == "text" else "model.pretrained=false"
+    small = ["batch_size=2", "data.unlabeled_ratio=1", "data.labels=null" if settings.data.make else "data.labels=4"]
+    overrides = [f"data.source={source}", f"data.image_size={size}", model, "compile=false", *small]
     step, (batch,) = make_step(name, *overrides, "precision=fp32", "steps=100", device=GPU)
     before = snapshot(step.network.model)
     step(batch, 0)

@@ -9,8 +9,11 @@ from lowland.common.data.table import ImageTable
 
 class Benchmark(NamedTuple):
     domains: list[str]
+    """In DomainBed's order."""
     images: int
     classes: int
+    common_names: bool = False
+    """Whether other data may well have such domains, so that the set's own name must match too."""
 
 
 BENCHMARKS = {
@@ -19,6 +22,8 @@ BENCHMARKS = {
     "OfficeHome": Benchmark(["Art", "Clipart", "Product", "Real World"], 15_588, 65),
     "TerraIncognita": Benchmark(["location_100", "location_38", "location_43", "location_46"], 24_788, 10),
     "DomainNet": Benchmark(["clipart", "infograph", "painting", "quickdraw", "real", "sketch"], 586_575, 345),
+    "RotatedMNIST": Benchmark(["0", "15", "30", "45", "60", "75"], 70_000, 10, common_names=True),
+    "ColoredMNIST": Benchmark(["+90%", "+80%", "-90%"], 70_000, 2),
 }
 SIZES = {
     "CIFAR-10": (50_000, 10_000, 10),
@@ -31,9 +36,12 @@ SIZES = {
 """The training images, the held-out images and the classes, by which any copy of such a set is known."""
 
 
-def recognize(domains: list[str]) -> str | None:
-    """Returns the name of DomainBed's set with these domains."""
-    return next((name for name, benchmark in BENCHMARKS.items() if benchmark.domains == domains), None)
+def recognize(table: ImageTable, domains: list[str]) -> str | None:
+    """Returns the name of DomainBed's set that a table with these domains is."""
+    for name, benchmark in BENCHMARKS.items():
+        if sorted(benchmark.domains) == domains and (table.name == name or not benchmark.common_names):
+            return name
+    return None
 
 
 def is_benchmark(table: ImageTable, data: DataSettings) -> bool:
@@ -41,5 +49,5 @@ def is_benchmark(table: ImageTable, data: DataSettings) -> bool:
     if data.source in BUILT_IN:
         return True
     if data.usual_layout == "domain/class":
-        return bool(recognize(table.domain_names))
+        return bool(recognize(table, table.domain_names))
     return (len(table.rows("train")), len(table.rows("val", "test")), len(table.classes)) in SIZES.values()

@@ -37,7 +37,7 @@ def join(by_split: BySplit, classes: list[str], data: DataSettings, account: Acc
     domains = _stacked_categories([content.domains for content in contents], contents)
     groups, marks = _groups_and_marks(contents, numbers, domains.indices, data, "train" in by_split)
     table = ImageTable(
-        name=Path(data.source.removeprefix("hf:")).name,
+        name=data.make or Path(data.source.removeprefix("hf:")).name,
         images=images,
         hashes=np.array([each.hash for each in scanned], np.int64),
         likeness=np.array([each.likeness for each in scanned], np.int64),

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from lowland.common.data.decoding import DECODING
 from lowland.common.data.images import Rows
-from lowland.common.data.preprocessing import Preprocessing, sides
+from lowland.common.data.preprocessing import Preprocessing, sides, to_image
 from lowland.common.data.table import ImageTable
 from lowland.common.utils.store import Store
 
@@ -28,12 +29,12 @@ class Decoded(NamedTuple):
 
 class PixelCache:
     def __init__(self, table: ImageTable, preprocessing: Preprocessing, side: int | None = None) -> None:
-        """Images are squashed to the model's size or, given a `side`, only shrunk to fit its top left corner."""
+        """Images get the model's size or, given a `side`, only shrunk to fit its top left corner."""
         self.table = table
         self.preprocessing = preprocessing
         self.side = side
         self.shape = *sides(side or preprocessing.size), preprocessing.channels
-        made_with = DECODING, PIL.__version__, table.pixel_range, preprocessing.shape, side
+        made_with = DECODING, PIL.__version__, table.pixel_range, preprocessing, preprocessing.resize, side
         self.store = Store("pixels", *made_with, new_bytes=len(table.hashes) * math.prod(self.shape))
 
     def read(self, rows: Rows) -> Decoded:
@@ -59,8 +60,15 @@ class PixelCache:
     def _decode(self, row: int) -> bytes:
         with self.table.naming_faults(row):
             image = self.table.images.open(row, at_least=2 * self.preprocessing.longer_side)
+            if self.side and self.preprocessing.resize == "pad":
+                image = self._padded(image, self.side)
             size = image.height, image.width
             if self.side and max(size) > self.side:
                 height, width, _ = self._kept_shape(*size)
                 image = image.resize((width, height), Image.Resampling.BOX)
             return HEADER.pack(*size) + self.preprocessing.pixels(image, resize=not self.side).tobytes()
+
+    def _padded(self, image: Image.Image, side: int) -> Image.Image:
+        """Gives the image the borders that it has when it is scored, so that its crops show them too."""
+        height, width = (own * side // self.preprocessing.longer_side for own in sides(self.preprocessing.size))
+        return to_image(replace(self.preprocessing, size=(height, width)).pixels(image))

@@ -9,12 +9,13 @@ from lowland.common.data.names import without_no_label
 from lowland.common.data.settings import ON_THE_HUB, DataSettings, is_path
 from lowland.common.data.sources import sheets
 from lowland.common.data.sources.account import Account
-from lowland.common.data.sources.base import Source
+from lowland.common.data.sources.base import Categories, Source
 from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.digits import BUILT_IN
 from lowland.common.data.sources.folders import FolderReader
 from lowland.common.data.sources.listing import walk
 from lowland.common.data.sources.manifest import from_manifest
+from lowland.common.data.sources.mnist import made_from
 from lowland.common.data.sources.npz import from_npz
 from lowland.common.data.sources.python import from_python
 from lowland.common.data.sources.torchvision_files import from_torchvision
@@ -23,11 +24,15 @@ from lowland.common.utils.errors import InputError, suggest
 from lowland.common.utils.passed import NOTHING, PYTHON, Passed, passed_object
 
 FILES = (*sheets.SUFFIXES, ".npz", ".parquet")
+STL10 = "airplane", "bird", "car", "cat", "deer", "dog", "horse", "monkey", "ship", "truck"
 
 
 def read_source(
     location: str, data: DataSettings, account: Account, passed: Passed = NOTHING, labeled: bool = True
 ) -> Source:
+    if data.make and location == data.source:
+        plain = data.model_copy(update={"make": None, "layout": "class"})
+        return made_from(read_source(location, plain, account, passed), data.make, location)
     source = _read(location, data, Reading(data.columns, data.group, data.pixel_range, labeled, account), passed)
     if not (labeled and account.judges):
         return source
@@ -44,6 +49,8 @@ def _read(location: str, data: DataSettings, reading: Reading, passed: Passed) -
 
         name = ON_THE_HUB.get(location) or location.removeprefix("hf:")
         source = from_tables(hub_tables(name), name, reading)
+        if location == "stl10" and reading.account.judges:
+            source = {split: replace(each, labels=_in_words(each.labels)) for split, each in source.items()}
         return {split: replace(each, gray=location == "fashion-mnist") for split, each in source.items()}
 
     path = Path(location)
@@ -71,6 +78,12 @@ def _read(location: str, data: DataSettings, reading: Reading, passed: Passed) -
     # Where the task's own layout is named, that can only be to say that the folders count.
     trusts_folders = data.layout == data.usual_layout
     return FolderReader(data.layout or data.usual_layout, data.layout is not None, trusts_folders, reading).read(path)
+
+
+def _in_words(stl10: Categories) -> Categories:
+    """Names the classes of the hub's STL-10, which has their numbers for names."""
+    words = {str(number): word for number, word in enumerate(STL10, 1)}
+    return Categories.named([words.get(name, name) for name in stl10.texts()])
 
 
 def _is_parquet_folder(folder: Path, account: Account) -> bool:

@@ -52,6 +52,8 @@ class DataSettings(Settings):
 
     source: Annotated[Location, Role.LOCATION]
     """A known name, a folder, a manifest file, or `hf:OWNER/NAME`."""
+    make: Literal["RotatedMNIST", "ColoredMNIST"] | None = None
+    """One of DomainBed's two sets, `RotatedMNIST` or `ColoredMNIST`, to make from the MNIST in `source`."""
     layout: Layout | None = None
     """What the levels of an image folder are: `class` or `domain/class`. `null` is the task's usual one."""
     columns: Columns = Columns()
@@ -93,6 +95,9 @@ class DataSettings(Settings):
     """The fold to test on, counted from 0."""
     image_size: Annotated[ImageSize, Role.SOUP] = 32
     """What images are resized to: the side of a square, or `[H, W]`."""
+    resize: Annotated[Literal["auto", "squash", "crop", "pad"], Role.SETTLED, Role.SOUP] = "auto"
+    """How an image of another shape gets that size: `squash` distorts it, `crop` keeps its middle, and `pad` adds
+    borders. `auto` is what the model's weights were trained on, or `squash` where that is unknown."""
     balanced: bool = False
     """Whether labeled batches draw every class equally often, however rare it is."""
     augment: list[str | dict[str, Any]] | None = None
@@ -126,7 +131,7 @@ class DataSettings(Settings):
         """Returns a key that is equal for all settings that give the same table."""
         sources = [place if isinstance(place, str) else None for place in (self.val, self.test)]
         how = self.layout, self.columns, self.group, self.skip_unreadable, repr((self.pixel_range, self.no_label))
-        return self.source, self.unlabeled, *sources, *how
+        return self.source, self.make, self.unlabeled, *sources, *how
 
     @field_validator("labels", mode="before")
     @classmethod

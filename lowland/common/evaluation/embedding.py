@@ -74,8 +74,8 @@ class FeatureStore:
 
     def __init__(self, backbone: Backbone, pixel_range: PixelRange) -> None:
         self.backbone = backbone
-        made_with = backbone.fingerprint, code_digest(backbone.settings.name), pixel_range
-        self.store = Store("features", *made_with, backbone.precision, backbone.device.type)
+        made_with = backbone.fingerprint, code_digest(backbone.settings.name), backbone.precision, backbone.device.type
+        self.store = Store("features", *made_with, pixel_range, backbone.preprocessing.resize)
         # The same weights may run through other code, as after a library's upgrade. One fixed image shows that.
         sample, stored = backbone.probe(), self.read([SAMPLE]).get(SAMPLE)
         tolerance = 1e-3 if backbone.device.type == "cpu" else 0.01  # a GPU's convolutions round that much

@@ -1,27 +1,29 @@
-"""Linear heads that are fitted to features: from the labels alone, or also from how the unlabeled images cluster."""
+"""Linear heads on features: from the labels alone, also from how unlabeled images cluster, or from texts."""
 
 import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from lowland.common.data.images import UNKNOWN
 from lowland.common.features.graph import SHRINKAGE
 
 VALUES_AT_ONCE = 2**23
+FLOORS = 3e-4, 3e-5, 3e-6
+"""Of the probe's penalty. The first suits up to some thousands of labels."""
 
 
 @torch.enable_grad()
-def logistic_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+def logistic_head(features: Tensor, labels: Tensor, classes: int, floor: float = FLOORS[0]) -> nn.Linear:
     """Fits a logistic regression to features [N, D], centered and scaled to unit length on average.
 
-    The penalty on ‖W‖² / 2 has a floor for many labels. Classes count equally: a few labels say little of their shares,
-    and a fold is short of the classes that it is tested on. The head takes the features as they were given.
+    The penalty on ‖W‖² / 2 has a `floor` for many labels. Classes count equally: a few labels say little of their
+    shares, and a fold is short of the classes that it is tested on. The head takes the features as they were given.
     """
     mean, length = features.double().mean(0), features.double().var(0, correction=0).sum().sqrt()
     length = length.where(length > 0, torch.inf)
-    inputs, penalty = (features - mean) / length, 0.1 / len(labels) + 3e-4
+    inputs, penalty = (features - mean) / length, 0.1 / len(labels) + floor
     shares = 1 / labels.bincount(minlength=classes).double()[labels]
     shares /= shares.sum()
 
@@ -45,6 +47,21 @@ def logistic_head(features: Tensor, labels: Tensor, classes: int) -> nn.Linear:
     head = nn.utils.skip_init(nn.Linear, len(mean), classes)
     head.load_state_dict({"weight": weight / length, "bias": bias - (weight / length) @ mean})
     return head
+
+
+def validated_head(features: Tensor, labels: Tensor, classes: int, val: Tensor, val_labels: Tensor) -> nn.Linear:
+    """Fits logistic regressions with ever less penalty, for as long as they get more validation images right."""
+
+    def right(head: nn.Linear) -> int:
+        return int((head(val.cpu()).argmax(1) == val_labels.cpu()).sum())
+
+    best = logistic_head(features, labels, classes)
+    for floor in FLOORS[1:]:
+        head = logistic_head(features, labels, classes, floor)
+        if right(head) <= right(best):
+            break
+        best = head
+    return best
 
 
 @torch.no_grad()
@@ -78,4 +95,16 @@ def discriminant(features: Tensor, labels: Tensor, weights: Tensor, classes: int
     weight = torch.linalg.solve(covariance.lerp(sphere.double(), shrinkage), (means - center).double().T).T
     head = nn.utils.skip_init(nn.Linear, width, classes)
     head.load_state_dict({"weight": weight, "bias": -((means + center) / 2 * weight).sum(1)})
+    return head
+
+
+def text_head(texts: Tensor, length: float) -> nn.Linear:
+    """Makes the zero-shot head from the features [C, T, D] of each class's texts (Radford et al., arXiv 2103.00020).
+
+    CLIP divides each image's features by their own length. A linear head cannot, so it divides by a typical `length`.
+    That changes no predicted class.
+    """
+    weight = normalize(texts.mean(1)) * texts.norm(dim=2).mean() / length
+    head = nn.utils.skip_init(nn.Linear, weight.shape[1], len(weight))
+    head.load_state_dict({"weight": weight, "bias": torch.zeros(len(weight))})
     return head

@@ -40,8 +40,9 @@ class Sft(Refiner):
     static = True
     compares_domains = True
 
-    alpha: Annotated[float, Field(ge=1), Power(10, 0.5, 3)] = 10.0
-    """How many times likelier than any other class the projection makes the true one."""
+    alpha: Annotated[Literal["auto"] | Annotated[float, Field(ge=1)], Power(10, 1, 4)] = "auto"
+    """How many times likelier than any other class the projection makes the true one. With C classes, `auto` is
+    10 (C - 1), which leaves the true class at least 10/11."""
     lambda1: Annotated[NonNegativeFloat, Uniform(0, 1)] = 0.5
     """The weight of a domain's sharpness."""
     lambda2: Annotated[NonNegativeFloat, Uniform(0, 1)] = 0.5
@@ -84,9 +85,13 @@ class Sft(Refiner):
             pair = pair[:1] if self.train_on == "one" else []
         return {}, Phase(tuple(pair), measures)
 
+    def project(self, logits: Tensor, labels: Tensor) -> Tensor:
+        alpha = 10.0 * (logits.shape[1] - 1) if self.alpha == "auto" else self.alpha
+        return project_logits(logits, labels, alpha)
+
     def soften(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The model's targets, from the refiner's logits."""
-        return project_logits(logits, labels, self.alpha) if self.targets == "projected" else logits.softmax(1)
+        return self.project(logits, labels) if self.targets == "projected" else logits.softmax(1)
 
 
 def sharpness(forward: Pass, mass: Tensor, rho: float) -> Tensor:
@@ -129,7 +134,7 @@ class SftRelabeler(Relabeler):
         self.optimizer.step(self.optimizer.network.gradient(loss), loss, context.lr)
 
     def loss(self, output: RefinerOutput, pseudo_labels: PseudoLabels | None, context: Context) -> Tensor:
-        """PCE + λ1 S_d + λ2 |S_d - S_d'|, at the model's weights as they are now."""
+        """Returns the sum of the source domains' PCE, plus λ1 S_d + λ2 |S_d - S_d'| at the model's new weights."""
         batch, meter, phase = output.batch, context.meter, cast(Phase, context.phase)
         names, views, labels = self.domains, batch.labeled, batch.labels
         sizes = self._sizes(batch)
@@ -141,7 +146,7 @@ class SftRelabeler(Relabeler):
             labels, weights = torch.cat([labels, pseudo_labels.classes]), torch.cat([weights, pseudo_labels.weights])
 
         logits = output.logits[: len(labels)]
-        errors = cross_entropy(logits, project_logits(logits, labels, self.settings.alpha), reduction="none")
+        errors = cross_entropy(logits, self.settings.project(logits, labels), reduction="none")
         pce = (weights * errors).sum() / weights.sum()
 
         soft = logits.softmax(1)
@@ -158,7 +163,7 @@ class SftRelabeler(Relabeler):
             gap = present * (measured[0] - measured[1]).abs()
             meter.add("refiner/sharpness_gap", gap, present)
             flatness = flatness + self.settings.lambda2 * gap
-        loss = pce + self.settings.every * flatness
+        loss = len(self.domains) * pce + self.settings.every * flatness
 
         labeled = soft[: len(batch.labels)].detach()
         meter.add("refiner/pce", pce)

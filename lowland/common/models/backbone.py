@@ -1,6 +1,7 @@
 """A model, with all that the rest of Lowland needs to know of it."""
 
 import hashlib
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
@@ -32,6 +33,8 @@ class Backbone:
     precision: Precision = "fp32"
     first_probe: list[float] | None = None
     """The start of `probe`, from before any fitting or training, where the model's name does not tell that."""
+    encode_texts: Callable[[Sequence[str]], Tensor] | None = None
+    """A vision-language model's text encoder. A text's logit is its inner product with an image's unit features."""
 
     @property
     def device(self) -> torch.device:
@@ -49,7 +52,7 @@ class Backbone:
 
     @property
     def timm_args(self) -> dict[str, Any]:
-        """The `architecture` and the `model_args` that timm built it with. Empty for any other model."""
+        """The `architecture` and `model_args` that timm built it with, and any `projection`. Empty for other models."""
         return getattr(self.model.trunk if isinstance(self.model, WithLinearHead) else self.model, "timm_args", {})
 
     @property

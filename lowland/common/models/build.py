@@ -1,26 +1,29 @@
-"""Builds the backbone that a recipe names: one of ours, a timm model, a user's function or a passed module."""
+"""Builds the backbone that a recipe names: one of ours, a timm or CLIP model, a user's function or a passed module."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, cast
 
 import torch
 from torch import nn
 
-from lowland.common.data.preprocessing import Preprocessing, Size, sides
+from lowland.common.data.preprocessing import Preprocessing, Resize, Size, sides
 from lowland.common.models.backbone import Backbone
-from lowland.common.models.cnn import small_cnn
+from lowland.common.models.cnn import mnist_cnn, small_cnn
 from lowland.common.models.freezing import freeze_batchnorm, freeze_first_layers
 from lowland.common.models.heads import WithLinearHead, last_linear
 from lowland.common.models.lora import adapted_weights
 from lowland.common.models.passed_model import passed_model
 from lowland.common.models.running import dry_run
-from lowland.common.models.settings import ModelSettings
+from lowland.common.models.settings import OPEN_CLIP, ModelSettings
 from lowland.common.models.wide_resnet import wide_resnet
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON, Passed, passed_object
 from lowland.common.utils.user_code import REFERENCE, import_reference
+
+CROP_MODES: dict[str, Resize] = {"center": "crop", "border": "pad", "squash": "squash"}
+"""By timm's word for it, each way to resize."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Blueprint:
     channels: int
     """Those of the images. A pretrained or passed model keeps its own."""
     size: Size
+    resize: Resize | Literal["auto"] = "auto"
     keeps_size: bool = False
     """Whether `size` stays as it is, where it would be rounded to whole patches."""
     linear_head: bool = False
@@ -41,12 +45,14 @@ class Blueprint:
     passed: Passed = field(default_factory=dict)
 
     def backbone(self, model: nn.Module) -> Backbone:
-        """Pairs a model with the normalization that it asks for, or else with one to the range from -1 to 1."""
+        """Pairs a model with the preprocessing that it asks for, or else with squashed images from -1 to 1."""
         published = getattr(model, "pretrained_cfg", {})
         mean, std = (tuple(published.get(key, ())) for key in ("mean", "std"))
         if not len(mean) == len(std) == self.channels:
             mean = std = (0.5,) * self.channels
-        return Backbone(model, Preprocessing(self.size, mean, std), self.settings)
+        trained_on = CROP_MODES.get("" if self.settings.starts_random else published.get("crop_mode", ""), "squash")
+        resize = trained_on if self.resize == "auto" else self.resize
+        return Backbone(model, Preprocessing(self.size, mean, std, resize), self.settings)
 
 
 def build_backbone(blueprint: Blueprint) -> Backbone:
@@ -82,6 +88,13 @@ def _wide_resnet(blueprint: Blueprint) -> Backbone:
 def _cnn(blueprint: Blueprint) -> Backbone:
     width = int(_without_weights(blueprint.settings).removeprefix("cnn-"))
     return blueprint.backbone(small_cnn(blueprint.classes, blueprint.channels, width, blueprint.settings.dropout))
+
+
+def _mnist_cnn(blueprint: Blueprint) -> Backbone:
+    _without_weights(blueprint.settings)
+    backbone = blueprint.backbone(mnist_cnn(blueprint.classes, blueprint.channels, blueprint.settings.dropout))
+    from_0_to_1 = replace(backbone.preprocessing, mean=(0.0,) * blueprint.channels, std=(1.0,) * blueprint.channels)
+    return replace(backbone, preprocessing=from_0_to_1)
 
 
 def _without_weights(settings: ModelSettings) -> str:
@@ -121,9 +134,24 @@ def _timm(blueprint: Blueprint) -> Backbone:
     return replace(blueprint, channels=channels).backbone(model)  # type: ignore[arg-type]
 
 
+def _open_clip(blueprint: Blueprint) -> Backbone:
+    if blueprint.timm_args:  # a saved model, which has all its weights
+        return _timm(blueprint)
+    from lowland.common.models.clip import Clip  # open_clip takes seconds to import
+
+    clip, untrained = Clip(blueprint.settings.name), blueprint.settings.model_copy(update={"pretrained": False})
+    empty = _timm(replace(blueprint, settings=untrained, channels=3, timm_args=clip.timm_args()))
+    clip.move_image_encoder(empty.model)
+    cast(dict[str, Any], empty.model.pretrained_cfg).update(clip.preprocessing)
+    backbone = replace(blueprint, channels=3, size=empty.preprocessing.size).backbone(empty.model)
+    return replace(backbone, encode_texts=clip.encode)
+
+
 FAMILIES: dict[str, Callable[[Blueprint], Backbone]] = {
     r"wrn-\d+-[1-9]\d*(-relu)?": _wide_resnet,
     r"cnn-[1-9]\d*": _cnn,
+    "mnist-cnn": _mnist_cnn,
+    f"{OPEN_CLIP}.*": _open_clip,
     f"{PYTHON}.*": _passed_module,
     REFERENCE: _user_function,
     ".*": _timm,

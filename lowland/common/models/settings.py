@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, field_validator, model_validator
 
 from lowland.common.settings import Decay, Role, Settings
 from lowland.common.utils.user_code import is_reference
 
-HUB, LOCAL = "hf-hub:", "local-dir:"
+HUB, LOCAL, OPEN_CLIP = "hf-hub:", "local-dir:", "open-clip:"
 Folder = Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))]
 
 
@@ -17,18 +17,28 @@ def _true_as_probe(how: bool | str) -> bool | str:
     return "probe" if how is True else how
 
 
+def _has_place(template: str) -> str:
+    if "{}" not in template:
+        raise ValueError("must each have {} where the class's name goes")
+    return template
+
+
 class ModelSettings(Settings):
     name: Annotated[str, Role.SOUP] = "wrn-28-2"
-    """`wrn-DEPTH-WIDTH[-relu]`, `cnn-WIDTH`, a timm name, `hf-hub:OWNER/NAME` or `local-dir:PATH` in timm's format,
-    or `module:function`, called with `(num_classes, in_chans)`."""
+    """`wrn-DEPTH-WIDTH[-relu]`, `cnn-WIDTH`, `mnist-cnn`, a timm name, or `module:function`, called with
+    `(num_classes, in_chans)`. Or `hf-hub:OWNER/NAME` or `local-dir:PATH`, in timm's format or, with `open-clip:` in
+    front, in open_clip's."""
     pretrained: Annotated[bool, Role.SOUP] = False
     """Whether a timm model starts from its published weights, with a fresh head. Unless it is set, one from
     `hf-hub:` or `local-dir:` does."""
     start_from: Annotated[Folder | None, Role.SOUP] = None
     """The folder of a finished run of the same model, whose weights this one starts from, with a fresh head."""
-    fit_head: Annotated[bool | Literal["probe", "propagate"], AfterValidator(_true_as_probe)] = False
-    """How the head is fitted before the first step. `probe`, or `true`, is a logistic regression on the labeled images,
-    and `propagate` also learns from the unlabeled ones."""
+    fit_head: Annotated[bool | Literal["probe", "propagate", "text"], AfterValidator(_true_as_probe)] = False
+    """How the head is fitted before the first step. `probe`, or `true`, is a logistic regression on the labeled images.
+    `propagate` also learns from the unlabeled ones. `text` takes no image, and makes the head from the classes' names
+    with the text encoder of an `open-clip:` model."""
+    templates: list[Annotated[str, AfterValidator(_has_place)]] = Field(default=["a photo of a {}."], min_length=1)
+    """The texts whose mean stands for a class under `fit_head=text`. The class's name takes the place of `{}`."""
     frozen: bool = False
     """Whether only the head trains. Each image is then embedded once, with no augmentation, and a strong view drops
     half of its features."""
@@ -48,17 +58,18 @@ class ModelSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _repositories_are_pretrained(cls, keys: Any) -> Any:
-        in_repository = isinstance(keys, dict) and str(keys.get("name")).startswith((HUB, LOCAL))
+        in_repository = isinstance(keys, dict) and str(keys.get("name")).startswith((HUB, LOCAL, OPEN_CLIP))
         return {"pretrained": True} | keys if in_repository else keys
 
     @field_validator("name")
     @classmethod
     def _absolute(cls, name: str) -> str:
-        return f"{LOCAL}{Path(name.removeprefix(LOCAL)).expanduser().resolve()}" if name.startswith(LOCAL) else name
+        library, local, path = name.partition(LOCAL)
+        return f"{library}{LOCAL}{Path(path).expanduser().resolve()}" if local and library in ("", OPEN_CLIP) else name
 
     @property
     def is_in_repository(self) -> bool:
-        return self.name.startswith((HUB, LOCAL))
+        return self.name.startswith((HUB, LOCAL, OPEN_CLIP))
 
     @property
     def head_needed_by(self) -> str | None:
@@ -73,7 +84,7 @@ class ModelSettings(Settings):
     @property
     def may_change(self) -> bool:
         """Whether its name can come to mean other weights or code, since they lie in the user's hands."""
-        return bool(self.start_from or self.is_user_code or self.name.startswith(LOCAL))
+        return bool(self.start_from or self.is_user_code or self.name.removeprefix(OPEN_CLIP).startswith(LOCAL))
 
     @property
     def is_user_code(self) -> bool:
@@ -88,9 +99,10 @@ class ModelSettings(Settings):
         """These settings for any other model, less what does not apply to it."""
         if name is None:
             return self
-        if re.fullmatch(r"(wrn|cnn)-[\d-]+(relu)?", name):
+        if re.fullmatch(r"(wrn|cnn)-[\d-]+(relu)?|mnist-cnn", name):
             return type(self)(name=name, dropout=self.dropout)
-        return self.model_copy(update={"name": name, "start_from": None})
+        fit_head = "probe" if self.fit_head == "text" and not name.startswith(OPEN_CLIP) else self.fit_head
+        return self.model_copy(update={"name": name, "start_from": None, "fit_head": fit_head})
 
 
 def pretrained_args(settings: ModelSettings) -> dict[str, float]:

@@ -39,7 +39,11 @@ def timm_model(settings: ModelSettings, classes: int, channels: int, size: Size,
     options = model_args | {"num_classes": classes, "drop_rate": settings.dropout}
     options |= {"drop_path_rate": settings.drop_path} if settings.drop_path else {}
     model = _pretrained(name, published, options) if settings.pretrained else _untrained(name, published, options)
-    model.timm_args = {"architecture": published.architecture, "model_args": model_args}  # type: ignore[assignment]
+    if width := stored.get("projection"):  # CLIP's, in the one place that a ViT has between its pooling and its head
+        model.fc_norm = nn.Linear(model.get_classifier().in_features, width, bias=False)  # type: ignore[operator]
+        model.head = nn.Linear(width, classes)
+    timm_args = stored | {"architecture": published.architecture, "model_args": model_args}
+    model.timm_args = timm_args  # type: ignore[assignment]
     return model
 
 
@@ -69,7 +73,7 @@ def _registered(name: str) -> Published:
         near = get_close_matches(name, ["cnn-32", "wrn-28-2", *timm.list_models()], n=1)
         raise InputError(
             f"Unknown model '{name}'. {suggest(name, near) + ' ' if near else ''}A model is wrn-DEPTH-WIDTH, "
-            "cnn-WIDTH, a timm name, hf-hub:OWNER/NAME, local-dir:PATH, or module:function."
+            "cnn-WIDTH, a timm name, hf-hub:OWNER/NAME, local-dir:PATH, either after open-clip:, or module:function."
         )
     tagged = timm.list_pretrained(f"{architecture}.*")
     if name != architecture and name not in tagged:
@@ -89,7 +93,8 @@ def _from_repository(name: str) -> Published:
     except KeyError:
         raise InputError(
             f"'{name}' is not in timm's format: its config.json names no `architecture`. "
-            "timm's own copies are at hf-hub:timm/NAME. For any other model, use module:function."
+            "timm's own copies are at hf-hub:timm/NAME. For a CLIP model, put open-clip: in front of the name. "
+            "For any other, use module:function."
         ) from None
     usual = _registered(architecture).config
     return Published(architecture, model_args, {"fixed_input_size": usual.get("fixed_input_size", False)} | config)

@@ -90,7 +90,7 @@ def recipe(content: dict[str, Any], path: Path | str) -> dict[str, Any]:
         added = {name: value for name, value in ADDED_IN_2.items() if name in keys or not isinstance(value, dict)}
         keys = merge(merge(added, ADDED_IN_2.get(str(keys.get("task")), {})), keys)
     if stored_in_full and content["format"] < FORMAT:
-        keys = merge({"device": "auto", "data": {"no_label": []}}, keys)
+        keys = merge({"device": "auto", "data": {"no_label": [], "resize": "squash"}}, keys)
         if "swad" in keys:
             keys = merge({"swad": {"constant_rate": keys["optimizer"]["schedule"] == "constant"}}, keys)
     flat = flatten(keys)
@@ -154,7 +154,7 @@ def model_metadata(content: Any, path: Path, config: Path, checksum: str) -> dic
         return about
     stored = _stored_data_keys(config)
     pixel_range = stored.get("pixel_range") if stored.get("rules") == 2 else FIRST_PIXEL_RANGE
-    return {"checksum": checksum, "pixel_range": pixel_range, "precision": "fp32"} | about
+    return {"checksum": checksum, "pixel_range": pixel_range, "precision": "fp32", "resize": "squash"} | about
 
 
 def trained_on(content: dict[str, Any], table: ImageTable) -> Rows | None:

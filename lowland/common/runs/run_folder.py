@@ -265,7 +265,7 @@ class RunFolder:
                 "run's command again, which saves it afresh from the checkpoint."
             ) from error
         size = stored["size"] if isinstance(stored["size"], int) else tuple(stored["size"])
-        preprocessing = Preprocessing(size, tuple(stored["mean"]), tuple(stored["std"]))
+        preprocessing = Preprocessing(size, tuple(stored["mean"]), tuple(stored["std"]), stored["resize"])
         return SavedModel(weights, preprocessing, stored["pixel_range"], stored["precision"], stored.get("timm"))
 
     def write_pickle(self, content: bytes) -> None:

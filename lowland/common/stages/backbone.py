@@ -13,7 +13,7 @@ from lowland.common.models.backbone import Backbone
 from lowland.common.models.build import Blueprint, build_backbone
 from lowland.common.models.heads import has_added_head
 from lowland.common.models.settings import ModelSettings
-from lowland.common.runs.run_folder import RunFolder
+from lowland.common.runs.run_folder import RunFolder, SavedModel
 from lowland.common.utils.console import warn
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.errors import InputError
@@ -53,7 +53,8 @@ def refiner_backbone(
 ) -> Backbone:
     """Builds a second backbone for the same images as the run's `own`. With no `name`, it has the same architecture."""
     model = own.settings.named(name)
-    blueprint = _blueprint(experiment, model, own.preprocessing.channels, own.preprocessing.size)
+    images = own.preprocessing
+    blueprint = replace(_blueprint(experiment, model, images.channels, images.size), resize=images.resize)
     backbone = distributed.local_main_first(partial(_built, experiment, blueprint, "refiner", own.device))
     if model.fit_head:
         backbone.require_head("model.fit_head", with_bias=True)
@@ -63,8 +64,8 @@ def refiner_backbone(
 def _blueprint(experiment: Experiment, model: ModelSettings, channels: int, exact_size: Size | None) -> Blueprint:
     settings, classes = experiment.settings, len(experiment.table.classes)
     linear_head = bool(_head_needed_by(experiment) or settings.model.start_from)
-    size = exact_size or settings.data.size
-    return Blueprint(model, classes, channels, size, bool(exact_size), linear_head, passed=experiment.recipe.passed)
+    size, resize, passed = exact_size or settings.data.size, settings.data.resize, experiment.recipe.passed
+    return Blueprint(model, classes, channels, size, resize, bool(exact_size), linear_head, passed=passed)
 
 
 def _built(experiment: Experiment, blueprint: Blueprint, purpose: str, device: torch.device) -> Backbone:
@@ -74,11 +75,18 @@ def _built(experiment: Experiment, blueprint: Blueprint, purpose: str, device: t
         start = RunFolder(Path(start_from))
         try:
             start.require_model()
-            _take_trunk(backbone, start)
+            saved = start.read_model()
+            _take_trunk(backbone, saved, start)
         except InputError as error:
             raise InputError(f"model.start_from: {error}") from error
+        if blueprint.resize == "auto":
+            as_trained = replace(backbone.preprocessing, resize=saved.preprocessing.resize)
+            backbone = replace(backbone, preprocessing=as_trained)
     if blueprint.settings.may_change:
-        backbone = replace(backbone, first_probe=backbone.probe()[:PROBED_VALUES].tolist())
+        probe = backbone.probe()[:PROBED_VALUES].tolist()
+        if backbone.encode_texts:
+            probe += backbone.encode_texts(["a photo"])[0, :PROBED_VALUES].tolist()
+        backbone = replace(backbone, first_probe=probe)
     backbone.model.to(device)
     return replace(backbone, precision=experiment.settings.precision_on(device))
 
@@ -91,12 +99,12 @@ def _head_needed_by(experiment: Experiment) -> str | None:
     return settings.model.head_needed_by or ("optimizer.head_only" if settings.optimizer.head_only else None)
 
 
-def _take_trunk(backbone: Backbone, start: RunFolder) -> None:
+def _take_trunk(backbone: Backbone, saved: SavedModel, start: RunFolder) -> None:
     """Loads all weights but the head's from a finished run."""
     backbone.require_head("it")
     stored, own = (
         {name: tensor for name, tensor in state.items() if not name.startswith(f"{backbone.head}.")}
-        for state in (start.read_model().weights, backbone.model.state_dict())
+        for state in (saved.weights, backbone.model.state_dict())
     )
     for name in own | stored:
         if name not in own or name not in stored or own[name].shape != stored[name].shape:

@@ -1,7 +1,7 @@
 """Cross-validates a frozen model, by fitting and training its head without each fold in turn."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from lowland.common.features.validation import Mask, accuracy_interval, cross_va
 from lowland.common.models.backbone import Backbone
 from lowland.common.runs.journal import Journal
 from lowland.common.runs.result import CrossValidation
-from lowland.common.stages.head import Embedded, fit_head
+from lowland.common.stages.head import Embedded, fit_head, head_of_names
 from lowland.common.stages.train import build_loop, train
 from lowland.common.utils.console import each_warning_once, warn
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
@@ -87,12 +87,16 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         return None
     features, labels = embedded.features[pool], torch.from_numpy(table.labels[pool])
 
+    from_names = cache(partial(head_of_names, backbone, table.classes))
+
     def as_the_run_does(kept: Mask) -> nn.Linear:
         none = pool[:0]
         rest = replace(split, labeled=without(split.labeled, pool[~kept]), pool=pool[kept], test=none, oracle=none)
         fold = replace(experiment, split=rest).with_settings(compile=False, cuda_graph=False, track_curvature=False)
         own = backbone.with_own_head()
-        if fold.fits_head:
+        if fold.fits_head and backbone.settings.fit_head == "text":
+            own.linear.load_state_dict(from_names().state_dict())
+        elif fold.fits_head:
             fit_head(fold, own, embedded, SINGLE_PROCESS)
         if fold.settings.steps:
             train(build_loop(fold, own, embedded, SINGLE_PROCESS), own, Journal())

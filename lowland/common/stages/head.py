@@ -1,4 +1,4 @@
-"""Embeds a run's images, and fits its head to their features.
+"""Embeds a run's images, and fits its head to their features or makes it from the classes' names.
 
 The head then already classifies when any fine-tuning starts (Kumar et al., arXiv 2202.10054).
 """
@@ -14,10 +14,12 @@ from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.evaluation.embedding import Features, embed
 from lowland.common.experiment import Experiment
 from lowland.common.features.graph import smoothed_features
-from lowland.common.features.heads import logistic_head, propagated_head
+from lowland.common.features.heads import logistic_head, propagated_head, text_head, validated_head
 from lowland.common.models.backbone import Backbone
 from lowland.common.utils.console import note
 from lowland.common.utils.distributed import DistributedContext
+
+MANY_LABELS = 1000  # with fewer, the floor is a small part of the probe's penalty
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,12 @@ class Embedded:
 
 
 def rows_to_embed(experiment: Experiment) -> Rows:
-    model, split = experiment.settings.model, experiment.split
-    if model.frozen:
-        return split.rows if experiment.settings.steps else np.concatenate([experiment.head_pool, split.scored])
-    if not experiment.fits_head:
-        return split.labeled[:0]
-    return experiment.head_pool if model.fit_head == "propagate" else split.labeled
+    settings, split = experiment.settings, experiment.split
+    if settings.model.frozen and settings.steps:
+        return split.rows
+    uses_images = experiment.fits_head and (settings.model.fit_head != "text" or experiment.cross_validates)
+    fitted_to = experiment.head_pool if uses_images else split.labeled[:0]
+    return np.concatenate([fitted_to, split.scored]) if settings.model.frozen else fitted_to
 
 
 def embed_images(
@@ -58,10 +60,23 @@ def embed_images(
     return Embedded(features, sample, len(experiment.table.classes))
 
 
-def fit_head(experiment: Experiment, backbone: Backbone, embedded: Embedded, distributed: DistributedContext) -> None:
+def fit_head(
+    experiment: Experiment, backbone: Backbone, embedded: Embedded | None, distributed: DistributedContext
+) -> None:
     """Fits the backbone's head, in place. One process does, so that all start from the same bits."""
-    head = distributed.run_on_main(partial(_fitted_head, experiment, embedded))
+    if embedded and backbone.settings.fit_head != "text":
+        head = distributed.run_on_main(partial(_fitted_head, experiment, embedded))
+    else:
+        head = distributed.run_on_main(partial(head_of_names, backbone, experiment.table.classes))
     backbone.linear.load_state_dict(head.state_dict())
+
+
+def head_of_names(backbone: Backbone, classes: list[str]) -> nn.Linear:
+    assert backbone.encode_texts is not None
+    names = [name.replace("_", " ") for name in classes]
+    texts = [template.replace("{}", name) for name in names for template in backbone.settings.templates]
+    features = backbone.encode_texts(texts).unflatten(0, (len(names), -1))
+    return text_head(features, length=float(np.linalg.norm(backbone.probe())))
 
 
 def _fitted_head(experiment: Experiment, embedded: Embedded) -> nn.Linear:
@@ -72,4 +87,7 @@ def _fitted_head(experiment: Experiment, embedded: Embedded) -> nn.Linear:
     on_device = torch.from_numpy(labels).to(features.values.device)
     if propagates:
         return propagated_head(features[rows], embedded.smoothed[rows], on_device, embedded.classes)
+    if experiment.settings.model.frozen and len(split.val) and len(rows) >= MANY_LABELS:
+        val_labels = torch.from_numpy(experiment.table.labels[split.val])
+        return validated_head(features[rows], on_device, embedded.classes, features[split.val], val_labels)
     return logistic_head(features[rows], on_device, embedded.classes)

@@ -36,7 +36,7 @@ def settle(experiment: Experiment, backbone: Backbone, distributed: DistributedC
         augments = asked.steps and not asked.model.frozen
         flip = not (augments and mirroring_swaps_classes(experiment.table, experiment.split.labeled))
     return experiment.with_settings(
-        data=asked.data.model_copy(update={"flip": flip}),
+        data=asked.data.model_copy(update={"flip": flip, "resize": backbone.preprocessing.resize}),
         precision=backbone.precision,
         sync_batchnorm=sync_batchnorm,
         cuda_graph=graphed,

@@ -79,9 +79,9 @@ def build_step(
 
     def refiner_network(name: str | None) -> Network:
         second = backbone if settings.model.frozen else refiner_backbone(experiment, backbone, name, distributed)
-        fits = fits_refiner and second.settings.fit_head and not settings.model.frozen
-        if fits and (embedded := embed_images(experiment, second, distributed)):
-            fit_head(experiment, second, embedded, distributed)
+        own = experiment.with_settings(model=second.settings)
+        if fits_refiner and own.fits_head and not settings.model.frozen:
+            fit_head(own, second, embed_images(own, second, distributed), distributed)
         return _trainable(experiment, second, "refiner", distributed)
 
     return step_of(experiment, _trainable(experiment, backbone, "model", distributed), refiner_network), batches

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowland.common.features import graph
 from lowland.common.features.graph import nearest, neighbor_graph, smoothed, smoothed_features
-from lowland.common.features.heads import discriminant, logistic_head, propagated_head
+from lowland.common.features.heads import discriminant, logistic_head, propagated_head, validated_head
 from lowland.common.features.what_to_label import choose
 
 
@@ -120,3 +120,19 @@ def test_the_approximate_search_finds_nearly_all_neighbors_and_the_same_each_tim
     assert (found[:, :, None] == exact[:, None]).any(2).float().mean() > 0.95
     assert (values - (points[found] * points[:, None]).sum(2)).abs().mean() < 0.005
     assert torch.equal(found, nearest(points, 5)[1])
+
+
+def test_validation_images_lower_the_penalty_only_where_that_helps():
+    """Two classes differ along a direction of little spread, which a strong penalty hides behind a noisy one."""
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.arange(4000) % 2
+    features = torch.randn(4000, 2, generator=generator) * torch.tensor([1, 0.0005]) + labels[:, None] * torch.tensor(
+        [1, 0.003]
+    )
+    train, val = slice(3000), slice(3000, None)
+    usual = logistic_head(features[train], labels[train], 2)
+    picked = validated_head(features[train], labels[train], 2, features[val], labels[val])
+    right = [(head(features[val]).argmax(1) == labels[val]).float().mean() for head in (usual, picked)]
+    assert right[1] > right[0] + 0.02
+    agreeing = validated_head(features[train], labels[train], 2, features[val], usual(features[val]).argmax(1))
+    assert torch.equal(agreeing.weight, usual.weight)

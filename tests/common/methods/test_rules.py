@@ -16,7 +16,7 @@ from lowland.common.methods.closure import CleanPass, LossClosure
 from lowland.common.methods.rules.sde import Sde
 from lowland.common.methods.rules.vgd import Vgd
 from lowland.common.objective import Goal
-from tests.helpers import PLAIN, context_for, flat_gradient, gradients_of, make_step, moved, same_steps, tiny
+from tests.helpers import PLAIN, context_for, flat_gradient, gradients_of, make_step, moved, plain_net, same_steps, tiny
 
 
 def gradient_at(model, batch, perturbation=0):
@@ -25,7 +25,8 @@ def gradient_at(model, batch, perturbation=0):
 
 
 def asam(weights, g):
-    t = weights.abs() + 0.01
+    is_bias = torch.cat([torch.full([each.numel()], each.ndim == 1) for each in plain_net(10, 1).parameters()])
+    t = (weights.abs() + 0.01).masked_fill(is_bias, 1)
     return 0.5 * t**2 * g / (t * g).norm()
 
 
@@ -76,7 +77,7 @@ def gsam(at):
 
 def gam(at):
     g, g1, g2, g3 = four(at, 0.5, 0.3)
-    a, b = 0.2 * g1 + 0.8 * g3, 0.7 * g + 0.3 * g2
+    a, b = 0.2 * g1 + 0.8 * g3, g + 0.3 * g2
     return a - 0.4 * across(b, a)
 
 

@@ -12,7 +12,7 @@ from lowland.common.objective import PseudoLabels
 from lowland.common.utils.meter import Meter
 from tests.helpers import CPU, flat_gradient, make_step, moved, plain_net, same_bits, snapshot, tiny
 
-RHO = 0.2
+RHO, ALPHA = 0.2, 90
 
 
 def setting(task, method, **settings):
@@ -65,7 +65,8 @@ def test_each_lambda_term_changes_the_gradient_as_finite_differences_say(lambda1
         slope = (terms(moved(network, 1e-6 * direction)) - terms(moved(network, -1e-6 * direction))) / 2e-6
         assert abs(slope) > 1e-5
         assert ((found - without) @ direction).item() == pytest.approx(slope, rel=1e-4)
-    pce = lowland.projection_cross_entropy(network(torch.cat(batch.labeled)), batch.labels)
+    domains = zip(batch.labeled, batch.labels.chunk(len(batch.labeled)), strict=True)
+    pce = sum(lowland.projection_cross_entropy(network(images), labels, ALPHA) for images, labels in domains)
     torch.testing.assert_close(without, flat_gradient(pce, network))
 
 
@@ -79,7 +80,7 @@ def test_without_domains_the_accepted_images_are_the_second_one(accepted):
     softs = [network(images).softmax(1) for images in groups[: 1 + bool(accepted)]]
     measured = [sharpness(model.model, uphill(model.model, x, y), x, y) for x, y in zip(groups, softs, strict=False)]
     expected = lowland.projection_cross_entropy(
-        network(torch.cat(groups)), torch.cat([batch.labels, guesses[:accepted]])
+        network(torch.cat(groups)), torch.cat([batch.labels, guesses[:accepted]]), ALPHA
     )
     torch.testing.assert_close(found, expected + 0.3 * measured[0] + 0.7 * abs(measured[0] - measured[-1]))
     assert ("refiner/sharpness_gap" in context.meter.read()) == bool(accepted)
@@ -88,7 +89,8 @@ def test_without_domains_the_accepted_images_are_the_second_one(accepted):
 def test_the_model_gets_the_targets_and_domains_that_the_settings_name():
     _, refiner, batch = setting("domaingen", "sft")
     output = refiner.relabel(batch, context_of(refiner, None))
-    torch.testing.assert_close(output.relabeled.labels, lowland.project_labels(output.logits.softmax(1), batch.labels))
+    projected = lowland.project_labels(output.logits.softmax(1), batch.labels, ALPHA)
+    torch.testing.assert_close(output.relabeled.labels, projected)
 
     _, refiner, batch = setting("domaingen", "sft", targets="refiner", train_on="one")
     context = context_of(refiner, None)
@@ -97,6 +99,14 @@ def test_the_model_gets_the_targets_and_domains_that_the_settings_name():
     assert torch.equal(rows, batch.labeled_rows.view(5, -1)[context.phase.pair[0]])
     torch.testing.assert_close(soft, refiner.optimizer.network.model(images).softmax(1))
     assert not soft.requires_grad
+
+
+@pytest.mark.parametrize("classes", [2, 7, 345])
+def test_by_default_the_true_class_keeps_ten_elevenths_of_any_number(classes):
+    labels = torch.arange(2)
+    assert Sft().soften(torch.zeros(2, classes), labels)[labels, labels].tolist() == pytest.approx(
+        [10 / 11] * 2, abs=1e-5
+    )
 
 
 def test_every_ordered_pair_of_different_domains_is_drawn():

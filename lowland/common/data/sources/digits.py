@@ -4,14 +4,12 @@ from functools import cache
 from importlib.resources import files
 
 import numpy as np
-from PIL import Image
 
 from lowland.common.data.images import Arrays, Pixels, Rows
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
+from lowland.common.data.sources.mnist import DIGITS, ROTATIONS, rotated
 
-CLASSES = [str(digit) for digit in range(10)]
 TRAINING_IMAGES = 4000
-ROTATIONS = (0, 15, 30, 45, 60, 75)
 
 
 @cache
@@ -19,7 +17,7 @@ def digits() -> Source:
     pixels, labels = _stored()
     splits = {"train": slice(TRAINING_IMAGES), "test": slice(TRAINING_IMAGES, None)}
     return {
-        name: SourceSplit(Arrays(pixels[rows]), Categories(labels[rows], CLASSES), gray=True)
+        name: SourceSplit(Arrays(pixels[rows]), Categories(labels[rows], DIGITS), gray=True)
         for name, rows in splits.items()
     }
 
@@ -28,14 +26,7 @@ def digits() -> Source:
 def rotated_digits() -> Source:
     """Turns each digit by one of the angles, which is its domain."""
     pixels, labels = _stored()
-    domains = np.arange(len(labels)) // len(CLASSES) % len(ROTATIONS)
-    turned = [
-        np.asarray(Image.fromarray(image).rotate(ROTATIONS[domain], Image.Resampling.BILINEAR))
-        for image, domain in zip(pixels, domains, strict=True)
-    ]
-    names = [str(degrees) for degrees in ROTATIONS]
-    images = Arrays(np.stack(turned))
-    return {"train": SourceSplit(images, Categories(labels, CLASSES), Categories(domains, names), gray=True)}
+    return rotated(pixels, labels, np.arange(len(labels)) // len(DIGITS) % len(ROTATIONS))
 
 
 BUILT_IN = {"digits": digits, "rotated-digits": rotated_digits}

@@ -10,7 +10,7 @@ import numpy as np
 
 from lowland.common.data.images import UNKNOWN, Arrays, Pixels
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
-from lowland.common.data.sources.digits import CLASSES as DIGITS
+from lowland.common.data.sources.mnist import DIGITS
 from lowland.common.utils.errors import InputError
 
 FASHION = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]

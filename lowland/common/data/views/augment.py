@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lowland.common.data.images import Pixels
 from lowland.common.data.prefetch import prefetch
-from lowland.common.data.preprocessing import Size, sides
+from lowland.common.data.preprocessing import Size, sides, to_image
 from lowland.common.data.samplers import InfiniteSampler
 from lowland.common.data.views.batched import ASPECTS, RandAugment
 from lowland.common.data.views.loader import Samplers, ViewLoader
@@ -87,19 +87,20 @@ class PipelineViewLoader(ViewLoader):
             with self.table.naming_faults(rows[position]):
                 image = self.table.images.open(rows[position], at_least=2 * self.preprocessing.longer_side)
                 pixels = self.preprocessing.pixels(image, self.pipelines.resize_first)
-                drawn.append(self.pipelines.draw(pixels, seed_for(sampler.view_seed, "views", step, position), strong))
+                own = self.pipelines.draw(pixels, seed_for(sampler.view_seed, "views", step, position), strong)
+                drawn.append([self.preprocessing.pixels(to_image(view)) for view in own])
         views = [torch.from_numpy(np.stack(view)) for view in zip(*drawn, strict=True)]
         if strong and isinstance(rand_augment := self.pipelines.strong, RandAugment):
             rand_augment.apply(views[1], self.draws(sampler, step, rand_augment.draws))
         return views
 
 
-def custom_views(pipeline: list[Any], size: Size, strong: RandAugment | None) -> Views:
-    """Builds a user's pipeline. It gets the whole image, and what it makes is resized to the model's size."""
+def custom_views(pipeline: list[Any], strong: RandAugment | None) -> Views:
+    """Builds a user's pipeline. It gets the whole image, and what it makes is resized as a scored image is."""
     try:
         with warnings.catch_warnings(action="ignore"):
             warnings.filterwarnings("error", "Argument.* not valid")  # how it reports an unknown one
-            weak = [*map(_named_transform, pipeline), A.Resize(*sides(size), area_for_downscale="image")]
+            weak = list(map(_named_transform, pipeline))
     except (ValueError, TypeError, UserWarning) as error:
         raise InputError(f"data.augment: {' '.join(str(error).split()):.300}") from error
     return Views(weak, strong, resize_first=False)

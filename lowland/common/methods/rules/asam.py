@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
@@ -24,5 +25,7 @@ class Asam(Rule):
         return closure.gradient(self.perturbation(closure.network, closure.ascent_grad()))
 
     def perturbation(self, network: Network, ascent_grad: Tensor) -> Tensor:
-        scale = network.flatten(network.weights.values()).abs() + 0.01
+        scale = network.flatten(  # a bias or a token is not scaled, as in the authors' code
+            each.abs() + 0.01 if "weight" in name else torch.ones_like(each) for name, each in network.weights.items()
+        )
         return self.rho * scale * unit(scale * ascent_grad)

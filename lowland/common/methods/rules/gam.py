@@ -24,14 +24,14 @@ class Gam(Rule):
     alpha: Annotated[Share, Uniform(0, 1)] = 0.1
     """The first point's share in the uphill gradient."""
     beta: Annotated[Share, Uniform(0, 1)] = 0.1
-    """Its share in the plain gradient."""
+    """The plain gradient is that of the first point, plus 1 - β times that of the second."""
     gamma: Annotated[NonNegativeFloat, Around(3)] = 0.05
     """The weight of the climb along the plain gradient, as `gsam.alpha`."""
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         g, g1, g2, g3 = four_gradients(closure, self.rho, self.r)
         uphill = closure.forward.pooled(g3.lerp(g1, self.alpha))
-        plain = closure.forward.pooled(g2.lerp(g, self.beta))
+        plain = closure.forward.pooled(g + (1 - self.beta) * g2)
         return uphill - self.gamma * orthogonal(plain - uphill, uphill)
 
 
