@@ -108,7 +108,8 @@ def test_a_finished_run_is_exported(commit, name, unpacked, cli):
 def test_the_same_command_goes_on_from_a_stopped_run(commit, name, unpacked, monkeypatch, capsys):
     unpacked(commit)
     arguments = stored("commands.json")[name].split()
-    arguments += ["swad.constant_rate=false", "swad.every=null"] if name == "sft" else []  # their old defaults
+    if name == "sft":  # their old defaults
+        arguments += ["swad.constant_rate=false", "swad.every=null", "sft.alpha=10"]
     assert_goes_on_with_all_its_state(Path("runs", name, "stopped"), arguments, monkeypatch, capsys)
 
 

@@ -74,9 +74,10 @@ class Preprocessing:
 
 
 def _cropped(image: Image.Image, width: int, height: int) -> Image.Image:
-    """Scales the image until it covers this size, and keeps the middle. It rounds as torchvision does."""
-    whole_width = max(width, height * image.width // image.height)
-    whole_height = max(height, width * image.height // image.width)
+    """Scales the image until it covers this size, and keeps the middle."""
+    rounded = math.floor if width == height else round  # as torchvision, open_clip and timm do
+    whole_width = max(width, rounded(height * image.width / image.height))
+    whole_height = max(height, rounded(width * image.height / image.width))
     left, top = round((whole_width - width) / 2), round((whole_height - height) / 2)
     xs = [x * image.width / whole_width for x in (left, left + width)]
     ys = [y * image.height / whole_height for y in (top, top + height)]

@@ -63,6 +63,11 @@ ADDED_IN_2 = parse(
     """,
     __name__,
 )
+ADDED_IN_3 = {
+    "device": "auto",
+    "data": {"make": None, "no_label": [], "resize": "squash"},
+    "model": {"templates": ["a photo of a {}."]},
+}
 RENAMED_STATE = {"stretches": "segments", "h + d": "precision"}
 FIRST_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 FIRST_PIXEL_RANGE = [0.0, float(WHITE)]
@@ -90,7 +95,7 @@ def recipe(content: dict[str, Any], path: Path | str) -> dict[str, Any]:
         added = {name: value for name, value in ADDED_IN_2.items() if name in keys or not isinstance(value, dict)}
         keys = merge(merge(added, ADDED_IN_2.get(str(keys.get("task")), {})), keys)
     if stored_in_full and content["format"] < FORMAT:
-        keys = merge({"device": "auto", "data": {"no_label": [], "resize": "squash"}}, keys)
+        keys = merge(ADDED_IN_3, keys)
         if "swad" in keys:
             keys = merge({"swad": {"constant_rate": keys["optimizer"]["schedule"] == "constant"}}, keys)
     flat = flatten(keys)

@@ -15,13 +15,14 @@ MEAN = (0.4, 0.5, 0.6)
 
 
 @pytest.mark.parametrize(("mode", "resize"), CROP_MODES.items())
-def test_any_shape_gets_the_pixels_that_timm_gives_it(mode, resize):
+@pytest.mark.parametrize("wanted", [(24, 24), (12, 20)])
+def test_any_shape_gets_the_pixels_that_timm_gives_it(mode, resize, wanted):
     interpolation = "bilinear" if resize == "squash" else "bicubic"
     keys = {"crop_pct": 1.0, "crop_mode": mode, "interpolation": interpolation, "mean": MEAN, "normalize": False}
-    transform = timm.data.create_transform(24, **keys)
+    transform = timm.data.create_transform((3, *wanted), **keys)
     for seed, size in enumerate(np.random.default_rng(0).integers(5, 90, (40, 2)).tolist()):
         image = scene(seed).resize(size)
-        ours = Preprocessing(24, MEAN, MEAN, resize).pixels(image)
+        ours = Preprocessing(wanted, MEAN, MEAN, resize).pixels(image)
         assert np.abs(ours.astype(int) - transform(image).permute(1, 2, 0).numpy()).max() <= 1
 
 

@@ -126,8 +126,8 @@ def test_validation_images_lower_the_penalty_only_where_that_helps():
     """Two classes differ along a direction of little spread, which a strong penalty hides behind a noisy one."""
     generator = torch.Generator().manual_seed(0)
     labels = torch.arange(4000) % 2
-    features = torch.randn(4000, 2, generator=generator) * torch.tensor([1, 0.0005]) + labels[:, None] * torch.tensor(
-        [1, 0.003]
+    features = torch.randn(4000, 2, generator=generator) * torch.tensor([1, 0.001]) + labels[:, None] * torch.tensor(
+        [1, 0.006]
     )
     train, val = slice(3000), slice(3000, None)
     usual = logistic_head(features[train], labels[train], 2)

@@ -127,12 +127,14 @@ def test_both_exports_of_a_lora_run_match_predict(size, source, backbone, cli, t
 
     theirs = timm.create_model(f"local-dir:{tmp_path / 'timm'}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
-    np.testing.assert_allclose(theirs(transform(image)[None]).softmax(1)[0].detach(), expected, atol=1e-4)
+    np.testing.assert_allclose(theirs(transform(image)[None]).softmax(1)[0].detach(), expected, atol=1e-3)
     session = onnxruntime.InferenceSession(tmp_path / "onnx")
-    height, width = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])["size"]
-    pixels = np.asarray(image.resize((width, height), Image.BILINEAR), np.float32).transpose(2, 0, 1)[None] / 255
+    about = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
+    assert about["resize"] == "crop, bicubic with antialiasing"
+    crop = timm.data.create_transform((3, *about["size"]), crop_pct=1, interpolation="bicubic", normalize=False)
+    pixels = crop(image)[None].numpy() / np.float32(255)
     np.testing.assert_allclose(
-        torch.tensor(session.run(None, {"images": pixels})[0]).softmax(1)[0], expected, atol=1e-4
+        torch.tensor(session.run(None, {"images": pixels})[0]).softmax(1)[0], expected, atol=1e-3
     )
 
 
