@@ -3,7 +3,6 @@
 import math
 import sys
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from lowland.formatting import as_lines
 from lowland.recipes import load_recipe
 from lowland.recipes.keys import split_overrides
 from lowland.report import report, tables_of
-from lowland.report.published import with_published
+from lowland.report.formats import FORMATS
 from lowland.sweep import Resources, sweep
 from lowland.sweep.estimate import estimate_seconds
 from lowland.sweep.plan import Job, plan
@@ -103,15 +102,13 @@ def halvings_for(arguments: Namespace, out: Path) -> int:
     return read_json(stored)["halvings"]
 
 
-def beside_published(out: Path, name: str, reproduces: str) -> str:
+def beside_published(out: Path, reproduces: str) -> str:
     """Lays out the one row of the runs on a data set, the published row, and their difference."""
-    (table,) = tables_of([out])
-    if not table.by_domain:  # a copy's folder may have any name
-        table = replace(table, dataset=name)
-    ours, *others = with_published(table).rows
+    (table,) = tables_of([out], published=True)
+    ours, *others = table.rows
     theirs = next((row for row in others if f"{row.method}, {row.published}".startswith(reproduces)), None)
-    if theirs is None or len(table.rows) > 1:
-        return report([out], published=True)
+    if theirs is None or not all(row.published for row in others):
+        return FORMATS["text"]([table])
     grid = [[table.dataset], ["Lowland"], [f"{theirs.method}, published ({theirs.published})"], ["difference"]]
     for column in table.columns:
         own, published = (row.cells["accuracy"][column].mean for row in (ours, theirs))
@@ -142,7 +139,7 @@ def reproduce(arguments: Namespace) -> None:
     if arguments.dry_run:
         return
     if table.reproduces:
-        print("\n\n".join(beside_published(out / name, name, table.reproduces) for name in names))
+        print("\n\n".join(beside_published(out / name, table.reproduces) for name in names))
     else:
         print(report([out], table.select, metrics=table.metric, published=True))
     if arguments.minutes and arguments.table == "iam-few-labels":

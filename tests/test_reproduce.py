@@ -41,7 +41,7 @@ def test_a_table_has_a_figure_in_every_cell(which, backbone, clip, capsys, tmp_p
     recipe = table.sweeps[name][0].split()[0]
     model = load_recipe(recipe, "data.source=digits").settings.model
     keys = [*clip, "batch_size=2"] if model.fit_head == "text" else [*backbone] if model.frozen else [*SMALL]
-    keys += [f"data.source={stand_in(recipe, tmp_path / 'data')}", "data.unlabeled_ratio=1"]
+    keys += [f"data.source={stand_in(recipe, tmp_path / name)}", "data.unlabeled_ratio=1"]
     if "few-labels" in which[0]:
         keys.append("data.labels=4")
     if "imagenet" in recipe:

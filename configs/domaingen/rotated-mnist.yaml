@@ -14,4 +14,5 @@ data:
   flip: false
 model: {name: mnist-cnn}
 optimizer: {name: adam, lr: 1e-3}
+sft: {targets: refiner, train_on: one}
 swad: {every: 100}

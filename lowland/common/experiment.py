@@ -47,6 +47,11 @@ class Experiment:
         return bool(self.settings.model.fit_head) and self.objective.uses_labels
 
     @property
+    def is_zero_shot(self) -> bool:
+        """Whether no image shapes the model."""
+        return self.settings.model.fit_head == "text" and not self.settings.steps
+
+    @property
     def head_pool(self) -> Rows:
         """What a head learns from. Of very many unlabeled images, that is only a sample."""
         trains_on_pool = self.settings.model.frozen and self.settings.steps
@@ -65,9 +70,8 @@ class Experiment:
     def cross_validates(self) -> bool:
         """Whether folds stand in for missing test images, validation images or held-out domains, for a frozen model."""
         lacks_domain = self.has_several_sources and not self.settings.data.test_domains
-        # A head that no image has shaped is calibrated by its test images, and need not embed the others.
-        is_zero_shot = self.settings.model.fit_head == "text" and not self.settings.steps
-        lacks_images = not len(self.split.test) or not (len(self.split.val) or is_zero_shot)
+        # A zero-shot head is calibrated by its test images, and need not embed the others.
+        lacks_images = not len(self.split.test) or not (len(self.split.val) or self.is_zero_shot)
         return self.settings.model.frozen and (lacks_domain or lacks_images)
 
     @property

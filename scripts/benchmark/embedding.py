@@ -67,10 +67,8 @@ def runtimes(model: torch.nn.Module, folder: Path) -> dict[str, Callable[[Tensor
 
 def main(scratch: Path) -> None:
     keep_freed_memory()
-    recipe, device = (
-        load_recipe("ssl/dinov2", f"data.source={sys.argv[1]}", "data.resize=squash"),
-        hardware.best_device(),
-    )
+    recipe = load_recipe("ssl/dinov2", f"data.source={sys.argv[1]}", "data.resize=squash")
+    device = hardware.best_device()
     experiment = draw_experiment(recipe, table := read_table(recipe.settings.data))
     rows, backbone = experiment.split.pool[:IMAGES], first_backbone(experiment, device)
     model: Any = timm.create_model(recipe.settings.model.name, pretrained=True, img_size=SIDE, num_classes=0).eval()

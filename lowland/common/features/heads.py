@@ -44,9 +44,7 @@ def logistic_head(features: Tensor, labels: Tensor, classes: int, floor: float =
         return total
 
     solver.step(loss)
-    head = nn.utils.skip_init(nn.Linear, len(mean), classes)
-    head.load_state_dict({"weight": weight / length, "bias": bias - (weight / length) @ mean})
-    return head
+    return _linear(weight / length, bias - (weight / length) @ mean)
 
 
 def validated_head(features: Tensor, labels: Tensor, classes: int, val: Tensor, val_labels: Tensor) -> nn.Linear:
@@ -93,9 +91,12 @@ def discriminant(features: Tensor, labels: Tensor, weights: Tensor, classes: int
     sphere = (covariance.diagonal().mean() + 1e-12) * torch.eye(width, device=features.device)
     center = means.mean(0)
     weight = torch.linalg.solve(covariance.lerp(sphere.double(), shrinkage), (means - center).double().T).T
-    head = nn.utils.skip_init(nn.Linear, width, classes)
-    head.load_state_dict({"weight": weight, "bias": -((means + center) / 2 * weight).sum(1)})
-    return head
+    return _linear(weight, -((means + center) / 2 * weight).sum(1))
+
+
+def constant_head(width: int, classes: int) -> nn.Linear:
+    """Returns a head to which all classes are equally likely."""
+    return _linear(torch.zeros(classes, width), torch.zeros(classes))
 
 
 def text_head(texts: Tensor, length: float) -> nn.Linear:
@@ -105,6 +106,10 @@ def text_head(texts: Tensor, length: float) -> nn.Linear:
     That changes no predicted class.
     """
     weight = normalize(texts.mean(1)) * texts.norm(dim=2).mean() / length
+    return _linear(weight, torch.zeros(len(weight)))
+
+
+def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
     head = nn.utils.skip_init(nn.Linear, weight.shape[1], len(weight))
-    head.load_state_dict({"weight": weight, "bias": torch.zeros(len(weight))})
+    head.load_state_dict({"weight": weight, "bias": bias})
     return head

@@ -56,6 +56,8 @@ def refiner_backbone(
     images = own.preprocessing
     blueprint = replace(_blueprint(experiment, model, images.channels, images.size), resize=images.resize)
     backbone = distributed.local_main_first(partial(_built, experiment, blueprint, "refiner", own.device))
+    if backbone.preprocessing.channels != images.channels:
+        raise InputError(f"The refiner '{name}' takes images in other colors than the model does. Choose another.")
     if model.fit_head:
         backbone.require_head("model.fit_head", with_bias=True)
     return backbone

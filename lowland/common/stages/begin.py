@@ -17,7 +17,7 @@ from lowland.common.recipe import Recipe
 from lowland.common.runs.journal import Journal
 from lowland.common.runs.run_folder import RunFolder, StoredData
 from lowland.common.stages.provenance import provenance
-from lowland.common.stages.settle import warn_of_doubts
+from lowland.common.stages.settle import tell_of_cropping, warn_of_doubts
 from lowland.common.training.capture import explain_eager
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note
@@ -67,6 +67,8 @@ def announce(experiment: Experiment, asked: Recipe, run: Run) -> None:
     if processes > 1:
         where = f"{processes} × {where}"
     work = f"for {settings.steps:,} steps in {settings.precision}" if settings.steps else "with a fitted head"
+    if settings.model.fit_head == "text":
+        work = f"from the classes' names, {work}" if settings.steps else "with a head made from the classes' names"
     adapting = f", adapting to {some(settings.data.target_domains)}" if settings.data.target_domains else ""
     note(
         f"Training {settings.method} into {run.folder.path}\n"
@@ -75,6 +77,8 @@ def announce(experiment: Experiment, asked: Recipe, run: Run) -> None:
         f"  {settings.model.name} {work} on {where}"
     )
     explain_eager(asked.settings, asked.method, run.device)
+    if asked.settings.data.resize == "auto":
+        tell_of_cropping(experiment)
     if run.checkpoint:
         note(f"Resuming at step {run.checkpoint['done']:,}.")
     warn_of_doubts(experiment)

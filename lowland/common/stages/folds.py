@@ -12,7 +12,7 @@ from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.data.origins import joined
 from lowland.common.data.split import folds_of, without
 from lowland.common.experiment import Experiment
-from lowland.common.features.heads import logistic_head
+from lowland.common.features.heads import constant_head, logistic_head
 from lowland.common.features.validation import Mask, accuracy_interval, cross_validated, twins
 from lowland.common.models.backbone import Backbone
 from lowland.common.runs.journal import Journal
@@ -76,6 +76,8 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
     table, split, pool = experiment.table, experiment.split, embedded.pool
     folds, origins, units, scored = _deal(experiment, embedded)
     is_labeled = np.isin(pool, split.labeled)
+    if experiment.is_zero_shot:  # it can be scored on a class that no other fold has
+        folds, scored = folds.clip(min=0), ~np.isin(pool, table.seen)
     if never := len(split.labeled) - int(scored.sum()):
         cause = "a class would be left with none. Label at least two of each class that share no origin"
         if experiment.has_several_sources:
@@ -104,6 +106,8 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
 
     def by_labels_alone(kept: Mask) -> nn.Linear:
         known = np.flatnonzero(kept & is_labeled)
+        if not len(known):
+            return constant_head(features.shape[1], embedded.classes)
         return logistic_head(features[known], labels[known].to(features.device), embedded.classes)
 
     truth = torch.from_numpy(table.labels[pool[scored]])

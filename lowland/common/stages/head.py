@@ -64,10 +64,11 @@ def fit_head(
     experiment: Experiment, backbone: Backbone, embedded: Embedded | None, distributed: DistributedContext
 ) -> None:
     """Fits the backbone's head, in place. One process does, so that all start from the same bits."""
-    if embedded and backbone.settings.fit_head != "text":
-        head = distributed.run_on_main(partial(_fitted_head, experiment, embedded))
-    else:
+    if backbone.settings.fit_head == "text":
         head = distributed.run_on_main(partial(head_of_names, backbone, experiment.table.classes))
+    else:
+        assert embedded is not None
+        head = distributed.run_on_main(partial(_fitted_head, experiment, embedded))
     backbone.linear.load_state_dict(head.state_dict())
 
 

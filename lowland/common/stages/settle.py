@@ -1,16 +1,19 @@
 """Settles every `auto` of a recipe's own keys, refuses what cannot run, and warns of what is seldom meant."""
 
+import math
 from importlib.util import find_spec
+from statistics import median
 
 from lowland.common.data.leaks import tell_of_origins
 from lowland.common.data.mirroring import mirroring_swaps_classes
+from lowland.common.data.preprocessing import sides
 from lowland.common.engine.compilation import worth_compiling
 from lowland.common.experiment import Experiment
 from lowland.common.models.backbone import Backbone
 from lowland.common.recipe import Recipe
 from lowland.common.training.build import labeled_samplers, unlabeled_samplers
 from lowland.common.training.capture import why_eager
-from lowland.common.utils.console import warn
+from lowland.common.utils.console import note, warn
 from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError, needs_extra
 
@@ -47,6 +50,7 @@ def settle(experiment: Experiment, backbone: Backbone, distributed: DistributedC
 
 MOST_IN_A_STEP = 10_000
 FEW_TEST_IMAGES = 100
+MUCH_CROPPED = 0.3
 
 
 def require_workable(experiment: Experiment, processes: int) -> None:
@@ -72,6 +76,18 @@ def require_harmless(recipe: Recipe) -> None:
     for part in recipe.parts.values():
         if harm := part.harm(recipe.method, recipe.settings):
             raise InputError(harm)
+
+
+def tell_of_cropping(experiment: Experiment) -> None:
+    """Says so if the model will not see much of a typical labeled image."""
+    data, labeled = experiment.settings.data, experiment.split.labeled
+    if data.resize != "crop":
+        return
+    height, width = sides(data.size)
+    images = (experiment.table.images.open(row, at_least=64) for row in labeled[:: math.ceil(len(labeled) / 9)])
+    ratios = (image.width / image.height * height / width for image in images)
+    if (lost := 1 - median(min(ratio, 1 / ratio) for ratio in ratios)) > MUCH_CROPPED:
+        note(f"Cropping leaves out {lost:.0%} of a typical image. If its edges matter, set data.resize=pad.")
 
 
 def warn_of_doubts(experiment: Experiment) -> None:

@@ -83,7 +83,8 @@ def parse(text: str | bytes, origin: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: cannot read this YAML: {error.problem}.") from error
+        quotes = " Put quotes around any text with braces or brackets." if "expected ','" in str(error.problem) else ""
+        raise InputError(f"{origin}{line}: cannot read this YAML: {error.problem}.{quotes}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{origin} is not text in UTF-8. Save it as that.") from error
     except (ValueError, KeyError, AttributeError) as error:  # a value that does not fit its tag, as in `!!int 1e3`

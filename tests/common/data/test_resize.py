@@ -63,3 +63,11 @@ def test_auto_follows_the_weights_and_each_way_has_its_own_features(backbone, cl
         confidences = [float(row["confidence"]) for row in rows_of(cli("predict", run, tmp_path / "wide").out)]
         assert confidences == pytest.approx([each.confidence for each in lowland.load(run).predict(wide)], abs=1e-5)
     assert not torch.allclose(lowland.load(cropping).features(wide), lowland.load(padding).features(wide))
+
+
+def test_a_run_says_when_its_default_crops_much_away(backbone, cli, tmp_path):
+    for seed in range(8):
+        save(scene(seed).resize((48, 16)), tmp_path / f"data/{seed % 2}/{seed}.png")
+    train = "train", "ssl/dinov2", *backbone, f"data.source={tmp_path / 'data'}"
+    assert "leaves out 67% of a typical image" in cli(*train, "--out", tmp_path / "square").err
+    assert "Cropping" not in cli(*train, "data.image_size=[16,48]", "--out", tmp_path / "wide").err

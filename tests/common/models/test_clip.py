@@ -82,6 +82,15 @@ def test_without_test_images_zero_shot_is_scored_on_every_label(clip, photos, tm
     assert result.cross_validation["accuracy"] == pytest.approx(np.mean(right))
 
 
+def test_zero_shot_is_scored_with_one_image_of_each_class(clip, tmp_path):
+    source = write_images(tmp_path / "data", CLASSES, count=1)
+    result = lowland.train("ssl/clip", *clip, f"data.source={source}", out=tmp_path / "run")
+    guesses = lowland.load(result.path).predict(sorted(source.glob("*/*")))
+    right = [guess.label == name for guess, name in zip(guesses, CLASSES, strict=True)]
+    assert result.cross_validation["images"] == 3
+    assert result.cross_validation["accuracy"] == pytest.approx(np.mean(right))
+
+
 def test_both_exports_match_predict_and_need_no_text_encoder(clip, photos, cli, tmp_path, monkeypatch):
     model = write_clip(tmp_path / "clip")
     cli(
@@ -137,6 +146,9 @@ def test_what_cannot_give_a_text_head_is_refused(clip, backbone, photos, refusal
 
     assert f"set model.name=open-clip:{backbone[0].removeprefix('model.name=')}" in refused(backbone[0])
     assert "must each have {}" in refused("model.templates=[a photo]")
+    assert "Put quotes around" in refused("model.templates=[a photo of a {}]")
+    gray = "data.test_domain=75", clip[0].replace("model.name", "sft.model"), "--out", tmp_path / "run"
+    assert "other colors" in refusal("train", "domaingen/digits", *gray)
     assert "always comes with its weights" in refused("model.pretrained=false")
     assert "as open-clip:hf-hub:OWNER/NAME" in refused("model.name=open-clip:ViT-B/16")
     assert "Cannot reach the hub" in refused("model.name=open-clip:hf-hub:some/clip")
