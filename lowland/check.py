@@ -1,5 +1,7 @@
 """`lowland check`: what a recipe's data holds, and what is wrong with it, without training."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from rich.table import Column, Table
@@ -10,9 +12,10 @@ from lowland.common.data.reading import left_out, read_table
 from lowland.common.data.sources.account import Account
 from lowland.common.data.split import with_labels, without
 from lowland.common.data.table import SPLITS, ImageTable
+from lowland.common.experiment import Experiment
 from lowland.common.runs.pictures import save_view_sheet
 from lowland.common.stages.provenance import draw_unseen
-from lowland.common.stages.settle import require_harmless, warn_of_doubts
+from lowland.common.stages.settle import require_harmless, require_workable, warn_of_doubts
 from lowland.common.stages.train import trial_step
 from lowland.common.utils.console import stdout, warn
 from lowland.common.utils.errors import InputError
@@ -50,15 +53,22 @@ def check(recipe: str, overrides: list[str]) -> None:
     ):
         _print_list(title, [" and ".join(map(table.name_of, pair)) for pair in pairs], LISTED)
 
-    batch = trial_step(experiment, torch.device("cpu"))[1][0]
+    if len(split.labeled):
+        _save_samples(experiment, picture)
+    else:
+        require_workable(experiment, processes=1)
+    if table.faults and not settings.data.skip_unreadable:
+        raise InputError("Repair or remove the unreadable images, or leave them out with data.skip_unreadable=true.")
+
+
+def _save_samples(experiment: Experiment, picture: Path) -> None:
+    batch, domains = trial_step(experiment, torch.device("cpu"))[1][0], experiment.by_domain(experiment.split.labeled)
     try:
         picture.parent.mkdir(parents=True, exist_ok=True)
-        save_view_sheet(batch, table.classes, list(experiment.by_domain(split.labeled)), picture)
+        save_view_sheet(batch, experiment.table.classes, list(domains), picture)
         stdout.print(f"Augmented samples: {picture}")
     except OSError as error:
         warn(f"Cannot save the augmented samples as {picture}: {error.strerror}.")
-    if table.faults and not settings.data.skip_unreadable:
-        raise InputError("Repair or remove the unreadable images, or leave them out with data.skip_unreadable=true.")
 
 
 def _print_counts(title: str, table: ImageTable, groups: dict[str, Rows]) -> None:

@@ -18,7 +18,8 @@ from lowland.common.models.backbone import Backbone
 from lowland.common.runs.journal import Journal
 from lowland.common.settings import Power, Range, Uniform
 from lowland.common.stages.backbone import first_backbone
-from lowland.common.stages.head import Embedded, embed_images, fit_head
+from lowland.common.stages.embed import Embedded, embed_images
+from lowland.common.stages.head import fit_head
 from lowland.common.stages.settle import settle
 from lowland.common.stages.train import build_loop, train
 from lowland.common.utils import hardware
@@ -34,7 +35,7 @@ LABELS = {
     "few": ["data.labels=14", "batch_size=14", "data.unlabeled_ratio=8", "evaluate_every=null"],
     "all": [],
 }
-SHARED: dict[str, Range] = {"optimizer.lr": Power(10, -4, -2), "optimizer.weight_decay": Power(10, -3, 0)}
+SHARED: dict[str, Range] = {"optimizer.lr": Power(10, -3.5, -1), "optimizer.weight_decay": Power(10, -3, 0)}
 SAM: dict[str, Range] = {"sam.rho": Power(10, -2, 0)}
 METHODS: dict[str, tuple[str, dict[str, Range]]] = {
     "erm": ("erm", {}),

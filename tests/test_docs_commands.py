@@ -80,8 +80,10 @@ def shrunk(words, data, backbone, clip):
             "model.name": backbone,
             "model.pretrained": "true",
         }
-    if recipe.model.fit_head == "text":
+    if recipe.model.reads_names:
         small |= {"model.name": clip, "model.pretrained": "true"}
+    if recipe.model.second:
+        small["model.second"] = backbone
     if not Path(given.get("data.source", "none")).exists():
         small["data.source"] = data / ("mnist" if recipe.data.make else recipe.task)
     if parse_value("data.labels", given.get("data.labels", str(recipe.data.labels or "null")).split(",")[0]):

@@ -7,5 +7,5 @@ compile: false
 log_every: 20
 evaluate_every: 100
 data: {image_size: 224}
-model: {name: vit_small_patch14_dinov2.lvd142m, pretrained: true, frozen: true, fit_head: propagate}
+model: {name: vit_small_patch14_dinov2.lvd142m, pretrained: true, frozen: true, fit_head: auto}
 optimizer: {name: adamw, lr: 1e-4, weight_decay: 0.01, schedule: cosine}

@@ -21,6 +21,7 @@ from lowland.common.objective import Objective
 from lowland.common.part import Method
 from lowland.common.recipe import Recipe
 from lowland.common.run_settings import RunSettings
+from lowland.common.runs.result import ChosenHead
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Experiment:
     recipe: Recipe
     table: ImageTable
     split: Split
+    head: ChosenHead | None = None
+    """What `fit_head=auto` chose, once it has."""
 
     @property
     def settings(self) -> RunSettings:
@@ -55,7 +58,7 @@ class Experiment:
     def head_pool(self) -> Rows:
         """What a head learns from. Of very many unlabeled images, that is only a sample."""
         trains_on_pool = self.settings.model.frozen and self.settings.steps
-        if self.settings.model.fit_head != "propagate" and not trains_on_pool:
+        if not self.settings.model.head_uses_pool and not trains_on_pool:
             return self.split.labeled
         pool, most = self.split.pool, max(MOST_UNLABELED, MOST_UNLABELED_OF_A_CLASS * len(self.table.classes))
         hidden = without(pool, self.split.labeled)
@@ -72,18 +75,23 @@ class Experiment:
         lacks_domain = self.has_several_sources and not self.settings.data.test_domains
         # A zero-shot head is calibrated by its test images, and need not embed the others.
         lacks_images = not len(self.split.test) or not (len(self.split.val) or self.is_zero_shot)
-        return self.settings.model.frozen and (lacks_domain or lacks_images)
+        return self.settings.model.frozen and bool(len(self.split.labeled)) and (lacks_domain or lacks_images)
 
     @property
     def unlabeled(self) -> Rows:
         """What unlabeled batches are drawn from. Labeled images would bend a long tail, and dilute a target."""
         data, hidden = self.settings.data, without(self.split.pool, self.split.labeled)
-        return hidden if len(hidden) and (data.imbalance or data.target_domains) else self.split.pool
+        return hidden if len(hidden) and (data.imbalance or data.adapt) else self.split.pool
+
+    @property
+    def targets(self) -> list[str]:
+        """The domains that it adapts to. Unlabeled images of no labeled domain are one, whose name is empty."""
+        return (self.settings.data.test_domains or [""]) if self.settings.data.adapt else []
 
     @property
     def loads_unlabeled(self) -> bool:
         method, has_unlabeled = self.method, len(self.split.pool) > len(self.split.labeled)
-        adapts = self.settings.data.target_domains and method.declaring("adapts")
+        adapts = self.settings.data.adapt and method.declaring("adapts")
         return method.needs_unlabeled_views or bool(has_unlabeled and (method.declaring("uses_unlabeled") or adapts))
 
     def by_domain(self, rows: Rows) -> dict[str, Rows]:
@@ -127,7 +135,7 @@ def draw_experiment(recipe: Recipe, table: ImageTable | None = None) -> Experime
     # Drawn as if every image were readable, so that a damaged file moves no other.
     drawn = recipe.task.draw_split(replace(table, faults={}), recipe.settings, recipe.method)
     split = Split(**{role: table.readable(rows) for role, rows in vars(drawn).items()})
-    if table.faults:
+    if table.faults and not recipe.settings.model.reads_names:
         require_every_class(table, split.labeled, " that can be read")
     split = without_shared_origins(table, split)
 

@@ -193,7 +193,8 @@ class Method:
 
     def _unmet_need(self, name: str, part: Part, settings: RunSettings) -> str | None:
         # Without domains, a refiner compares the labeled images with the pseudo-labeled ones.
-        if part.compares_domains and settings.task != "domaingen" and part is not self.refiner:
+        has_domains = settings.task == "domaingen" or (part.adapts and settings.data.adapt)
+        if part.compares_domains and not has_domains and part is not self.refiner:
             return (
                 f"method={settings.method} compares domains, and task={settings.task} has none. Use a domaingen recipe."
             )

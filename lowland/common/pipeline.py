@@ -6,9 +6,10 @@ from lowland.common.runs.result import Result
 from lowland.common.stages.backbone import first_backbone
 from lowland.common.stages.begin import Run, announce, begun, explaining_faults, read
 from lowland.common.stages.calibrate import calibrate
+from lowland.common.stages.embed import embed_images
 from lowland.common.stages.finish import finish, score
 from lowland.common.stages.folds import cross_validate
-from lowland.common.stages.head import embed_images, fit_head
+from lowland.common.stages.head import fit_head
 from lowland.common.stages.provenance import draw_unseen
 from lowland.common.stages.settle import settle
 from lowland.common.stages.train import build_loop, train
@@ -26,7 +27,7 @@ def run_stages(recipe: Recipe, run: Run) -> Result:
     with explaining_faults(experiment, run):
         embedded = embed_images(experiment, backbone, distributed, resuming=bool(run.checkpoint))
         if experiment.fits_head and not run.checkpoint:
-            fit_head(experiment, backbone, embedded, distributed)
+            experiment = fit_head(experiment, backbone, embedded, distributed)
         loop = None
         if experiment.settings.steps:
             loop = build_loop(experiment, backbone, embedded, distributed, run.checkpoint)
@@ -35,5 +36,5 @@ def run_stages(recipe: Recipe, run: Run) -> Result:
         with begun(experiment, backbone, run) as journal:
             outcome = train(loop, backbone, journal) if loop else score(experiment, backbone, embedded, run, journal)
             folds = cross_validate(experiment, backbone, embedded, distributed)
-            held_out = calibrate(experiment, backbone, embedded, folds, distributed)
-            return finish(experiment, backbone, outcome, folds, held_out, run, journal)
+            calibration = calibrate(experiment, backbone, embedded, folds, distributed)
+            return finish(experiment, backbone, outcome, folds, calibration, run, journal)

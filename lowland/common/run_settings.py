@@ -74,6 +74,10 @@ class RunSettings(Settings):
             return f"{ways[0]} and {ways[1]} each say which weights train. Turn one of them off."
         if model.frozen and data.augment is not None:
             return "Under model.frozen, each image is embedded once, so data.augment would do nothing. Drop one."
+        if model.second and (not model.frozen or model.start_from):
+            return "model.second is for a frozen model with its published weights. Set model.second=null."
+        if model.second and (model.is_user_code or model.named(model.second).is_user_code):
+            return "model.second cannot pair a model of your own code with another. Set it to null."
         if model.fit_head == "text" and not model.name.startswith(OPEN_CLIP):
             example = model.name if model.is_in_repository else "hf-hub:timm/vit_base_patch16_clip_224.openai"
             return (

@@ -16,7 +16,7 @@ from lowland.common.data.split import (
     with_labels,
     without,
 )
-from lowland.common.data.table import ImageTable
+from lowland.common.data.table import ImageTable, other_in
 from lowland.common.part import Method
 from lowland.common.recipe import Task
 from lowland.common.utils.console import warn
@@ -51,10 +51,14 @@ def by_domain(table: ImageTable, rows: Rows) -> dict[str, Rows]:
 
 def draw_split(table: ImageTable, settings: DomainSettings, method: Method) -> Split:
     data, seed, domains = settings.data, settings.split_seed, domains_of(table)
-    _check_domains(domains, settings, method)
-    _check_classes(table, domains)
     train, further = labeled_rows(table), _never_labeled(table, data)
     val = test = oracle = train[:0]
+    if not settings.model.reads_names:
+        require_every_class(table, train)
+    if not len(train) and not data.test_domains:
+        return Split(train, further, val, test, oracle)
+    _check_domains(domains, settings, method)
+    _check_classes(table, domains)
     if not data.test_domains:  # with one, a source's own splits are merged, as the benchmarks do
         val, test = (with_labels(table, table.rows(split)) for split in ("val", "test"))
         train = without(train, np.concatenate([val, test]))
@@ -108,8 +112,6 @@ def _check_domains(domains: list[str], settings: DomainSettings, method: Method)
     sources = [name for name in domains if name not in data.test_domains]
     if not sources:
         raise InputError(f"data.test_domain holds out every domain ({some(domains)}). Leave one to train on.")
-    if data.adapt and not data.test_domains:
-        raise InputError(f"data.adapt needs a domain to adapt to. Set data.test_domain to one of: {some(domains, 50)}.")
     comparing = [part for part in method.parts.values() if part.compares_domains]
     if len(sources) < 2 and not all(part.adapts and data.adapt for part in comparing):
         raise InputError(
@@ -120,12 +122,12 @@ def _check_domains(domains: list[str], settings: DomainSettings, method: Method)
 
 def _check_classes(table: ImageTable, domains: list[str]) -> None:
     rows = labeled_rows(table)
-    require_every_class(table, rows)
     if benchmark := recognize(table, domains):
         warn_if_changed(benchmark, len(rows), len(table.classes))
+    used = set(table.labels[rows].tolist()) - {other_in(table.classes)}
     for domain, members in table.by_domain(rows).items():
         counts = np.bincount(table.labels[members], minlength=len(table.classes))
-        if missing := [f"'{table.classes[label]}'" for label in np.flatnonzero(counts == 0)]:
+        if missing := [f"'{table.classes[label]}'" for label in np.flatnonzero(counts == 0) if label in used]:
             warn(f"Domain '{domain}' has no image of class {some(missing)}. Classes keep their numbers.")
 
 

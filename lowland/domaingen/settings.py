@@ -32,7 +32,8 @@ class DomainData(DataSettings):
     test_domain: Annotated[Name | Annotated[list[Name], Field(min_length=1)] | None, Role.SOUP] = None
     """The domain to hold out, or a list of them. `null` trains on all, and in a sweep holds out each in turn."""
     adapt: Annotated[bool, Role.SOUP] = False
-    """Whether the held-out domain's images are trained on too, without their labels."""
+    """Whether a new domain's images are trained on too, without their labels: those of `test_domain`, or else those
+    in `unlabeled`."""
 
     @property
     def test_domains(self) -> list[str]:

@@ -10,12 +10,12 @@ from rich.table import Column, Table
 
 from lowland.common.data.joining import join
 from lowland.common.data.readers import read_source
-from lowland.common.data.reading import split_of, tell_of_left_out
+from lowland.common.data.reading import split_of, tell_of_left_out, with_other
 from lowland.common.data.settings import absolute
 from lowland.common.data.sources.account import Account
-from lowland.common.data.split import with_labels
+from lowland.common.data.split import fair_sample, with_labels, without
 from lowland.common.data.table import ImageTable
-from lowland.common.evaluation.scores import accuracy, scores_of
+from lowland.common.evaluation.scores import accuracy, largest_class, scores_of
 from lowland.common.recipe import Recipe
 from lowland.common.runs.result import Result
 from lowland.common.runs.run_folder import RunFolder
@@ -32,6 +32,7 @@ from lowland.inference.predictions import Predictions, predictions_of
 from lowland.recipes import stored_recipe
 from lowland.recipes.keys import split_overrides
 
+MOST_OF_THE_POOL = 5000
 NO_TEST_IMAGES = "There are no labeled test images. Name some with data.test=FOLDER or, in Python, `dataset`."
 
 
@@ -50,7 +51,8 @@ def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool 
         tested = _other_predictions(model, recipe, folder, f"{PYTHON}test", {f"{PYTHON}test": dataset})
     if not tested:
         raise InputError(NO_TEST_IMAGES)
-    result = replace(folder.read_result(), **scores_of(tested.answers(), model.classes))
+    result = replace(folder.read_result(), **scores_of(tested.answers(), tested.table.classes))
+    result = replace(result, largest_class=largest_class(tested.labels))
     return result if dataset is None else replace(result, tested_on="")
 
 
@@ -69,14 +71,17 @@ def show(run: Path, overrides: list[str], trust_code: bool, page: Path | None) -
         tested, held_out = own_predictions(model, recipe, folder, shown=bool(page))
     if not tested:  # what calibrated the model stands in for test images
         tested, held_out = held_out, None
-    if not tested:
+    pool = _pool_predictions(model, recipe, folder) if page and not other else None
+    if not (tested or pool):
         raise InputError(NO_TEST_IMAGES)
     if page:
         from lowland.inference.page import write_page
 
-        write_page(page, str(run), tested, held_out)
+        write_page(page, str(run), tested, held_out, pool)
         note(f"Wrote {page}")
-    stdout.print(f"{tested.summary()}\n", _grid(tested))
+    stdout.print(
+        *((f"{tested.summary()}\n", _grid(tested)) if tested else [f"The accuracy is unknown. {NO_TEST_IMAGES}"])
+    )
 
 
 def own_predictions(
@@ -98,6 +103,23 @@ def own_predictions(
     return tested, held_out
 
 
+def _pool_predictions(model: Classifier, recipe: Recipe, folder: RunFolder) -> Predictions | None:
+    """Returns those for a sample of the run's unlabeled images, if it has any and they are still there."""
+    experiment = experiment_of(recipe, folder)
+    unlabeled = without(experiment.split.training, experiment.split.labeled)
+    if not len(rows := fair_sample(experiment.table, unlabeled, MOST_OF_THE_POOL)):
+        return None
+    try:
+        table = with_images(experiment, rows).table
+    except InputError:
+        note("The page leaves out the unlabeled images, since some are gone.")
+        return None
+    predictions = predictions_of(model.backbone, table, {"": rows}, recipe.settings.workers_on(model.backbone.device))
+    return replace(
+        predictions, role="unlabeled", place=f"a sample of the {len(unlabeled):,}" if len(rows) < len(unlabeled) else ""
+    )
+
+
 def _opened(folder: RunFolder, overrides: list[str], trust_code: bool) -> tuple[Classifier, Recipe]:
     folder.require_model()
     recipe = stored_recipe(folder, *ON_THIS_MACHINE, *overrides)
@@ -109,7 +131,7 @@ def _other_predictions(
 ) -> Predictions | None:
     data = recipe.settings.data.model_copy(update={"pixel_range": model.pixel_range})
     by_split = {"test": split_of(read_source(absolute(location), data, account := Account(), passed), "test")}
-    table = join(by_split, model.classes, data.model_copy(update={"source": location}), account)
+    table = join(by_split, with_other(model.classes, by_split), data.model_copy(update={"source": location}), account)
     tell_of_left_out(account, table)
     if not len(rows := with_labels(table, table.rows("test"))):
         return None

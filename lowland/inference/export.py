@@ -85,6 +85,8 @@ def _timm(model: Classifier) -> dict[str, bytes]:
     """What `timm.create_model("local-dir:PATH", pretrained=True)` reads."""
     settings, preprocessing = model.backbone.settings, model.backbone.preprocessing
     timm_args = model.backbone.timm_args
+    if settings.second:
+        raise InputError("This run has two backbones, and timm's format holds one. Use --format onnx.")
     if not timm_args or settings.is_user_code or settings.prompts:
         what = "has prompt tokens, which timm lacks" if settings.prompts else "is not one of timm's models"
         raise InputError(f"'{settings.name}' {what}. Use --format onnx.")

@@ -1,6 +1,6 @@
 """Classifies image files a chunk at a time. A frozen model takes the features of those it knows from the store."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,8 +14,9 @@ from lowland.common.data.decoding import decode, fault_of, may_be_deep
 from lowland.common.data.images import Pixels
 from lowland.common.data.prefetch import in_threads
 from lowland.common.data.scan import content_hash
-from lowland.common.evaluation.embedding import FeatureStore
+from lowland.common.evaluation.feature_store import FeatureStore, PairStore, store_of
 from lowland.common.evaluation.outputs import chunk_size
+from lowland.common.models.backbone import Backbone
 from lowland.common.utils.errors import InputError
 from lowland.inference.classifier import Classifier
 
@@ -23,6 +24,8 @@ from lowland.inference.classifier import Classifier
 class Classified(NamedTuple):
     paths: list[str]
     logits: Tensor
+    features: Tensor
+    """Of width 0 for a model that has no linear head."""
     faults: dict[str, str]
     """Why each of the chunk's other files could not be read."""
 
@@ -39,23 +42,33 @@ class _File(NamedTuple):
 
 def classified(model: Classifier, paths: list[str]) -> Iterator[Classified]:
     backbone, size = model.backbone, chunk_size(model.backbone.preprocessing)
-    store = FeatureStore(backbone, model.pixel_range) if backbone.settings.frozen else None
+    store = store_of(backbone, model.pixel_range) if backbone.settings.frozen else None
     files = in_threads(partial(_open, model, store), paths, ahead=size)
     while chunk := list(islice(files, size)):
-        outputs = {file.hash: file.features for file in chunk if file.features is not None}
-        if new := {file.hash: file.pixels for file in chunk if file.pixels is not None}:
-            images = backbone.preprocessing.inputs(torch.from_numpy(np.stack(list(new.values()))), backbone.device)
-            found = store.add(list(new), images) if store else backbone.logits(images).cpu().numpy()
-            outputs |= dict(zip(new, found, strict=True))
-        readable, logits = [file for file in chunk if not file.fault], torch.empty(0, len(model.classes))
-        if readable:
-            rows = torch.from_numpy(np.stack([outputs[file.hash] for file in readable]))
-            logits = backbone.linear(rows.to(backbone.device)).detach() if store else rows
+        readable = [file for file in chunk if not file.fault]
+        features = logits = torch.empty(0, len(model.classes))
+        if readable and store:
+            features = _features(backbone, store, readable)
+            logits = backbone.linear(features).detach()
+        elif readable:
+            features, logits = backbone.features_and_logits(_inputs(backbone, readable))
         faults = {file.path: file.fault for file in chunk if file.fault}
-        yield Classified([file.path for file in readable], logits, faults)
+        yield Classified([file.path for file in readable], logits, features, faults)
 
 
-def _open(model: Classifier, store: FeatureStore | None, path: str) -> _File:
+def _features(backbone: Backbone, store: FeatureStore | PairStore, files: list[_File]) -> Tensor:
+    found = {file.hash: file.features for file in files if file.features is not None}
+    if new := {file.hash: file for file in files if file.features is None}:
+        found |= dict(zip(new, store.add(list(new), _inputs(backbone, new.values())), strict=True))
+    return torch.from_numpy(np.stack([found[file.hash] for file in files])).to(backbone.device)
+
+
+def _inputs(backbone: Backbone, files: Iterable[_File]) -> Tensor:
+    pixels = np.stack([file.pixels for file in files if file.pixels is not None])
+    return backbone.preprocessing.inputs(torch.from_numpy(pixels), backbone.device)
+
+
+def _open(model: Classifier, store: FeatureStore | PairStore | None, path: str) -> _File:
     try:
         key = content_hash(content := Path(path).read_bytes())
         features = store.read([key]).get(key) if store else None

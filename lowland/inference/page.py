@@ -1,10 +1,11 @@
 """`evaluate --html`: one file, with its pictures in it, that needs no server and runs no script."""
 
 import base64
+import math
 import warnings
 from io import BytesIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -12,11 +13,12 @@ from numpy.typing import NDArray
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 from lowland.common.data.images import Rows
+from lowland.common.data.table import other_in
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.stored import replacing
 from lowland.inference.predictions import Predictions
 
-MOST_PICTURES = 60
+MOST_PICTURES, POOL_PICTURES = 60, 30
 PICTURE_SIDE = 160
 LARGEST_MATRIX = 50
 BINS = 10
@@ -47,41 +49,59 @@ class Picture(NamedTuple):
     role: str
 
 
-def write_page(path: Path, run: str, tested: Predictions, others: Predictions | None) -> None:
-    """Writes the page of `tested`. `others` are searched for wrong labels too."""
-    classes, labels, predicted = tested.table.classes, tested.labels, tested.predicted
-    mistakes = np.concatenate([labels[labels != predicted], predicted[labels != predicted]])
-    shown = np.sort(np.argsort(-np.bincount(mistakes, minlength=len(classes)), kind="stable")[:LARGEST_MATRIX])
-    with warnings.catch_warnings(action="ignore"):  # of sets with one class, or with many
-        matrix = confusion_matrix(labels, predicted, labels=shown)
-        scores = class_scores(classes, labels, predicted)
-    wrong, bins = tested.predicted != tested.labels, reliability(tested)
-    doubted = [(each, likely_wrong(each)) for each in (tested, others) if each]
+def write_page(
+    path: Path, run: str, tested: Predictions | None, others: Predictions | None, pool: Predictions | None
+) -> None:
+    """Writes the page of `tested` and of the unlabeled `pool`. `others` are searched for wrong labels too."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lowland.inference", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["percent"] = lambda share: "n/a" if np.isnan(share) else f"{share:.1%}"
-    text = environment.get_template("page.html").render(
-        run=run,
-        tested=tested,
-        scores=scores,
-        matrix=[
-            (classes[label], row.tolist(), max(1, scores[label].images))
-            for label, row in zip(shown, matrix, strict=True)
-        ],
-        bins=bins,
-        calibration_error=sum(each.images * abs(each.accuracy - each.confidence) for each in bins) / len(wrong),
-        mistakes=_pictures(tested, wrong),
-        mistake_count=wrong.sum(),
-        doubted=sorted((one for each in doubted for one in _pictures(*each)), key=lambda one: -one.confidence),
-        doubted_count=sum(mask.sum() for _, mask in doubted),
-    )
+    content = (_of_labeled(tested, others) if tested else {}) | (_of_pool(pool) if pool else {})
+    text = environment.get_template("page.html").render(run=run, tested=tested, pool=pool, **content)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(text.encode(errors="replace"))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --html.") from error
+
+
+def _of_labeled(tested: Predictions, others: Predictions | None) -> dict[str, Any]:
+    classes, labels, predicted = tested.table.classes, tested.labels, tested.predicted
+    mistakes = np.concatenate([labels[labels != predicted], predicted[labels != predicted]])
+    shown = np.sort(np.argsort(-np.bincount(mistakes, minlength=len(classes)), kind="stable")[:LARGEST_MATRIX])
+    with warnings.catch_warnings(action="ignore"):  # of sets with one class, or with many
+        matrix = confusion_matrix(labels, predicted, labels=shown)
+        scores = class_scores(classes, labels, predicted)
+    wrong, bins = predicted != labels, reliability(tested)
+    doubted = [(each, likely_wrong(each)) for each in (tested, others) if each]
+    return {
+        "scores": scores,
+        "matrix": [
+            (classes[label], row.tolist(), max(1, scores[label].images))
+            for label, row in zip(shown, matrix, strict=True)
+        ],
+        "bins": bins,
+        "calibration_error": sum(each.images * abs(each.accuracy - each.confidence) for each in bins) / len(wrong),
+        "mistakes": _surest(tested, wrong),
+        "mistake_count": wrong.sum(),
+        "doubted": sorted((one for each in doubted for one in _surest(*each)), key=lambda one: -one.confidence),
+        "doubted_count": sum(mask.sum() for _, mask in doubted),
+    }
+
+
+def _of_pool(pool: Predictions) -> dict[str, Any]:
+    classes, is_other = pool.table.classes, pool.predicted == other_in(pool.table.classes)
+    by_confidence = np.argsort(pool.confidence, kind="stable")
+    others = by_confidence[is_other[by_confidence]][::-1]
+    return {
+        "pool_counts": list(zip(classes, np.bincount(pool.predicted, minlength=len(classes)).tolist(), strict=True)),
+        # Evenly from the surest to the least sure, since the surest alone would hide any mistake.
+        "junk": _pictures(pool, others[:: max(1, math.ceil(len(others) / POOL_PICTURES))]),
+        "junk_count": len(others),
+        "unsure": _pictures(pool, by_confidence[:POOL_PICTURES]),
+    }
 
 
 def class_scores(classes: list[str], labels: Rows, predicted: Rows) -> list[ClassScores]:
@@ -109,15 +129,21 @@ def likely_wrong(predictions: Predictions) -> NDArray[np.bool_]:
     return ~right & (sizes[predicted] > 0) & (predictions.confidence * sizes[predicted] >= sums[predicted])
 
 
-def _pictures(predictions: Predictions, mask: NDArray[np.bool_]) -> list[Picture]:
+def _surest(predictions: Predictions, mask: NDArray[np.bool_]) -> list[Picture]:
     """Returns pictures of the masked images, the most confident first."""
-    table, places, pictures = predictions.table, np.flatnonzero(mask), []
-    for place in places[np.argsort(-predictions.confidence[places], kind="stable")[:MOST_PICTURES]]:
+    places = np.flatnonzero(mask)
+    return _pictures(predictions, places[np.argsort(-predictions.confidence[places], kind="stable")[:MOST_PICTURES]])
+
+
+def _pictures(predictions: Predictions, places: Rows) -> list[Picture]:
+    table, pictures = predictions.table, []
+    for place in places:
         row, jpeg = predictions.rows[place], BytesIO()
         image = table.images.open(row, at_least=PICTURE_SIDE).convert("RGB")
         image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
         image.save(jpeg, "JPEG", quality=90)
-        label, predicted = table.classes[table.labels[row]], table.classes[predictions.predicted[place]]
+        label = "" if predictions.role == "unlabeled" else table.classes[table.labels[row]]
+        predicted = table.classes[predictions.predicted[place]]
         about = table.name_of(row), label, predicted, predictions.confidence[place], predictions.role
         pictures.append(Picture(base64.b64encode(jpeg.getvalue()).decode(), *about))
     return pictures

@@ -1,4 +1,4 @@
-"""What a finished run's model says of labeled images."""
+"""What a finished run's model says of images of a table."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from lowland.common.models.backbone import Backbone
 @dataclass(frozen=True)
 class Predictions:
     role: str
-    """`test`, `validation` or `cross-validated`."""
+    """`test`, `validation`, `cross-validated` or `unlabeled`."""
     table: ImageTable
     sets: dict[str, Rows]
     """The rows of each domain, in the order of the predictions."""

@@ -18,8 +18,8 @@ from lowland.common.runs.run_folder import RunFolder, folders_below_all
 from lowland.common.settings import Role
 from lowland.common.stages.begin import Run, begun
 from lowland.common.stages.calibrate import calibrate
+from lowland.common.stages.embed import embed_images
 from lowland.common.stages.finish import finish, score
-from lowland.common.stages.head import embed_images
 from lowland.common.stages.train import image_batches
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note, warn
@@ -60,8 +60,8 @@ def soup(folders: list[Path], out: Path, greedy: bool, device: str, trust_code: 
         with begun(experiment, backbone, run, soup=about) as journal:
             outcome = score(experiment, backbone, embedded, run, journal)
             outcome = outcome._replace(selection="greedy soup" if greedy else "soup")
-            held_out = calibrate(experiment, backbone, embedded, None, SINGLE_PROCESS)
-            result = finish(experiment, backbone, outcome, None, held_out, run, journal)
+            calibration = calibrate(experiment, backbone, embedded, None, SINGLE_PROCESS)
+            result = finish(experiment, backbone, outcome, None, calibration, run, journal)
     note(f"Averaged {len(chosen)} of {len(runs)} runs into {out}")
     return result
 
@@ -88,7 +88,8 @@ def _require_one_start(runs: list[RunFolder]) -> None:
         keys = {key: protocol.get(key) for key in keys_with(Role.SOUP, Role.LABELS)}
         if not (model.pretrained or model.start_from or model.name.startswith(PYTHON)) or model.prompts:
             keys["seed, and so in their first weights (vary other keys)"] = protocol["seed"]
-        return {"their data": (run.read_split() or {}).get("fingerprint")} | keys
+        about = run.read_split() or {}
+        return {"their data": about.get("fingerprint"), "their classes": about.get("classes")} | keys
 
     first = shared(runs[0])
     for run in runs[1:]:

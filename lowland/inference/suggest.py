@@ -12,15 +12,20 @@ from lowland.common.data.reading import read_table
 from lowland.common.data.sources.aliases import SUGGESTION_COLUMNS
 from lowland.common.data.sources.base import Categories
 from lowland.common.data.split import MOST_UNLABELED, fair_sample, with_labels
-from lowland.common.data.table import ImageTable
+from lowland.common.data.table import ImageTable, other_in
 from lowland.common.evaluation.embedding import embed
+from lowland.common.experiment import draw_experiment
 from lowland.common.features.what_to_label import choose
 from lowland.common.models.backbone import Backbone
 from lowland.common.models.build import Blueprint, build_backbone
 from lowland.common.recipe import Recipe
 from lowland.common.runs.run_folder import RunFolder
+from lowland.common.stages.backbone import first_backbone
+from lowland.common.stages.embed import embed_images
+from lowland.common.stages.head import fit_head
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note, warn
+from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.randomness import seeded
 from lowland.formatting import csv_row, for_csv
@@ -52,7 +57,8 @@ def suggest(recipe: str, overrides: list[str], count: int, trust_code: bool) -> 
     else:
         labeled, pool, scored = _roles_of(loaded, table)
 
-    free = pool[~np.isin(table.likeness[pool], table.likeness[np.concatenate([labeled, scored])])]
+    offered = table.rows("train") if table.suggested else labeled  # those with no label were skipped
+    free = pool[~np.isin(table.likeness[pool], table.likeness[np.concatenate([labeled, scored, offered])])]
     free = np.sort(free[np.unique(table.likeness[free], return_index=True)[1]])
     if len(free) < count:
         raise InputError(
@@ -63,13 +69,16 @@ def suggest(recipe: str, overrides: list[str], count: int, trust_code: bool) -> 
     among = f"a sample of {len(sample):,} of the " if len(sample) < len(free) else ""
     note(f"Choosing {count:,} of {among}{len(free):,} images{beside}")
     free = sample
-    rows, backbone = np.concatenate([free, labeled]), model.backbone if model else _backbone_of(loaded, table)
-    if not model:
-        backbone = replace(backbone, model=backbone.model.to(device), precision=settings.precision_on(device))
+    rows = np.concatenate([free, labeled])
+    backbone, classes = (model.backbone, model.classes) if model else _backbone_and_classes(loaded, table, device)
     features = embed(backbone, table, rows, settings.workers_on(device))[rows]
-    probabilities = backbone.linear(features).detach().softmax(1).cpu() if model else None
+    probabilities = backbone.linear(features).detach().softmax(1).cpu() if classes else None
+    is_labeled = torch.arange(len(rows)) >= len(free)
+    if probabilities is not None and (other := other_in(classes)) is not None:
+        kept = _of_the_classes(probabilities, other, is_labeled, count)
+        rows, features, probabilities, is_labeled = rows[kept], features[kept], probabilities[kept], is_labeled[kept]
     entropies = None if probabilities is None else torch.special.entr(probabilities).sum(1)
-    chosen = choose(features, torch.arange(len(rows)) >= len(free), count, settings.seed, entropies)
+    chosen = choose(features, is_labeled, count, settings.seed, entropies)
 
     further = {}
     if settings.task == "domaingen":
@@ -79,8 +88,15 @@ def suggest(recipe: str, overrides: list[str], count: int, trust_code: bool) -> 
     paths = [_file_of(table, row, home / "suggested") for row in rows[chosen]]
     print(csv_row(["path", "label", *SUGGESTION_COLUMNS, *map(for_csv, further)]))
     for path, place in zip(paths, chosen, strict=True):
-        guess = _guess(model.classes, probabilities[place]) if model and probabilities is not None else ["", ""]
+        guess = _guess(classes, probabilities[place]) if probabilities is not None else ["", ""]
         print(csv_row([path, "", *guess, *(for_csv(texts[place]) for texts in further.values())]))
+
+
+def _of_the_classes(probabilities: Tensor, other: int, is_labeled: Tensor, count: int) -> Rows:
+    """Returns the places of the images that the model does not take for `other`, and of enough more for `count`."""
+    kept = (probabilities.argmax(1) != other) | is_labeled
+    kept[probabilities[:, other].masked_fill(is_labeled, torch.inf).argsort(stable=True)[:count]] = True
+    return np.flatnonzero(kept.numpy())
 
 
 def _roles_of(recipe: Recipe, table: ImageTable) -> tuple[Rows, Rows, Rows]:
@@ -93,6 +109,18 @@ def _roles_of(recipe: Recipe, table: ImageTable) -> tuple[Rows, Rows, Rows]:
         warn("Every training image has a label, or lies in a folder that looks like one. Choosing as if none had.")
         labeled = labeled[:0]
     return labeled, pool, table.rows("val", "test")
+
+
+def _backbone_and_classes(recipe: Recipe, table: ImageTable, device: torch.device) -> tuple[Backbone, list[str]]:
+    """Returns a recipe's backbone. Where the classes are named, its head is fitted, and so can tell junk from them."""
+    settings = recipe.settings
+    if not (settings.data.classes and settings.model.reads_names):
+        backbone = _backbone_of(recipe, table)
+        return replace(backbone, model=backbone.model.to(device), precision=settings.precision_on(device)), []
+    experiment = draw_experiment(recipe, table).with_settings(workers=settings.workers_on(device))
+    backbone = first_backbone(experiment, device)
+    embedded = embed_images(experiment, backbone, SINGLE_PROCESS)
+    return backbone, fit_head(experiment, backbone, embedded, SINGLE_PROCESS).table.classes
 
 
 def _backbone_of(recipe: Recipe, table: ImageTable) -> Backbone:

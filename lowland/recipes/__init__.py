@@ -52,7 +52,7 @@ def protocol_of(recipe: Recipe) -> dict[str, Any]:
     # A report does not know the kinds of a user's parts, and must spell the method as training does.
     classes = {name: UnimportedPart if name in recipe.settings.parts else PARTS[name] for name in recipe.parts}
     keys = flatten(recipe.sections()) | {"method": spelling(classes)}
-    keys |= {key: "a source" for key in keys_with(Role.LOCATION) if isinstance(keys[key], str)}
+    keys |= {key: "a source" for key in keys_with(Role.LOCATION) if isinstance(keys[key], str | list)}
     for key in keys_with(Role.COMPUTE):
         del keys[key]
     return keys

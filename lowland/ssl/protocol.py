@@ -26,8 +26,10 @@ from lowland.common.utils.errors import InputError, some
 def draw_split(table: ImageTable, settings: RunSettings, method: Method) -> Split:
     data, seed = settings.data, settings.split_seed
     train, further = table.rows("train"), table.rows("unlabeled")
-    require_every_class(table, with_labels(table, train))
     given = _listed_labels(table, train, data.labels) if isinstance(data.labels, list) else train[:0]
+
+    if not settings.model.reads_names:
+        require_every_class(table, given if len(given) else with_labels(table, train))
 
     held = {split: with_labels(table, table.rows(split)) for split in ("test", "val")}
     if not data.folds:  # before any label is drawn, so that there are as many as were asked for
@@ -62,7 +64,6 @@ def _listed_labels(table: ImageTable, train: Rows, listed: list[int]) -> Rows:
     rows, counts = np.unique(listed, return_counts=True)
     if (counts > 1).any():
         raise InputError(f"data.labels lists {some(rows[counts > 1])} more than once. List indices, not classes.")
-    require_every_class(table, rows)
     return rows
 
 

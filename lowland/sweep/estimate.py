@@ -6,17 +6,19 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from lowland.common.evaluation.embedding import FeatureStore
+import torch
+
+from lowland.common.evaluation.feature_store import FeatureStore, PairStore, store_of
 from lowland.common.evaluation.outputs import EvalLoader, chunk_size, shared_outputs
+from lowland.common.experiment import Experiment
 from lowland.common.runs.result import read_metrics
 from lowland.common.stages.backbone import first_backbone
-from lowland.common.stages.head import rows_to_embed
+from lowland.common.stages.embed import rows_to_embed
 from lowland.common.stages.train import trial_step
 from lowland.common.training.capture import runner_of
 from lowland.common.training.stopwatch import Stopwatch
 from lowland.common.utils import hardware
 from lowland.common.utils.console import progress
-from lowland.common.utils.store import Store
 from lowland.recipes import protocol_of
 from lowland.sweep.plan import Job
 
@@ -30,7 +32,7 @@ class Rates(NamedTuple):
     of_batch_image: float
     """A step, for each image of `batch_size`."""
     of_evaluation: float
-    features: Store | None
+    features: FeatureStore | PairStore | None
     """Where the run keeps its images' features, if it embeds any."""
     of_embedded_image: float
 
@@ -38,7 +40,7 @@ class Rates(NamedTuple):
 def estimate_seconds(jobs: list[Job]) -> float:
     """Estimates roughly: without compilation, `swad.every` and fitting, and as if time grew with the batch size."""
     rates: dict[str, Rates] = {}
-    embedded: dict[Path, set[int]] = defaultdict(set)
+    embedded: dict[tuple[Path, ...], set[int]] = defaultdict(set)
     total = 0.0
     with progress("timing", len(jobs), "runs") as bar:
         for job in jobs:
@@ -52,9 +54,9 @@ def estimate_seconds(jobs: list[Job]) -> float:
                 evaluations += 1
             total += left * settings.batch_size * rate.of_batch_image + evaluations * rate.of_evaluation
             if store := rate.features:
-                unseen = set(job.table.hashes[rows_to_embed(job.experiment())].tolist()) - embedded[store.path]
+                unseen = set(job.table.hashes[rows_to_embed(job.experiment())].tolist()) - embedded[store.paths]
                 total += (len(unseen) - len(store.read(list(unseen)))) * rate.of_embedded_image
-                embedded[store.path] |= unseen
+                embedded[store.paths] |= unseen
             bar.advance()
     return total
 
@@ -68,7 +70,21 @@ def _what_sets_the_cost(job: Job) -> str:
 
 def _time(job: Job) -> Rates:
     device, experiment = hardware.best_device(job.cell.settings.device), job.experiment()
-    step, batches = trial_step(experiment.with_settings(compile=False, steps=max(1, job.cell.settings.steps)), device)
+    per_step, models = _time_step(experiment, device) if experiment.settings.steps else (0.0, 1)
+    backbone = first_backbone(experiment, device)
+    rows, started = experiment.split.pool[:1].repeat(chunk_size(backbone.preprocessing)), time.monotonic()
+    shared_outputs(
+        backbone.model, EvalLoader(job.table.images, backbone.preprocessing, backbone.precision), rows, workers=0
+    )
+    per_image = (time.monotonic() - started) / len(rows)
+    scored = 0 if backbone.settings.frozen else len(experiment.split.scored) * models
+    features = store_of(backbone, job.table.pixel_range) if len(rows_to_embed(experiment)) else None
+    return Rates(per_step / experiment.settings.batch_size, per_image * scored, features, per_image)
+
+
+def _time_step(experiment: Experiment, device: torch.device) -> tuple[float, int]:
+    """Returns the seconds of a step, and how many models an evaluation scores."""
+    step, batches = trial_step(experiment.with_settings(compile=False), device)
 
     take_step, untimed = runner_of(step), STEPS_TO_CAPTURE if step.settings.cuda_graph else 0
     for index, batch in enumerate(batches.load(range(untimed), device, int(step.settings.workers))):
@@ -80,14 +96,4 @@ def _time(job: Job) -> Rates:
             break
         deadline = min(deadline, time.monotonic() + TIMED_SECONDS)
     with stopwatch.paused():
-        per_step = stopwatch.read()["time/seconds_per_step"]
-
-    backbone = first_backbone(experiment, device)
-    rows, started = experiment.split.labeled[:1].repeat(chunk_size(backbone.preprocessing)), time.monotonic()
-    shared_outputs(
-        backbone.model, EvalLoader(job.table.images, backbone.preprocessing, backbone.precision), rows, workers=0
-    )
-    per_image = (time.monotonic() - started) / len(rows)
-    scored = 0 if backbone.settings.frozen else len(experiment.split.scored) * (2 if step.average else 1)
-    features = FeatureStore(backbone, job.table.pixel_range).store if len(rows_to_embed(experiment)) else None
-    return Rates(per_step / step.settings.batch_size, per_image * scored, features, per_image)
+        return stopwatch.read()["time/seconds_per_step"], 2 if step.average else 1

@@ -21,7 +21,7 @@ from PIL import Image
 
 from lowland.common.data import look_alikes
 from lowland.common.data.images import UNKNOWN
-from lowland.common.evaluation.embedding import FeatureStore
+from lowland.common.evaluation.feature_store import FeatureStore
 from lowland.common.experiment import draw_experiment
 from lowland.common.features.graph import smoothed_features
 from lowland.common.features.heads import propagated_head
@@ -94,7 +94,8 @@ def prepare(folder: Path) -> None:
         with patch.object(look_alikes, "look_alikes", lambda _: np.array([[0], [1], [1.0]])):
             experiment = draw_experiment(recipe)
     table = experiment.table
-    features = FeatureStore(first_backbone(experiment, hardware.best_device()), table.pixel_range)
+    backbone = first_backbone(experiment, hardware.best_device())
+    features = FeatureStore(backbone, table.pixel_range, backbone.preprocessing)
     for rows in np.array_split(np.arange(len(table.hashes)), 100):
         values = made_up_features(np.array([int(Path(table.images.name(row)).stem[-1]) for row in rows]))
         features.store.write(dict(zip(table.hashes[rows].tolist(), map(np.ndarray.tobytes, values), strict=True)))

@@ -18,7 +18,9 @@ def test_a_bundled_recipe_loads_and_its_printed_form_is_the_same_recipe(name, tm
     recipe = load_recipe(name, "data.source=digits")
     usual = {"ssl": "fixmatch+iam", "domaingen": "sft"}[name.split("/")[0]]
     usual = "iam" if name.endswith(("-full", "/iam-cpu")) else usual
-    assert recipe.settings.method.removesuffix("-s") == usual or re.search("dinov2|/clip|ermpp|usb|/images", name)
+    assert recipe.settings.method.removesuffix("-s") == usual or re.search(
+        "dinov2|photos|/clip|ermpp|usb|/images", name
+    )
     (tmp_path / "copy.yaml").write_text(recipe_text(recipe.sections()))
     assert load_recipe(str(tmp_path / "copy.yaml")) == recipe
 
@@ -31,7 +33,7 @@ LARGE = re.compile(
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * bool(LARGE.search(name))) for name in bundled()]
 )
-def test_a_bundled_recipe_takes_a_step_on_stand_in_data(name, clip, gpu, tmp_path):
+def test_a_bundled_recipe_takes_a_step_on_stand_in_data(name, clip, backbone, gpu, tmp_path):
     """On a pretended GPU, with its own model and views, but with no download, and with few and small images."""
     domains = name.startswith("domaingen")
     source = write_images(tmp_path, domain_folders() if domains else ["cat", "dog"])
@@ -39,9 +41,10 @@ def test_a_bundled_recipe_takes_a_step_on_stand_in_data(name, clip, gpu, tmp_pat
     if settings.data.make:
         source = write_mnist(tmp_path / "mnist", count=30)
     size = max(settings.data.image_size // 4, 16)
-    model = clip[0] if settings.model.fit_head == "text" else "model.pretrained=false"
+    model = [clip[0] if settings.model.reads_names else "model.pretrained=false"]
+    model += [backbone[0].replace("model.name", "model.second")] * bool(settings.model.second)
     small = ["batch_size=2", "data.unlabeled_ratio=1", "data.labels=null" if settings.data.make else "data.labels=4"]
-    overrides = [f"data.source={source}", f"data.image_size={size}", model, "compile=false", *small]
+    overrides = [f"data.source={source}", f"data.image_size={size}", *model, "compile=false", *small]
     step, (batch,) = make_step(name, *overrides, "precision=fp32", "steps=100", device=GPU)
     before = snapshot(step.network.model)
     step(batch, 0)

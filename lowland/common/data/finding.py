@@ -53,7 +53,7 @@ def thumbnails_of(table: ImageTable, rows: Rows, data: DataSettings) -> Pixels:
 def _places_to_look(table: ImageTable, rows: Rows, data: DataSettings, passed: Passed) -> Iterator[Images]:
     yield Files([path for path in map(table.images.name, rows) if Path(path).is_absolute()], table.pixel_range)
     data = data.model_copy(update={"pixel_range": table.pixel_range})
-    for location in (data.source, data.test, data.val, data.unlabeled):
+    for location in (data.source, data.test, data.val, *data.unlabeled_sources):
         if isinstance(location, str):
             source = read_source(location, data, Account(judges=False), passed, labeled=False)
             yield from (each.images for each in source.values())

@@ -33,7 +33,9 @@ def read_source(
     if data.make and location == data.source:
         plain = data.model_copy(update={"make": None, "layout": "class"})
         return made_from(read_source(location, plain, account, passed), data.make, location)
-    source = _read(location, data, Reading(data.columns, data.group, data.pixel_range, labeled, account), passed)
+    classes = list(data.words) if location == data.source else []
+    reading = Reading(data.columns, data.group, data.pixel_range, labeled, account, classes)
+    source = _read(location, data, reading, passed)
     if not (labeled and account.judges):
         return source
     return {name: replace(each, labels=without_no_label(each.labels, data.no_label)) for name, each in source.items()}

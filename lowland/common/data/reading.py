@@ -8,13 +8,13 @@ import numpy as np
 from lowland.common.data.benchmarks import is_benchmark
 from lowland.common.data.images import UNKNOWN
 from lowland.common.data.joining import BySplit, join
-from lowland.common.data.names import require_one_spelling, warn_of_odd_classes
+from lowland.common.data.names import require_one_spelling, spelled_as, warn_of_odd_classes
 from lowland.common.data.origins import Traces, origins_of
 from lowland.common.data.readers import read_source
 from lowland.common.data.settings import DataSettings
 from lowland.common.data.sources.account import Account
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
-from lowland.common.data.table import SPLITS, ImageTable
+from lowland.common.data.table import OTHER, SPLITS, ImageTable, other_in
 from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError, some
 from lowland.common.utils.passed import NOTHING, Passed
@@ -27,11 +27,11 @@ def read_table(
     account = account or Account()
     by_split = gather(data, lambda place, labeled: read_source(place, data, account, passed, labeled), labeled)
     _require_named_group(data, by_split)
-    classes = by_split["train"][0].labels.names
+    classes = _classes_of(data, by_split)
     if len(classes) < 2 and labeled:
         raise InputError(
             f"A classifier needs at least 2 classes, but {data.source} has {some(classes) or 'no labels'}. "
-            "Check the path, or name the labels' column in data.columns.label."
+            "Check the path, name the labels' column in data.columns.label, or list the classes in data.classes."
         )
     table = join(by_split, classes, data, account)
     require_one_spelling(classes, "class")
@@ -43,6 +43,24 @@ def read_table(
         no_groups = np.full(len(rows), UNKNOWN)
         table = replace(table, is_benchmark=True, marks=[()] * len(rows), groups=no_groups, group_names=[])
     return replace(table, origins=origins_of(Traces.of(table, rows), by_look=labeled and not table.is_benchmark))
+
+
+def _classes_of(data: DataSettings, by_split: BySplit) -> list[str]:
+    """Returns the named classes, or else those of the training images."""
+    labels = by_split["train"][0].labels
+    classes = with_other(sorted(data.words) or labels.names, by_split)
+    if unknown := [f"'{name}'" for name in spelled_as(labels, classes).used() if name not in classes]:
+        raise InputError(
+            f"{data.source} has labels that data.classes lacks: {some(unknown)}. Add them there, spell them as in "
+            f"{some(classes, 10)}, or label those images `{OTHER}`."
+        )
+    return classes
+
+
+def with_other(classes: list[str], by_split: BySplit) -> list[str]:
+    """Adds `other` to the classes if any image has that label, since no training image need have it."""
+    used = [name for contents in by_split.values() for each in contents for name in each.labels.used()]
+    return [*classes, OTHER] if other_in(classes) is None and other_in(used) is not None else classes
 
 
 def tell_of_left_out(account: Account, table: ImageTable) -> None:
@@ -77,8 +95,8 @@ def gather(data: DataSettings, read: Callable[[str, bool], Source], labeled: boo
     for split, location in (("val", data.val), ("test", data.test)):
         if isinstance(location, str):
             by_split[split] = split_of(read(location, True), split)
-    if data.unlabeled:
-        by_split["unlabeled"] += _unlabeled_splits(read(data.unlabeled, False))
+    for location in data.unlabeled_sources:
+        by_split["unlabeled"] += _unlabeled_splits(read(location, False))
     return by_split
 
 

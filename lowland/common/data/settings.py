@@ -1,6 +1,7 @@
 """The `data` section of a recipe."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,6 +14,7 @@ from lowland.common.data.sources.digits import BUILT_IN
 from lowland.common.data.sources.folders import Layout
 from lowland.common.settings import Fraction, Name, Role, Settings
 from lowland.common.utils.passed import PYTHON
+from lowland.common.utils.sections import flatten
 
 ON_THE_HUB = {
     "cifar10": "uoft-cs/cifar10",
@@ -47,11 +49,23 @@ ImageSize = Annotated[
 ]
 
 
+def _one_name(words: dict[str, str]) -> dict[str, str]:
+    if len(words) != 1:
+        raise ValueError("must each be a name, or one name with its words")
+    return words
+
+
+NameWithWords = Annotated[dict[Name, Name], AfterValidator(_one_name)]
+
+
 class DataSettings(Settings):
     usual_layout: ClassVar[Layout] = "class"
 
     source: Annotated[Location, Role.LOCATION]
     """A known name, a folder, a manifest file, or `hf:OWNER/NAME`."""
+    classes: list[Name | NameWithWords] | None = None
+    """The classes' names, as a list or as a text file with one on each line. Or `{NAME: WORDS}`, with the words by
+    which a text encoder knows each. `source` then needs no labels. `null` takes the names from its labels."""
     make: Literal["RotatedMNIST", "ColoredMNIST"] | None = None
     """One of DomainBed's two sets, `RotatedMNIST` or `ColoredMNIST`, to make from the MNIST in `source`."""
     layout: Layout | None = None
@@ -67,7 +81,7 @@ class DataSettings(Settings):
     """Whether to leave out images that cannot be read, and list them in `split.json`. Otherwise they stop the run."""
     pixel_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     """The values of black and white in images of over 8 bits, such as `[0, 4095]`. `null` is what the file says."""
-    labels: Annotated[PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None, Role.LABELS] = None
+    labels: Annotated[NonNegativeInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None, Role.LABELS] = None
     """Keep this many labels and hide the rest. `null` keeps all. Or the training images to label, as a list of
     indices, or a `.npy` or text file of them."""
     imbalance: Annotated[Annotated[float, Field(ge=1)] | None, Role.LABELS] = None
@@ -80,8 +94,11 @@ class DataSettings(Settings):
     """How many images with hidden labels the largest class has. `null` is as many as there can be."""
     split_seed: Annotated[Annotated[int, Field(ge=0, lt=2**32)] | None, Role.SPLIT] = None
     """Seeds the split. `null` follows `seed`."""
-    unlabeled: Annotated[Location | None, Role.LOCATION] = None
-    """A further source of unlabeled images."""
+    unlabeled: Annotated[Location | Annotated[list[Location], Field(min_length=1)] | None, Role.LOCATION] = None
+    """A further source of unlabeled images, or a list of them."""
+    adapt: Annotated[bool, Role.SOUP] = False
+    """Whether the unlabeled images are of a new domain, such as another camera. Parts such as `dann` then align it with
+    the labeled images, and none of them counts as `other` for its looks."""
     unlabeled_ratio: PositiveInt = 7
     """Unlabeled images a step, for each labeled one."""
     val: Annotated[Holdout, Role.LOCATION, Role.SPLIT] = None
@@ -119,6 +136,16 @@ class DataSettings(Settings):
         return self.image_size if isinstance(self.image_size, int) else (self.image_size[0], self.image_size[1])
 
     @property
+    def words(self) -> dict[str, str]:
+        """By the name of each of `classes`, what a text encoder reads."""
+        pairs = (each.items() if isinstance(each, dict) else [(each, each)] for each in self.classes or [])
+        return {unicodedata.normalize("NFC", name): words for pair in pairs for name, words in pair}
+
+    @property
+    def unlabeled_sources(self) -> list[str]:
+        return [self.unlabeled] if isinstance(self.unlabeled, str) else self.unlabeled or []
+
+    @property
     def test_domains(self) -> list[str]:
         return []
 
@@ -131,7 +158,21 @@ class DataSettings(Settings):
         """Returns a key that is equal for all settings that give the same table."""
         sources = [place if isinstance(place, str) else None for place in (self.val, self.test)]
         how = self.layout, self.columns, self.group, self.skip_unreadable, repr((self.pixel_range, self.no_label))
-        return self.source, self.make, self.unlabeled, *sources, *how
+        return self.source, self.make, tuple(self.unlabeled_sources), tuple(self.words), *sources, *how
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        """Gives them one form. A file's names go into the recipe, so that a run does not depend on the file."""
+        if isinstance(value, dict):  # a dot in a name has made a section of it
+            return [{name: words} if words else name for name, words in flatten(value).items()]
+        if not isinstance(value, str):
+            return value
+        try:
+            lines = Path(value).expanduser().read_text("utf-8-sig").splitlines()
+        except (OSError, UnicodeDecodeError):
+            raise ValueError("must be a list such as [cat,dog], or a text file in UTF-8 that exists") from None
+        return [line.strip() for line in lines if line.strip()]
 
     @field_validator("labels", mode="before")
     @classmethod

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lowland.common.data.images import UNKNOWN, Rows
-from lowland.common.data.table import ImageTable
+from lowland.common.data.table import ImageTable, other_in
 from lowland.common.data.units import cut_units, deal_folds
 from lowland.common.utils.console import warn
 from lowland.common.utils.errors import InputError, some
@@ -63,13 +63,19 @@ def apart_from(table: ImageTable, rows: Rows, held_out: Rows) -> Rows:
 
 
 def require_every_class(table: ImageTable, rows: Rows, where: str = "") -> None:
-    counts = np.bincount(table.labels[rows], minlength=len(table.classes))
-    if empty := [f"'{name}'" for name, count in zip(table.classes, counts, strict=True) if not count]:
-        raise InputError(f"No labeled training image{where} is of class {some(empty)}. Add some, or remove the class.")
+    """Refuses labeled `rows` that lack any class but `other`."""
+    empty = set(range(len(table.classes))) - set(table.labels[rows].tolist()) - {other_in(table.classes)}
+    if names := [f"'{table.classes[label]}'" for label in sorted(empty)]:
+        raise InputError(
+            f"No labeled training image{where} is of class {some(names)}. Add some, or remove the class. "
+            "The photos recipes can go by its name alone."
+        )
 
 
 def keep_labels(table: ImageTable, rows: Rows, count: int, seed: int, where: str = "") -> Rows:
     """`count` of the labeled `rows`, as evenly over the classes as can be. A smaller count keeps a subset."""
+    if not count:
+        return rows[:0]
     present = np.unique(table.labels[rows])
     if count > len(rows):
         raise InputError(

@@ -13,6 +13,13 @@ from lowland.common.data.images import UNKNOWN, Images, Pixels, Rows
 from lowland.common.utils.errors import InputError
 
 SPLITS = ("train", "val", "test", "unlabeled")
+OTHER = "other"
+"""The label of an image that is of none of the classes."""
+
+
+def other_in(names: list[str]) -> int | None:
+    """Returns the number of the class `other`, if there is one."""
+    return next((number for number, name in enumerate(names) if name.casefold() == OTHER), None)
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,9 @@ class ImageTable:
     @property
     def fingerprint(self) -> str:
         """A hash of every image, label, domain and stated origin, but of no path."""
-        digest = hashlib.sha256(json.dumps([self.classes, self.domain_names]).encode())
+        was_found = self.classes[-1:] == [OTHER] and len(self.classes) - 1 not in self.labels  # by the run, in its pool
+        classes = self.classes[:-1] if was_found else self.classes
+        digest = hashlib.sha256(json.dumps([classes, self.domain_names]).encode())
         splits = self.splits.copy()
         splits[list(self.faults)] = UNKNOWN
         for column in (self.hashes, splits, self.labels, self.domains):

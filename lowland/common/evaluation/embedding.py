@@ -1,27 +1,24 @@
-"""Features of images, kept in the store, so that a backbone sees each image once for all runs."""
+"""The features of a table's images."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowland.common.data.decoding import PixelRange
 from lowland.common.data.images import Rows
 from lowland.common.data.table import ImageTable
+from lowland.common.evaluation.feature_store import store_of
 from lowland.common.evaluation.outputs import EvalLoader, Inputs
-from lowland.common.models.backbone import Backbone, agree
+from lowland.common.models.backbone import Backbone
 from lowland.common.utils.console import progress
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.hardware import Precision
-from lowland.common.utils.store import Store
-from lowland.common.utils.user_code import code_digest
 
 ROWS_AT_ONCE = 4096
 HEAD = "head"
-SAMPLE = 0  # the key of the features of one fixed image
 
 
 @dataclass(frozen=True)
@@ -69,32 +66,8 @@ def embed(
     return Features(rows, distributed.all_reduce(values)[places].to(backbone.device))
 
 
-class FeatureStore:
-    """A backbone's features in the store, by the hash of each image's content."""
-
-    def __init__(self, backbone: Backbone, pixel_range: PixelRange) -> None:
-        self.backbone = backbone
-        made_with = backbone.fingerprint, code_digest(backbone.settings.name), backbone.precision, backbone.device.type
-        self.store = Store("features", *made_with, pixel_range, backbone.preprocessing.resize)
-        # The same weights may run through other code, as after a library's upgrade. One fixed image shows that.
-        sample, stored = backbone.probe(), self.read([SAMPLE]).get(SAMPLE)
-        tolerance = 1e-3 if backbone.device.type == "cpu" else 0.01  # a GPU's convolutions round that much
-        if stored is None or not agree(stored, sample, tolerance):
-            self.store.clear()  # without that image, no entry can be trusted
-            self.store.write({SAMPLE: sample.tobytes()})
-
-    def read(self, hashes: Sequence[int]) -> dict[int, np.ndarray]:
-        return {key: np.frombuffer(value, np.float32) for key, value in self.store.read(hashes).items()}
-
-    def add(self, hashes: Sequence[int], images: Tensor) -> np.ndarray:
-        """Embeds the images, and stores and returns their features."""
-        features = self.backbone.features(images).float().cpu().numpy()
-        self.store.write({key: own.tobytes() for key, own in zip(hashes, features, strict=True)})
-        return features
-
-
 def _fill(values: np.ndarray, backbone: Backbone, table: ImageTable, rows: Rows, workers: int) -> None:
-    store, hashes, missing = FeatureStore(backbone, table.pixel_range), table.hashes[rows], []
+    store, hashes, missing = store_of(backbone, table.pixel_range), table.hashes[rows], []
     for start in range(0, len(rows), ROWS_AT_ONCE):
         keys = hashes[start : start + ROWS_AT_ONCE].tolist()
         stored = store.read(keys)

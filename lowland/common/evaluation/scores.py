@@ -3,8 +3,11 @@
 from statistics import fmean
 from typing import TypedDict
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from lowland.common.data.images import Rows
 
 Answers = dict[str, Tensor]
 """For each set of images, [2, N]: their true classes, and the predicted ones. A set is named as in the log."""
@@ -19,6 +22,11 @@ class Scores(TypedDict):
 def accuracy(answers: Tensor) -> float:
     true, predicted = answers
     return int((true == predicted).sum()) / len(true)
+
+
+def largest_class(labels: Rows) -> float:
+    """Returns the accuracy of always naming the commonest of the labels."""
+    return float(np.bincount(labels).max() / len(labels))
 
 
 def of_role(answers: Answers, role: str) -> Answers:

@@ -44,14 +44,14 @@ def logistic_head(features: Tensor, labels: Tensor, classes: int, floor: float =
         return total
 
     solver.step(loss)
-    return _linear(weight / length, bias - (weight / length) @ mean)
+    return linear(weight / length, bias - (weight / length) @ mean)
 
 
 def validated_head(features: Tensor, labels: Tensor, classes: int, val: Tensor, val_labels: Tensor) -> nn.Linear:
     """Fits logistic regressions with ever less penalty, for as long as they get more validation images right."""
 
     def right(head: nn.Linear) -> int:
-        return int((head(val.cpu()).argmax(1) == val_labels.cpu()).sum())
+        return int((head(val).argmax(1).cpu() == val_labels).sum())
 
     best = logistic_head(features, labels, classes)
     for floor in FLOORS[1:]:
@@ -66,19 +66,35 @@ def validated_head(features: Tensor, labels: Tensor, classes: int, val: Tensor, 
 def propagated_head(features: Tensor, points: Tensor, labels: Tensor, classes: int) -> nn.Linear:
     """Fits a head to all rows. `points` are their smoothed features, and `labels` is UNKNOWN for the unlabeled ones.
 
-    A probe of the points labels the rows, and a discriminant is fitted to those labels. The head is its mean
-    with the probe of the labels alone, which weighs as much as the labeled rows' share.
+    It is the mean of `pool_head` and the probe of the labels alone, which weighs as much as the labeled rows' share.
     """
-    known = labels != UNKNOWN
-    probe = logistic_head(points[known], labels[known], classes)
-    probabilities = probe.to(points.device)(points).softmax(1)
-    certainty = (1 - torch.special.entr(probabilities).sum(1) / math.log(classes)).clamp(min=0)
-    guessed = discriminant(features, labels.where(known, probabilities.argmax(1)), certainty.where(~known, 1), classes)
+    known, guessed = labels != UNKNOWN, pool_head(features, points, labels, classes)
     head, share = logistic_head(features[known], labels[known], classes), known.float().mean().item()
-    spreads = [each(features.cpu()).var(1).mean().sqrt().clamp(min=1e-12) for each in (head, guessed)]
+    spreads = [each(features).var(1).mean().sqrt().clamp(min=1e-12) for each in (head, guessed)]
     for own, other in zip(head.parameters(), guessed.parameters(), strict=True):
         own.lerp_(other * spreads[0] / spreads[1], 1 - share)
     return head
+
+
+@torch.no_grad()
+def pool_head(features: Tensor, points: Tensor, labels: Tensor, classes: int) -> nn.Linear:
+    """Labels all rows by a probe of the `points`, and fits a discriminant to those labels."""
+    known = labels != UNKNOWN
+    probabilities = logistic_head(points[known], labels[known], classes)(points).softmax(1)
+    certainty = (1 - torch.special.entr(probabilities).sum(1) / math.log(classes)).clamp(min=0)
+    return discriminant(features, labels.where(known, probabilities.argmax(1)), certainty.where(~known, 1), classes)
+
+
+def regressed(features: Tensor, targets: Tensor, weights: Tensor, shrinkage: float) -> nn.Linear:
+    """Fits a weighted ridge regression, whose penalty is `shrinkage` times the mean variance of a feature."""
+    shares = weights / weights.sum()
+    mean, mean_target = shares @ features, shares @ targets
+    deviations = (features - mean) * shares.sqrt()[:, None]
+    covariance = (deviations.T @ deviations).double()
+    covariance.diagonal().add_(shrinkage * covariance.diagonal().mean() + 1e-12)
+    products = deviations.T @ ((targets - mean_target) * shares.sqrt()[:, None])
+    weight = torch.linalg.solve(covariance, products.double()).T.float()
+    return linear(weight, mean_target - weight @ mean)
 
 
 def discriminant(features: Tensor, labels: Tensor, weights: Tensor, classes: int) -> nn.Linear:
@@ -91,12 +107,12 @@ def discriminant(features: Tensor, labels: Tensor, weights: Tensor, classes: int
     sphere = (covariance.diagonal().mean() + 1e-12) * torch.eye(width, device=features.device)
     center = means.mean(0)
     weight = torch.linalg.solve(covariance.lerp(sphere.double(), shrinkage), (means - center).double().T).T
-    return _linear(weight, -((means + center) / 2 * weight).sum(1))
+    return linear(weight, -((means + center) / 2 * weight).sum(1))
 
 
 def constant_head(width: int, classes: int) -> nn.Linear:
     """Returns a head to which all classes are equally likely."""
-    return _linear(torch.zeros(classes, width), torch.zeros(classes))
+    return linear(torch.zeros(classes, width), torch.zeros(classes))
 
 
 def text_head(texts: Tensor, length: float) -> nn.Linear:
@@ -106,10 +122,10 @@ def text_head(texts: Tensor, length: float) -> nn.Linear:
     That changes no predicted class.
     """
     weight = normalize(texts.mean(1)) * texts.norm(dim=2).mean() / length
-    return _linear(weight, torch.zeros(len(weight)))
+    return linear(weight, torch.zeros(len(weight)))
 
 
-def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
-    head = nn.utils.skip_init(nn.Linear, weight.shape[1], len(weight))
+def linear(weight: Tensor, bias: Tensor) -> nn.Linear:
+    head = nn.utils.skip_init(nn.Linear, weight.shape[1], len(weight), device=weight.device)
     head.load_state_dict({"weight": weight, "bias": bias})
     return head

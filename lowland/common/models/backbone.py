@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, Self, cast
 
 import numpy as np
@@ -35,6 +36,8 @@ class Backbone:
     """The start of `probe`, from before any fitting or training, where the model's name does not tell that."""
     encode_texts: Callable[[Sequence[str]], Tensor] | None = None
     """A vision-language model's text encoder. A text's logit is its inner product with an image's unit features."""
+    members: tuple["Backbone", ...] = ()
+    """The two that a pair is made of."""
 
     @property
     def device(self) -> torch.device:
@@ -49,6 +52,12 @@ class Backbone:
                 "A timm model gets one when it trains with model.fit_head=probe."
             )
         return cast(nn.Linear, self.model.get_submodule(self.head))
+
+    @property
+    def blocks(self) -> list[slice]:
+        """Where the features of each member of a pair lie among the head's inputs."""
+        widths = cast(list[int], self.model.widths) if self.members else [self.linear.in_features]
+        return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
 
     @property
     def timm_args(self) -> dict[str, Any]:
@@ -67,9 +76,15 @@ class Backbone:
 
     def features(self, images: Tensor) -> Tensor:
         """Returns the head's input [N, D], for images as `preprocessing.inputs` gives them."""
+        return self.features_and_logits(images)[0]
+
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns both from one pass. A model that has no linear head has features of width 0."""
+        if not self.head:
+            return images.new_empty(len(images), 0), self._run(images)
         with capturing(self.model, [FEATURES], self.head, len(images)) as outputs:
-            self._run(images)
-        return at_least_fp32(outputs[FEATURES])
+            logits = self._run(images)
+        return at_least_fp32(outputs[FEATURES]), logits
 
     def logits(self, images: Tensor) -> Tensor:
         """Returns the model's output. A frozen model's head runs in fp32, as it does on stored features."""
@@ -100,9 +115,15 @@ class Backbone:
         for weight in self.linear.parameters():
             weight.mul_(factor)
 
+    def take_head(self, head: nn.Linear) -> None:
+        """Takes a fitted head's weights. It may differ by the class `other`."""
+        if head.out_features != self.linear.out_features:
+            self.model.set_submodule(self.head, deepcopy(head).to(self.device))
+        self.linear.load_state_dict(head.state_dict())
+
     def with_own_head(self) -> Self:
         """Returns a frozen model's head alone, copied, for fitting and training on features."""
-        return replace(self, model=nn.Sequential(deepcopy(self.linear)), head="0")
+        return replace(self, model=nn.Sequential(deepcopy(self.linear)), head="0", members=())
 
     def copy(self) -> Self:
         """Returns a copy that shares the frozen weights."""

@@ -14,6 +14,7 @@ from lowland.common.models.cnn import mnist_cnn, small_cnn
 from lowland.common.models.freezing import freeze_batchnorm, freeze_first_layers
 from lowland.common.models.heads import WithLinearHead, last_linear
 from lowland.common.models.lora import adapted_weights
+from lowland.common.models.pair import paired
 from lowland.common.models.passed_model import passed_model
 from lowland.common.models.running import dry_run
 from lowland.common.models.settings import OPEN_CLIP, ModelSettings
@@ -58,6 +59,8 @@ class Blueprint:
 def build_backbone(blueprint: Blueprint) -> Backbone:
     """Builds it on the CPU, in training mode, and with the weights frozen that are not to train."""
     settings = blueprint.settings
+    if settings.second:
+        return _pair(blueprint, settings.second)
     if settings.is_user_code and settings.dropout:
         raise InputError(f"model.dropout cannot reach into '{settings.name}'. Set it to 0, and add dropout there.")
     pattern = next(pattern for pattern in FAMILIES if re.fullmatch(pattern, settings.name, re.DOTALL))
@@ -77,6 +80,16 @@ def build_backbone(blueprint: Blueprint) -> Backbone:
     if settings.freeze_batchnorm:
         freeze_batchnorm(backbone.model)
     return backbone
+
+
+def _pair(blueprint: Blueprint, second_name: str) -> Backbone:
+    settings, stored = blueprint.settings, blueprint.timm_args
+    alone = settings.model_copy(update={"second": None})
+    first = build_backbone(replace(blueprint, settings=alone, timm_args=stored.get("first", {})))
+    size, resize = first.preprocessing.size, first.preprocessing.resize
+    blueprint = replace(blueprint, size=size, keeps_size=True, resize=resize, timm_args=stored.get("second", {}))
+    second = build_backbone(replace(blueprint, settings=settings.named(second_name)))
+    return paired(first, second, settings, blueprint.classes)
 
 
 def _wide_resnet(blueprint: Blueprint) -> Backbone:

@@ -28,17 +28,22 @@ class ModelSettings(Settings):
     """`wrn-DEPTH-WIDTH[-relu]`, `cnn-WIDTH`, `mnist-cnn`, a timm name, or `module:function`, called with
     `(num_classes, in_chans)`. Or `hf-hub:OWNER/NAME` or `local-dir:PATH`, in timm's format or, with `open-clip:` in
     front, in open_clip's."""
+    second: Annotated[str | None, Role.SOUP] = None
+    """A second backbone for a frozen model: a timm name, `hf-hub:OWNER/NAME` or `local-dir:PATH`. The head then reads
+    the features of both."""
     pretrained: Annotated[bool, Role.SOUP] = False
     """Whether a timm model starts from its published weights, with a fresh head. Unless it is set, one from
     `hf-hub:` or `local-dir:` does."""
     start_from: Annotated[Folder | None, Role.SOUP] = None
     """The folder of a finished run of the same model, whose weights this one starts from, with a fresh head."""
-    fit_head: Annotated[bool | Literal["probe", "propagate", "text"], AfterValidator(_true_as_probe)] = False
+    fit_head: Annotated[bool | Literal["probe", "propagate", "text", "auto"], AfterValidator(_true_as_probe)] = False
     """How the head is fitted before the first step. `probe`, or `true`, is a logistic regression on the labeled images.
     `propagate` also learns from the unlabeled ones. `text` takes no image, and makes the head from the classes' names
-    with the text encoder of an `open-clip:` model."""
+    with the text encoder of an `open-clip:` model. `auto` blends those three as held-out labels bear them out."""
+    find_other: bool = True
+    """Whether `fit_head=auto` looks for unlabeled images of no class, and predicts `other` for their like."""
     templates: list[Annotated[str, AfterValidator(_has_place)]] = Field(default=["a photo of a {}."], min_length=1)
-    """The texts whose mean stands for a class under `fit_head=text`. The class's name takes the place of `{}`."""
+    """The texts whose mean stands for a class in a head from the names. The class's name takes the place of `{}`."""
     frozen: bool = False
     """Whether only the head trains. Each image is then embedded once, with no augmentation, and a strong view drops
     half of its features."""
@@ -61,15 +66,24 @@ class ModelSettings(Settings):
         in_repository = isinstance(keys, dict) and str(keys.get("name")).startswith((HUB, LOCAL, OPEN_CLIP))
         return {"pretrained": True} | keys if in_repository else keys
 
-    @field_validator("name")
+    @field_validator("name", "second")
     @classmethod
-    def _absolute(cls, name: str) -> str:
-        library, local, path = name.partition(LOCAL)
+    def _absolute(cls, name: str | None) -> str | None:
+        library, local, path = (name or "").partition(LOCAL)
         return f"{library}{LOCAL}{Path(path).expanduser().resolve()}" if local and library in ("", OPEN_CLIP) else name
 
     @property
     def is_in_repository(self) -> bool:
         return self.name.startswith((HUB, LOCAL, OPEN_CLIP))
+
+    @property
+    def reads_names(self) -> bool:
+        """Whether the head can tell a class by its name alone."""
+        return self.fit_head in ("text", "auto") and self.name.startswith(OPEN_CLIP)
+
+    @property
+    def head_uses_pool(self) -> bool:
+        return self.fit_head in ("propagate", "auto")
 
     @property
     def head_needed_by(self) -> str | None:
@@ -84,7 +98,8 @@ class ModelSettings(Settings):
     @property
     def may_change(self) -> bool:
         """Whether its name can come to mean other weights or code, since they lie in the user's hands."""
-        return bool(self.start_from or self.is_user_code or self.name.removeprefix(OPEN_CLIP).startswith(LOCAL))
+        is_local = any(name.removeprefix(OPEN_CLIP).startswith(LOCAL) for name in (self.name, self.second or ""))
+        return bool(self.start_from or self.is_user_code or is_local)
 
     @property
     def is_user_code(self) -> bool:
@@ -102,7 +117,7 @@ class ModelSettings(Settings):
         if re.fullmatch(r"(wrn|cnn)-[\d-]+(relu)?|mnist-cnn", name):
             return type(self)(name=name, dropout=self.dropout)
         fit_head = "probe" if self.fit_head == "text" and not name.startswith(OPEN_CLIP) else self.fit_head
-        return self.model_copy(update={"name": name, "start_from": None, "fit_head": fit_head})
+        return self.model_copy(update={"name": name, "second": None, "start_from": None, "fit_head": fit_head})
 
 
 def pretrained_args(settings: ModelSettings) -> dict[str, float]:

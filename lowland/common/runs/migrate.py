@@ -56,7 +56,7 @@ ADDED_IN_2 = parse(
     model: {frozen: false, lora: 0, drop_path: 0.0}
     optimizer: {layer_decay: 1.0, nesterov: true, head_only: 0}
     ssl: {optimizer.decay_on: kernels}
-    domaingen: {optimizer.decay_on: all, data.adapt: false}
+    domaingen: {optimizer.decay_on: all}
     freematch: {max_threshold: 1.0}
     iam: {halve_rho_at: null}
     ivon: {rate: null}
@@ -65,8 +65,8 @@ ADDED_IN_2 = parse(
 )
 ADDED_IN_3 = {
     "device": "auto",
-    "data": {"make": None, "no_label": [], "resize": "squash"},
-    "model": {"templates": ["a photo of a {}."]},
+    "data": {"classes": None, "make": None, "no_label": [], "resize": "squash", "adapt": False},
+    "model": {"second": None, "find_other": True, "templates": ["a photo of a {}."]},
 }
 RENAMED_STATE = {"stretches": "segments", "h + d": "precision"}
 FIRST_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")

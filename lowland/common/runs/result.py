@@ -2,6 +2,8 @@
 
 import json
 import platform
+import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -27,6 +29,20 @@ class CrossValidation(TypedDict):
     """Whether each fold is whole domains, so that the figures are about a new one."""
     tested_on: NotRequired[str]
     """What the images are, where they are not simply like those to come."""
+    balanced_accuracy: NotRequired[float]
+    largest_class: NotRequired[float]
+    """The accuracy of always naming the commonest class of those images."""
+
+
+class ChosenHead(TypedDict):
+    """What `fit_head=auto` chose."""
+
+    shares: dict[str, float]
+    """What each head counts in the blend, by what it learns from."""
+    unlabeled: int
+    """How many unlabeled images it saw."""
+    other: int
+    """How many of them it took to be of no class."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +72,9 @@ class Result:
     """The held-out domains whose images it trained on, without their labels."""
     tested_on: str = ""
     """What the test images are, if they are no test set for the task: a fold, or of the training domains."""
+    largest_class: float | None = None
+    """The accuracy of always naming the commonest class of the test images."""
+    head: ChosenHead | None = None
     path: Path = field(default=Path(), compare=False)
     """The run's folder, which is not stored."""
 
@@ -64,7 +83,41 @@ class Result:
         """The logged numbers: a dict for each logged step."""
         return [migrate.unstamped(line, self.path) for line in read_metrics(self.path / METRICS)]
 
+    def scores(self) -> dict[str, float]:
+        """Returns the figures that the log lacks, by their names in TensorBoard."""
+        folds: dict[str, Any] = dict(self.cross_validation or {})
+        named = {"balanced_accuracy/test": self.balanced_accuracy, "largest_class/test": self.largest_class}
+        for key in ("accuracy", "balanced_accuracy", "largest_class", "labels_alone"):
+            named[f"{key}/cross-validated"] = folds.get(key)
+        return {name: score for name, score in named.items() if score is not None}
+
     def __str__(self) -> str:
+        return "\n".join([self._headline(), *([] if self.step else self._explanation())])
+
+    def _explanation(self) -> Iterator[str]:
+        folds, head = self.cross_validation, self.head
+        if self.largest_class is not None:
+            yield f"Always naming the largest class would be right for {self.largest_class:.1%} of the test images."
+        elif folds and "largest_class" in folds:
+            yield (
+                f"With every class counting equally, the accuracy is {folds['balanced_accuracy']:.1%}. Always naming "
+                f"the largest class would be right for {folds['largest_class']:.1%} of the labeled images."
+            )
+        elif self.accuracy is None and self.val_accuracy is None and not folds:
+            yield (
+                "The accuracy is unknown, since no labeled image was held out. To learn it, sort some random images "
+                f"into class folders, and run: lowland evaluate {shlex.quote(str(self.path))} data.test=FOLDER"
+            )
+        if head:
+            shares = sorted(head["shares"].items(), key=lambda pair: -pair[1])
+            yield f"The head comes {', '.join(f'{share:.0%} from {name}' for name, share in shares if share >= 0.05)}."
+        if head and head["other"]:
+            yield (
+                f"{head['other']:,} of the {head['unlabeled']:,} unlabeled images seem to be of no class, and the "
+                "model predicts `other` for their like. An accuracy counts such images only if they are labeled so."
+            )
+
+    def _headline(self) -> str:
         scores = {"test": self.accuracy, "balanced": self.balanced_accuracy, "validation": self.val_accuracy}
         words = [f"{role} accuracy {score:.2%}" for role, score in scores.items() if score is not None]
         if self.tested_on and words:

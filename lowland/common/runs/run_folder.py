@@ -25,6 +25,7 @@ from lowland.common.data.reading import read_table
 from lowland.common.data.settings import DataSettings
 from lowland.common.data.split import Split
 from lowland.common.data.table import ImageTable
+from lowland.common.features.appearance import Appearance
 from lowland.common.features.calibration import HeldOut
 from lowland.common.runs import migrate
 from lowland.common.runs.checkpoints import Checkpoints
@@ -110,6 +111,7 @@ class RunFolder:
         self.pickle = path / "model.pkl"
         self.result = path / "result.json"
         self.held_out = path / "held_out.json"
+        self.appearance = path / "appearance.safetensors"
         self.measures = path / "measures.json"
         self.checkpoints = Checkpoints(path)
         self.plan = path / "plan.json"
@@ -215,7 +217,9 @@ class RunFolder:
         except (binascii.Error, TypeError) as error:
             raise InputError(f"{self.split} is damaged. Restore it from a copy.") from error
 
-    def finish(self, model: SavedModel, result: Result, held_out: HeldOut | None) -> None:
+    def finish(
+        self, model: SavedModel, result: Result, held_out: HeldOut | None, appearance: Appearance | None
+    ) -> None:
         weights, addresses = {}, set()
         for name, each in model.weights.items():  # safetensors refuses tensors that share memory
             address = each.untyped_storage().data_ptr()
@@ -231,8 +235,11 @@ class RunFolder:
         self.checkpoints.previous.unlink(missing_ok=True)
         if held_out:
             _write(self.held_out, {key: np.asarray(value).tolist() for key, value in vars(held_out).items()})
+        if appearance:
+            with replacing(self.appearance) as file:
+                file.write(safetensors.torch.save(appearance._asdict()))
         stored = {key: value for key, value in asdict(result).items() if key != "path"}
-        optional = ("cross_validation", "adapted_to", "tested_on")
+        optional = ("cross_validation", "adapted_to", "tested_on", "largest_class", "head")
         _write(self.result, {key: value for key, value in stored.items() if value or key not in optional})
 
     def is_whole(self) -> bool:
@@ -285,6 +292,12 @@ class RunFolder:
         stored = migrate.held_out(read_json(self.held_out), self.held_out, bool((self.read_split() or {}).get("val")))
         arrays: dict[str, Any] = {key: np.array(each) for key, each in stored.items() if isinstance(each, list)}
         return HeldOut(**stored | arrays)
+
+    def read_appearance(self) -> Appearance | None:
+        try:
+            return Appearance(**safetensors.torch.load_file(self.appearance)) if self.appearance.exists() else None
+        except (safetensors.SafetensorError, TypeError) as error:
+            raise InputError(f"{self.appearance} is damaged. Restore it from a copy.") from error
 
     def read_temperature(self) -> float:
         """Returns what calibration divided the saved model's head by."""

@@ -74,6 +74,11 @@ class FolderJournal(Journal):
                 self._board.add_scalar(name, value, step)
         self._board.flush()
 
+    def scores(self, scores: dict[str, float], step: int) -> None:
+        """Shows figures of `result.json` in TensorBoard."""
+        for name, value in scores.items():
+            self._board.add_scalar(name, value, step)
+
     def recipe(self, keys: dict[str, Any]) -> None:
         """Fills the HParams tab. `add_hparams` would make a second run in a subfolder."""
         values = {key: value if isinstance(value, int | float) else str(value) for key, value in keys.items()}

@@ -69,12 +69,15 @@ def announce(experiment: Experiment, asked: Recipe, run: Run) -> None:
     work = f"for {settings.steps:,} steps in {settings.precision}" if settings.steps else "with a fitted head"
     if settings.model.fit_head == "text":
         work = f"from the classes' names, {work}" if settings.steps else "with a head made from the classes' names"
-    adapting = f", adapting to {some(settings.data.target_domains)}" if settings.data.target_domains else ""
+    adapting = (
+        f", adapting to {some(settings.data.target_domains) or 'the unlabeled ones'}" if settings.data.adapt else ""
+    )
+    models = " and ".join(filter(None, [settings.model.name, settings.model.second]))
     note(
         f"Training {settings.method} into {run.folder.path}\n"
         f"  {len(split.labeled):,} labeled of {len(split.pool):,} training images, {len(split.val):,} for "
         f"validation, {len(split.test):,} for test{adapting}\n"
-        f"  {settings.model.name} {work} on {where}"
+        f"  {models} {work} on {where}"
     )
     explain_eager(asked.settings, asked.method, run.device)
     if asked.settings.data.resize == "auto":

@@ -1,20 +1,42 @@
-"""Calibrates a model on labeled images that it did not train on."""
+"""Calibrates a model on labeled images that it did not train on, and records what those look like."""
 
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from lowland.common.data.split import fair_sample
 from lowland.common.evaluation.embedding import model_and_inputs
-from lowland.common.evaluation.outputs import shared_outputs
+from lowland.common.evaluation.outputs import EvalLoader, outputs, shared_outputs
 from lowland.common.experiment import Experiment
+from lowland.common.features.appearance import Appearance
 from lowland.common.features.calibration import HeldOut, confidence_of, fit_temperature
 from lowland.common.models.backbone import Backbone
+from lowland.common.stages.embed import Embedded
 from lowland.common.stages.folds import Folds
-from lowland.common.stages.head import Embedded
 from lowland.common.utils.distributed import DistributedContext
+
+MOST_DESCRIBED = 1000
+
+
+class Calibration(NamedTuple):
+    held_out: HeldOut | None
+    appearance: Appearance | None
 
 
 def calibrate(
+    experiment: Experiment,
+    backbone: Backbone,
+    embedded: Embedded | None,
+    folds: Folds | None,
+    distributed: DistributedContext,
+) -> Calibration:
+    held_out = _held_out(experiment, backbone, embedded, folds, distributed)
+    return Calibration(held_out, _appearance(experiment, backbone, embedded, held_out, distributed))
+
+
+def _held_out(
     experiment: Experiment,
     backbone: Backbone,
     embedded: Embedded | None,
@@ -49,3 +71,29 @@ def calibrate(
     domains, predicted = table.domains[rows] if by_domain else None, logits.argmax(1).numpy()
     labels, confidence = table.labels[rows], confidence_of(logits, temperature)
     return HeldOut(temperature, role, domains, rows, labels, predicted, confidence, table.are_suggested(rows))
+
+
+def _appearance(
+    experiment: Experiment,
+    backbone: Backbone,
+    embedded: Embedded | None,
+    held_out: HeldOut | None,
+    distributed: DistributedContext,
+) -> Appearance | None:
+    """Describes the images that the run's accuracy is about or, with none held out, a frozen model's pool."""
+    table, classes = experiment.table, len(experiment.table.classes)
+    stored = embedded.features if embedded and backbone.settings.frozen else None
+    if not backbone.head or not (held_out or stored):
+        return None
+    rows = held_out.rows if held_out else np.intersect1d(experiment.split.pool, stored.rows if stored else [])
+    if not len(rows := fair_sample(table, rows, MOST_DESCRIBED)):
+        return None
+    if stored:
+        features = stored[rows]
+    else:
+        images = EvalLoader(table.images, backbone.preprocessing, backbone.precision)
+        features = outputs(
+            backbone.features, images, rows, backbone.device, int(experiment.settings.workers), distributed
+        )
+    predicted = backbone.linear(features.to(backbone.device)).argmax(1)
+    return Appearance.of(features.cpu(), predicted.cpu(), classes)

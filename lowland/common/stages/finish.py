@@ -2,18 +2,20 @@
 
 from statistics import median
 
+import torch
+
 from lowland.common.evaluation.embedding import model_and_inputs
 from lowland.common.evaluation.outputs import answers_of
-from lowland.common.evaluation.scores import accuracy, mean_accuracy, of_role, scores_of
+from lowland.common.evaluation.scores import accuracy, largest_class, mean_accuracy, of_role, scores_of
 from lowland.common.experiment import Experiment
-from lowland.common.features.calibration import HeldOut
 from lowland.common.models.backbone import Backbone
 from lowland.common.runs.journal import Journal
 from lowland.common.runs.result import Result, installed_versions, read_metrics
 from lowland.common.runs.run_folder import SavedModel
 from lowland.common.stages.begin import Run
+from lowland.common.stages.calibrate import Calibration
+from lowland.common.stages.embed import Embedded
 from lowland.common.stages.folds import Folds
-from lowland.common.stages.head import Embedded
 from lowland.common.training.selection import Outcome
 from lowland.common.utils import hardware
 
@@ -32,7 +34,7 @@ def finish(
     backbone: Backbone,
     outcome: Outcome,
     folds: Folds | None,
-    held_out: HeldOut | None,
+    calibration: Calibration,
     run: Run,
     journal: Journal,
 ) -> Result:
@@ -41,6 +43,10 @@ def finish(
     if run.distributed.is_main:
         tested = of_role(outcome.answers, "test")
         journal.confusions(tested, table.classes, outcome.step)
+        if folds:
+            labels = torch.from_numpy(table.labels[folds.rows])
+            answers = {"cross-validated": torch.stack([labels, folds.logits.argmax(1)])}
+            journal.confusions(answers, table.classes, outcome.step)
         times = [time for line in read_metrics(folder.metrics) if (time := line.get("time/seconds_per_step"))]
         result = Result(
             method=settings.method,
@@ -56,11 +62,15 @@ def finish(
             cross_validation=folds.score if folds else None,
             adapted_to=settings.data.target_domains,
             tested_on=tested_on(experiment),
+            largest_class=largest_class(table.labels[experiment.split.test]) if tested else None,
+            head=experiment.head,
         )
-        timm_args = backbone.timm_args if settings.model.is_in_repository else None
+        if settings.model.frozen:
+            journal.scores(result.scores(), outcome.step)
+        timm_args = backbone.timm_args if settings.model.is_in_repository or settings.model.second else None
         weights = backbone.model.state_dict()
         model = SavedModel(weights, backbone.preprocessing, table.pixel_range, backbone.precision, timm_args)
-        folder.finish(model, result, held_out)
+        folder.finish(model, result, *calibration)
     return run.distributed.run_on_main(folder.read_result)
 
 

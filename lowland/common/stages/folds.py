@@ -8,21 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowland.common.data.images import UNKNOWN, Rows
-from lowland.common.data.origins import joined
-from lowland.common.data.split import folds_of, without
+from lowland.common.data.images import Rows
+from lowland.common.data.split import without
+from lowland.common.evaluation.scores import largest_class, scores_of
 from lowland.common.experiment import Experiment
 from lowland.common.features.heads import constant_head, logistic_head
-from lowland.common.features.validation import Mask, accuracy_interval, cross_validated, twins
+from lowland.common.features.validation import Mask, accuracy_interval, cross_validated
 from lowland.common.models.backbone import Backbone
 from lowland.common.runs.journal import Journal
 from lowland.common.runs.result import CrossValidation
-from lowland.common.stages.head import Embedded, fit_head, head_of_names
+from lowland.common.stages.auto_head import RunsAutoHead
+from lowland.common.stages.deal import deal_of
+from lowland.common.stages.embed import Embedded
+from lowland.common.stages.head import fit_head
+from lowland.common.stages.names import head_of_names
 from lowland.common.stages.train import build_loop, train
 from lowland.common.utils.console import each_warning_once, warn
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
-
-FOLDS, MOST_FOLDS_OF_DOMAINS = 5, 10
 
 
 class Folds(NamedTuple):
@@ -43,38 +45,9 @@ def cross_validate(
         return distributed.run_on_main(partial(_cross_validate, experiment, backbone, embedded))
 
 
-class Deal(NamedTuple):
-    """How the folds are dealt, with an entry for each row of the pool."""
-
-    folds: Rows
-    origins: Rows
-    units: Rows
-    """The images of a unit tend to be right or wrong together."""
-    scored: Mask
-
-
-def _deal(experiment: Experiment, embedded: Embedded) -> Deal:
-    table, split, pool = experiment.table, experiment.split, embedded.pool
-    is_labeled = np.isin(pool, split.labeled)
-    if experiment.settings.model.pretrained and len(split.labeled) > 2 and not table.is_benchmark:
-        links = split.labeled[twins(embedded.features[split.labeled], table.labels[split.labeled])]
-        table = replace(table, origins=joined(table.origins, links))
-    sources, origins = np.unique(table.domains[split.labeled]), table.origins[pool]
-    if not experiment.has_several_sources:
-        folds, units = folds_of(table, pool, split.labeled, FOLDS, experiment.settings.split_seed)
-        return Deal(folds, origins, units, is_labeled & (folds != UNKNOWN))
-    domains, labels = np.searchsorted(sources, table.domains[pool]), table.labels[pool]
-    folds = np.where(np.isin(table.domains[pool], sources), domains % MOST_FOLDS_OF_DOMAINS, UNKNOWN)
-    scored = is_labeled & ~np.isin(pool, table.seen)
-    for fold in np.unique(folds[scored]):  # a class that no other domain has cannot be learned from them
-        rest = is_labeled & ~np.isin(origins, origins[folds == fold])
-        scored &= (folds != fold) | (np.isin(labels, labels[rest]) & (len(np.unique(labels[rest])) > 1))
-    return Deal(folds, origins, domains, scored)
-
-
 def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedded) -> Folds | None:
     table, split, pool = experiment.table, experiment.split, embedded.pool
-    folds, origins, units, scored = _deal(experiment, embedded)
+    folds, origins, units, scored = deal_of(experiment, embedded.features, pool)
     is_labeled = np.isin(pool, split.labeled)
     if experiment.is_zero_shot:  # it can be scored on a class that no other fold has
         folds, scored = folds.clip(min=0), ~np.isin(pool, table.seen)
@@ -89,7 +62,8 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         return None
     features, labels = embedded.features[pool], torch.from_numpy(table.labels[pool])
 
-    from_names = cache(partial(head_of_names, backbone, table.classes))
+    from_names = cache(partial(head_of_names, experiment, backbone))
+    auto = cache(partial(RunsAutoHead, experiment, backbone, embedded, may_add_other=False))
 
     def as_the_run_does(kept: Mask) -> nn.Linear:
         none = pool[:0]
@@ -98,6 +72,8 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         own = backbone.with_own_head()
         if fold.fits_head and backbone.settings.fit_head == "text":
             own.linear.load_state_dict(from_names().state_dict())
+        elif fold.fits_head and backbone.settings.fit_head == "auto":
+            own.linear.load_state_dict(auto().without(kept).state_dict())
         elif fold.fits_head:
             fit_head(fold, own, embedded, SINGLE_PROCESS)
         if fold.settings.steps:
@@ -107,8 +83,8 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
     def by_labels_alone(kept: Mask) -> nn.Linear:
         known = np.flatnonzero(kept & is_labeled)
         if not len(known):
-            return constant_head(features.shape[1], embedded.classes)
-        return logistic_head(features[known], labels[known].to(features.device), embedded.classes)
+            return constant_head(features.shape[1], len(table.classes))
+        return logistic_head(features[known], labels[known].to(features.device), len(table.classes))
 
     truth = torch.from_numpy(table.labels[pool[scored]])
     logits = cross_validated(as_the_run_does, features, folds, origins, scored)
@@ -125,5 +101,8 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         folds=len(np.unique(folds[scored])),
         by_domain=experiment.has_several_sources,
         tested_on=" of ".join(places),
+        balanced_accuracy=scores_of({"": torch.stack([truth, logits.argmax(1)])}, table.classes)["balanced_accuracy"]
+        or 0,
+        largest_class=largest_class(truth.numpy()),
     )
     return Folds(pool[scored], logits, score)

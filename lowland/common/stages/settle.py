@@ -7,6 +7,7 @@ from statistics import median
 from lowland.common.data.leaks import tell_of_origins
 from lowland.common.data.mirroring import mirroring_swaps_classes
 from lowland.common.data.preprocessing import sides
+from lowland.common.data.split import without
 from lowland.common.engine.compilation import worth_compiling
 from lowland.common.experiment import Experiment
 from lowland.common.models.backbone import Backbone
@@ -58,7 +59,16 @@ def require_workable(experiment: Experiment, processes: int) -> None:
     settings, method = experiment.settings, experiment.method
     if settings.track_curvature and find_spec("curvlinops") is None:
         raise InputError(needs_extra("track_curvature", "measure"))
-    if (needing := method.declaring("needs_validation")) and not len(experiment.split.val):
+    split = experiment.split
+    if not len(split.labeled) and (settings.steps or not settings.model.reads_names):
+        raise InputError(
+            "No training image has a label, so the head can only come from the classes' names. "
+            "Use ssl/photos with steps=0, or label some."
+        )
+    if experiment.targets == [""] and not len(experiment.by_domain(without(split.pool, split.labeled)).get("", [])):
+        held_out = ", or hold one out with data.test_domain" if settings.task == "domaingen" else ""
+        raise InputError(f"data.adapt needs a domain to adapt to. Name its images in data.unlabeled{held_out}.")
+    if (needing := method.declaring("needs_validation")) and not len(split.val):
         raise InputError(f"{needing[0]} needs validation images. Set data.val.")
     if method.declaring("takes_all_labeled"):
         sizes = [sampler.size for sampler in labeled_samplers(experiment)]
@@ -79,12 +89,12 @@ def require_harmless(recipe: Recipe) -> None:
 
 
 def tell_of_cropping(experiment: Experiment) -> None:
-    """Says so if the model will not see much of a typical labeled image."""
-    data, labeled = experiment.settings.data, experiment.split.labeled
+    """Says so if the model will not see much of a typical training image."""
+    data, pool = experiment.settings.data, experiment.split.pool
     if data.resize != "crop":
         return
     height, width = sides(data.size)
-    images = (experiment.table.images.open(row, at_least=64) for row in labeled[:: math.ceil(len(labeled) / 9)])
+    images = (experiment.table.images.open(row, at_least=64) for row in pool[:: math.ceil(len(pool) / 9)])
     ratios = (image.width / image.height * height / width for image in images)
     if (lost := 1 - median(min(ratio, 1 / ratio) for ratio in ratios)) > MUCH_CROPPED:
         note(f"Cropping leaves out {lost:.0%} of a typical image. If its edges matter, set data.resize=pad.")
@@ -103,7 +113,7 @@ def warn_of_doubts(experiment: Experiment) -> None:
             warn(caution)
     if method.needs_unlabeled_views and len(split.pool) == len(split.labeled) and experiment.objective.uses_labels:
         warn("Every training image has its label. Hide some with data.labels, or add data.unlabeled.")
-    if data.target_domains and not (experiment.loads_unlabeled or model.fit_head == "propagate"):
+    if data.adapt and not (experiment.loads_unlabeled or model.head_uses_pool):
         warn(
             f"method={settings.method} uses no unlabeled images, so data.adapt changes nothing. "
             "Add a part that does, such as fixmatch, dann or iam."

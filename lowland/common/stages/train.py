@@ -16,7 +16,8 @@ from lowland.common.models.heads import with_head
 from lowland.common.models.lora import add_lora, merged
 from lowland.common.runs.journal import Journal
 from lowland.common.stages.backbone import first_backbone, refiner_backbone
-from lowland.common.stages.head import Embedded, embed_images, fit_head
+from lowland.common.stages.embed import Embedded, embed_images
+from lowland.common.stages.head import fit_head
 from lowland.common.stages.settle import settle
 from lowland.common.training.build import batches_of, network_of, step_of
 from lowland.common.training.feature_views import FeatureViewLoader
@@ -79,7 +80,7 @@ def build_step(
 
     def refiner_network(name: str | None) -> Network:
         second = backbone if settings.model.frozen else refiner_backbone(experiment, backbone, name, distributed)
-        own = experiment.with_settings(model=second.settings)
+        own = experiment.with_settings(model=second.settings.model_copy(update={"find_other": False}))
         if fits_refiner and own.fits_head and not settings.model.frozen:
             fit_head(own, second, embed_images(own, second, distributed), distributed)
         return _trainable(experiment, second, "refiner", distributed)

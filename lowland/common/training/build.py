@@ -89,7 +89,7 @@ def step_of(experiment: Experiment, network: Network, refiner_network: Callable[
         logs_after=settings.logs_after,
         labeled_rows=torch.from_numpy(rows).to(network.device),
         labels=torch.from_numpy(table.labels[rows]).to(network.device),
-        targets=tuple(index for index, name in enumerate(unlabeled_domains) if name in settings.data.target_domains),
+        targets=tuple(index for index, name in enumerate(unlabeled_domains) if name in experiment.targets),
     )
     return Step(settings, method, counts, network, relabeler, _monitor(experiment, network.device))
 

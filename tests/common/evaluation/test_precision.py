@@ -8,7 +8,7 @@ from torch import nn
 
 import lowland
 from lowland.common import experiment
-from lowland.common.evaluation.embedding import FeatureStore
+from lowland.common.evaluation.feature_store import FeatureStore
 from lowland.common.utils import hardware
 from tests.helpers import record_calls, rows_of, save, scene, write_images
 

@@ -37,6 +37,8 @@ class Reading:
     labeled: bool = True
     """Whether the source must have labels. If not, its folders are no classes."""
     account: Account = field(default_factory=Account)
+    classes: Sequence[str] = ()
+    """Where the user has named them, an image need not lie in a class's folder."""
 
     def find(self, role: str, headers: Sequence[str], where: str, by_type: Sequence[str] = ()) -> str | None:
         """Returns the header for `role`. `by_type` are the columns of the right type, which count if no name does."""

@@ -16,6 +16,7 @@ from lowland.common.data.sources.marks import names_its_kind, origins_in_folders
 from lowland.common.data.sources.masks import leave_out_masks
 from lowland.common.data.sources.sheets import SUFFIXES
 from lowland.common.data.sources.unused import require_agreeing_tables, require_unpacked
+from lowland.common.data.table import OTHER
 from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError, some
 
@@ -112,24 +113,35 @@ class FolderReader(NamedTuple):
         paths = [f"{folder.path}{os.sep}{name}" for folder in folders for name in folder.files]
         layout, depth, images = self.layout, self.layout.count("/") + 1, Files(paths, self.reading.pixel_range)
         domains = Categories.named([place[0] if place else "" for place in places]) if depth == 2 else None
-        if not self.reading.labeled:
+        if not self.reading.labeled or self._is_heap(root, places, depth):
             return SourceSplit(images, Categories.unknown(len(paths)), domains)
         below = [place[depth] if place[depth:] else "" for place in places]
         has_origins = self.reading.group == "auto" and origins_in_folders(below)
         groups = {"subfolder": Categories.named(below)} if has_origins else {}
 
-        if loose := [path for path, place in zip(paths, places, strict=True) if len(place) < depth]:
+        loose = [path for path, place in zip(paths, places, strict=True) if len(place) < depth]
+        if loose and not self.reading.classes:
             other_fix = (
                 "If there are no domains, set data.layout=class."
                 if domains
-                else "If a table has their labels, name that. Others go in data.unlabeled, or to `lowland predict`."
+                else "If a table has their labels, name that. If none has a label, list the classes in data.classes. "
+                "Others go in data.unlabeled, or to `lowland predict`."
             )
             raise InputError(f"Labeled images belong in {root}/{layout.upper()}/, unlike {some(loose, 2)}. {other_fix}")
         if not self.certain and any(below) and not (groups and names_its_kind(below)):
             self._doubt_subfolders(root, [each for each in folders if each.files], depth)
         classes = [folder.place[-1] for folder in folders if len(folder.place) == depth]
-        labels = Categories.named([place[depth - 1] for place in places], classes)
+        labels = Categories.named([place[depth - 1] if place[depth - 1 :] else "" for place in places], classes)
         return SourceSplit(images, labels, domains, groups=groups)
+
+    def _is_heap(self, root: Path, places: list[tuple[str, ...]], depth: int) -> bool:
+        """Whether the user has named the classes, and no folder has the name of one."""
+        folders = Categories.named([place[depth - 1] for place in places if place[depth - 1 :]]).names
+        if not self.reading.classes or set(map(tidy, folders)) & set(map(tidy, [*self.reading.classes, OTHER])):
+            return False
+        if folders:
+            note(f"No folder in {root}, such as '{folders[0]}', is named as a class is. So its images have no labels.")
+        return True
 
     def _doubt_subfolders(self, root: Path, folders: list[Folder], depth: int) -> None:
         deep = [each for each in folders if each.place[depth:]]

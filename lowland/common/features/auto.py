@@ -1,0 +1,175 @@
+"""The head of `fit_head=auto`: a blend of what the labels, the pool and the names say, and a class for the rest."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowland.common.data.images import UNKNOWN, Rows
+from lowland.common.features import choice, other
+from lowland.common.features.choice import LABELS, NAMES, NAMES_AND_POOL, POOL, Blend, Source
+from lowland.common.features.heads import discriminant, linear, logistic_head, pool_head, regressed
+
+FEWEST_TO_CHOOSE_BY, FEWEST_OF_A_CLASS = 2000, 50  # unlabeled images in a fold's fit: the larger limit holds
+LEAST_KEPT = 0.3  # of the images that a name gets alone, for its class to count as present in the pool
+MOST_ANCHORS = 2000
+
+
+class Names(NamedTuple):
+    classes: nn.Linear
+    """The zero-shot head."""
+    general: nn.Linear
+    """That of `GENERAL_WORDS`."""
+
+
+class Chosen(NamedTuple):
+    head: nn.Linear
+    """It has a last logit for `other` if any row is that."""
+    blend: Blend
+    is_other: Tensor
+
+
+class Heads(NamedTuple):
+    """What can be fitted to some of the rows."""
+
+    by_source: dict[Source, nn.Linear]
+    spread: float
+    """Of the logits of the plainest head, before it was standardized."""
+    rows: Tensor
+    is_other: Tensor
+
+
+@dataclass
+class AutoHead:
+    """Fits heads to a pool of N images, less any folds. Each set of folds is fitted once."""
+
+    features: Tensor
+    points: Tensor
+    """The smoothed features."""
+    labels: Tensor
+    """A class, `classes` for `other`, or UNKNOWN."""
+    may_be_other: Tensor
+    """A mask of the unlabeled rows that are searched."""
+    scored: Tensor
+    """A mask of the labeled rows that the other folds can predict."""
+    folds: Rows
+    origins: Rows
+    classes: int
+    blocks: list[slice]
+    """Each backbone's features."""
+    names: Names | None
+    _fitted: dict[frozenset[int], Heads] = field(default_factory=dict)
+
+    @torch.no_grad()
+    def fit(self, without: frozenset[int] = frozenset()) -> Chosen:
+        """Chooses and fits the head with no image or label of the folds `without`."""
+        heads, folds = self._heads(without), torch.from_numpy(self.folds).to(self.labels.device)
+        scored = self.scored & (self.labels < self.classes)
+        held_out = {key: [self.features.new_empty(0, self.classes)] for key in heads.by_source}
+        labels = [self.labels[:0]]
+        for fold in sorted(set(folds[scored].tolist()) - without):
+            rows, own = scored & (folds == fold), self._heads(without | {fold}).by_source
+            if own.keys() >= held_out.keys():
+                labels.append(self.labels[rows])
+                for key, logits in held_out.items():
+                    logits.append(own[key](self.features[rows]))
+
+        by_source = heads.by_source
+        if self.names:
+            known = heads.rows[(self.labels[heads.rows] != UNKNOWN) & ~heads.is_other]
+            if not choice.names_work(by_source[NAMES, None](self.features[known]), self.labels[known]):
+                held_out = {key: each for key, each in held_out.items() if key[0] in (LABELS, POOL)}
+        if (LABELS, None) in by_source:
+            blend = choice.blend_of({key: torch.cat(each) for key, each in held_out.items()}, torch.cat(labels))
+        else:
+            blend = {(NAMES_AND_POOL if (NAMES_AND_POOL, None) in by_source else NAMES, None): 1.0}
+        head = choice.blended(by_source, blend)
+        if heads.is_other.any():
+            head = other.with_other(head, self.features[heads.rows], heads.is_other)
+        return Chosen(linear(heads.spread * head.weight, heads.spread * head.bias), blend, heads.is_other)
+
+    def _heads(self, without: frozenset[int]) -> Heads:
+        if without not in self._fitted:
+            rows = self._rows(without)
+            is_other = self._others(rows)
+            heads, features = self._fit_heads(rows[~is_other]), self.features[rows[~is_other]]
+            spread = choice.spread_of(heads.get((LABELS, None)) or heads[NAMES, None], features)
+            heads = {key: choice.standardized(head, features) for key, head in heads.items()}
+            self._fitted[without] = Heads(heads, spread, rows, is_other)
+        return self._fitted[without]
+
+    def _rows(self, without: frozenset[int]) -> Tensor:
+        kept = ~np.isin(self.origins, self.origins[np.isin(self.folds, list(without))])
+        if without:  # there are many such fits, and a sample of the unlabeled images ranks the heads as well
+            unlabeled = np.flatnonzero(kept & (self.labels == UNKNOWN).cpu().numpy())
+            most = max(FEWEST_TO_CHOOSE_BY, FEWEST_OF_A_CLASS * self.classes)
+            kept[np.random.RandomState(0).permutation(unlabeled)[most:]] = False
+        return torch.from_numpy(np.flatnonzero(kept)).to(self.labels.device)
+
+    def _others(self, rows: Tensor) -> Tensor:
+        """Returns a mask of the `rows` that are labeled `other`, or seem to be of no class."""
+        labels, points, searched = self.labels[rows], self.points[rows], self.may_be_other[rows]
+        is_other, known = labels == self.classes, labels != UNKNOWN
+        if is_other.any() and not known.all() and (known & ~is_other).any():
+            probe = logistic_head(points[known], labels[known], self.classes + 1)
+            is_other = is_other.where(known, probe(points).argmax(1) == self.classes)
+        if not searched.any():
+            return is_other
+        features, of_a_class = self.features[rows], known & ~is_other
+        anchors, lead = of_a_class.nonzero()[:, 0], features.new_full((len(rows),), -torch.inf)
+        anchors = anchors[:: max(1, len(anchors) // MOST_ANCHORS)]
+        if self.names:
+            logits = torch.cat([each(features) for each in self.names], 1)
+            logits = self._smoothed(points, logits - logits.mean(1, keepdim=True))
+            lead = logits[:, : self.classes].amax(1) - logits[:, self.classes :].amax(1)
+            surest = logits.log_softmax(1)[:, : self.classes].topk(min(other.ANCHORS, len(rows)), 0).indices
+            has_label = labels[of_a_class].bincount(minlength=self.classes) > 0
+            anchors = torch.cat([anchors, surest[:, ~has_label].flatten()])
+        ties = other.Ties.of([features[:, block] for block in self.blocks], points, anchors, lead)
+        strange = ties.strange()
+        return (
+            is_other | (ties.loose() & searched) if other.is_junk(strange[searched], strange[of_a_class]) else is_other
+        )
+
+    def _fit_heads(self, rows: Tensor) -> dict[Source, nn.Linear]:
+        features, points, labels = self.features[rows], self.points[rows], self.labels[rows]
+        known, heads = labels != UNKNOWN, dict[Source, nn.Linear]()
+        has_pool = bool((self.labels == UNKNOWN).any())
+        if self.names:
+            heads[NAMES, None] = by_names = self.names.classes
+            if has_pool:
+                heads[NAMES_AND_POOL, None] = by_names = self._from_names_and_pool(by_names, features, points)
+
+        present, numbers = labels[known].unique(return_inverse=True)
+        if not self.names:  # a fold may lack a class, which its heads then never name
+            present, numbers = torch.arange(self.classes), labels[known]
+        if len(present) > 1:
+            fitted = {LABELS: logistic_head(features[known], numbers, len(present))}
+            if has_pool:
+                fitted[POOL] = pool_head(features, points, labels.masked_scatter(known, numbers), len(present))
+            for source, head in fitted.items():
+                views: dict[int | None, nn.Linear] = {None: head}
+                if len(self.blocks) > 1:
+                    views |= {place: choice.of_one_block(head, features, own) for place, own in enumerate(self.blocks)}
+                for backbone, view in views.items():  # a class with no label goes by its name
+                    heads[source, backbone] = choice.within(by_names, view, present, features) if self.names else view
+        return heads
+
+    def _from_names_and_pool(self, names: nn.Linear, features: Tensor, points: Tensor) -> nn.Linear:
+        """Lets each image's neighbors correct its zero-shot guess, and fits a discriminant to the classes left."""
+        logits = names(features)
+        chances = self._smoothed(points, logits.softmax(1)).clamp(min=0)
+        certainty, guesses = (chances / chances.sum(1, keepdim=True)).max(1)
+        before, after = (each.bincount(minlength=self.classes) for each in (logits.argmax(1), guesses))
+        present = (after >= (LEAST_KEPT * before).clamp(min=3)).nonzero()[:, 0]
+        if len(present) < 2:
+            return names
+        head = discriminant(features, guesses, certainty.square(), self.classes)
+        return choice.within(names, linear(head.weight[present], head.bias[present]), present, features)
+
+    def _smoothed(self, points: Tensor, values: Tensor) -> Tensor:
+        """Returns as much of the `values` as the images' places in the graph explain."""
+        shrinkage = 0.1 * points.shape[1] / self.classes  # a tenth of the variance that a class's cluster has
+        return regressed(points, values, values.new_ones(len(values)), shrinkage)(points)

@@ -1,0 +1,78 @@
+"""Finds the images of a pool that are of no class, and gives a head a class for their like."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from lowland.common.features.heads import linear, regressed
+
+GENERAL_WORDS = ["thing", "object", "animal", "vehicle", "person", "plant", "food", "building", "landscape", "tool"]
+GENERAL_WORDS += ["machine", "document", "drawing", "device", "toy", "furniture", "clothing", "instrument", "pattern"]
+"""An image that one of these describes better than any class's name does may be of no class."""
+# Chosen on training images of CIFAR-10, Caltech-101, the coffee leaves and ELPV.
+NEAR_IN_THE_GRAPH, NEAR_AS_IT_IS, NEAR_IN_BOTH = 0.6, 0.5, 0.45  # cosines
+CLEAR_LEAD = 1.5  # of a class's name over the general words, in logits
+FEWEST, FEWEST_WITHOUT_LABELS, MOST = 0.02, 0.1, 0.75  # of the pool
+SIGNIFICANCE = 0.1
+ANCHORS = 4  # of a class that has no label
+MARGIN = 2.0  # of the head's logits, whose spread is 1
+
+
+def nearest_cosine(points: Tensor, anchors: Tensor) -> Tensor:
+    """Returns each row's largest cosine with any other row among the `anchors`, which are indices."""
+    units = normalize(points)
+    best = units.new_full((len(units),), -1)
+    for some in anchors.split(256):
+        cosines = units @ units[some].T
+        cosines[some, torch.arange(len(some), device=some.device)] = -1
+        best = best.maximum(cosines.amax(1))
+    return best
+
+
+class Ties(NamedTuple):
+    """What ties each image to the classes."""
+
+    in_the_graph: Tensor
+    as_it_is: Tensor
+    """Another camera moves an image far in the graph, but seldom by every backbone's own features."""
+    lead: Tensor
+    """Of the best class's name over the general words. With no names, it is -∞."""
+
+    @classmethod
+    def of(cls, blocks: list[Tensor], points: Tensor, anchors: Tensor, lead: Tensor) -> Self:
+        """Takes each backbone's features, the smoothed ones, and the rows that are known to be of a class."""
+        as_it_is = torch.stack([nearest_cosine(block, anchors) for block in blocks]).amin(0)
+        return cls(nearest_cosine(points, anchors), as_it_is, lead)
+
+    def strange(self) -> Tensor:
+        """Returns a mask of the images that nothing ties to a class."""
+        return (self.in_the_graph < NEAR_IN_THE_GRAPH) & (self.as_it_is < NEAR_AS_IT_IS) & (self.lead < 0)
+
+    def loose(self) -> Tensor:
+        """Returns a wider mask, for a pool that is known to have junk. An odd image may cling to a class's cluster."""
+        closeness = self.in_the_graph.clamp(min=0) * self.as_it_is / self.as_it_is[~self.strange()].median()
+        return (closeness < NEAR_IN_BOTH) & (self.as_it_is < NEAR_AS_IT_IS) & (self.lead < CLEAR_LEAD)
+
+
+def is_junk(among_unlabeled: Tensor, among_labeled: Tensor) -> bool:
+    """Whether so many unlabeled images are strange that they are not just the classes' odd ones.
+
+    The labeled images show how often an image of a class is strange. A pool that is nearly all strange is another
+    domain, and no junk.
+    """
+    from scipy.special import bdtr  # the binomial distribution; it takes a second to import
+
+    share, count, labels = among_unlabeled.float().mean().item(), int(among_labeled.sum()), len(among_labeled)
+    if not (FEWEST if labels else FEWEST_WITHOUT_LABELS) <= share <= MOST:
+        return False
+    return not labels or (count <= share * labels / 3 and bdtr(count, labels, share) < SIGNIFICANCE)
+
+
+def with_other(head: nn.Linear, features: Tensor, is_other: Tensor) -> nn.Linear:
+    """Adds a last logit, which is fitted to lie above the best class's where `is_other`, and below it elsewhere."""
+    targets = head(features).amax(1) + MARGIN * (2 * is_other - 1)
+    shares = 1 / is_other.long().bincount(minlength=2)[is_other.long()]
+    other = regressed(features, targets[:, None], shares, shrinkage=0.3)
+    return linear(torch.cat([head.weight, other.weight]), torch.cat([head.bias, other.bias]))

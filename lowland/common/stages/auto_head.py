@@ -1,0 +1,90 @@
+"""Hands a run's images to `features.auto`, and gives its heads back with the run's own classes."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from lowland.common.data.images import UNKNOWN
+from lowland.common.data.table import other_in
+from lowland.common.experiment import Experiment
+from lowland.common.features.auto import AutoHead, Names
+from lowland.common.features.heads import linear
+from lowland.common.features.other import GENERAL_WORDS
+from lowland.common.features.validation import Mask
+from lowland.common.models.backbone import Backbone
+from lowland.common.runs.result import ChosenHead
+from lowland.common.stages.deal import deal_of
+from lowland.common.stages.embed import Embedded
+from lowland.common.stages.names import head_of_names, head_of_words
+
+NEVER = -20.0  # a logit beside others whose mean is 0
+
+
+class RunsAutoHead:
+    def __init__(self, experiment: Experiment, backbone: Backbone, embedded: Embedded, may_add_other: bool) -> None:
+        table, pool, device = experiment.table, embedded.pool, backbone.device
+        self.backbones = backbone.settings.name, backbone.settings.second
+        self.scales, self.classes = embedded.scales, len(table.classes)
+        # Beside one class alone, `other` is a class like any.
+        other = other_in(table.classes) if self.classes > 2 else None
+        self.order = [label for label in range(self.classes) if label != other]
+        """The run's number of each class of `AutoHead`."""
+        is_labeled, named = np.isin(pool, experiment.split.labeled), len(self.order)
+        self.order += [] if other is None else [other]
+        labels = np.where(is_labeled, np.argsort(self.order)[table.labels[pool]], UNKNOWN)
+
+        names = None
+        if backbone.settings.reads_names:
+            own, general = (
+                each.to(device)
+                for each in (head_of_names(experiment, backbone), head_of_words(GENERAL_WORDS, backbone))
+            )
+            names = Names(linear(own.weight[self.order[:named]], own.bias[:named]), general)
+        can_name_other = other is not None or (may_add_other and other_in(table.classes) is None)
+        searched = _may_be_other(experiment, embedded) & ~is_labeled & can_name_other
+        deal = deal_of(experiment, embedded.features, pool)
+        features = embedded.features[pool] * self.scales
+        self.auto = AutoHead(
+            features,
+            points=features if is_labeled.all() else embedded.smoothed[pool],
+            labels=torch.from_numpy(labels).to(device),
+            may_be_other=torch.from_numpy(searched).to(device),
+            scored=torch.from_numpy(deal.scored).to(device),
+            folds=deal.folds,
+            origins=deal.origins,
+            classes=named,
+            blocks=embedded.blocks,
+            names=names,
+        )
+
+    def on_all(self) -> tuple[nn.Linear, ChosenHead]:
+        head, blend, is_other = self.auto.fit()
+        shares = {
+            source if backbone is None else f"{source}, by {self.backbones[backbone]} only": round(share, 3)
+            for (source, backbone), share in blend.items()
+            if round(share, 3)
+        }
+        unlabeled = self.auto.labels == UNKNOWN
+        return self._as_the_runs(head), ChosenHead(
+            shares=shares, unlabeled=int(unlabeled.sum()), other=int((is_other & unlabeled).sum())
+        )
+
+    def without(self, kept: Mask) -> nn.Linear:
+        """Returns the head that the run would choose and fit without the folds of which no row is `kept`."""
+        folds = self.auto.folds
+        return self._as_the_runs(self.auto.fit(frozenset(folds.tolist()) - {UNKNOWN, *folds[kept].tolist()}).head)
+
+    def _as_the_runs(self, head: nn.Linear) -> nn.Linear:
+        weight, bias = (head.weight * self.scales).detach().cpu(), head.bias.detach().cpu()
+        if len(bias) < self.classes:  # only held-out images are `other`
+            weight, bias = torch.cat([weight, 0 * weight[:1]]), torch.cat([bias, torch.tensor([NEVER])])
+        places = [*np.argsort(self.order).tolist(), *range(self.classes, len(bias))]
+        return linear(weight[places], bias[places])
+
+
+def _may_be_other(experiment: Experiment, embedded: Embedded) -> Mask:
+    """Returns a mask of the pool. An image of a domain that has no labels looks strange for that reason alone."""
+    settings, domains = experiment.settings, experiment.table.domains
+    labeled, own = domains[experiment.split.labeled], domains[embedded.pool]
+    is_familiar = np.isin(own, [*labeled, UNKNOWN]) | (len(labeled) == 0)
+    return is_familiar & settings.model.find_other & (not settings.data.adapt)

@@ -1,0 +1,85 @@
+"""What `predict` can say of a batch of images as a whole, with no label."""
+
+import numpy as np
+import torch
+
+from lowland.common.data.table import other_in
+from lowland.common.features.appearance import Appearance, class_sums
+from lowland.common.features.calibration import HeldOut
+from lowland.common.features.validation import accuracy_interval
+from lowland.inference.files import Classified
+
+FEWEST_TO_JUDGE = 20
+MOST_LISTED = 12
+
+
+class Summary:
+    """Gathers the predictions, a chunk at a time."""
+
+    def __init__(self, classes: list[str], held_out: HeldOut | None, appearance: Appearance | None) -> None:
+        self.classes, self.held_out, self.appearance = classes, held_out, appearance
+        self.predicted, self.confidence = list[int](), list[float]()
+        self._sums = torch.zeros_like(appearance.sums) if appearance else torch.zeros(0)
+
+    def add(self, chunk: Classified) -> None:
+        confidence, predicted = chunk.logits.cpu().softmax(1).max(1)
+        self.predicted += predicted.tolist()
+        self.confidence += confidence.tolist()
+        if self.appearance and len(predicted):
+            self._sums += class_sums(chunk.features.cpu(), predicted, len(self.classes))[0]
+
+    @property
+    def of_classes(self) -> np.ndarray:
+        """A mask of the images that are not `other`. Those that are may look like anything."""
+        return np.array(self.predicted) != other_in(self.classes)
+
+    def differs(self) -> bool:
+        """Whether the images clearly look unlike those by which the run was scored."""
+        if not (self.appearance and self.of_classes.any()):
+            return False
+        counts = torch.from_numpy(np.bincount(np.array(self.predicted)[self.of_classes], minlength=len(self.classes)))
+        return self.appearance.differs(self._sums * (counts > 0)[:, None], counts.double())
+
+    def estimate(self) -> tuple[float, float] | None:
+        """Returns a range for the accuracy on the images of the classes, where the held-out images can tell it.
+
+        It is their 95% interval, lowered by as much as the mean confidence has fallen, and widened for a small batch.
+        """
+        held_out, count = self.held_out, self.of_classes.sum()
+        if not (held_out and self.appearance) or held_out.suggested or count < FEWEST_TO_JUDGE or self.differs():
+            return None
+        low, high = accuracy_interval(held_out.right, np.arange(len(held_out.rows)))
+        fall = max(0, held_out.confidence.mean() - np.array(self.confidence)[self.of_classes].mean())
+        middle = held_out.right.mean()
+        by_chance = 2 * np.sqrt(low * (1 - low) / count)
+        return max(0, middle - fall - np.hypot(middle - low, by_chance)), min(1, high - fall + by_chance)
+
+    def lines(self, least: float) -> list[str]:
+        """Says it in words. `least` is the confidence below which an image got no label."""
+        kept = np.array(self.predicted, int)[np.array(self.confidence) >= least]
+        counts = np.bincount(kept, minlength=len(self.classes))
+        largest = [label for label in np.argsort(-counts, kind="stable") if counts[label]]
+        parts = [f"{counts[label]:,} {self.classes[label]}" for label in largest[:MOST_LISTED]]
+        if rest := largest[MOST_LISTED:]:
+            parts.append(f"{counts[rest].sum():,} of {len(rest):,} more classes")
+        if unsure := len(self.predicted) - len(kept):
+            parts.append(f"{unsure:,} with no label")
+        images = "1 image" if len(self.predicted) == 1 else f"{len(self.predicted):,} images"
+        return [f"{images}: {', '.join(parts)}.", self._verdict()]
+
+    def _verdict(self) -> str:
+        scored = "the run's held-out images" if self.held_out else "the training images"
+        if not self.appearance:
+            return "The run holds no record of what its images look like, so the accuracy on these is unknown."
+        if self.differs():
+            return (
+                f"These images look unlike {scored}, so the accuracy on them is unknown. "
+                "To learn it, label some and run `lowland evaluate RUN data.test=FOLDER`."
+            )
+        if self.of_classes.sum() < FEWEST_TO_JUDGE:
+            return f"Too few are of the classes to tell whether they look like {scored}."
+        alike = f"These images look like {scored}."
+        if not (estimate := self.estimate()):
+            return f"{alike} The accuracy is unknown, since the run had no random labeled images to score."
+        apart = "" if self.of_classes.all() else ", leaving `other` aside"
+        return f"{alike} Of the model's guesses, {estimate[0]:.0%} to {estimate[1]:.0%} should be right{apart}."

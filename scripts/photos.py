@@ -1,0 +1,163 @@
+"""The figures of the photos recipes that no sweep gives: `python -m scripts.photos STUDY FOLDER [KEY=VALUE ...]`.
+
+Each study goes through a run's own stages, but loads the backbones once and writes nothing.
+
+- heads: the default head beside the labels alone, the names alone, and the default with the names mixed up.
+- junk: four classes in ten become `other` in the test images, and stay in the pool with no label.
+- absent: the pool has half of the classes, and no label.
+- interval: how often the cross-validated interval holds the test accuracy.
+- shift: a run on each domain of a DOMAIN/CLASS folder predicts each domain.
+
+FOLDER must have test images, or else data.test must cut some.
+"""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.stats import sem
+from sklearn.metrics import balanced_accuracy_score
+
+from lowland.common.data.images import UNKNOWN, Rows
+from lowland.common.data.table import OTHER, ImageTable
+from lowland.common.experiment import Experiment, draw_experiment
+from lowland.common.models.backbone import Backbone
+from lowland.common.stages.backbone import first_backbone
+from lowland.common.stages.calibrate import Calibration, calibrate
+from lowland.common.stages.embed import embed_images
+from lowland.common.stages.folds import Folds, cross_validate
+from lowland.common.stages.head import fit_head
+from lowland.common.utils import hardware
+from lowland.common.utils.console import quietly
+from lowland.common.utils.distributed import SINGLE_PROCESS
+from lowland.inference.files import Classified
+from lowland.inference.summary import Summary
+from lowland.recipes import changed, load_recipe
+
+SEEDS, SEEDS_OF_INTERVALS, PROMISE = 5, 20, 0.95
+Figures = Iterator[dict[str, float]]
+
+
+class Fitted(NamedTuple):
+    experiment: Experiment
+    backbone: Backbone
+    folds: Folds | None
+    calibration: Calibration
+
+
+class Study:
+    def __init__(self, folder: str, *overrides: str) -> None:
+        self.base = draw_experiment(load_recipe("ssl/photos", f"data.source={folder}", "workers=0", *overrides))
+        self.table, self.backbone = self.base.table, first_backbone(self.base, hardware.best_device())
+        every = np.arange(len(self.table.labels))
+        whole = replace(self.base, split=replace(self.base.split, test=every))
+        embedded = embed_images(whole, self.backbone, SINGLE_PROCESS)
+        assert embedded is not None
+        self.features = embedded.features
+
+    def heads(self) -> Figures:
+        names = self.table.classes
+        mixed_up = dict(zip(names, [*names[1:], names[0]], strict=True))
+        rivals: dict[str, dict[str, Any]] = {"default": {}, "names alone": {"model.fit_head": "text"}}
+        if self.base.settings.data.labels != 0:
+            rivals |= {"labels alone": {"model.fit_head": "probe"}, "wrong names": {"data.classes": mixed_up}}
+        for seed in range(SEEDS):
+            figures = {}
+            for name, keys in rivals.items():
+                right, predicted = self._tested(fitted := self._fit(self._drawn(self.table, seed, keys)))
+                balanced = balanced_accuracy_score(self.table.labels[fitted.experiment.split.test], predicted)
+                figures |= {name: right.mean(), f"{name}, balanced": balanced}
+            yield figures
+
+    def junk(self) -> Figures:
+        for seed in range(SEEDS):
+            count = len(self.table.classes)
+            kept = np.sort(np.random.default_rng(seed).permutation(count)[: round(0.6 * count)])
+            numbers = np.full(count, len(kept))
+            numbers[kept] = np.arange(len(kept))
+            labels, training = numbers[self.table.labels], self.table.rows("train")
+            labels[training[labels[training] == len(kept)]] = UNKNOWN
+            table = replace(self.table, labels=labels, classes=[*(self.table.classes[each] for each in kept), OTHER])
+            fitted = self._fit(self._drawn(table, seed), validated=True)
+            right, _ = self._tested(fitted)
+            figures = {"accuracy": right.mean()}
+            if held_out := fitted.calibration.held_out:
+                summary = self._summary(fitted, fitted.experiment.split.test)
+                least = None if summary.differs() else held_out.least_confidence(PROMISE)
+                sure = np.array(summary.confidence) >= (least or np.inf)
+                figures |= {"kept": sure.mean(), "right of the kept": right[sure].mean() if sure.any() else np.nan}
+            yield figures
+
+    def absent(self) -> Figures:
+        for seed in range(SEEDS):
+            present = np.random.default_rng(seed).permutation(len(self.table.classes))[: len(self.table.classes) // 2]
+            figures = {}
+            for name, head in (("default", "auto"), ("names alone", "text")):
+                drawn = self._drawn(self.table, seed, {"data.labels": 0, "model.fit_head": head})
+                pool = drawn.split.pool[np.isin(self.table.labels[drawn.split.pool], present)]
+                right, _ = self._tested(self._fit(replace(drawn, split=replace(drawn.split, pool=pool))))
+                of_present = np.isin(self.table.labels[drawn.split.test], present)
+                figures |= {name: right.mean(), f"{name}, on the present classes": right[of_present].mean()}
+            yield figures
+
+    def interval(self) -> Figures:
+        for seed in range(SEEDS_OF_INTERVALS):
+            fitted = self._fit(self._drawn(self.table, seed), validated=True)
+            assert fitted.folds
+            (low, high), accuracy = fitted.folds.score["interval"], self._tested(fitted)[0].mean()
+            yield {"stated": fitted.folds.score["accuracy"], "test": accuracy, "held": low <= accuracy <= high}
+
+    def shift(self) -> Figures:
+        """Prints a line for each pair of domains, and yields how the estimates fared."""
+        for seed, (trained_on, own) in enumerate(self.table.by_domain(np.arange(len(self.table.labels))).items()):
+            labels = np.where(np.isin(np.arange(len(self.table.labels)), own), self.table.labels, UNKNOWN)
+            drawn = self._drawn(replace(self.table, labels=labels), seed)
+            split = replace(drawn.split, pool=np.intersect1d(drawn.split.pool, own))
+            fitted = self._fit(replace(drawn, split=split), validated=True)
+            for name, rows in self.table.by_domain(np.setdiff1d(self.features.rows, split.pool)).items():
+                summary = self._summary(fitted, rows)
+                accuracy, estimate = np.mean(summary.predicted == self.table.labels[rows]), summary.estimate()
+                print(f"{trained_on} to {name}: {accuracy:.1%}.", summary.lines(0)[-1])
+                yield {"estimated": bool(estimate), "over 3 under it": bool(estimate and accuracy < estimate[0] - 0.03)}
+
+    def _drawn(self, table: ImageTable, seed: int, keys: dict[str, Any] | None = None) -> Experiment:
+        with quietly():
+            return draw_experiment(
+                changed(self.base.recipe, {"seed": self.base.settings.seed + seed} | (keys or {})), table
+            )
+
+    def _fit(self, experiment: Experiment, validated: bool = False) -> Fitted:
+        backbone = replace(self.backbone, settings=experiment.settings.model)
+        with quietly():
+            embedded = embed_images(experiment, backbone, SINGLE_PROCESS)
+            experiment = fit_head(experiment, backbone, embedded, SINGLE_PROCESS)
+            if not validated:
+                return Fitted(experiment, backbone, None, Calibration(None, None))
+            folds = cross_validate(experiment, backbone, embedded, SINGLE_PROCESS)
+            return Fitted(experiment, backbone, folds, calibrate(experiment, backbone, embedded, folds, SINGLE_PROCESS))
+
+    def _tested(self, fitted: Fitted) -> tuple[np.ndarray, Rows]:
+        """Returns which test images it gets right, and its predictions."""
+        rows = fitted.experiment.split.test
+        predicted = fitted.backbone.linear(self.features[rows]).argmax(1).cpu().numpy()
+        return predicted == fitted.experiment.table.labels[rows], predicted
+
+    def _summary(self, fitted: Fitted, rows: Rows) -> Summary:
+        summary, features = Summary(fitted.experiment.table.classes, *fitted.calibration), self.features[rows]
+        with torch.no_grad():
+            summary.add(Classified([], fitted.backbone.linear(features), features, {}))
+        return summary
+
+
+def report(figures: Figures) -> None:
+    rounds = list(figures)
+    for name in rounds[0]:
+        values = 100 * np.array([each[name] for each in rounds], float)
+        print(f"{name}: {np.nanmean(values):.1f} ± {sem(values, nan_policy='omit'):.1f}, from {np.nanmin(values):.1f}")
+
+
+if __name__ == "__main__":
+    report(getattr(Study(*sys.argv[2:]), sys.argv[1])())
