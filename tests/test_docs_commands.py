@@ -125,6 +125,9 @@ def check_train(arguments, out):
     recipe = load_recipe(arguments.recipe, *arguments.overrides)
     folder = arguments.out or home_of(arguments.recipe) / run_path(recipe, split_overrides(arguments.overrides))
     (result,) = results_in(folder)
+    if recipe.settings.data.classes:
+        assert "The accuracy is unknown" in out
+        return
     folds = result.get("cross_validation", {})
     score = (
         f"test accuracy {result['accuracy']:.2%}, " if result["class_accuracy"] else f"accuracy {folds['accuracy']:.1%}"
@@ -273,6 +276,7 @@ def test_a_pages_commands_work(page, backbone, clip, cli, capsys, tmp_path, monk
     write_images(Path("sites"), domain_folders())
     for seed, folder in enumerate(("labeled", "rest", "new", "later")):
         write_images(Path("photos", folder), CLASSES, seed=seed)
+    shutil.copytree("photos/rest/cat", "photos/heap")
     for words in commands_of(page):
         words = shrunk(words, data, *(model[0].removeprefix("model.name=") for model in (backbone, clip)))
         CHECKS[words[0]](_parse(words), cli(*words).out)
