@@ -88,7 +88,7 @@ def runs(request, tmp_path_factory):
 
 def test_every_key_that_takes_auto_is_forced():
     fields = leaves(RunSettings)
-    assert {*LARGE, "data.views", "data.flip", "data.no_label"} == {
+    assert {*LARGE, "data.views", "data.flip", "data.no_label", "data.resize", "model.fit_head"} == {
         key for key, field in fields if "auto" in str(get_args(field.annotation))
     }
 

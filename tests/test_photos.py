@@ -83,12 +83,15 @@ def test_a_folder_of_other_is_learned_wherever_its_name_sorts(pair, data, tmp_pa
     assert result.accuracy == 1
 
 
-def test_a_pair_has_the_features_of_both_and_shares_their_store(result, clip, backbone, data, tmp_path, monkeypatch):
+def test_a_pair_has_the_features_of_both_and_shares_their_store(
+    result, clip, backbone, data, tmp_path, monkeypatch, cli
+):
     added, paths, source = record_calls(monkeypatch, FeatureStore, "add"), sorted(data.glob("like/*")), data / "labeled"
     alone = [
         lowland.train("ssl/dinov2", *keys, "data.resize=crop", f"data.source={source}", out=tmp_path / str(place)).path
         for place, keys in enumerate((clip, backbone))
     ]
+    cli("predict", result.path, source)
     assert not added
     expected = torch.cat([normalize(lowland.load(run).features(paths)) for run in alone], 1)
     torch.testing.assert_close(lowland.load(result.path).features(paths), expected)
@@ -176,8 +179,15 @@ def test_dann_adapts_to_plain_folders(task, backbone, data, tmp_path, refusal):
     assert len(json.loads((result.path / "split.json").read_text())["unlabeled"]) == 60 + len(list(source.glob("*/*")))
 
 
+def test_two_domains_are_enough_to_choose_a_head(backbone, data, tmp_path):
+    for seed, domain in enumerate("ab", 10):
+        paint(tmp_path / "data" / domain, CLASSES, 2, seed)
+    keys = f"data.source={tmp_path / 'data'}", f"data.unlabeled={data / 'like'}"
+    assert lowland.train("domaingen/dinov2", *backbone, *keys, out=tmp_path / "run").cross_validation["accuracy"] == 1
+
+
 def test_photos_mixes_no_devices(gpu, command, data, tmp_path, cli):
-    labeled = paint(tmp_path / "data", ["red", "green", "other"], 3, seed=9)
+    labeled = paint(tmp_path / "data", ["red", "green", "other"], 2, seed=9)
     cli("train", *command, f"data.source={labeled}", "data.classes=[red,green,tan]", "--out", tmp_path / "run")
     assert len(rows_of(cli("predict", tmp_path / "run", data / "bright").out)) == 30
     assert len(rows_of(cli("suggest", tmp_path / "run", "--count", 2).out)) == 2

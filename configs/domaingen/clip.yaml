@@ -10,4 +10,4 @@ model:
   frozen: true
   fit_head: text
   templates: ["a photo of a {}"]
-optimizer: {name: adamw, lr: 3e-2, schedule: cosine}
+optimizer: {name: adamw, lr: 3e-3, schedule: cosine}

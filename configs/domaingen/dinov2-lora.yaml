@@ -4,5 +4,5 @@ steps: 100
 batch_size: 16
 checkpoint_every: 50
 data: {val: 0.1}
-model: {find_other: false, frozen: false, lora: 8}
+model: {fit_head: propagate, frozen: false, lora: 8}
 optimizer: {lr: 5e-4, warmup: 10}

@@ -5,7 +5,7 @@ steps: 100
 batch_size: 16
 checkpoint_every: 50
 data: {val: 0.2, unlabeled_ratio: 2}
-model: {find_other: false, frozen: false, lora: 8, freeze_batchnorm: true}
+model: {fit_head: propagate, frozen: false, lora: 8, freeze_batchnorm: true}
 optimizer: {lr: 5e-4, warmup: 10}
 softmatch: {momentum: 0.9}
 fixmatch: {threshold: 0.7}

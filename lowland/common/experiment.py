@@ -50,6 +50,12 @@ class Experiment:
         return bool(self.settings.model.fit_head) and self.objective.uses_labels
 
     @property
+    def chooses_head(self) -> bool:
+        """Whether `fit_head=auto` has anything to choose. With labels and one backbone alone, it is the probe."""
+        model, has_unlabeled = self.settings.model, len(self.split.pool) > len(self.split.labeled)
+        return model.fit_head == "auto" and (has_unlabeled or model.reads_names or bool(model.second))
+
+    @property
     def is_zero_shot(self) -> bool:
         """Whether no image shapes the model."""
         return self.settings.model.fit_head == "text" and not self.settings.steps

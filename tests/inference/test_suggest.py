@@ -48,8 +48,8 @@ def test_from_no_label_to_a_second_round(photos, backbone, cli, refusal, tmp_pat
     assert "24 images have no label" in refusal("suggest", "run", "--count", 25)
 
     with (tmp_path / "elsewhere/labels.csv").open("a") as file:  # with its header
-        file.write(write_manifest(tmp_path / "more.csv", filled(second[:3]) + second[3:]).read_text())
-    assert "21 images have no label" in refusal("suggest", "run", "--count", 22)
+        file.write(write_manifest(tmp_path / "more.csv", filled(second[:3]) + second[3:5]).read_text())
+    assert "19 images have no label" in refusal("suggest", "run", "--count", 20)  # two were skipped
     assert len(json.loads((lowland.train(*keys, out="again").path / "split.json").read_text())["labeled"]) == 9
 
 

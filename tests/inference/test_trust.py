@@ -35,7 +35,9 @@ def data(tmp_path_factory):
 
 def train(data, out, *keys):
     model = f"model.name={__name__}:pixels_net", "model.pretrained=false", "data.image_size=12", "workers=0"
-    return lowland.train("ssl/dinov2", f"data.source={data[0]}", *model, *keys, out=out).path
+    return lowland.train(
+        "ssl/dinov2", f"data.source={data[0]}", *model, "model.fit_head=propagate", *keys, out=out
+    ).path
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +56,7 @@ def test_calibration_changes_the_confidences_to_match_the_accuracy_and_no_label(
 ):
     labels, confidence, right = predictions(cli, run, data)
     with monkeypatch.context() as patch:
-        patch.setattr("lowland.common.pipeline.calibrate", lambda *_: None)
+        patch.setattr("lowland.common.pipeline.calibrate", lambda *_: (None, None))
         raw_labels, raw, _ = predictions(cli, train(data, tmp_path), data)
     assert (labels == raw_labels).all()
     assert abs(confidence.mean() - right.mean()) < 0.03

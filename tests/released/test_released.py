@@ -110,6 +110,8 @@ def test_the_same_command_goes_on_from_a_stopped_run(commit, name, unpacked, mon
     arguments = stored("commands.json")[name].split()
     if name == "sft":  # their old defaults
         arguments += ["swad.constant_rate=false", "swad.every=null", "sft.alpha=10"]
+    if name == "frozen":
+        arguments += ["model.fit_head=propagate"]
     assert_goes_on_with_all_its_state(Path("runs", name, "stopped"), arguments, monkeypatch, capsys)
 
 

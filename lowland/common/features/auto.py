@@ -70,6 +70,9 @@ class AutoHead:
         held_out = {key: [self.features.new_empty(0, self.classes)] for key in heads.by_source}
         labels = [self.labels[:0]]
         for fold in sorted(set(folds[scored].tolist()) - without):
+            rest = self.labels[self._rows(without | {fold})]
+            if len(rest[(rest != UNKNOWN) & (rest < self.classes)].unique()) < 2:  # as with two domains
+                continue
             rows, own = scored & (folds == fold), self._heads(without | {fold}).by_source
             if own.keys() >= held_out.keys():
                 labels.append(self.labels[rows])

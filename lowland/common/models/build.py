@@ -83,13 +83,16 @@ def build_backbone(blueprint: Blueprint) -> Backbone:
 
 
 def _pair(blueprint: Blueprint, second_name: str) -> Backbone:
-    settings, stored = blueprint.settings, blueprint.timm_args
-    alone = settings.model_copy(update={"second": None})
-    first = build_backbone(replace(blueprint, settings=alone, timm_args=stored.get("first", {})))
-    size, resize = first.preprocessing.size, first.preprocessing.resize
-    blueprint = replace(blueprint, size=size, keeps_size=True, resize=resize, timm_args=stored.get("second", {}))
-    second = build_backbone(replace(blueprint, settings=settings.named(second_name)))
-    return paired(first, second, settings, blueprint.classes)
+    settings, members = blueprint.settings, list[Backbone]()
+    alone = settings.model_copy(update={"second": None}), settings.named(second_name)
+    for own, stored in zip(alone, blueprint.timm_args.get("members", [{}, {}]), strict=True):
+        member = build_backbone(replace(blueprint, settings=own, timm_args=stored.get("timm", {})))
+        images = member.preprocessing
+        if stored:
+            images = replace(images, mean=tuple(stored["mean"]), std=tuple(stored["std"]))
+        members.append(replace(member, preprocessing=images))
+        blueprint = replace(blueprint, size=images.size, keeps_size=True, resize=images.resize)
+    return paired(members[0], members[1], settings, blueprint.classes)
 
 
 def _wide_resnet(blueprint: Blueprint) -> Backbone:

@@ -23,7 +23,12 @@ class Pair(nn.Module):
         for each in (first, second):
             each.model.set_submodule(each.head, nn.Identity())
         self.first, self.second, self.head = first.model, second.model, nn.Linear(sum(self.widths), classes)
-        self.timm_args = {"first": first.timm_args, "second": second.timm_args}
+        self.timm_args = {
+            "members": [
+                {"timm": each.timm_args, "mean": each.preprocessing.mean, "std": each.preprocessing.std}
+                for each in (first, second)
+            ]
+        }
         mean, std, second_mean, second_std = (
             torch.tensor(values).view(-1, 1, 1)
             for each in (first, second)

@@ -72,7 +72,7 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         own = backbone.with_own_head()
         if fold.fits_head and backbone.settings.fit_head == "text":
             own.linear.load_state_dict(from_names().state_dict())
-        elif fold.fits_head and backbone.settings.fit_head == "auto":
+        elif fold.fits_head and experiment.chooses_head:
             own.linear.load_state_dict(auto().without(kept).state_dict())
         elif fold.fits_head:
             fit_head(fold, own, embedded, SINGLE_PROCESS)

@@ -35,7 +35,7 @@ def fit_head(
         if backbone.settings.fit_head == "text":
             return head_of_names(experiment, backbone), None
         assert embedded is not None
-        if backbone.settings.fit_head == "auto":
+        if experiment.chooses_head:
             return RunsAutoHead(experiment, backbone, embedded, may_add_other=True).on_all()
         return _fitted_head(experiment, embedded).cpu(), None
 

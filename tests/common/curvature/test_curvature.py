@@ -82,7 +82,9 @@ def dense(landscape):
 
 
 def test_the_exact_measures(landscape, dense):
-    g, t, measures = dense.gradient, dense.weights.abs() + 0.01, Measures(landscape, probes=2)
+    g, measures = dense.gradient, Measures(landscape, probes=2)
+    is_bias = torch.tensor(["bias" in name for name, each in landscape.network.weights.items() for _ in each.flatten()])
+    t = (dense.weights.abs() + 0.01).masked_fill(is_bias, 1)
     values, vectors = (each[..., -RANK:] for each in torch.linalg.eigh(dense.fisher))
     posterior = MultivariateNormal(dense.weights @ vectors, precision_matrix=values.diag())
     expected = {

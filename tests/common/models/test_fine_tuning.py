@@ -76,7 +76,7 @@ def test_a_repository_that_cannot_be_read_says_why(source, refusal, tmp_path):
 
 @pytest.mark.parametrize("name", ["levit_128s", "dla34", "deit_tiny_distilled_patch16_224"])
 def test_a_head_that_is_not_one_linear_layer_is_replaced(name, source, tmp_path):
-    keys = f"model.name={name}", "model.pretrained=false", "data.image_size=32", "data.test=0.3"
+    keys = f"model.name={name}", "model.pretrained=false", "data.image_size=32", "data.test=0.3", "precision=fp32"
     result = lowland.train("ssl/dinov2", source, *keys, out=tmp_path)
     model, paths = lowland.load(tmp_path), sorted(Path(source.split("=")[1]).rglob("*.png"))
     tested = [paths[row] for row in json.loads((tmp_path / "split.json").read_text())["test"]]
