@@ -45,6 +45,7 @@ def test_it_counts_all_reduces_and_what_a_replay_leaves_to_the_host(monkeypatch)
     assert captured.operations() < 15
 
 
+@pytest.mark.slow
 def test_the_gpu_check_tells_a_good_graph_from_a_bad_one(monkeypatch):
     run = f"{gpu_check.COMPARED[0]} batch_size=2"
     assert gpu_check.against_eager(run) == "skipped: no CUDA device"

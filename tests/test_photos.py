@@ -68,6 +68,7 @@ def test_junk_becomes_a_class_that_the_run_keeps(result, command, data, cli):
     assert "largest class would be right for 33.3%" in again.out
 
 
+@pytest.mark.slow
 def test_a_model_without_other_is_wrong_on_junk(command, data, tmp_path):
     clean = lowland.train(*command, "model.find_other=false", out=tmp_path / "a")
     assert lowland.load(clean.path).classes == CLASSES

@@ -175,6 +175,7 @@ def test_training_leaves_the_callers_random_state_alone(tmp_path):
     assert torch.equal(before, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_unlabeled_digits_help(tmp_path):
     shorter = ("ssl/digits", "steps=250", "data.image_size=16", "data.val=0.2", "evaluate_every=250", "precision=fp32")
     alone, helped = (lowland.train(*shorter, f"method={m}", out=tmp_path / m) for m in ("erm", "fixmatch+iam"))

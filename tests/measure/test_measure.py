@@ -100,6 +100,7 @@ def test_a_frozen_run_is_measured_on_its_features_as_on_its_images(backbone, cli
     assert found == pytest.approx(Curvature(whole, "hessian").top()[0].item(), rel=1e-2)
 
 
+@pytest.mark.slow
 def test_a_domain_run_has_a_column_for_each_domain_and_a_row_of_refined_surfaces(cli, tmp_path):
     source = write_images(tmp_path / "data", domain_folders())
     data = f"data.source={source}", "data.test_domain=sketch", "data.labels=null"

@@ -79,6 +79,7 @@ def test_it_trains_on_two_processes_and_its_run_is_read_without_it(file, cli, re
     assert "'my_parts:Mine'. If you trust it, add --trust-code" in refusal("measure", "run")
 
 
+@pytest.mark.slow
 def test_a_sweep_searches_its_ranges_and_pairs_it_with_a_baseline_that_knows_nothing_of_it(file, cli, tmp_path):
     shared = "ssl/digits", *TINY, "data.val=0.05", "--search", 2, "--out", "sweep"
     cli("sweep", shared[0], "method=erm", *shared[1:])

@@ -26,6 +26,7 @@ def fresh_compiler():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_two_graphs_serve_all_five_passes_and_give_the_plain_gradient_masks_and_statistics():
     def outcome(compiled):
         step, (batch,) = make_step(*tiny("ssl", "fixmatch+sam+iam", f"compile={compiled}"))

@@ -113,6 +113,7 @@ def test_only_lora_and_the_head_train(method, backbone):
 
 
 @pytest.mark.parametrize("size", ["16", "[12,20]"])
+@pytest.mark.slow
 def test_both_exports_of_a_lora_run_match_predict(size, source, backbone, cli, tmp_path):
     keys = *backbone, f"data.image_size={size}", *SHORT, "optimizer.lr=0.02", "evaluate_every=null", "data.labels=9"
     lowland.train("ssl/dinov2-lora", source, *keys, out=tmp_path / "run")
