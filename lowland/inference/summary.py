@@ -81,5 +81,5 @@ class Summary:
         alike = f"These images look like {scored}."
         if not (estimate := self.estimate()):
             return f"{alike} The accuracy is unknown, since the run had no random labeled images to score."
-        apart = "" if self.of_classes.all() else ", leaving `other` aside"
+        apart = "" if self.of_classes.all() else ", not counting images of no class"
         return f"{alike} Of the model's guesses, {estimate[0]:.0%} to {estimate[1]:.0%} should be right{apart}."

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-MOST_SHIFT = 0.03  # of the variance within a class. Chosen between the domains of PACS and of ELPV.
+MOST_SHIFT = 0.03  # of the variance within a class
 MOST_Z = 4
 
 
