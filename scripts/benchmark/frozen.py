@@ -49,7 +49,16 @@ def made_up_features(labels: np.ndarray) -> np.ndarray:
 
 
 def waits(scratch: Path, labeled: str, unlabeled: str) -> None:
-    train = "-m", "lowland", "train", "ssl/dinov2", f"data.source={labeled}", f"data.unlabeled={unlabeled}", "--out"
+    train = (
+        "-m",
+        "lowland",
+        "train",
+        "ssl/dinov2",
+        "model.fit_head=propagate",
+        f"data.source={labeled}",
+        f"data.unlabeled={unlabeled}",
+        "--out",
+    )
     timed(*train, scratch / "run")
     predict, images = ("-m", "lowland", "predict", scratch / "run"), sorted(Path(unlabeled).glob("*.*"))
     seconds: dict[str, list[float]] = {}
@@ -109,7 +118,9 @@ def scale(scratch: Path, folder: Path) -> None:
         sys.exit("The files are ready. Give the same command again.")  # so that this process's memory does not count
     for name, count in POOLS.items():
         sources = f"data.source={folder / 'labeled'}", f"data.unlabeled={folder / name}"
-        seconds, memory = timed("-m", "lowland", "train", "ssl/dinov2", *sources, "--out", scratch / str(count))
+        seconds, memory = timed(
+            "-m", "lowland", "train", "ssl/dinov2", "model.fit_head=propagate", *sources, "--out", scratch / str(count)
+        )
         print(f"{count:,} images: {seconds:.0f} s, {memory:.1f} GB")
 
 
