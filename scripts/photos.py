@@ -65,7 +65,7 @@ class Study:
         if self.base.settings.data.labels != 0:
             rivals |= {"labels alone": {"model.fit_head": "probe"}, "wrong names": {"data.classes": mixed_up}}
         for seed in range(SEEDS):
-            figures = {}
+            figures = dict[str, float]()
             for name, keys in rivals.items():
                 right, predicted = self._tested(fitted := self._fit(self._drawn(self.table, seed, keys)))
                 balanced = balanced_accuracy_score(self.table.labels[fitted.experiment.split.test], predicted)
@@ -94,7 +94,7 @@ class Study:
     def absent(self) -> Figures:
         for seed in range(SEEDS):
             present = np.random.default_rng(seed).permutation(len(self.table.classes))[: len(self.table.classes) // 2]
-            figures = {}
+            figures = dict[str, float]()
             for name, head in (("default", "auto"), ("names alone", "text")):
                 drawn = self._drawn(self.table, seed, {"data.labels": 0, "model.fit_head": head})
                 pool = drawn.split.pool[np.isin(self.table.labels[drawn.split.pool], present)]
