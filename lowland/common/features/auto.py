@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.features import choice, other
 from lowland.common.features.choice import LABELS, NAMES, NAMES_AND_POOL, POOL, Blend, Source
-from lowland.common.features.heads import discriminant, linear, logistic_head, pool_head, regressed
+from lowland.common.features.heads import discriminant, linear, logistic_head, pool_head, regressed, spread_of
 
 FEWEST_TO_CHOOSE_BY, FEWEST_OF_A_CLASS = 2000, 50  # unlabeled images in a fold's fit: the larger limit holds
 LEAST_KEPT = 0.3  # of the images that a name gets alone, for its class to count as present in the pool
@@ -98,7 +98,7 @@ class AutoHead:
             rows = self._rows(without)
             is_other = self._others(rows)
             heads, features = self._fit_heads(rows[~is_other]), self.features[rows[~is_other]]
-            spread = choice.spread_of(heads.get((LABELS, None)) or heads[NAMES, None], features)
+            spread = spread_of(heads.get((LABELS, None)) or heads[NAMES, None], features)
             heads = {key: choice.standardized(head, features) for key, head in heads.items()}
             self._fitted[without] = Heads(heads, spread, rows, is_other)
         return self._fitted[without]

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from lowland.common.features.heads import linear
+from lowland.common.features.heads import linear, spread_of
 
 LABELS, POOL = "the labels alone", "the labels with the unlabeled images"
 NAMES, NAMES_AND_POOL = "the names alone", "the names with the unlabeled images"
@@ -18,11 +18,6 @@ SHARPNESS = 0.25, 0.5, 1, 2, 3, 4, 6, 8, 12  # factors of logits whose spread is
 WRONG_LABELS = 0.02
 # Log-odds by which the labels must speak for more than themselves. Chosen on CIFAR-10, the coffee leaves and ELPV.
 DOUBT_OF_THE_POOL, DOUBT_OF_NAMES, DOUBT_OF_ONE_BACKBONE = 3.0, 2.0, 4.0
-
-
-def spread_of(head: nn.Linear, features: Tensor) -> float:
-    """Returns the typical standard deviation of an image's logits."""
-    return max(1e-12, head(features).var(1).mean().sqrt().item())
 
 
 def standardized(head: nn.Linear, features: Tensor) -> nn.Linear:

@@ -70,7 +70,7 @@ def propagated_head(features: Tensor, points: Tensor, labels: Tensor, classes: i
     """
     known, guessed = labels != UNKNOWN, pool_head(features, points, labels, classes)
     head, share = logistic_head(features[known], labels[known], classes), known.float().mean().item()
-    spreads = [each(features).var(1).mean().sqrt().clamp(min=1e-12) for each in (head, guessed)]
+    spreads = [spread_of(each, features) for each in (head, guessed)]
     for own, other in zip(head.parameters(), guessed.parameters(), strict=True):
         own.lerp_(other * spreads[0] / spreads[1], 1 - share)
     return head
@@ -123,6 +123,11 @@ def text_head(texts: Tensor, length: float) -> nn.Linear:
     """
     weight = normalize(texts.mean(1)) * texts.norm(dim=2).mean() / length
     return linear(weight, torch.zeros(len(weight)))
+
+
+def spread_of(head: nn.Linear, features: Tensor) -> float:
+    """Returns the typical standard deviation of an image's logits."""
+    return max(1e-12, head(features).var(1).mean().sqrt().item())
 
 
 def linear(weight: Tensor, bias: Tensor) -> nn.Linear:

@@ -14,6 +14,7 @@ from lowland.common.data.samplers import FullBatchSampler, InfiniteSampler, over
 from lowland.common.data.split import with_labels
 from lowland.common.data.views.loader import ViewLoader
 from lowland.common.engine.network import Network, ParallelConfig
+from lowland.common.evaluation.scores import largest_class
 from lowland.common.experiment import Experiment
 from lowland.common.methods.kinds import Refiner
 from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
@@ -97,7 +98,7 @@ def step_of(experiment: Experiment, network: Network, refiner_network: Callable[
 def _monitor(experiment: Experiment, device: torch.device) -> PseudoLabelMonitor:
     table, labeled, unlabeled = experiment.table, experiment.split.labeled, experiment.unlabeled
     known = with_labels(table, unlabeled)
-    shares = [np.bincount(table.labels[rows]).max() / len(rows) for rows in (labeled, known) if len(rows)]
+    shares = [largest_class(table.labels[rows]) for rows in (labeled, known) if len(rows)]
     # The labeled images in the pool say nothing of the pseudo-labels of images that never had a label.
     blind = len(known) < len(unlabeled) and np.isin(known, labeled).all()
     labels = np.full_like(table.labels, UNKNOWN) if blind else table.labels
