@@ -137,6 +137,10 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     predict.add_argument("--accuracy", type=_share, metavar="A", help="abstain, so that the labels left are this right")
     device_argument(predict)
 
+    distill = run_command("distill", "inference.distill:distill", "teach a small model what a run knows")
+    distill.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as data.image_size=160")
+    distill.add_argument("--out", type=Path, required=True, metavar="RUN2", help="the small model's folder")
+
     export = run_command("export", "inference.export:export", "write a run's model in a form that runs without Lowland")
     export.add_argument("--format", dest="form", choices=["onnx", "timm"], required=True)
     export.add_argument("--out", type=Path, required=True, metavar="PATH", help="a file for onnx, a folder for timm")

@@ -146,7 +146,7 @@ class Study:
         return predicted == fitted.experiment.table.labels[rows], predicted
 
     def _summary(self, fitted: Fitted, rows: Rows) -> Summary:
-        summary, features = Summary(fitted.experiment.table.classes, *fitted.calibration), self.features[rows]
+        summary, features = Summary(fitted.experiment.table.classes, *fitted.calibration[:2]), self.features[rows]
         with torch.no_grad():
             summary.add(Classified([], fitted.backbone.linear(features), features, {}))
         return summary

@@ -38,6 +38,8 @@ class Counts(NamedTuple):
     """The class of each of `labeled_rows`."""
     targets: tuple[int, ...] = ()
     """Under `data.adapt`, which tensors of `batch.weak` are of a held-out domain."""
+    taught: Tensor | None = None
+    """For a student, the teacher's probabilities [rows, C], on the device."""
 
 
 class Memory(dict[str, Tensor]):

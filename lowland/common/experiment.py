@@ -81,7 +81,8 @@ class Experiment:
         lacks_domain = self.has_several_sources and not self.settings.data.test_domains
         # A zero-shot head is calibrated by its test images, and need not embed the others.
         lacks_images = not len(self.split.test) or not (len(self.split.val) or self.is_zero_shot)
-        return self.settings.model.frozen and bool(len(self.split.labeled)) and (lacks_domain or lacks_images)
+        has_labels = bool(len(self.split.labeled)) and not self.settings.data.teacher
+        return self.settings.model.frozen and has_labels and (lacks_domain or lacks_images)
 
     @property
     def unlabeled(self) -> Rows:

@@ -78,7 +78,7 @@ class Loss(Part):
 
         Args:
             batch: This process's images, and the labels of all processes. Labels are classes [L] or, under a
-                refiner or `label_smoothing`, distributions [L, C].
+                refiner, a teacher or `label_smoothing`, distributions [L, C].
             clean: The model as it is, on the labeled images and then the weak views. It runs only when asked.
             context: This part's memory, module and scalars.
 

@@ -17,7 +17,7 @@ from lowland.common.data.split import fair_sample, with_labels, without
 from lowland.common.data.table import ImageTable
 from lowland.common.evaluation.scores import accuracy, largest_class, scores_of
 from lowland.common.recipe import Recipe
-from lowland.common.runs.result import Result
+from lowland.common.runs.result import Result, as_fields
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.runs.seen import seen_by
 from lowland.common.runs.stored_table import read_stored_table
@@ -51,7 +51,7 @@ def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool 
         tested = _other_predictions(model, recipe, folder, f"{PYTHON}test", {f"{PYTHON}test": dataset})
     if not tested:
         raise InputError(NO_TEST_IMAGES)
-    result = replace(folder.read_result(), **scores_of(tested.answers(), tested.table.classes))
+    result = replace(folder.read_result(), **as_fields(scores_of(tested.answers(), tested.table.classes)))
     result = replace(result, largest_class=largest_class(tested.labels))
     return result if dataset is None else replace(result, tested_on="")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lowland.common.data.images import Rows
 from lowland.common.data.table import ImageTable
@@ -50,7 +51,10 @@ class Predictions:
 
 
 def predictions_of(backbone: Backbone, table: ImageTable, sets: dict[str, Rows], workers: int) -> Predictions:
-    rows = np.concatenate(list(sets.values()))
-    features = embed(backbone, table, rows, workers) if backbone.settings.frozen else None
-    logits = shared_outputs(*model_and_inputs(backbone, table, features), rows, workers)
+    logits = logits_of(backbone, table, np.concatenate(list(sets.values())), workers)
     return Predictions("test", table, sets, logits.argmax(1).numpy(), logits.double().softmax(1).amax(1).numpy())
+
+
+def logits_of(backbone: Backbone, table: ImageTable, rows: Rows, workers: int) -> Tensor:
+    features = embed(backbone, table, rows, workers) if backbone.settings.frozen else None
+    return shared_outputs(*model_and_inputs(backbone, table, features), rows, workers)

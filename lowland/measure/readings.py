@@ -153,7 +153,7 @@ def read(subject: Subject, request: Request) -> Readings:
     return Readings(
         subject.folder.path,
         result.method,
-        None if result.accuracy is None else _training_accuracy(subject) - result.accuracy,
+        None if result.test_accuracy is None else _training_accuracy(subject) - result.test_accuracy,
         domains,
         list(subject.trained),
         json.dumps(protocol, sort_keys=True),

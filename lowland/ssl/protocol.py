@@ -28,7 +28,7 @@ def draw_split(table: ImageTable, settings: RunSettings, method: Method) -> Spli
     train, further = table.rows("train"), table.rows("unlabeled")
     given = _listed_labels(table, train, data.labels) if isinstance(data.labels, list) else train[:0]
 
-    if not settings.model.reads_names:
+    if not (settings.model.reads_names or data.teacher):
         require_every_class(table, given if len(given) else with_labels(table, train))
 
     held = {split: with_labels(table, table.rows(split)) for split in ("test", "val")}

@@ -96,6 +96,8 @@ class DataSettings(Settings):
     """Seeds the split. `null` follows `seed`."""
     unlabeled: Annotated[Location | Annotated[list[Location], Field(min_length=1)] | None, Role.LOCATION] = None
     """A further source of unlabeled images, or a list of them."""
+    teacher: Annotated[Location | None, Role.LOCATION] = None
+    """The run whose answers are the labels. `lowland distill` sets it."""
     adapt: Annotated[bool, Role.SOUP] = False
     """Whether the unlabeled images are of a new domain, such as another camera. Parts such as `dann` then align it with
     the labeled images, and none of them counts as `other` for its looks."""

@@ -4,12 +4,14 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowland.common.data.decoding import PixelRange
-from lowland.common.data.images import UNKNOWN, Images, Pixels, Rows
+from lowland.common.data.images import UNKNOWN, Images, Joined, Pixels, Rows
 from lowland.common.utils.errors import InputError
 
 SPLITS = ("train", "val", "test", "unlabeled")
@@ -54,7 +56,11 @@ class ImageTable:
     is_benchmark: bool = False
     """Whether it keeps a published split."""
     suggested: bool = False
-    """Whether `lowland suggest` picked the training images."""
+    """Whether a model picked the training images, as in `lowland suggest`."""
+    at_random: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The rows among those that were drawn at random all the same."""
+    taught: NDArray[np.float16] | None = None
+    """For a student, the teacher's probabilities [N, C]. A row that the teacher did not answer is all 0."""
     seen: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
     """The rows that the run's first weights have been trained on, which no cut and no fold may hold out."""
 
@@ -66,8 +72,31 @@ class ImageTable:
         return rows[~np.isin(rows, list(self.faults))]
 
     def are_suggested(self, rows: Rows) -> bool:
-        """Whether some are picks of `suggest`, which are easier or harder than most images, and so no fair sample."""
-        return self.suggested and bool((self.splits[rows] == SPLITS.index("train")).any())
+        """Whether some are a model's picks, which are easier or harder than most images, and so no fair sample."""
+        picked = rows[~np.isin(rows, self.at_random)]
+        return self.suggested and bool((self.splits[picked] == SPLITS.index("train")).any())
+
+    @property
+    def compared(self) -> Rows:
+        """The rows on which a student is compared with its teacher. They have an answer, but no label and no role."""
+        if self.taught is None:
+            return np.zeros(0, np.int64)
+        return np.flatnonzero(self.taught.any(1) & (self.labels == UNKNOWN))
+
+    def subset(self, rows: Rows) -> Self:
+        """Returns the table of these readable rows alone, numbered anew."""
+        names = "hashes", "likeness", "splits", "labels", "domains", "groups", "thumbnails"
+        return replace(
+            self,
+            **{name: getattr(self, name)[rows] for name in names},
+            images=Joined([self.images], rows),
+            marks=[self.marks[row] for row in rows],
+            origins=np.unique(self.origins[rows], return_inverse=True)[1],
+            faults={},
+            at_random=np.flatnonzero(np.isin(rows, self.at_random)),
+            taught=None if self.taught is None else self.taught[rows],
+            seen=np.flatnonzero(np.isin(rows, self.seen)),
+        )
 
     def by_domain(self, rows: Rows) -> dict[str, Rows]:
         """Sorts rows by the name of their domain, which is empty for those that have none."""
@@ -104,4 +133,8 @@ class ImageTable:
             digest.update(self.groups.astype("<i8").tobytes())
         if any(len(own) > (group != UNKNOWN) for own, group in zip(self.marks, self.groups, strict=True)):
             digest.update(json.dumps(self.marks).encode())  # they say more than the groups do
+        if len(self.at_random):
+            digest.update(self.at_random.astype("<i8").tobytes())
+        if self.taught is not None:
+            digest.update(self.taught.astype("<f2").tobytes())
         return digest.hexdigest()[:16]

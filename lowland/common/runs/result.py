@@ -45,12 +45,19 @@ class ChosenHead(TypedDict):
     """How many of them it took to be of no class."""
 
 
+class Agreement(TypedDict):
+    """How often a student names its teacher's class, on images that it did not train on."""
+
+    share: float
+    images: int
+
+
 @dataclass(frozen=True)
 class Result:
-    """What `result.json` holds."""
+    """What `result.json` holds. There, `test_accuracy` is named `accuracy`."""
 
     method: str
-    accuracy: float | None
+    test_accuracy: float | None
     """Of the selected model on the test images, as a fraction. None where there are no test images."""
     balanced_accuracy: float | None
     """The mean of `class_accuracy`."""
@@ -75,8 +82,15 @@ class Result:
     largest_class: float | None = None
     """The accuracy of always naming the commonest class of the test images."""
     head: ChosenHead | None = None
+    agreement: Agreement | None = None
     path: Path = field(default=Path(), compare=False)
     """The run's folder, which is not stored."""
+
+    @property
+    def accuracy(self) -> float | None:
+        """The test accuracy, or else the cross-validated one, or else that on the validation images."""
+        folds = self.cross_validation["accuracy"] if self.cross_validation else None
+        return next((each for each in (self.test_accuracy, folds, self.val_accuracy) if each is not None), None)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -92,7 +106,22 @@ class Result:
         return {name: score for name, score in named.items() if score is not None}
 
     def __str__(self) -> str:
-        return "\n".join([self._headline(), *([] if self.step else self._explanation())])
+        return "\n".join([self._headline(), *self._of_a_student(), *([] if self.step else self._explanation())])
+
+    def _of_a_student(self) -> Iterator[str]:
+        if agreement := self.agreement:
+            yield (
+                f"The student names its teacher's class for {agreement['share']:.1%} of {agreement['images']:,} "
+                "images that it did not train on."
+            )
+            if self.accuracy is None and self.step:
+                yield self._how_to_learn_the_accuracy()
+
+    def _how_to_learn_the_accuracy(self) -> str:
+        return (
+            "The accuracy is unknown, since no labeled image was held out. To learn it, sort some new images "
+            f"into class folders, and run: lowland evaluate {shlex.quote(str(self.path))} data.test=FOLDER"
+        )
 
     def _explanation(self) -> Iterator[str]:
         folds, head = self.cross_validation, self.head
@@ -103,11 +132,8 @@ class Result:
                 f"With every class counting equally, the accuracy is {folds['balanced_accuracy']:.1%}. Always naming "
                 f"the largest class would be right for {folds['largest_class']:.1%} of the labeled images."
             )
-        elif self.accuracy is None and self.val_accuracy is None and not folds:
-            yield (
-                "The accuracy is unknown, since no labeled image was held out. To learn it, sort some random images "
-                f"into class folders, and run: lowland evaluate {shlex.quote(str(self.path))} data.test=FOLDER"
-            )
+        elif self.accuracy is None:
+            yield self._how_to_learn_the_accuracy()
         if head:
             shares = sorted(head["shares"].items(), key=lambda pair: -pair[1])
             yield f"The head comes {', '.join(f'{share:.0%} from {name}' for name, share in shares if share >= 0.05)}."
@@ -118,7 +144,7 @@ class Result:
             )
 
     def _headline(self) -> str:
-        scores = {"test": self.accuracy, "balanced": self.balanced_accuracy, "validation": self.val_accuracy}
+        scores = {"test": self.test_accuracy, "balanced": self.balanced_accuracy, "validation": self.val_accuracy}
         words = [f"{role} accuracy {score:.2%}" for role, score in scores.items() if score is not None]
         if self.tested_on and words:
             words = [f"{', '.join(words).replace('test accuracy', 'accuracy')} on {self.tested_on}"]
@@ -134,6 +160,11 @@ class Result:
         if not self.step:
             return f"The fitted head: {said.rstrip(',')}, in {duration(self.seconds)}"
         return f"{self.method}: {said} at step {self.step:,} (selection: {self.selection}), in {duration(self.seconds)}"
+
+
+def as_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    """Gives scores, or all of `result.json`, the names that `Result` has for them."""
+    return {"test_accuracy" if key == "accuracy" else key: value for key, value in stored.items()}
 
 
 def installed_versions() -> dict[str, str]:

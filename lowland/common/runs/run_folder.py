@@ -29,7 +29,7 @@ from lowland.common.features.appearance import Appearance
 from lowland.common.features.calibration import HeldOut
 from lowland.common.runs import migrate
 from lowland.common.runs.checkpoints import Checkpoints
-from lowland.common.runs.result import METRICS, Result
+from lowland.common.runs.result import METRICS, Result, as_fields
 from lowland.common.runs.stored_table import ROLES, read_stored_table, write_table
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.hardware import Precision
@@ -238,8 +238,8 @@ class RunFolder:
         if appearance:
             with replacing(self.appearance) as file:
                 file.write(safetensors.torch.save(appearance._asdict()))
-        stored = {key: value for key, value in asdict(result).items() if key != "path"}
-        optional = ("cross_validation", "adapted_to", "tested_on", "largest_class", "head")
+        stored = {key.removeprefix("test_"): value for key, value in asdict(result).items() if key != "path"}
+        optional = ("cross_validation", "adapted_to", "tested_on", "largest_class", "head", "agreement")
         _write(self.result, {key: value for key, value in stored.items() if value or key not in optional})
 
     def is_whole(self) -> bool:
@@ -305,7 +305,7 @@ class RunFolder:
 
     def read_result(self) -> Result:
         try:
-            return Result(**_read(self.result), path=self.path)
+            return Result(**as_fields(_read(self.result)), path=self.path)
         except TypeError as error:
             raise InputError(f"{self.result} is damaged. Remove it, and give the run's command again.") from error
 

@@ -29,10 +29,16 @@ def seen_by(
     if not (trunk_only and recipe["model"]["frozen"]):
         seen |= np.isin(table.likeness, () if (likeness := run.trained_on(table)) is None else likeness)
         with suppress(InputError):  # its table and its images are gone
-            seen |= _related(run, recipe, table)
+            seen |= _related(run, recipe, table, "pool")
     start = recipe["model"]["start_from"]
     if start and Path(start) not in heirs and (earlier := RunFolder(Path(start))).config.exists():
         seen |= seen_by(earlier, table, True, (*heirs, run.path.resolve()))
+    return np.isin(table.origins, table.origins[seen])
+
+
+def labels_seen_by(run: RunFolder, table: ImageTable) -> NDArray[np.bool_]:
+    """Returns a mask of the images that share an origin with one whose label the run trained on."""
+    seen = _related(run, stored_keys(run), table, "labeled")
     return np.isin(table.origins, table.origins[seen])
 
 
@@ -40,14 +46,14 @@ def stored_keys(run: RunFolder) -> dict[str, Any]:
     return migrate.recipe(parse(run.config.read_bytes(), str(run.config)), run.config)
 
 
-def _related(run: RunFolder, recipe: dict[str, Any], table: ImageTable) -> NDArray[np.bool_]:
+def _related(run: RunFolder, recipe: dict[str, Any], table: ImageTable, role: str) -> NDArray[np.bool_]:
     shared = DataSettings.model_fields.keys() - {"labels"}
     data = DataSettings.model_validate({key: value for key, value in recipe["data"].items() if key in shared})
     if recipe["task"] == "domaingen":
         data = data.model_copy(update={"layout": data.layout or "domain/class"})
     if not (stored := run.read_data(data)):
         return np.zeros(len(table.hashes), bool)
-    rows: Rows = np.unique(stored.split.pool)
+    rows: Rows = np.unique(getattr(stored.split, role))
     if stored.table.fingerprint == table.fingerprint:
         return np.isin(np.arange(len(table.hashes)), rows)
     return related_to(table, Traces.of(stored.table, rows)._replace(thumbnails=thumbnails_of(stored.table, rows, data)))

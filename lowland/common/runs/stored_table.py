@@ -39,10 +39,13 @@ def write_table(path: Path, table: ImageTable, split: Split) -> None:
         "marks": pa.array(table.marks, pa.list_(pa.string())),
         "origin": table.origins,
         "seen": np.isin(rows, table.seen),
+        "at_random": np.isin(rows, table.at_random),
         "split": named(table.splits, list(SPLITS)),
         "role": named(roles, list(ROLES.values())),
         "fault": pa.array([table.faults.get(row) for row in rows], pa.string()),
     }
+    if table.taught is not None:
+        columns["taught"] = pa.FixedSizeListArray.from_arrays(table.taught.ravel(), len(table.classes))
     about = json.dumps(migrate.stamped({key: getattr(table, key) for key in ABOUT}))
     content = pa.BufferOutputStream()
     pq.write_table(
@@ -60,6 +63,10 @@ def read_stored_table(path: Path) -> ImageTable:
     try:
         stored = pq.ParquetFile(pa.BufferReader(path.read_bytes()), page_checksum_verification=True).read()
         about = migrate.unstamped(json.loads(stored.schema.metadata[b"lowland"]), path)
+        taught = None
+        if "taught" in stored.column_names:
+            taught = stored["taught"].combine_chunks().flatten().to_numpy().reshape(stored.num_rows, -1)
+            stored = stored.drop_columns("taught")
         columns = stored.to_pydict()
 
         def numbered(column: str, names: list[str]) -> Rows:
@@ -78,6 +85,8 @@ def read_stored_table(path: Path) -> ImageTable:
             origins=np.array(columns["origin"], np.int64),
             thumbnails=np.broadcast_to(np.uint8(0), (stored.num_rows, THUMBNAIL, THUMBNAIL)),
             seen=np.flatnonzero(columns["seen"]),
+            at_random=np.flatnonzero(columns["at_random"]),
+            taught=taught,
             faults={row: fault for row, fault in enumerate(columns["fault"]) if fault},
             **about,
         )

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from lowland.common.data.finding import find_images
@@ -51,7 +52,8 @@ def read(recipe: Recipe, run: Run) -> ImageTable:
 
     def own_table() -> ImageTable:
         if run.stored:
-            return find_images(run.stored.table, run.stored.split.rows, data, recipe.passed)
+            rows = np.concatenate([run.stored.split.rows, run.stored.table.compared])
+            return find_images(run.stored.table, rows, data, recipe.passed)
         return run.table or read_table(data, recipe.passed)
 
     table = run.distributed.local_main_first(own_table)
@@ -73,9 +75,12 @@ def announce(experiment: Experiment, asked: Recipe, run: Run) -> None:
         f", adapting to {some(settings.data.target_domains) or 'the unlabeled ones'}" if settings.data.adapt else ""
     )
     models = " and ".join(filter(None, [settings.model.name, settings.model.second]))
+    training = f"{len(split.labeled):,} labeled of {len(split.pool):,} training images"
+    if settings.data.teacher:
+        training = f"{len(split.pool):,} training images with the answers of {settings.data.teacher}"
     note(
         f"Training {settings.method} into {run.folder.path}\n"
-        f"  {len(split.labeled):,} labeled of {len(split.pool):,} training images, {len(split.val):,} for "
+        f"  {training}, {len(split.val):,} for "
         f"validation, {len(split.test):,} for test{adapting}\n"
         f"  {models} {work} on {where}"
     )

@@ -13,6 +13,7 @@ from lowland.common.experiment import Experiment
 from lowland.common.features.appearance import Appearance
 from lowland.common.features.calibration import HeldOut, confidence_of, fit_temperature
 from lowland.common.models.backbone import Backbone
+from lowland.common.runs.result import Agreement
 from lowland.common.stages.embed import Embedded
 from lowland.common.stages.folds import Folds
 from lowland.common.utils.distributed import DistributedContext
@@ -23,6 +24,7 @@ MOST_DESCRIBED = 1000
 class Calibration(NamedTuple):
     held_out: HeldOut | None
     appearance: Appearance | None
+    agreement: Agreement | None = None
 
 
 def calibrate(
@@ -33,7 +35,27 @@ def calibrate(
     distributed: DistributedContext,
 ) -> Calibration:
     held_out = _held_out(experiment, backbone, embedded, folds, distributed)
-    return Calibration(held_out, _appearance(experiment, backbone, embedded, held_out, distributed))
+    agreement = _agreement(experiment, backbone, embedded, not held_out, distributed)
+    return Calibration(held_out, _appearance(experiment, backbone, embedded, held_out, distributed), agreement)
+
+
+def _agreement(
+    experiment: Experiment,
+    backbone: Backbone,
+    embedded: Embedded | None,
+    calibrates: bool,
+    distributed: DistributedContext,
+) -> Agreement | None:
+    """Compares a student with its teacher. With no held-out label, the teacher's probabilities calibrate it."""
+    table = experiment.table
+    if table.taught is None or not len(rows := table.compared):
+        return None
+    model, inputs = model_and_inputs(backbone, table, embedded.features if embedded else None)
+    logits = shared_outputs(model, inputs, rows, int(experiment.settings.workers), distributed)
+    taught = torch.from_numpy(table.taught[rows]).double()
+    if calibrates and backbone.head:
+        backbone.scale_logits(1 / fit_temperature(logits, taught))
+    return Agreement(share=(logits.argmax(1) == taught.argmax(1)).double().mean().item(), images=len(rows))
 
 
 def _held_out(
@@ -80,13 +102,12 @@ def _appearance(
     held_out: HeldOut | None,
     distributed: DistributedContext,
 ) -> Appearance | None:
-    """Describes the images that the run's accuracy is about or, with none held out, a frozen model's pool."""
+    """Describes the images that the run's accuracy is about or, with none held out, some of its pool."""
     table, classes = experiment.table, len(experiment.table.classes)
     stored = embedded.features if embedded and backbone.settings.frozen else None
-    if not backbone.head or not (held_out or stored):
-        return None
-    rows = held_out.rows if held_out else np.intersect1d(experiment.split.pool, stored.rows if stored else [])
-    if not len(rows := fair_sample(table, rows, MOST_DESCRIBED)):
+    rows = np.intersect1d(experiment.split.pool, stored.rows) if stored else table.compared
+    rows = held_out.rows if held_out else rows
+    if not backbone.head or not len(rows := fair_sample(table, rows, MOST_DESCRIBED)):
         return None
     if stored:
         features = stored[rows]

@@ -52,10 +52,10 @@ class Embedded:
 def rows_to_embed(experiment: Experiment) -> Rows:
     settings, split = experiment.settings, experiment.split
     if settings.model.frozen and settings.steps:
-        return split.rows
+        return np.concatenate([split.rows, experiment.table.compared])
     uses_images = experiment.fits_head and (settings.model.fit_head != "text" or experiment.cross_validates)
     fitted_to = experiment.head_pool if uses_images else split.labeled[:0]
-    return np.concatenate([fitted_to, split.scored]) if settings.model.frozen else fitted_to
+    return np.concatenate([fitted_to, split.scored, experiment.table.compared]) if settings.model.frozen else fitted_to
 
 
 def embed_images(

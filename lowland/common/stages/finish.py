@@ -10,7 +10,7 @@ from lowland.common.evaluation.scores import accuracy, largest_class, mean_accur
 from lowland.common.experiment import Experiment
 from lowland.common.models.backbone import Backbone
 from lowland.common.runs.journal import Journal
-from lowland.common.runs.result import Result, installed_versions, read_metrics
+from lowland.common.runs.result import Result, as_fields, installed_versions, read_metrics
 from lowland.common.runs.run_folder import SavedModel
 from lowland.common.stages.begin import Run
 from lowland.common.stages.calibrate import Calibration
@@ -50,7 +50,7 @@ def finish(
         times = [time for line in read_metrics(folder.metrics) if (time := line.get("time/seconds_per_step"))]
         result = Result(
             method=settings.method,
-            **scores_of(tested, table.classes),
+            **as_fields(scores_of(tested, table.classes)),
             val_accuracy=mean_accuracy(of_role(outcome.answers, "val")),
             selection=outcome.selection,
             step=outcome.step,
@@ -64,13 +64,14 @@ def finish(
             tested_on=tested_on(experiment),
             largest_class=largest_class(table.labels[experiment.split.test]) if tested else None,
             head=experiment.head,
+            agreement=calibration.agreement,
         )
         if settings.model.frozen:
             journal.scores(result.scores(), outcome.step)
         timm_args = backbone.timm_args if settings.model.is_in_repository or settings.model.second else None
         weights = backbone.model.state_dict()
         model = SavedModel(weights, backbone.preprocessing, table.pixel_range, backbone.precision, timm_args)
-        folder.finish(model, result, *calibration)
+        folder.finish(model, result, calibration.held_out, calibration.appearance)
     return run.distributed.run_on_main(folder.read_result)
 
 

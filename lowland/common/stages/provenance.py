@@ -23,7 +23,7 @@ from lowland.common.utils.errors import InputError
 def provenance(experiment: Experiment, backbone: Backbone) -> dict[str, Any]:
     """Returns two entries of `split.json`: all images that the run has seen, and the probe of its first weights."""
     seen = experiment.table.likeness[experiment.split.pool]
-    if start := experiment.settings.model.start_from:
+    for start in filter(None, [experiment.settings.model.start_from, experiment.settings.data.teacher]):
         earlier = RunFolder(Path(start)).trained_on(experiment.table)
         seen = seen if earlier is None else np.concatenate([seen, earlier])
     return {"trained_on": packed(np.unique(seen)), "first_probe": backbone.first_probe}

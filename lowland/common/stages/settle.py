@@ -60,6 +60,8 @@ def require_workable(experiment: Experiment, processes: int) -> None:
     if settings.track_curvature and find_spec("curvlinops") is None:
         raise InputError(needs_extra("track_curvature", "measure"))
     split = experiment.split
+    if settings.data.teacher and experiment.table.taught is None:
+        raise InputError(f"data.teacher is set by distill. Run: lowland distill {settings.data.teacher} --out RUN")
     if not len(split.labeled) and (settings.steps or not settings.model.reads_names):
         raise InputError(
             "No training image has a label, so the head can only come from the classes' names. "
@@ -111,7 +113,8 @@ def warn_of_doubts(experiment: Experiment) -> None:
     for part in method.parts.values():
         if caution := part.caution(method, settings):
             warn(caution)
-    if method.needs_unlabeled_views and len(split.pool) == len(split.labeled) and experiment.objective.uses_labels:
+    all_are_labeled = len(split.pool) == len(split.labeled) and not data.teacher
+    if method.needs_unlabeled_views and all_are_labeled and experiment.objective.uses_labels:
         warn("Every training image has its label. Hide some with data.labels, or add data.unlabeled.")
     if data.adapt and not (experiment.loads_unlabeled or model.head_uses_pool):
         warn(

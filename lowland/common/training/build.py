@@ -91,6 +91,7 @@ def step_of(experiment: Experiment, network: Network, refiner_network: Callable[
         labeled_rows=torch.from_numpy(rows).to(network.device),
         labels=torch.from_numpy(table.labels[rows]).to(network.device),
         targets=tuple(index for index, name in enumerate(unlabeled_domains) if name in experiment.targets),
+        taught=None if table.taught is None else torch.tensor(table.taught, device=network.device),
     )
     return Step(settings, method, counts, network, relabeler, _monitor(experiment, network.device))
 

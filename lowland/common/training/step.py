@@ -131,6 +131,8 @@ class Step(Stateful):
         """∇L(θ + ε) + β ∇S(θ), where L is the sum of the losses, the rule picks ε, and S is the penalty."""
         method, contexts = self.method, schedule.contexts
         ((main, objective),) = method.of(Objective).items()
+        if self.counts.taught is not None and not self.refiner:  # which softens the teacher's likeliest class itself
+            batch = batch._replace(labels=self.counts.taught[batch.labeled_rows].to(self.network.dtype))
         if smoothing := self.settings.label_smoothing:
             labels = distributions(batch.labels, contexts[main])
             batch = batch._replace(labels=(1 - smoothing) * labels + smoothing / self.counts.classes)
