@@ -11,11 +11,23 @@ if TYPE_CHECKING:
     from lowland.common.methods.projection import project_labels, projection_cross_entropy
     from lowland.inference.classifier import load
     from lowland.inference.evaluate import evaluate
+    from lowland.inference.export import export
+    from lowland.inference.suggest import suggest
     from lowland.training import train
 
-__all__ = ["evaluate", "load", "local_inconsistency", "project_labels", "projection_cross_entropy", "train"]
+__all__ = [
+    "evaluate",
+    "export",
+    "load",
+    "local_inconsistency",
+    "project_labels",
+    "projection_cross_entropy",
+    "suggest",
+    "train",
+]
 
-_HOMES = {"train": "training", "load": "inference.classifier", "evaluate": "inference.evaluate"}
+_HOMES = {"train": "training", "load": "inference.classifier"}
+_HOMES |= {name: f"inference.{name}" for name in ("evaluate", "export", "suggest")}
 _HOMES |= dict.fromkeys(["project_labels", "projection_cross_entropy"], "common.methods.projection")
 _HOMES |= {"local_inconsistency": "common.methods.inconsistency"}
 

@@ -85,7 +85,14 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     train.add_argument("--out", type=Path, metavar="DIR", help="default: under runs/, named after the arguments")
     train.add_argument("--nproc", type=_count, default=1, metavar="N", help="processes for the run, one a GPU")
 
-    suggest = command("suggest", "inference.suggest:suggest", "choose images to label, as a manifest on stdout")
+    label = command("label", "labeling:label", "label a folder's images in the browser, the most useful ones first")
+    label.add_argument("folder", type=Path, metavar="FOLDER")
+    label.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="keys of ssl/photos")
+    label.add_argument("--classes", default="", metavar="A,B,C", help="the classes' names, or a text file of them")
+    label.add_argument("--out", type=Path, required=True, metavar="CSV", help="the manifest that keeps the labels")
+    label.add_argument("--port", type=int, default=0, metavar="N", help="default: any that is free")
+
+    suggest = command("suggest", "inference.suggest:show", "choose images to label, as a manifest on stdout")
     suggest.add_argument("recipe", metavar="RUN|RECIPE", help="the folder of a finished run, or a recipe")
     suggest.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as data.source=photos")
     suggest.add_argument("--count", type=_count, required=True, metavar="N", help="how many")
@@ -135,14 +142,17 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     predict.add_argument("places", nargs="+", type=Path, metavar="PATH", help="image files, or folders of them")
     predict.add_argument("--top", type=_count, default=1, metavar="K", help="rows for each image, likeliest first")
     predict.add_argument("--accuracy", type=_share, metavar="A", help="abstain, so that the labels left are this right")
+    predict.add_argument("--sort", type=Path, metavar="DIR", help="also copy each image into DIR/LABEL, or DIR/unsure")
     device_argument(predict)
 
     distill = run_command("distill", "inference.distill:distill", "teach a small model what a run knows")
     distill.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as data.image_size=160")
     distill.add_argument("--out", type=Path, required=True, metavar="RUN2", help="the small model's folder")
 
-    export = run_command("export", "inference.export:export", "write a run's model in a form that runs without Lowland")
-    export.add_argument("--format", dest="form", choices=["onnx", "timm"], required=True)
+    export = run_command("export", "cli:_export", "write a run's model in a form that runs without Lowland")
+    export.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="if the run's images have moved")
+    export.add_argument("--format", choices=["onnx", "timm"], default="onnx", help="default: %(default)s")
+    export.add_argument("--int8", action="store_true", help="quantize the ONNX file to a quarter of its size")
     export.add_argument("--out", type=Path, required=True, metavar="PATH", help="a file for onnx, a folder for timm")
 
     measure = command("measure", "measure:measure", "measure how flat the models of finished runs are")
@@ -183,6 +193,10 @@ def _share(text: str) -> float:
 
 def _train(recipe: str, overrides: list[str], out: Path | None, nproc: int) -> object:
     return lowland.train(recipe, *overrides, out=out, nproc=nproc)
+
+
+def _export(run: Path, out: Path, overrides: list[str], **options: Any) -> object:
+    return lowland.export(run, out, *overrides, **options)
 
 
 def _sweep(recipe: str, overrides: list[str], out: Path | None, dry_run: bool, **options: Any) -> str | None:

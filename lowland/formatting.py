@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 from collections.abc import Iterable
 
@@ -16,6 +17,11 @@ def for_csv(text: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     is_number = re.fullmatch(r"[-+]?\d+(\.\d+)?%?", text)
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else text
+
+
+def path_for_csv(path: str) -> str:
+    """`./` keeps a spreadsheet from running the name, and unlike an apostrophe it keeps the path usable."""
+    return path if for_csv(path) == path else f".{os.sep}{path}"
 
 
 def csv_row(cells: Iterable[object]) -> str:

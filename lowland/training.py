@@ -1,5 +1,6 @@
 """From a recipe to a finished run: starts it, resumes it, or finds it done."""
 
+import os
 import pickle
 from contextlib import ExitStack
 from dataclasses import replace
@@ -43,8 +44,8 @@ def train(
     """Trains by `recipe`, a bundled name or a YAML file, as `lowland train` does.
 
     `overrides` are KEY=VALUE texts, or dicts of keys and values. `labeled` and `unlabeled` stand for `data.source` and
-    `data.unlabeled`: each is a torch Dataset of (image, label) pairs or of images, or a Hugging Face Dataset. A copy
-    of `model` stands for `model.name`.
+    `data.unlabeled`: each is a path, a DataFrame, a list or a torch Dataset of (image, label) pairs or of images, or a
+    Hugging Face Dataset. A copy of `model` stands for `model.name`.
 
     The run goes to the folder `out`, by default one under `runs/` that is named after the arguments. An unfinished
     run there is resumed, and a finished one gives its result. `nproc` processes share each batch. A mistake in the
@@ -54,11 +55,12 @@ def train(
     if model is not None:
         given["model.name"] = pickled(model)
     given = {key: (name, value) for key, (name, value) in given.items() if value is not None}
-    texts, names = texts_of(overrides), {key: name for key, (name, _) in given.items()}
-    if twice := names.keys() & texts.keys():
+    names = {key: _places(value) or name for key, (name, value) in given.items()}
+    if twice := names.keys() & texts_of(overrides).keys():
         raise InputError(f"{min(twice)} is given both as a key and as an object. Drop one of them.")
-    loaded = replace(load_recipe(str(recipe), *overrides, names), passed=dict(given.values()))
-    path = Path(out).expanduser() if out else home_of(str(recipe)) / run_path(loaded, texts | names)
+    passed = {name: value for name, value in given.values() if name in names.values()}
+    loaded = replace(load_recipe(str(recipe), *overrides, names), passed=passed)
+    path = Path(out).expanduser() if out else home_of(str(recipe)) / run_path(loaded, texts_of([*overrides, names]))
     as_it_began = files.find(str(recipe)) == RunFolder(path).config.resolve()
     return run(loaded, path, nproc, as_it_began=as_it_began)
 
@@ -123,6 +125,15 @@ def require_same_inputs(recipe: Recipe, folder: RunFolder, table: ImageTable | N
             )
     elif not folder.result.exists() and (change := changed_inputs(recipe, folder)):
         warn(f"{change}, so the run in {folder.path} ends on other ones than it began with.")
+
+
+def _places(given: Any) -> str | list[str] | None:
+    """Returns what a key would hold for a source that is given by its path, or for a list of folders."""
+    if isinstance(given, str | PathLike):
+        return os.fspath(given)
+    if isinstance(given, list) and all(isinstance(each, str | PathLike) and Path(each).is_dir() for each in given):
+        return list(map(os.fspath, given))
+    return None
 
 
 def _run_launched(recipe: bytes, path: Path, as_it_began: bool) -> None:

@@ -33,7 +33,6 @@ from lowland.common.stages.head import fit_head
 from lowland.common.utils import hardware
 from lowland.common.utils.console import quietly
 from lowland.common.utils.distributed import SINGLE_PROCESS
-from lowland.inference.files import Classified
 from lowland.inference.summary import Summary
 from lowland.recipes import changed, load_recipe
 
@@ -148,7 +147,7 @@ class Study:
     def _summary(self, fitted: Fitted, rows: Rows) -> Summary:
         summary, features = Summary(fitted.experiment.table.classes, *fitted.calibration[:2]), self.features[rows]
         with torch.no_grad():
-            summary.add(Classified([], fitted.backbone.linear(features), features, {}))
+            summary.add(fitted.backbone.linear(features), features)
         return summary
 
 

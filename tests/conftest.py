@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -77,3 +78,18 @@ def refusal(cli):
         return printed.err[printed.err.index("error: ") :]
 
     return run
+
+
+@pytest.fixture
+def browser():
+    """Headless Chromium, which reaches only this machine."""
+    if not (driver := shutil.which("chromedriver")):
+        pytest.skip("needs chromedriver")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    flags = ["--headless", "--disable-dev-shm-usage", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    for flag in flags + ["--no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened

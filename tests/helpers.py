@@ -39,6 +39,7 @@ from tests.parts import OWN
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CPU = torch.device("cpu")
+COLORS = {"red": (200, 40, 40), "green": (40, 200, 40), "tan": (190, 170, 110), "other": (30, 30, 220)}
 PLAIN = "model.name=tests.helpers:plain_net"
 CHEAP = ("iam.carry=true", "iam.subsample=2", "sft.every=2", "sft.model=tests.helpers:plain_net")
 TINY = (
@@ -316,3 +317,12 @@ def save(image, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path)
     return path
+
+
+def paint(root, kinds, count, seed, light=0, flat=False):
+    """No two of the images look alike, and their color tells their class."""
+    for place, kind in enumerate(kind for kind in kinds for _ in range(count)):
+        pixels = 0.25 * (np.float32(scene(1000 * seed + place, 24)) - 128) + COLORS[kind] + light
+        name = f"{kind}-{seed}-{place}.png"
+        save(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), root / name if flat else root / kind / name)
+    return root

@@ -65,6 +65,10 @@ def shrunk(words, data, backbone, clip):
         words = [*words[: words.index("--slurm")], "--dry-run"]
     if words[0] == "measure":
         return words + SMALL_MEASURE
+    if words[0] == "distill":
+        return [*words, "model.name=test_resnet", *(f"{key}={value}" for key, value in SMALL.items())]
+    if words[0] == "label":
+        return [*words, f"model.name={clip}", f"model.second={backbone}", "data.image_size=16"]
     if "recipe" not in arguments or Path(arguments.recipe).is_dir():
         return words
 
@@ -195,8 +199,17 @@ def check_predict(arguments, out):
 
 
 def check_export(arguments, out):
-    written = arguments.out if arguments.form == "onnx" else arguments.out / "model.safetensors"
-    assert (out.strip(), written.stat().st_size > 0) == (str(arguments.out), True)
+    written = [arguments.out] if arguments.format == "onnx" else list(arguments.out.iterdir())
+    assert out.startswith(f"{arguments.out}: {sum(path.stat().st_size for path in written) / 1e6:.3g} MB")
+
+
+def check_distill(arguments, out):
+    assert lowland.load(arguments.out).classes == lowland.load(arguments.run).classes
+    assert out.startswith("erm: ")
+
+
+def check_label(arguments, out):
+    assert re.match(r"http://127.0.0.1:\d+/\?token=", out)
 
 
 def check_measure(arguments, out):
@@ -266,6 +279,8 @@ def test_a_pages_commands_work(page, backbone, clip, cli, capsys, tmp_path, monk
     monkeypatch.delitem(sys.modules, "my_parts", raising=False)  # other tests have a module of that name
     write_files(page, tmp_path)
     monkeypatch.setattr("lowland.sweep.estimate.TIMED_SECONDS", 0)
+    monkeypatch.setattr("werkzeug.serving.BaseWSGIServer.serve_forever", lambda _: None)
+    monkeypatch.setattr("lowland.inference.export.LEAST_AGREEMENT", 0)  # an untrained model's logits nearly tie
     # Folders keep the names that the page gives them.
     unnamed = {Role.COMPUTE: [*SMALL, *BY_RECIPE]}
     monkeypatch.setattr("lowland.recipes.naming.keys_with", lambda role: keys_with(role) + unnamed.get(role, []))

@@ -7,26 +7,15 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import normalize
 
 import lowland
 from lowland.common.evaluation.feature_store import FeatureStore
 from lowland.common.features import other
-from tests.helpers import record_calls, rows_of, save, scene, write_manifest
+from tests.helpers import COLORS, paint, record_calls, rows_of, write_manifest
 
-COLORS = {"red": (200, 40, 40), "green": (40, 200, 40), "tan": (190, 170, 110), "other": (30, 30, 220)}
 CLASSES = ["green", "red", "tan"]
-
-
-def paint(root, kinds, count, seed, light=0, flat=False):
-    """No two of the images look alike, and their color tells their class."""
-    for place, kind in enumerate(kind for kind in kinds for _ in range(count)):
-        pixels = 0.25 * (np.float32(scene(1000 * seed + place, 24)) - 128) + COLORS[kind] + light
-        name = f"{kind}-{seed}-{place}.png"
-        save(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), root / name if flat else root / kind / name)
-    return root
 
 
 @pytest.fixture(scope="module")

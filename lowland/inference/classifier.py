@@ -1,11 +1,13 @@
 """A run's selected model, with its class names and preprocessing."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +16,9 @@ from torch import Tensor, nn
 
 from lowland.common.data.decoding import DEPTH, PixelRange, open_image, require_contrast
 from lowland.common.data.images import Pixels
+from lowland.common.data.preprocessing import Preprocessing
+from lowland.common.data.sources.columns import Reading
+from lowland.common.data.sources.masks import images_in
 from lowland.common.evaluation.outputs import chunk_size
 from lowland.common.models.backbone import Backbone
 from lowland.common.models.build import Blueprint, build_backbone
@@ -25,14 +30,23 @@ from lowland.common.utils import hardware
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON
 from lowland.common.utils.randomness import seeded
+from lowland.inference.abstaining import least_confidence
+from lowland.inference.summary import Summary
 from lowland.recipes import stored_recipe
 
 ImageLike = str | PathLike[str] | Image.Image | Pixels
 
 
-class Prediction(NamedTuple):
-    label: str
+class _Pair(NamedTuple):
+    label: str | None
     confidence: float
+
+
+class Prediction(_Pair):
+    """Unpacks as `label, confidence`. The label is None where the model abstains."""
+
+    path: str | None = None
+    """The image's file, if it came from one."""
 
 
 class Classifier(nn.Module):
@@ -41,8 +55,9 @@ class Classifier(nn.Module):
     _mean: Tensor
     _std: Tensor
 
-    def __init__(self, backbone: Backbone, classes: list[str], pixel_range: PixelRange) -> None:
+    def __init__(self, backbone: Backbone, classes: list[str], pixel_range: PixelRange, run: RunFolder) -> None:
         super().__init__()
+        self.run = run
         self.backbone = backbone
         self.classes = classes
         self.pixel_range = pixel_range
@@ -51,43 +66,65 @@ class Classifier(nn.Module):
         self.register_buffer("_std", torch.tensor(backbone.preprocessing.std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._model(self._normalized(images))
+        return self._model(self.normalized(images))
 
     def prepare(self, images: Iterable[ImageLike]) -> Tensor:
         """The model's input, from paths, PIL images or arrays of bytes, resized as in evaluation."""
-        pixels = torch.from_numpy(np.stack([self.pixels(open_image(each, self.pixel_range), each) for each in images]))
+        resized = partial(checked_pixels, self.backbone.preprocessing)
+        pixels = torch.from_numpy(np.stack([resized(open_image(each, self.pixel_range), each) for each in images]))
         return pixels.to(self._mean.device).permute(0, 3, 1, 2).contiguous().to(self._mean.dtype) / 255
 
-    def predict(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> list[Prediction]:
-        """The likeliest class of each image. A tensor of floats [N, C, H, W] is taken to be prepared already."""
-        predictions: list[Prediction] = []
-        for batch in self._batches(images):
-            confidences, labels = self.backbone.logits(self._normalized(batch)).softmax(1).max(1)
-            predictions += map(Prediction, [self.classes[label] for label in labels.tolist()], confidences.tolist())
+    def predict(
+        self, images: Iterable[ImageLike] | ImageLike | Tensor, accuracy: float | None = None
+    ) -> list[Prediction]:
+        """Returns the likeliest class of each image, in order. `images` may also be a folder, or a DataFrame of paths.
+
+        A tensor of floats [N, C, H, W] is taken to be prepared already. With an `accuracy`, the least sure images get
+        no label, so that the labels left are that often right.
+        """
+        least = 0.0 if accuracy is None else least_confidence(self.run, accuracy)
+        summary, paths = self.summary() if accuracy else Summary(self.classes, None, None), list[str | None]()
+        for batch, own_paths in self._batches(images):
+            summary.add(*self.backbone.logits_and_features(self.normalized(batch)))
+            paths += own_paths
+        if accuracy:
+            least = summary.still_least(least, accuracy)
+        predictions = []
+        for label, confidence, path in zip(summary.predicted, summary.confidence, paths, strict=True):
+            predictions.append(Prediction(self.classes[label] if confidence >= least else None, confidence))
+            predictions[-1].path = path
         return predictions
+
+    def summary(self) -> Summary:
+        """Returns an empty summary, which compares images with those of the run."""
+        return Summary(self.classes, self.run.read_held_out(), self.run.read_appearance())
 
     def features(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> Tensor:
         """The head's input for each image, as [N, D]. It takes what `predict` takes."""
         none = self._mean.new_empty(0, self.backbone.linear.in_features)
-        return torch.cat([none, *(self.backbone.features(self._normalized(batch)) for batch in self._batches(images))])
+        batches = (self.normalized(batch) for batch, _ in self._batches(images))
+        return torch.cat([none, *map(self.backbone.features, batches)])
 
-    def _normalized(self, images: Tensor) -> Tensor:
+    def normalized(self, images: Tensor) -> Tensor:
         return (images - self._mean) / self._std
 
-    def _batches(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> Iterable[Tensor]:
+    def _batches(self, images: Any) -> Iterator[tuple[Tensor, list[str | None]]]:
+        """Yields the prepared images a chunk at a time, with the path of each that has one."""
         if isinstance(images, Tensor) and images.ndim == 4 and images.is_floating_point():
             if images.numel() and not -0.1 <= images.min() <= images.max() <= 1.1:
                 raise InputError("The model takes values from 0 to 1, and normalizes them itself. Drop Normalize.")
-            return [images.to(self._mean)]
-        single = isinstance(images, str | PathLike | Image.Image) or _is_one_array(images)
-        rest, size = iter([images] if single else images), chunk_size(self.backbone.preprocessing)  # type: ignore[arg-type]
-        return map(self.prepare, iter(lambda: list(islice(rest, size)), []))  # type: ignore[arg-type]
+            yield images.to(self._mean), [None] * len(images)
+            return
+        rest = iter(_each_image(images))
+        while chunk := list(islice(rest, chunk_size(self.backbone.preprocessing))):
+            yield self.prepare(chunk), [os.fspath(each) if isinstance(each, str | PathLike) else None for each in chunk]
 
-    def pixels(self, image: Image.Image, name: object) -> Pixels:
-        """Resizes a decoded image, unless it has lost its contrast. A message calls it by `name`, if that is a path."""
-        if DEPTH in image.info:
-            require_contrast([image.info[DEPTH]], str(name) if isinstance(name, str | PathLike) else "an image")
-        return self.backbone.preprocessing.pixels(image)
+
+def checked_pixels(preprocessing: Preprocessing, image: Image.Image, name: object) -> Pixels:
+    """Resizes a decoded image, unless it has lost its contrast. A message calls it by `name`, if that is a path."""
+    if DEPTH in image.info:
+        require_contrast([image.info[DEPTH]], str(name) if isinstance(name, str | PathLike) else "an image")
+    return preprocessing.pixels(image)
 
 
 def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:
@@ -134,7 +171,9 @@ def load_on(device: torch.device, folder: RunFolder, trust_code: bool) -> Classi
         raise InputError(
             f"{folder.model} does not fit '{settings.name}', which {folder.config.name} names: {cause:.200}"
         ) from error
-    return Classifier(backbone, stored["classes"], saved.pixel_range).to(device).eval()
+    return (
+        Classifier(backbone, stored["classes"], saved.pixel_range, RunFolder(folder.path.absolute())).to(device).eval()
+    )
 
 
 def load_as_trained(device: torch.device, run: RunFolder, trust_code: bool) -> Backbone:
@@ -143,6 +182,16 @@ def load_as_trained(device: torch.device, run: RunFolder, trust_code: bool) -> B
     if backbone.head:
         backbone.scale_logits(run.read_temperature())
     return backbone
+
+
+def _each_image(images: Any) -> Iterable[ImageLike]:
+    if isinstance(images, str | PathLike) and Path(images).expanduser().is_dir():
+        return images_in(Path(images).expanduser())
+    if hasattr(images, "columns"):  # a DataFrame
+        if not (column := Reading().find("image", list(map(str, images.columns)), "the DataFrame")):
+            raise InputError("The DataFrame has no column `path`. Pass the column that holds the images.")
+        return images[column]
+    return [images] if isinstance(images, str | PathLike | Image.Image) or _is_one_array(images) else images
 
 
 def _is_one_array(images: object) -> bool:

@@ -10,19 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowland.common.data.decoding import decode, fault_of, may_be_deep
+from lowland.common.data.decoding import PixelRange, decode, fault_of, may_be_deep
 from lowland.common.data.images import Pixels
 from lowland.common.data.prefetch import in_threads
+from lowland.common.data.preprocessing import Preprocessing
 from lowland.common.data.scan import content_hash
 from lowland.common.evaluation.feature_store import FeatureStore, PairStore, store_of
 from lowland.common.evaluation.outputs import chunk_size
 from lowland.common.models.backbone import Backbone
 from lowland.common.utils.errors import InputError
-from lowland.inference.classifier import Classifier
+from lowland.inference.classifier import checked_pixels
 
 
 class Classified(NamedTuple):
     paths: list[str]
+    hashes: list[int]
     logits: Tensor
     features: Tensor
     """Of width 0 for a model that has no linear head."""
@@ -40,20 +42,20 @@ class _File(NamedTuple):
     fault: str = ""
 
 
-def classified(model: Classifier, paths: list[str]) -> Iterator[Classified]:
-    backbone, size = model.backbone, chunk_size(model.backbone.preprocessing)
-    store = store_of(backbone, model.pixel_range) if backbone.settings.frozen else None
-    files = in_threads(partial(_open, model, store), paths, ahead=size)
+def classified(backbone: Backbone, pixel_range: PixelRange, paths: list[str]) -> Iterator[Classified]:
+    size = chunk_size(backbone.preprocessing)
+    store = store_of(backbone, pixel_range) if backbone.settings.frozen else None
+    files = in_threads(partial(_open, backbone.preprocessing, pixel_range, store), paths, ahead=size)
     while chunk := list(islice(files, size)):
         readable = [file for file in chunk if not file.fault]
-        features = logits = torch.empty(0, len(model.classes))
+        features = logits = torch.empty(0, 1)
         if readable and store:
             features = _features(backbone, store, readable)
             logits = backbone.linear(features).detach()
         elif readable:
-            features, logits = backbone.features_and_logits(_inputs(backbone, readable))
+            logits, features = backbone.logits_and_features(_inputs(backbone, readable))
         faults = {file.path: file.fault for file in chunk if file.fault}
-        yield Classified([file.path for file in readable], logits, features, faults)
+        yield Classified([file.path for file in readable], [file.hash for file in readable], logits, features, faults)
 
 
 def _features(backbone: Backbone, store: FeatureStore | PairStore, files: list[_File]) -> Tensor:
@@ -68,12 +70,12 @@ def _inputs(backbone: Backbone, files: Iterable[_File]) -> Tensor:
     return backbone.preprocessing.inputs(torch.from_numpy(pixels), backbone.device)
 
 
-def _open(model: Classifier, store: FeatureStore | PairStore | None, path: str) -> _File:
+def _open(images: Preprocessing, pixel_range: PixelRange, store: FeatureStore | PairStore | None, path: str) -> _File:
     try:
         key = content_hash(content := Path(path).read_bytes())
         features = store.read([key]).get(key) if store else None
         if features is None or may_be_deep(content):  # whose contrast is checked, whatever the store has
-            pixels = model.pixels(decode(content, model.pixel_range), path)
+            pixels = checked_pixels(images, decode(content, pixel_range), path)
     except InputError as error:
         return _File(path, fault=str(error))
     except Exception as error:  # a decoder may raise anything at a damaged file

@@ -14,6 +14,7 @@ from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 from lowland.common.data.images import Rows
 from lowland.common.data.table import other_in
+from lowland.common.features.calibration import likely_wrong
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.stored import replacing
 from lowland.inference.predictions import Predictions
@@ -75,7 +76,7 @@ def _of_labeled(tested: Predictions, others: Predictions | None) -> dict[str, An
         matrix = confusion_matrix(labels, predicted, labels=shown)
         scores = class_scores(classes, labels, predicted)
     wrong, bins = predicted != labels, reliability(tested)
-    doubted = [(each, likely_wrong(each)) for each in (tested, others) if each]
+    doubted = [(each, likely_wrong(each.labels, each.predicted, each.confidence)) for each in (tested, others) if each]
     return {
         "scores": scores,
         "matrix": [
@@ -116,17 +117,6 @@ def reliability(predictions: Predictions) -> list[Bin]:
     bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
     members = (bins == each for each in np.unique(bins))
     return [Bin(confidence[own].mean(), right[own].mean(), own.sum()) for own in members]
-
-
-def likely_wrong(predictions: Predictions) -> NDArray[np.bool_]:
-    """The mistakes in which the model is as sure of a class as it is on average when that class is right.
-
-    After confident learning (Northcutt et al., arXiv 1911.00068).
-    """
-    predicted, count = predictions.predicted, len(predictions.table.classes)
-    right = predicted == predictions.labels
-    sums, sizes = (np.bincount(predicted, weights, count) for weights in (predictions.confidence * right, right))
-    return ~right & (sizes[predicted] > 0) & (predictions.confidence * sizes[predicted] >= sums[predicted])
 
 
 def _surest(predictions: Predictions, mask: NDArray[np.bool_]) -> list[Picture]:

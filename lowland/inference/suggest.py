@@ -1,7 +1,10 @@
 """`lowland suggest`: the images to label first or next, as a manifest whose labels are to be filled in."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -32,15 +35,39 @@ from lowland.formatting import csv_row, for_csv
 from lowland.inference.classifier import load, load_on
 from lowland.inference.own_data import ON_THIS_MACHINE, experiment_of, require_only_locations
 from lowland.recipes import load_recipe, stored_recipe
-from lowland.recipes.keys import split_overrides
+from lowland.recipes.keys import Override, parse_overrides
 from lowland.recipes.naming import home_of
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-def suggest(recipe: str, overrides: list[str], count: int, trust_code: bool) -> None:
-    """Prints the manifest. `recipe` may be the folder of a finished run."""
+
+def suggest(
+    run: str | PathLike[str], *overrides: Override, count: int = 20, trust_code: bool = False
+) -> "pd.DataFrame":
+    """Returns the images to label next, as `lowland suggest` prints them. `run` may also be a recipe.
+
+    Fill in the column `label`, and pass the DataFrame to `train` as `labeled`.
+    """
+    import pandas as pd  # the command does without it
+
+    if count < 1:
+        raise InputError(f"The count must be at least 1, but is {count}.")
+    return pd.DataFrame(_columns(str(run), overrides, count, trust_code))
+
+
+def show(recipe: str, overrides: list[str], count: int, trust_code: bool) -> None:
+    columns = _columns(recipe, overrides, count, trust_code)
+    print(csv_row(map(for_csv, columns)))
+    for row in zip(*columns.values(), strict=True):
+        print(csv_row(f"{cell:.6f}" if isinstance(cell, float) else for_csv(cell or "") for cell in row))
+
+
+def _columns(recipe: str, overrides: Sequence[Override], count: int, trust_code: bool) -> dict[str, list[Any]]:
+    """Returns the manifest, by column."""
     folder = RunFolder(Path(recipe).expanduser())
     if folder.path.is_dir():
-        require_only_locations(split_overrides(overrides), "suggest", also=("seed",))
+        require_only_locations(parse_overrides(overrides), "suggest", also=("seed",))
         folder.require_model()
         loaded, home = stored_recipe(folder, *ON_THIS_MACHINE, *overrides), folder.path
     else:
@@ -80,16 +107,21 @@ def suggest(recipe: str, overrides: list[str], count: int, trust_code: bool) -> 
     entropies = None if probabilities is None else torch.special.entr(probabilities).sum(1)
     chosen = choose(features, is_labeled, count, settings.seed, entropies)
 
-    further = {}
+    picked, blank = rows[chosen], [None] * count
+    guesses: tuple[list[Any], list[Any]] = blank, blank
+    if probabilities is not None:
+        confidences, labels = probabilities[chosen].max(1)
+        guesses = [classes[label] for label in labels.tolist()], confidences.tolist()
+    columns: dict[str, list[Any]] = {
+        "path": [_file_of(table, row, home / "suggested") for row in picked],
+        "label": blank,
+    }
+    columns |= zip(SUGGESTION_COLUMNS, guesses, strict=True)
     if settings.task == "domaingen":
-        further["domain"] = Categories(table.domains[rows], table.domain_names).texts()
+        columns["domain"] = Categories(table.domains[picked], table.domain_names).texts()
     if settings.data.group not in (None, "auto"):
-        further[str(settings.data.group)] = Categories(table.groups[rows], table.group_names).texts()
-    paths = [_file_of(table, row, home / "suggested") for row in rows[chosen]]
-    print(csv_row(["path", "label", *SUGGESTION_COLUMNS, *map(for_csv, further)]))
-    for path, place in zip(paths, chosen, strict=True):
-        guess = _guess(classes, probabilities[place]) if probabilities is not None else ["", ""]
-        print(csv_row([path, "", *guess, *(for_csv(texts[place]) for texts in further.values())]))
+        columns[str(settings.data.group)] = Categories(table.groups[picked], table.group_names).texts()
+    return columns
 
 
 def _of_the_classes(probabilities: Tensor, other: int, is_labeled: Tensor, count: int) -> Rows:
@@ -135,10 +167,6 @@ def _backbone_of(recipe: Recipe, table: ImageTable) -> Backbone:
         backbone = build_backbone(Blueprint(wanted, 2, table.channels, data.size, data.resize, linear_head=True))
     backbone.require_head("suggest")
     return backbone
-
-
-def _guess(classes: list[str], probabilities: Tensor) -> list[str]:
-    return [for_csv(classes[int(probabilities.argmax())]), f"{probabilities.max():.6f}"]
 
 
 def _file_of(table: ImageTable, row: int, folder: Path) -> str:

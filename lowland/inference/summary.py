@@ -1,13 +1,16 @@
 """What `predict` can say of a batch of images as a whole, with no label."""
 
+import math
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from lowland.common.data.table import other_in
 from lowland.common.features.appearance import Appearance, class_sums
 from lowland.common.features.calibration import HeldOut
 from lowland.common.features.validation import accuracy_interval
-from lowland.inference.files import Classified
+from lowland.common.utils.console import warn
 
 FEWEST_TO_JUDGE = 20
 MOST_LISTED = 12
@@ -21,12 +24,12 @@ class Summary:
         self.predicted, self.confidence = list[int](), list[float]()
         self._sums = torch.zeros_like(appearance.sums) if appearance else torch.zeros(0)
 
-    def add(self, chunk: Classified) -> None:
-        confidence, predicted = chunk.logits.cpu().softmax(1).max(1)
+    def add(self, logits: Tensor, features: Tensor) -> None:
+        confidence, predicted = logits.cpu().softmax(1).max(1)
         self.predicted += predicted.tolist()
         self.confidence += confidence.tolist()
         if self.appearance and len(predicted):
-            self._sums += class_sums(chunk.features.cpu(), predicted, len(self.classes))[0]
+            self._sums += class_sums(features.cpu(), predicted, len(self.classes))[0]
 
     @property
     def of_classes(self) -> np.ndarray:
@@ -39,6 +42,16 @@ class Summary:
             return False
         counts = torch.from_numpy(np.bincount(np.array(self.predicted)[self.of_classes], minlength=len(self.classes)))
         return self.appearance.differs(self._sums * (counts > 0)[:, None], counts.double())
+
+    def still_least(self, least: float, accuracy: float) -> float:
+        """Returns the `least` confidence for an `accuracy`, or infinity where these images are unlike the held-out."""
+        if not (self.differs() and self.held_out and self.held_out.new_domains is None):
+            return least
+        warn(
+            f"Keeping no label, since an accuracy of {accuracy} cannot be promised for images that look like these. "
+            "Label some random ones of them, and train with those in data.val."
+        )
+        return math.inf
 
     def estimate(self) -> tuple[float, float] | None:
         """Returns a range for the accuracy on the images of the classes, where the held-out images can tell it.

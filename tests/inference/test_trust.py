@@ -1,7 +1,6 @@
 """Confidences, abstention and the page, on digits of which a few have wrong labels."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -72,19 +71,6 @@ def test_predict_leaves_out_the_least_confident_labels(run, data, cli):
     assert kept.mean() > 0.5
     assert confidence[kept].min() > confidence[~kept].max()
     assert (predictions(cli, run, data, "--accuracy", 0.9999)[0] == "").all()
-
-
-@pytest.fixture
-def browser():
-    if not (driver := shutil.which("chromedriver")):
-        pytest.skip("needs chromedriver")
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", "--host-resolver-rules=MAP * ~NOTFOUND"):
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        yield opened
 
 
 def test_the_page_in_a_browser(run, data, browser, cli, refusal, tmp_path):

@@ -55,6 +55,7 @@ def join(by_split: BySplit, classes: list[str], data: DataSettings, account: Acc
         pixel_range=data.pixel_range,
         faults={row: each.fault for row, each in enumerate(scanned) if each.fault},
         suggested="train" in by_split and contents[0].suggested,
+        at_random=np.array(contents[0].at_random if "train" in by_split else [], np.int64),
     )
     for split in np.unique(table.splits) if account.judges else ():
         depths = (scanned[row].depth for row in np.flatnonzero(table.splits == split))

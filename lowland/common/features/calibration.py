@@ -62,6 +62,16 @@ def _meets(confidence: Floats, right: NDArray[np.bool_], thresholds: Floats, acc
     return by_count[np.searchsorted(-confidence, -thresholds, side="right")]
 
 
+def likely_wrong(labels: Rows, predicted: Rows, confidence: Floats) -> NDArray[np.bool_]:
+    """Returns a mask of the mistakes in which the model is as sure of a class as it is on average when that is right.
+
+    After confident learning (Northcutt et al., arXiv 1911.00068).
+    """
+    right = predicted == labels
+    sums, sizes = (np.bincount(predicted, weights) for weights in (confidence * right, right))
+    return ~right & (sizes[predicted] > 0) & (confidence * sizes[predicted] >= sums[predicted])
+
+
 def confidence_of(logits: Tensor, temperature: float) -> Floats:
     return torch.cat([(some.double() / temperature).softmax(1).amax(1) for some in logits.split(1024)]).numpy()
 

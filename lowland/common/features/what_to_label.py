@@ -1,5 +1,6 @@
 """Which images a labeling budget is best spent on."""
 
+import math
 import warnings
 
 import numpy as np
@@ -10,8 +11,10 @@ from torch.nn.functional import normalize
 
 from lowland.common.data.images import Rows
 from lowland.common.features.graph import smoothed_features
+from lowland.common.features.other import nearest_cosine
 
 FEWEST_AXES = 8
+MOST_CANDIDATES = 1500
 
 
 def choose(features: Tensor, labeled: Tensor, count: int, seed: int, weights: Tensor | None = None) -> Rows:
@@ -34,3 +37,23 @@ def choose(features: Tensor, labeled: Tensor, count: int, seed: int, weights: Te
     first_of_its_cluster = np.diff(found.labels_[free], prepend=-1) != 0
     central = first_of_its_cluster & ~np.isin(found.labels_[free], found.labels_[is_labeled])
     return np.concatenate([free[central], free[~central]])[:count]
+
+
+def most_useful(points: Tensor, probabilities: Tensor, decided: Tensor, count: int) -> list[int]:
+    """Returns up to `count` rows, each near many unsure images that no `decided` row or earlier pick is as near to.
+
+    It is quick enough to follow every few labels, as `choose` is not. `points` are the smoothed features.
+    """
+    best = probabilities.topk(2).values
+    doubt = 1 - (best[:, 0] - best[:, 1])
+    covered = nearest_cosine(points, decided.to(points.device)).clamp(min=0)
+    covered[decided] = 1
+    sample = torch.arange(0, len(points), math.ceil(len(points) / MOST_CANDIDATES), device=points.device)
+    cosines, is_free, picks = points[sample] @ points[sample].T, covered[sample] < 1, list[int]()
+    covered, doubt = covered[sample], doubt[sample]
+    while len(picks) < count and is_free.any():
+        gains = (cosines - covered).clamp(min=0) @ doubt
+        pick = gains.masked_fill(~is_free, -1).argmax()
+        covered, is_free[pick] = covered.maximum(cosines[pick]), False
+        picks.append(int(sample[pick]))
+    return picks

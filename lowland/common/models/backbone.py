@@ -76,19 +76,20 @@ class Backbone:
 
     def features(self, images: Tensor) -> Tensor:
         """Returns the head's input [N, D], for images as `preprocessing.inputs` gives them."""
-        return self.features_and_logits(images)[0]
+        return self.logits_and_features(images)[1]
 
-    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Returns both from one pass. A model that has no linear head has features of width 0."""
         if not self.head:
-            return images.new_empty(len(images), 0), self._run(images)
+            return self._run(images), images.new_empty(len(images), 0)
         with capturing(self.model, [FEATURES], self.head, len(images)) as outputs:
             logits = self._run(images)
-        return at_least_fp32(outputs[FEATURES]), logits
+        features = at_least_fp32(outputs[FEATURES])
+        # A frozen model's head runs in fp32, as it does on stored features.
+        return self.linear(features).detach() if self.settings.frozen else logits, features
 
     def logits(self, images: Tensor) -> Tensor:
-        """Returns the model's output. A frozen model's head runs in fp32, as it does on stored features."""
-        return self.linear(self.features(images)).detach() if self.settings.frozen else self._run(images)
+        return self.logits_and_features(images)[0]
 
     def _run(self, images: Tensor) -> Tensor:
         with evaluating([self.model]), autocast(images.device, self.precision):

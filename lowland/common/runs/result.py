@@ -3,7 +3,7 @@
 import json
 import platform
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -162,7 +162,7 @@ class Result:
         return f"{self.method}: {said} at step {self.step:,} (selection: {self.selection}), in {duration(self.seconds)}"
 
 
-def as_fields(stored: dict[str, Any]) -> dict[str, Any]:
+def as_fields(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Gives scores, or all of `result.json`, the names that `Result` has for them."""
     return {"test_accuracy" if key == "accuracy" else key: value for key, value in stored.items()}
 

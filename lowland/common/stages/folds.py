@@ -58,6 +58,8 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         if np.isin(split.labeled, table.seen).any():
             cause = f"{experiment.settings.model.start_from} has trained on them. Label other images"
         warn(f"Cross-validation cannot score {never:,} of the {len(split.labeled):,} labeled images, since {cause}.")
+    if (fair := scored & np.isin(pool, table.at_random)).any():  # a model's picks are easier or harder than most
+        scored = fair
     if not scored.any():
         return None
     features, labels = embedded.features[pool], torch.from_numpy(table.labels[pool])

@@ -18,6 +18,8 @@ RARER_COLUMNS = {
 OTHER_LABELS = re.compile(r"(?:(?:corrected|fixed|new|true|final|revised)_?)?(?:label|class)(?:_?v?\d|_new|_fixed)?")
 SUGGESTION_COLUMNS = ("predicted", "confidence")
 """What `suggest` prints beside each path."""
+PICKED, AT_RANDOM, BY_THE_MODEL = "picked", "at random", "by the model"
+"""The column in which `label` says how each image came up, and its values."""
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "usage")
 SPLIT_FLAGS = re.compile(
     r"(?:(?:is|for|in)[-_.]?)?(train|training|test|testing|holdout)(?:_img|_image)?|is[-_.]?(val|valid|validation)"

@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 from lowland.common.data.decoding import image_suffixes
 from lowland.common.data.images import Files
-from lowland.common.data.sources.aliases import NO_VALUE, SPLIT_FLAGS, SUGGESTION_COLUMNS, TRUTHS, tidy
+from lowland.common.data.sources.aliases import (
+    AT_RANDOM,
+    BY_THE_MODEL,
+    NO_VALUE,
+    PICKED,
+    SPLIT_FLAGS,
+    SUGGESTION_COLUMNS,
+    TRUTHS,
+    tidy,
+)
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.locating import locate
@@ -44,7 +53,7 @@ def from_sheet(sheet: Sheet, path: Path, reading: Reading) -> Source:
         )
 
     def names(column: str | None) -> list[str]:
-        return [_plain_name(cell) for cell in table[column]] if column else [""] * len(rows)
+        return [plain_name(cell) for cell in table[column]] if column else [""] * len(rows)
 
     if label:
         reading.require_one_label(label, table, where)
@@ -66,7 +75,8 @@ def from_sheet(sheet: Sheet, path: Path, reading: Reading) -> Source:
             raise InputError(
                 f"{path}, line {lines[row]} lists {table[image][row]} again, with other values. Keep one of the lines."
             )
-    source = {}
+    source, picked = {}, table.get(PICKED, [""] * len(rows))
+    is_suggested = table.keys() >= set(SUGGESTION_COLUMNS) or BY_THE_MODEL in picked
     for split in dict.fromkeys(entry.split for _, entry in entries.values()):
         members = {file: row for file, (row, entry) in entries.items() if entry.split == split}
         own_labels, domains, _ = zip(*(entries[file][1] for file in members), strict=True)
@@ -75,12 +85,13 @@ def from_sheet(sheet: Sheet, path: Path, reading: Reading) -> Source:
             Categories.named(own_labels, labels),
             Categories.named(domains),
             groups={name: replace(each, indices=each.indices[list(members.values())]) for name, each in groups.items()},
-            suggested=split == "train" and table.keys() >= set(SUGGESTION_COLUMNS),
+            suggested=split == "train" and is_suggested,
+            at_random=[place for place, row in enumerate(members.values()) if picked[row] == AT_RANDOM],
         )
     return source
 
 
-def _plain_name(cell: str) -> str:
+def plain_name(cell: str) -> str:
     """Tidies a cell, and drops the apostrophe by which `predict` and `suggest` keep a spreadsheet from running it."""
     name = " ".join(cell.split())
     return "" if name in NO_VALUE else re.sub(r"^'(?=[-=+@])", "", name)

@@ -19,6 +19,18 @@ IN_A_FILES_NAME = re.compile(rf"(.+?)[-_ .]*{WORD}(?:[-_ .]?\d+)?|{WORD}[-_ .]*(
 OPENED_IN_A_FOLDER = 5
 
 
+def images_in(place: Path) -> list[str]:
+    """Returns the paths of a folder's images but for masks, or else that of the one file."""
+    if place.is_file():
+        return [str(place)]
+    if not place.is_dir():
+        raise InputError(f"There is no file or folder {place}.")
+    leave_out_masks(place, account := Account())
+    if paths := [str(folder / name) for folder, names in walk(place, account) for name in names]:
+        return paths
+    raise InputError(f"There are no images in {place}.")
+
+
 def leave_out_masks(root: Path, account: Account) -> None:
     """Finds the files that are named as a mask, look like one, and belong to another image."""
     if not account.judges:

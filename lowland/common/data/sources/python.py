@@ -61,7 +61,7 @@ def from_python(dataset: Any, reading: Reading) -> Source:
     if isinstance(dataset, str | dict) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(
             f"A data set has a length and numbered items, unlike this {type(dataset).__name__}. Pass a torch Dataset, "
-            "a list, a DataFrame, or one split of a Hugging Face data set. A path goes in data.source."
+            "a list, a DataFrame, or one split of a Hugging Face data set."
         )
     if not len(dataset):
         raise InputError("The data set is empty.")

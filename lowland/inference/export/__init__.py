@@ -1,0 +1,138 @@
+"""`lowland export`: the model in a form that runs without Lowland, once that form has agreed with the run."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from lowland.common.data.split import fair_sample
+from lowland.common.utils.console import progress
+from lowland.common.utils.errors import InputError, TrainingError
+from lowland.common.utils.stored import PARTIAL, replacing
+from lowland.inference.classifier import Classifier, load
+from lowland.inference.export import to_onnx, to_timm
+from lowland.inference.own_data import experiment_of, require_only_locations, with_images
+from lowland.recipes import stored_recipe
+from lowland.recipes.keys import Override, parse_overrides
+
+LEAST_AGREEMENT = 0.95
+# A fault in an exact export shows on any image, but quantizing changes only a few answers.
+TO_CHECK_EXACT, TO_CHECK_INT8, TO_QUANTIZE_BY = 20, 200, 64
+
+
+class Exported(NamedTuple):
+    path: Path
+    size: int
+    """In bytes."""
+    seconds: float
+    """For one image at a time, on this machine's CPU."""
+    agreement: float
+    """The share of the checked images for which it names the run's class."""
+    checked_on: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.path}: {self.size / 1e6:.3g} MB, and {1000 * self.seconds:.3g} ms an image on this CPU. "
+            f"It names the run's class for {self.agreement:.1%} of {self.checked_on}."
+        )
+
+
+def export(
+    run: str | PathLike[str],
+    out: str | PathLike[str],
+    *overrides: Override,
+    format: str = "onnx",
+    int8: bool = False,
+    trust_code: bool = False,
+) -> Exported:
+    """Writes the run's model to `out`, as `lowland export` does. `format` is "onnx" for a file or "timm" for a folder.
+
+    The export is first tried on some of the run's images. If those have moved, `overrides` say where to.
+    """
+    if format not in ("onnx", "timm"):
+        raise InputError(f"The format is onnx or timm, and not '{format}'.")
+    if int8 and format != "onnx":
+        raise InputError("--int8 is for ONNX files. Use --format onnx.")
+    require_only_locations(parse_overrides(overrides), "export")
+    model, out = load(run, trust_code=trust_code), Path(out).expanduser()
+    if out.exists() and (format == "onnx" or out.is_file() or any(each.suffix != PARTIAL for each in out.iterdir())):
+        raise InputError(f"{out} exists already. Remove it, or choose another --out.")
+
+    images, kind = _sample(model, overrides, int8)
+    int8_by = None
+    if int8:
+        count = min(TO_QUANTIZE_BY, len(images) // 2)
+        int8_by, images = images[:count], images[count:]
+    files = {"": to_onnx.file_of(model, int8_by)} if format == "onnx" else to_timm.files_of(model)
+    with TemporaryDirectory() as scratch:
+        _write(trial := Path(scratch, "model"), files)
+        runner = to_onnx.runner(trial) if format == "onnx" else to_timm.runner(trial, model)
+        seconds, agreement = _tried(runner, model, images)
+    checked_on = f"{len(images):,} {kind}"
+    if agreement < LEAST_AGREEMENT:
+        advice = " Export it without --int8, or make a small model with `lowland distill`." if int8 else ""
+        raise TrainingError(
+            f"The export names the run's class for only {agreement:.0%} of {checked_on}, so it is not written.{advice}"
+        )
+    _write(out, files)
+    return Exported(out, sum(map(len, files.values())), seconds, agreement, checked_on)
+
+
+def _sample(model: Classifier, overrides: Sequence[Override], int8: bool) -> tuple[Tensor, str]:
+    """Returns images to try the export on, and what they are. If the run's are gone, any do for an exact one."""
+    try:
+        experiment = experiment_of(stored_recipe(model.run, *overrides), model.run)
+        count = TO_QUANTIZE_BY + TO_CHECK_INT8 if int8 else TO_CHECK_EXACT
+        rows = fair_sample(experiment.table, experiment.split.training, count)
+        table = with_images(experiment, rows).table
+    except InputError as error:
+        if int8:
+            raise InputError(f"--int8 needs some of the run's images. {error}") from error
+        if overrides:
+            raise
+        channels, *size = model.backbone.preprocessing.shape
+        patches = torch.rand(TO_CHECK_EXACT, channels, 5, 5, generator=torch.Generator().manual_seed(0))
+        return interpolate(patches, size, mode="bilinear"), "made-up images"
+    in_no_order = rows[table.hashes[rows].argsort(kind="stable")]  # a source lists its images by class
+    return model.prepare(table.images.open(row) for row in in_no_order), "of its images"
+
+
+@torch.no_grad()
+def _tried(runner: Callable[[Tensor], Tensor], model: Classifier, images: Tensor) -> tuple[float, float]:
+    """Returns the export's seconds for an image, and the share of the images on which it agrees with the model."""
+    times, theirs = [], []
+    with progress("checking the export", 2 * len(images), "images") as bar:
+        for image in images.split(1):
+            started = time.perf_counter()
+            theirs.append(runner(image).argmax(1))
+            times.append(time.perf_counter() - started)
+            bar.advance()
+        ours = []
+        for some in images.split(32):
+            ours.append(model(some).argmax(1))
+            bar.advance(len(some))
+    return median(times), (torch.cat(ours) == torch.cat(theirs)).double().mean().item()
+
+
+def _write(out: Path, files: dict[str, bytes]) -> None:
+    """Writes the files by their names below `out`. The empty name is `out` itself."""
+    new = [path for path in (out, *out.parents) if not path.exists()]
+    try:
+        with ExitStack() as written:  # no file takes its name before all are whole
+            for name, content in files.items():
+                (out / name).parent.mkdir(parents=True, exist_ok=True)
+                file = written.enter_context(replacing(out / name))
+                file.write(content)
+                file.flush()
+    except OSError as error:
+        for path in filter(Path.is_dir, new):
+            path.rmdir()
+        raise InputError(f"Cannot write {out}: {error.strerror}. Make room, or choose another --out.") from error

@@ -1,0 +1,64 @@
+"""`lowland label`: a local page on which the user labels a folder, while a head learns from each label."""
+
+import secrets
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from lowland.common.data.sources.masks import images_in
+from lowland.common.utils.console import note, quietly, warn
+from lowland.common.utils.errors import InputError, needs_extra, some
+from lowland.labeling.heap import Heap
+from lowland.labeling.labels import Labels, class_name
+from lowland.labeling.session import Session
+from lowland.labeling.trainer import RECIPE, Trainer
+from lowland.recipes import load_recipe
+from lowland.recipes.keys import split_overrides
+
+OWN_KEYS = ("data.source", "data.unlabeled", "data.classes", "data.labels", "data.no_label", "data.columns", "task")
+"""The page sets these itself."""
+
+
+def label(folder: Path, overrides: list[str], classes: str, out: Path, port: int) -> str:
+    """Serves the page until the user interrupts it."""
+    if not find_spec("flask"):
+        raise InputError(needs_extra("The labeling page", "label"))
+    from lowland.labeling.server import listening, page_of
+
+    folder, out = folder.expanduser().resolve(), out.expanduser().resolve()
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}.")
+    if own := [key for key in split_overrides(overrides) if key.startswith(OWN_KEYS)]:
+        raise InputError(f"`label` sets {own[0]} itself, from FOLDER, --classes and --out. Drop that key.")
+    recipe = load_recipe(RECIPE, {"data.source": str(folder)}, *overrides)
+    if not recipe.settings.model.frozen or recipe.settings.steps:
+        raise InputError("`label` fits a frozen model's head. Drop model.frozen and steps, and give them to `train`.")
+
+    with Labels.opened(out, _names(classes)) as labels, listening(port) as server:
+        session = Session(Heap(_listed(folder, labels), recipe), labels, Trainer(folder, labels, overrides))
+        token = secrets.token_urlsafe()
+        server.app = page_of(session, token)
+        print(f"http://127.0.0.1:{server.port}/?token={token}", flush=True)
+        note(f"Open that address. Each label goes to {out} at once. Ctrl-C ends this.")
+        with suppress(KeyboardInterrupt), quietly(), session.working():
+            server.serve_forever()
+    return f"{out} has {sum(labels.counts().values()):,} labels. To train on them: {session.trainer.command_line()}"
+
+
+def _names(classes: str) -> list[str]:
+    """Returns the names in --classes, which is a list with commas, or a text file with a name on each line."""
+    names = classes.split(",")
+    if classes.lower().endswith(".txt"):
+        try:
+            names = Path(classes).expanduser().read_text("utf-8-sig").splitlines()
+        except (OSError, UnicodeDecodeError):
+            raise InputError(f"--classes names {classes}, which is no text file in UTF-8.") from None
+    return [class_name(name) for name in names if name.strip()]
+
+
+def _listed(folder: Path, labels: Labels) -> list[str]:
+    """Returns the folder's images, but for those that a manifest cannot name."""
+    paths = images_in(folder)
+    if odd := {path for path in paths if not labels.can_name(path)}:
+        warn(f"Leaving out {some(map(ascii, sorted(odd)))}, since a manifest cannot hold such names. Rename them.")
+    return [path for path in paths if path not in odd]

@@ -1,0 +1,72 @@
+"""The folder's images, and the features of as many of them as are embedded so far."""
+
+from collections.abc import Container, Iterator
+from dataclasses import replace
+from io import BytesIO
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+from lowland.common.data.decoding import decode
+from lowland.common.data.images import Rows
+from lowland.common.models.build import Blueprint, build_backbone
+from lowland.common.recipe import Recipe
+from lowland.common.utils import hardware
+from lowland.common.utils.randomness import seeded
+from lowland.inference.files import classified
+
+
+class Part(NamedTuple):
+    """Some embedded images."""
+
+    paths: list[str]
+    hashes: Rows
+    features: Tensor
+
+
+class Heap:
+    def __init__(self, paths: list[str], recipe: Recipe) -> None:
+        self.recipe, settings, data = recipe, recipe.settings, recipe.settings.data
+        self.paths = sorted(paths, key=lambda path: xxh3_64_intdigest(path.encode(), settings.seed % 2**64))
+        """In a random order, which added images do not upset."""
+        self.numbers = {path: number for number, path in enumerate(self.paths)}
+        self.unreadable = dict[str, str]()
+        self.embedded = 0
+        self._parts = list[Part]()
+        device = hardware.best_device(settings.device)
+        with seeded(0):
+            backbone = build_backbone(Blueprint(settings.model, 2, 3, data.size, data.resize, linear_head=True))
+        backbone.require_head("label", with_bias=True)
+        self.backbone = replace(backbone, model=backbone.model.to(device), precision=settings.precision_on(device))
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.embedded + len(self.unreadable) >= len(self.paths)
+
+    def embed(self, first: Container[str]) -> Iterator[None]:
+        """Embeds the images into the store, where training will find them, and yields after each few."""
+        paths = sorted(self.paths, key=lambda path: path not in first)
+        # On a copy, since fitting replaces the head.
+        for chunk in classified(self.backbone.copy(), self.recipe.settings.data.pixel_range, paths):
+            if chunk.paths:
+                self._parts.append(Part(chunk.paths, np.array(chunk.hashes), chunk.features))
+            self.unreadable = self.unreadable | chunk.faults
+            self.embedded += len(chunk.paths)
+            yield
+
+    def so_far(self) -> Part:
+        """Returns all that is embedded, which must be something."""
+        paths, hashes, features = zip(*self._parts, strict=True)
+        return Part([path for some in paths for path in some], np.concatenate(hashes), torch.cat(features))
+
+    def picture(self, number: int, side: int) -> bytes:
+        """Returns a JPEG of an image, upright and at most this large. A browser cannot show every format."""
+        content, jpeg = Path(self.paths[number]).read_bytes(), BytesIO()
+        image = decode(content, self.recipe.settings.data.pixel_range, at_least=side // 2).convert("RGB")
+        image.thumbnail((side, side))
+        image.save(jpeg, "JPEG", quality=90)
+        return jpeg.getvalue()

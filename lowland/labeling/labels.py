@@ -1,0 +1,160 @@
+"""What the user has decided: the classes, and a label or a skip for some images. Each change is on disk at once."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import filelock
+
+from lowland.common.data.images import stamp_of
+from lowland.common.data.names import require_one_spelling
+from lowland.common.data.sources.aliases import PICKED
+from lowland.common.data.sources.columns import Reading
+from lowland.common.data.sources.locating import path_from
+from lowland.common.data.sources.manifest import plain_name
+from lowland.common.data.sources.sheets import read_sheet
+from lowland.common.data.table import OTHER
+from lowland.common.utils.errors import InputError, some
+from lowland.common.utils.stored import read_json, replacing, write_json
+from lowland.formatting import csv_row, for_csv, path_for_csv
+
+COLUMNS = "path", "label", PICKED
+LONGEST_NAME = 100
+
+
+class Decision(NamedTuple):
+    label: str
+    """It is empty for an image that was skipped."""
+    picked: str
+
+
+class State(NamedTuple):
+    classes: list[str]
+    """Without `other`."""
+    decisions: dict[str, Decision]
+    """By absolute path, the latest last. It is replaced and never changed, so another thread may read it."""
+
+
+class Labels:
+    """The manifest. A second file keeps the classes, since some have no label yet."""
+
+    def __init__(self, path: Path, given: list[str]) -> None:
+        self.path, self.classes_file, self.given = path, path.with_suffix(".classes.json"), given
+        self.history = list[State]()
+        self._stamp = ""
+        self.state = self._read()
+
+    @classmethod
+    @contextmanager
+    def opened(cls, path: Path, given: list[str]) -> Iterator[Self]:
+        """Opens the manifest, with the `given` classes added, and keeps other writers out."""
+        if path.suffix.lower() != ".csv" or path.is_dir():
+            raise InputError(f"--out names the manifest to write, such as labels.csv, and {path} is no CSV file.")
+        labels = cls(path, given)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with filelock.FileLock(path.with_name(f".{path.name}.lock"), blocking=False):
+                yield labels
+        except filelock.Timeout:
+            raise InputError(f"Another `lowland label` is writing {path}. End it, or use its page.") from None
+
+    def counts(self) -> dict[str, int]:
+        found = Counter(each.label for each in self.state.decisions.values())
+        return {name: found[name] for name in (*self.state.classes, OTHER)}
+
+    def can_name(self, path: str) -> bool:
+        """Whether the manifest's reader would find the file again."""
+        written = self._written(path)
+        return written.isprintable() and path_from(self.path.parent, written.strip()) == path
+
+    def decide(self, decisions: Mapping[str, Decision]) -> None:
+        classes, before = self.refreshed()
+        if unknown := {each.label for each in decisions.values()} - {*classes, OTHER, ""}:
+            raise InputError(f"There is no class '{min(unknown)}'. Reload the page.")
+        kept = {path: each for path, each in before.items() if path not in decisions}
+        self._change(State(classes, kept | dict(decisions)))
+
+    def add_class(self, name: str) -> None:
+        classes, decisions = self.refreshed()
+        self._change(State(_distinct([*classes, class_name(name)]), decisions))
+
+    def rename_class(self, old: str, new: str) -> None:
+        (classes, decisions), new = self.refreshed(), class_name(new)
+        if old not in classes:
+            raise InputError(f"There is no class '{old}'. Reload the page.")
+        renamed = {path: each._replace(label=new) for path, each in decisions.items() if each.label == old}
+        self._change(State(_distinct([new if name == old else name for name in classes]), decisions | renamed))
+
+    def undo(self) -> list[str]:
+        """Takes back the last change, and returns the images that have no decision again."""
+        now = self.refreshed()
+        if self.history:
+            self._write(self.history[-1])
+            self.history.pop()
+        return [path for path in now.decisions if path not in self.state.decisions]
+
+    def refreshed(self) -> State:
+        """Returns the state. If the user has edited the manifest meanwhile, that counts, and cannot be undone."""
+        if stamp_of(str(self.path)) != self._stamp and self.path.exists():
+            self.state, self.history = self._read(), []
+        return self.state
+
+    def _change(self, state: State) -> None:
+        before = self.state
+        self._write(state)
+        self.history = [*self.history[-99:], before]
+
+    def _write(self, state: State) -> None:
+        rows = [(self._written(path), for_csv(each.label), each.picked) for path, each in state.decisions.items()]
+        try:
+            with replacing(self.path) as file:  # with a byte order mark, by which Excel knows UTF-8
+                file.write("".join(f"{csv_row(row)}\n" for row in [COLUMNS, *rows]).encode("utf-8-sig"))
+            if state.classes != self.state.classes or not self.history:
+                write_json(self.classes_file, {"classes": state.classes, "given": self.given})
+        except OSError as error:
+            raise InputError(f"Not saved, since {self.path} cannot be written: {error.strerror}.") from error
+        self.state, self._stamp = state, stamp_of(str(self.path))
+
+    def _written(self, path: str) -> str:
+        return path_for_csv(path.removeprefix(f"{self.path.parent}{os.sep}").replace(os.sep, "/"))
+
+    def _read(self) -> State:
+        stamp, decisions = stamp_of(str(self.path)), dict[str, Decision]()
+        stored = read_json(self.classes_file) if self.classes_file.exists() and self.path.exists() else {}
+        # A class that was given before may have been renamed since.
+        classes = [*stored.get("classes", []), *(name for name in self.given if name not in stored.get("given", []))]
+        if self.path.exists():
+            headers, rows = read_sheet(self.path, Reading())
+            if not {"path", "label"} <= set(headers) <= set(COLUMNS):
+                raise InputError(
+                    f"{self.path} has the columns {some(headers)}, and `label` would keep only {some(COLUMNS)}. "
+                    "Name a new file in --out."
+                )
+            for line, row in rows:
+                label = plain_name(row.get("label", ""))
+                decision = Decision(label and class_name(label), row.get(PICKED, ""))
+                if decisions.setdefault(path_from(self.path.parent, row["path"]), decision) != decision:
+                    raise InputError(f"{self.path}, line {line} lists {row['path']} again. Keep one of the lines.")
+        named = dict.fromkeys([*classes, *(each.label for each in decisions.values())])
+        state = State(_distinct([name for name in named if name not in ("", OTHER)]), decisions)
+        self._stamp = stamp
+        return state
+
+
+def class_name(typed: str) -> str:
+    """Returns a class's name as the manifest's reader will spell it."""
+    name = unicodedata.normalize("NFC", " ".join(typed.split()))
+    if not name.isprintable() or plain_name(for_csv(name)) != name or name in ("", "-1") or len(name) > LONGEST_NAME:
+        raise InputError(f"{typed[:LONGEST_NAME]!r} cannot be a class's name. Choose another.")
+    return OTHER if name.casefold() == OTHER else name
+
+
+def _distinct(classes: list[str]) -> list[str]:
+    if twice := [name for name, count in Counter([*classes, OTHER]).items() if count > 1]:
+        raise InputError(f"There is a class '{twice[0]}' already.")
+    require_one_spelling([*classes, OTHER], "class")
+    return classes

@@ -1,0 +1,184 @@
+"""What the page shows and does. Embedding and fitting go on in two threads, so that no key waits for them."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from threading import Event, RLock, Thread
+from typing import Any
+
+from lowland.common.data.sources.aliases import AT_RANDOM, BY_THE_MODEL
+from lowland.common.utils.errors import InputError
+from lowland.labeling.fitting import Fitter, Guesses, Verdict
+from lowland.labeling.heap import Heap
+from lowland.labeling.labels import Decision, Labels, State
+from lowland.labeling.trainer import Trainer
+
+RANDOM_EVERY = 3  # decisions
+REFIT_EVERY = 3  # labels, unless the user pauses
+PAUSE = 1.0  # seconds
+GRID, DOUBTS = 24, 12  # images
+
+
+class Session:
+    def __init__(self, heap: Heap, labels: Labels, trainer: Trainer) -> None:
+        self.heap, self.labels, self.trainer = heap, labels, trainer
+        self.fitter = Fitter(heap)
+        self.guesses, self.verdict = Guesses({}, []), Verdict(None, {})
+        self.fault = ""
+        """Why embedding or fitting has failed."""
+        self._fitted_to: State | None = None
+        self._shown: tuple[str, str] | None = None  # the image that waits for a decision, and how it was picked
+        self._changed_at = time.monotonic()
+        self._lock, self._ending = RLock(), Event()
+
+    def view(self) -> dict[str, Any]:
+        with self._lock:
+            state, shown, heap = self.labels.refreshed(), self._next(), self.heap
+            doubted = [
+                self._card(path) | {"guess": guess}
+                for path, (label, guess) in self.verdict.doubts.items()
+                if state.decisions.get(path, [None])[0] == label
+            ]
+            return {
+                "image": shown and self._card(shown[0]) | {"picked": shown[1]},
+                "classes": [{"name": name, "count": count} for name, count in self.labels.counts().items()],
+                "skipped": sum(not each.label for each in state.decisions.values()),
+                "images": len(heap.paths),
+                "embedded": heap.embedded,
+                "unreadable": len(heap.unreadable),
+                "fitting": self._is_stale() and not self.fault,
+                "accuracy": self.verdict.accuracy,
+                "doubted": doubted[:DOUBTS],
+                "can_undo": bool(self.labels.history),
+                "training": self.trainer.status,
+                "manifest": str(self.labels.path),
+                "fault": self.fault,
+            }
+
+    def grid(self, name: str, labeled: bool) -> dict[str, Any]:
+        """Returns the images that the model takes for a class, the surest first, or else those with its label."""
+        decisions = self.labels.state.decisions
+        if labeled:
+            paths = [
+                path for path in reversed(decisions) if decisions[path].label == name and path in self.heap.numbers
+            ]
+        else:
+            paths = [path for path, (guess, _) in self.guesses.by_path.items() if guess == name and self._is_open(path)]
+        return {"images": list(map(self._card, paths if labeled else paths[:GRID])), "count": len(paths)}
+
+    def picture(self, number: int, side: int) -> bytes | None:
+        if number >= len(self.heap.paths):
+            return None
+        try:
+            return self.heap.picture(number, side)
+        except Exception as error:  # a decoder may raise anything at a damaged file
+            self.heap.unreadable = self.heap.unreadable | {self.heap.paths[number]: str(error)}
+            return None
+
+    def decide(self, numbers: list[int], label: str) -> None:
+        """Gives images a label, or skips them if it is empty."""
+        if not numbers or max(numbers) >= len(self.heap.paths):
+            raise InputError("There is no such image. Reload the page.")
+        with self._changing():
+            before = self.labels.refreshed().decisions
+            decisions = {
+                path: Decision(label, before[path].picked if path in before else BY_THE_MODEL)
+                for path in (self.heap.paths[number] for number in numbers)
+            }
+            # The start of the random order is a fair sample of the heap, however its images have come up.
+            for path in self.heap.paths:
+                if not (decision := decisions.get(path) or before.get(path)):
+                    if path in self.heap.unreadable:
+                        continue
+                    break
+                if decision.picked != AT_RANDOM:
+                    decisions[path] = decision._replace(picked=AT_RANDOM)
+            self.labels.decide(decisions)
+
+    def name_class(self, name: str, old: str | None) -> None:
+        with self._changing():
+            if old is None:
+                self.labels.add_class(name)
+            else:
+                self.labels.rename_class(old, name)
+
+    def undo(self) -> None:
+        with self._changing():
+            before = self.labels.refreshed().decisions
+            if len(reopened := self.labels.undo()) == 1:
+                self._shown = reopened[0], before[reopened[0]].picked
+
+    def train(self) -> None:
+        with self._lock:
+            self.labels.refreshed()
+            self.trainer.start()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        threads = [Thread(target=self._reporting_faults, args=[job], daemon=True) for job in (self._embed, self._fit)]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            self._ending.set()
+            self.trainer.stop()
+            for thread in threads:  # torch aborts the process if it ends in the midst of an operation
+                thread.join()
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self._changed_at = time.monotonic()
+
+    def _next(self) -> tuple[str, str] | None:
+        """Returns the image to show, and how it was picked. It stays the same until it has a decision."""
+        if not (self._shown and self._is_open(self._shown[0])):
+            picks = [(path, AT_RANDOM) for path in islice(filter(self._is_open, self.heap.paths), 1)]
+            if len(self.labels.state.decisions) % RANDOM_EVERY:
+                picks[:0] = [(path, BY_THE_MODEL) for path in filter(self._is_open, self.guesses.useful)]
+            self._shown = next(iter(picks), None)
+        return self._shown
+
+    def _is_open(self, path: str) -> bool:
+        return path not in self.labels.state.decisions and path not in self.heap.unreadable
+
+    def _card(self, path: str) -> dict[str, Any]:
+        guess, confidence = self.guesses.by_path.get(path, (None, None))
+        decision = self.labels.state.decisions.get(path)
+        about = {"number": self.heap.numbers[path], "name": Path(path).name, "label": decision and decision.label}
+        return about | {"guess": guess, "confidence": confidence}
+
+    def _is_stale(self) -> bool:
+        return self._fitted_to is not self.labels.state or self.fitter.is_behind
+
+    def _is_due(self) -> bool:
+        """Whether to fit now: after a few labels, or after any once the user pauses."""
+        new = len(self.labels.state.decisions) - len(self._fitted_to.decisions if self._fitted_to else ())
+        is_time = new >= REFIT_EVERY or time.monotonic() - self._changed_at > PAUSE
+        return bool(self.heap.embedded) and self._is_stale() and is_time
+
+    def _reporting_faults(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:  # the page says so, and labeling goes on
+            self.fault = f"The model has stopped, but labels are still saved. {type(error).__name__}: {error}"
+
+    def _embed(self) -> None:
+        for _ in self.heap.embed(first=self.labels.state.decisions):
+            while self.trainer.is_running and not self._ending.wait(0.5):  # which embeds the same images
+                pass
+            if self._ending.is_set():
+                return
+
+    def _fit(self) -> None:
+        while not self._ending.wait(0.05):
+            if self._is_due():
+                state = self.labels.state
+                fit = self.fitter.fit(state)
+                self.guesses = fit.guesses() if fit else Guesses({}, [])
+                self.verdict = fit.verdict() if fit else Verdict(None, {})
+                self._fitted_to = state

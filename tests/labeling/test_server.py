@@ -1,0 +1,113 @@
+import socket
+from io import BytesIO
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import lowland
+from lowland.labeling.heap import Heap
+from lowland.labeling.labels import Labels
+from lowland.labeling.server import listening, page_of
+from lowland.labeling.session import Session
+from lowland.labeling.trainer import Trainer
+from lowland.recipes import load_recipe
+from tests.helpers import COLORS, paint, rows_of, save, scene
+
+CLASSES = ["green", "red", "tan"]
+
+
+@pytest.fixture
+def session(backbone, tmp_path):
+    folder = paint(tmp_path / "heap", COLORS, 25, seed=2, flat=True)
+    recipe = load_recipe("ssl/photos", f"data.source={folder}", *backbone, "model.second=null")
+    labels = Labels(tmp_path / "labels.csv", CLASSES)
+    return Session(Heap(list(map(str, folder.iterdir())), recipe), labels, Trainer(folder, labels, []))
+
+
+@pytest.fixture
+def client(session):
+    return page_of(session, "secret").test_client()
+
+
+def answer(session, count):
+    for _ in range(count):
+        image = session.view()["image"]
+        session.decide([image["number"]], image["name"].split("-")[0])
+
+
+def test_only_a_request_with_the_token_from_the_page_itself_is_answered(client, session):
+    body = {"images": [0], "label": "red"}
+    for path in ("/", "/state", "/grid", "/image/large/0", "/label", "/undo", "/class", "/train"):
+        for query in ("", "?token=", "?token=secre", "?token=é"):
+            assert {client.get(path + query).status_code, client.post(path + query, json=body).status_code} == {403}
+    for headers in (
+        {"Origin": "http://example.com"},
+        {"Origin": "http://localhost:81"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Host": "example.com"},
+    ):
+        assert client.post("/label?token=secret", json=body, headers=headers).status_code in (400, 403)
+        assert client.get("/image/large/0?token=secret", headers=headers).status_code in (400, 403)
+    assert not session.labels.path.exists()
+    assert client.post("/label?token=secret", json=body, headers={"Origin": "http://localhost"}).status_code == 200
+
+
+def test_it_serves_the_folders_images_and_nothing_else(client, session, tmp_path):
+    outside = save(scene(0), tmp_path / "private.png")
+    assert Image.open(BytesIO(client.get("/image/small/99?token=secret").data)).format == "JPEG"
+    for path in ("100", "-1", "../private.png", "..%2Fprivate.png", str(outside), "../../labels.csv"):
+        assert client.get(f"/image/large/{path}?token=secret", follow_redirects=True).status_code == 404
+    for images in ([100], [-1], [], [str(outside)]):
+        assert client.post("/label?token=secret", json={"images": images, "label": "red"}).status_code == 400
+    assert client.post("/label?token=secret", json={"images": [0], "label": "blue"}).status_code == 400
+
+
+def test_it_listens_on_loopback_alone_and_names_a_port_that_is_taken(refusal, tmp_path):
+    with listening(0) as server:
+        assert server.socket.getsockname()[0] == "127.0.0.1"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}" in refusal("label", tmp_path, "--out", tmp_path / "labels.csv", "--port", port)
+
+
+def test_it_guesses_once_a_part_of_the_folder_is_embedded(session, monkeypatch):
+    monkeypatch.setattr("lowland.inference.files.chunk_size", lambda _: 40)
+    answer(session, 15)  # before any image is
+    next(session.heap.embed(first=session.labels.state.decisions))
+    guesses = session.fitter.fit(session.labels.state).guesses()
+    assert (session.view()["embedded"], len(guesses.by_path)) == (40, 40)
+    assert all(f"/{guess}-" in path for path, (guess, _) in guesses.by_path.items())
+    assert guesses.useful
+    assert not set(guesses.useful) & session.labels.state.decisions.keys()
+
+
+def test_the_random_picks_are_the_start_of_one_order_however_they_came_up(session):
+    session.decide([1, 2, 7], "red")  # as from the grid
+    session.decide([0], "red")
+    picked = {session.heap.numbers[path]: each.picked for path, each in session.labels.state.decisions.items()}
+    assert picked == {0: "at random", 1: "at random", 2: "at random", 7: "by the model"}
+
+
+def test_the_page_and_the_run_score_the_same_random_picks(session, backbone, tmp_path):
+    list(session.heap.embed(first=()))
+    for _ in range(5):
+        answer(session, 6)
+        fit = session.fitter.fit(session.labels.state)
+        session.guesses = fit.guesses()
+    at_random = [row for row in rows_of(session.labels.path.read_text("utf-8-sig")) if row["picked"] == "at random"]
+    assert 10 <= len(at_random) < 25
+    sources = {"labeled": session.labels.path, "unlabeled": tmp_path / "heap"}
+    result = lowland.train("ssl/dinov2", *backbone, **sources, out=tmp_path / "run")
+    assert result.cross_validation["images"] == fit.verdict().accuracy["images"] == len(at_random)
+    assert not result.cross_validation["tested_on"]
+    assert lowland.load(result.path).predict(tmp_path / "heap", accuracy=0.8)[0].label == "green"
+
+
+def test_a_damaged_image_is_passed_over(session):
+    first = session.view()["image"]["number"]
+    Path(session.heap.paths[first]).write_bytes(b"no image")
+    assert session.picture(first, 256) is None
+    assert (session.view()["image"]["number"], session.view()["unreadable"]) == (first + 1, 1)
