@@ -1,9 +1,11 @@
 """A recipe together with its images and their roles. Every stage after the split works from one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
 import numpy as np
+from torch import nn
 
 from lowland.common.data.images import Rows
 from lowland.common.data.reading import read_table
@@ -17,6 +19,7 @@ from lowland.common.data.split import (
     without_shared_origins,
 )
 from lowland.common.data.table import SPLITS, ImageTable
+from lowland.common.features.validation import Mask
 from lowland.common.objective import Objective
 from lowland.common.part import Method
 from lowland.common.recipe import Recipe
@@ -31,6 +34,8 @@ class Experiment:
     split: Split
     head: ChosenHead | None = None
     """What `fit_head=auto` chose, once it has."""
+    head_without: Callable[[Mask, int], nn.Linear] | None = None
+    """Chooses that head again for a fold, and reuses what the first choice has fitted."""
 
     @property
     def settings(self) -> RunSettings:

@@ -1,6 +1,7 @@
 """The head of `fit_head=auto`: a blend of what the labels, the pool and the names say, and a class for the rest."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -124,8 +125,7 @@ class AutoHead:
         anchors, lead = of_a_class.nonzero()[:, 0], features.new_full((len(rows),), -torch.inf)
         anchors = anchors[:: max(1, len(anchors) // MOST_ANCHORS)]
         if self.names:
-            logits = torch.cat([each(features) for each in self.names], 1)
-            logits = self._smoothed(points, logits - logits.mean(1, keepdim=True))
+            logits = self._zero_shot[0][rows]
             lead = logits[:, : self.classes].amax(1) - logits[:, self.classes :].amax(1)
             surest = logits.log_softmax(1)[:, : self.classes].topk(min(other.ANCHORS, len(rows)), 0).indices
             has_label = labels[of_a_class].bincount(minlength=self.classes) > 0
@@ -143,7 +143,7 @@ class AutoHead:
         if self.names:
             heads[NAMES, None] = by_names = self.names.classes
             if has_pool:
-                heads[NAMES_AND_POOL, None] = by_names = self._from_names_and_pool(by_names, features, points)
+                heads[NAMES_AND_POOL, None] = by_names = self._from_names_and_pool(by_names, rows)
 
         present, numbers = labels[known].unique(return_inverse=True)
         if not self.names:  # a fold may lack a class, which its heads then never name
@@ -160,10 +160,10 @@ class AutoHead:
                     heads[source, backbone] = choice.within(by_names, view, present, features) if self.names else view
         return heads
 
-    def _from_names_and_pool(self, names: nn.Linear, features: Tensor, points: Tensor) -> nn.Linear:
+    def _from_names_and_pool(self, names: nn.Linear, rows: Tensor) -> nn.Linear:
         """Lets each image's neighbors correct its zero-shot guess, and fits a discriminant to the classes left."""
+        features, chances = self.features[rows], self._zero_shot[1][rows].clamp(min=0)
         logits = names(features)
-        chances = self._smoothed(points, logits.softmax(1)).clamp(min=0)
         certainty, guesses = (chances / chances.sum(1, keepdim=True)).max(1)
         before, after = (each.bincount(minlength=self.classes) for each in (logits.argmax(1), guesses))
         present = (after >= (LEAST_KEPT * before).clamp(min=3)).nonzero()[:, 0]
@@ -172,7 +172,15 @@ class AutoHead:
         head = discriminant(features, guesses, certainty.square(), self.classes)
         return choice.within(names, linear(head.weight[present], head.bias[present]), present, features)
 
-    def _smoothed(self, points: Tensor, values: Tensor) -> Tensor:
-        """Returns as much of the `values` as the images' places in the graph explain."""
-        shrinkage = 0.1 * points.shape[1] / self.classes  # a tenth of the variance that a class's cluster has
-        return regressed(points, values, values.new_ones(len(values)), shrinkage)(points)
+    @cached_property
+    def _zero_shot(self) -> tuple[Tensor, Tensor]:
+        """The logits of the names and general words, and the names' probabilities, as far as the graph explains them.
+
+        That takes no label, so all folds share it.
+        """
+        assert self.names is not None
+        logits = torch.cat([each(self.features) for each in self.names], 1)
+        values = torch.cat([logits - logits.mean(1, keepdim=True), logits[:, : self.classes].softmax(1)], 1)
+        shrinkage = 0.1 * self.points.shape[1] / self.classes  # a tenth of the variance that a class's cluster has
+        smoothed = regressed(self.points, values, values.new_ones(len(values)), shrinkage)(self.points)
+        return smoothed[:, : logits.shape[1]], smoothed[:, logits.shape[1] :]

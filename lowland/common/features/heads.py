@@ -27,7 +27,11 @@ def logistic_head(features: Tensor, labels: Tensor, classes: int, floor: float =
     shares = 1 / labels.bincount(minlength=classes).double()[labels]
     shares /= shares.sum()
 
-    weight = inputs.new_zeros(classes, len(mean)).requires_grad_()
+    # The best weights lie in the span of the rows, which for few labels has far fewer dimensions.
+    axes = torch.linalg.qr(inputs.T).Q if 2 * len(inputs) < len(mean) else None
+    inputs = inputs if axes is None else inputs @ axes
+
+    weight = inputs.new_zeros(classes, inputs.shape[1]).requires_grad_()
     bias = inputs.new_zeros(classes).requires_grad_()
     # With thousands of classes, neither all logits nor a long history would fit in memory.
     history, rows = min(20, max(2, VALUES_AT_ONCE // weight.numel())), max(1, VALUES_AT_ONCE // 4 // classes)
@@ -44,7 +48,8 @@ def logistic_head(features: Tensor, labels: Tensor, classes: int, floor: float =
         return total
 
     solver.step(loss)
-    return linear(weight / length, bias - (weight / length) @ mean)
+    scaled = (weight if axes is None else weight @ axes.T) / length
+    return linear(scaled, bias - scaled @ mean)
 
 
 def validated_head(features: Tensor, labels: Tensor, classes: int, val: Tensor, val_labels: Tensor) -> nn.Linear:
@@ -90,10 +95,10 @@ def regressed(features: Tensor, targets: Tensor, weights: Tensor, shrinkage: flo
     shares = weights / weights.sum()
     mean, mean_target = shares @ features, shares @ targets
     deviations = (features - mean) * shares.sqrt()[:, None]
-    covariance = (deviations.T @ deviations).double()
+    covariance = deviations.T @ deviations
     covariance.diagonal().add_(shrinkage * covariance.diagonal().mean() + 1e-12)
     products = deviations.T @ ((targets - mean_target) * shares.sqrt()[:, None])
-    weight = torch.linalg.solve(covariance, products.double()).T.float()
+    weight = _solved(covariance, products).T
     return linear(weight, mean_target - weight @ mean)
 
 
@@ -102,12 +107,17 @@ def discriminant(features: Tensor, labels: Tensor, weights: Tensor, classes: int
     members = one_hot(labels, classes) * weights[:, None]
     means = members.T @ features / members.sum(0).clamp(min=1e-12)[:, None]
     deviations = (features - means[labels]) * (weights / weights.sum()).sqrt()[:, None]
-    covariance, (rows, width) = (deviations.T @ deviations).double(), features.shape
+    covariance, (rows, width) = deviations.T @ deviations, features.shape
     shrinkage = SHRINKAGE + (1 - SHRINKAGE) * width / (width + rows)  # few rows say little of a covariance
     sphere = (covariance.diagonal().mean() + 1e-12) * torch.eye(width, device=features.device)
     center = means.mean(0)
-    weight = torch.linalg.solve(covariance.lerp(sphere.double(), shrinkage), (means - center).double().T).T
+    weight = _solved(covariance.lerp(sphere, shrinkage), (means - center).T).T
     return linear(weight, -((means + center) / 2 * weight).sum(1))
+
+
+def _solved(covariance: Tensor, values: Tensor) -> Tensor:
+    """Returns covariance⁻¹ values. Shrinkage has made it well conditioned, so fp32 is enough."""
+    return torch.cholesky_solve(values, torch.linalg.cholesky(covariance))
 
 
 def constant_head(width: int, classes: int) -> nn.Linear:
@@ -131,6 +141,9 @@ def spread_of(head: nn.Linear, features: Tensor) -> float:
 
 
 def linear(weight: Tensor, bias: Tensor) -> nn.Linear:
-    head = nn.utils.skip_init(nn.Linear, weight.shape[1], len(weight), device=weight.device)
-    head.load_state_dict({"weight": weight, "bias": bias})
+    head = nn.Linear(weight.shape[1], len(weight), device="meta")
+    head.weight, head.bias = (
+        nn.Parameter(each.detach().to(torch.float32, copy=True).contiguous())
+        for each in (weight, bias.to(weight.device))
+    )
     return head

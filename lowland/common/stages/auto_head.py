@@ -1,5 +1,7 @@
 """Hands a run's images to `features.auto`, and gives its heads back with the run's own classes."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import nn
@@ -21,30 +23,30 @@ NEVER = -20.0  # a logit beside others whose mean is 0
 
 
 class RunsAutoHead:
-    def __init__(self, experiment: Experiment, backbone: Backbone, embedded: Embedded, may_add_other: bool) -> None:
-        table, pool, device = experiment.table, embedded.pool, backbone.device
-        self.backbones = backbone.settings.name, backbone.settings.second
-        self.scales, self.classes = embedded.scales, len(table.classes)
+    def __init__(self, experiment: Experiment, backbone: Backbone, embedded: Embedded) -> None:
+        self.experiment, self.backbone, self.embedded = experiment, backbone, embedded
+        classes = experiment.table.classes
         # Beside one class alone, `other` is a class like any.
-        other = other_in(table.classes) if self.classes > 2 else None
-        self.order = [label for label in range(self.classes) if label != other]
+        self.other = other_in(classes) if len(classes) > 2 else None
+        self.named = [label for label in range(len(classes)) if label != self.other]
+        self.order = self.named + ([] if self.other is None else [self.other])
         """The run's number of each class of `AutoHead`."""
-        is_labeled, named = np.isin(pool, experiment.split.labeled), len(self.order)
-        self.order += [] if other is None else [other]
-        labels = np.where(is_labeled, np.argsort(self.order)[table.labels[pool]], UNKNOWN)
 
+    @cached_property
+    def auto(self) -> AutoHead:
+        experiment, backbone, embedded = self.experiment, self.backbone, self.embedded
+        table, pool, device = experiment.table, embedded.pool, backbone.device
+        is_labeled = np.isin(pool, experiment.split.labeled)
+        labels = np.where(is_labeled, np.argsort(self.order)[table.labels[pool]], UNKNOWN)
         names = None
         if backbone.settings.reads_names:
-            own, general = (
-                each.to(device)
-                for each in (head_of_names(experiment, backbone), head_of_words(GENERAL_WORDS, backbone))
-            )
-            names = Names(linear(own.weight[self.order[:named]], own.bias[:named]), general)
-        can_name_other = other is not None or (may_add_other and other_in(table.classes) is None)
+            own, general = head_of_names(experiment, backbone), head_of_words(GENERAL_WORDS, backbone)
+            names = Names(linear(own.weight[self.named], own.bias[self.named]).to(device), general.to(device))
+        can_name_other = self.other is not None or other_in(table.classes) is None
         searched = _may_be_other(experiment, embedded) & ~is_labeled & can_name_other
         deal = deal_of(experiment, embedded.features, pool)
-        features = embedded.features[pool] * self.scales
-        self.auto = AutoHead(
+        features = embedded.features[pool] * embedded.scales
+        return AutoHead(
             features,
             points=features if is_labeled.all() else embedded.smoothed[pool],
             labels=torch.from_numpy(labels).to(device),
@@ -52,33 +54,35 @@ class RunsAutoHead:
             scored=torch.from_numpy(deal.scored).to(device),
             folds=deal.folds,
             origins=deal.origins,
-            classes=named,
+            classes=len(self.named),
             blocks=embedded.blocks,
             names=names,
         )
 
     def on_all(self) -> tuple[nn.Linear, ChosenHead]:
         head, blend, is_other = self.auto.fit()
+        backbones = self.backbone.settings.name, self.backbone.settings.second
         shares = {
-            source if backbone is None else f"{source}, by {self.backbones[backbone]} only": round(share, 3)
+            source if backbone is None else f"{source}, by {backbones[backbone]} only": round(share, 3)
             for (source, backbone), share in blend.items()
             if round(share, 3)
         }
         unlabeled = self.auto.labels == UNKNOWN
-        return self._as_the_runs(head), ChosenHead(
-            shares=shares, unlabeled=int(unlabeled.sum()), other=int((is_other & unlabeled).sum())
-        )
+        chosen = ChosenHead(shares=shares, unlabeled=int(unlabeled.sum()), other=int((is_other & unlabeled).sum()))
+        return self._as_the_runs(head, max(head.out_features, len(self.order))), chosen
 
-    def without(self, kept: Mask) -> nn.Linear:
+    def without(self, kept: Mask, classes: int) -> nn.Linear:
         """Returns the head that the run would choose and fit without the folds of which no row is `kept`."""
         folds = self.auto.folds
-        return self._as_the_runs(self.auto.fit(frozenset(folds.tolist()) - {UNKNOWN, *folds[kept].tolist()}).head)
+        left_out = frozenset(folds.tolist()) - {UNKNOWN, *folds[kept].tolist()}
+        return self._as_the_runs(self.auto.fit(left_out).head, classes)
 
-    def _as_the_runs(self, head: nn.Linear) -> nn.Linear:
-        weight, bias = (head.weight * self.scales).detach().cpu(), head.bias.detach().cpu()
-        if len(bias) < self.classes:  # only held-out images are `other`
+    def _as_the_runs(self, head: nn.Linear, classes: int) -> nn.Linear:
+        """Returns the head with a logit for each of the run's `classes`, whether or not it has found `other`."""
+        weight, bias = (head.weight * self.embedded.scales).detach().cpu(), head.bias.detach().cpu()
+        if len(bias) < classes:
             weight, bias = torch.cat([weight, 0 * weight[:1]]), torch.cat([bias, torch.tensor([NEVER])])
-        places = [*np.argsort(self.order).tolist(), *range(self.classes, len(bias))]
+        places = [*np.argsort(self.order).tolist(), *range(len(self.order), classes)]
         return linear(weight[places], bias[places])
 
 

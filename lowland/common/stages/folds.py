@@ -65,7 +65,7 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
     features, labels = embedded.features[pool], torch.from_numpy(table.labels[pool])
 
     from_names = cache(partial(head_of_names, experiment, backbone))
-    auto = cache(partial(RunsAutoHead, experiment, backbone, embedded, may_add_other=False))
+    head_without = experiment.head_without or RunsAutoHead(experiment, backbone, embedded).without
 
     def as_the_run_does(kept: Mask) -> nn.Linear:
         none = pool[:0]
@@ -75,7 +75,7 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         if fold.fits_head and backbone.settings.fit_head == "text":
             own.linear.load_state_dict(from_names().state_dict())
         elif fold.fits_head and experiment.chooses_head:
-            own.linear.load_state_dict(auto().without(kept).state_dict())
+            own.linear.load_state_dict(head_without(kept, len(table.classes)).state_dict())
         elif fold.fits_head:
             fit_head(fold, own, embedded, SINGLE_PROCESS)
         if fold.settings.steps:

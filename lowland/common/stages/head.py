@@ -31,20 +31,22 @@ def fit_head(
     Returns the experiment, with the class `other` added if the head has found images of no class.
     """
 
+    auto = RunsAutoHead(experiment, backbone, embedded) if embedded and experiment.chooses_head else None
+
     def fitted() -> tuple[nn.Linear, ChosenHead | None]:
         if backbone.settings.fit_head == "text":
             return head_of_names(experiment, backbone), None
         assert embedded is not None
-        if experiment.chooses_head:
-            return RunsAutoHead(experiment, backbone, embedded, may_add_other=True).on_all()
-        return _fitted_head(experiment, embedded).cpu(), None
+        return auto.on_all() if auto else (_fitted_head(experiment, embedded).cpu(), None)
 
     head, chosen = distributed.run_on_main(fitted)
     backbone.take_head(head)
     table = experiment.table
     if head.out_features > len(table.classes):
         table = replace(table, classes=[*table.classes, OTHER])
-    return replace(experiment, table=table, head=None if experiment.settings.steps else chosen)
+    if experiment.settings.steps:
+        return replace(experiment, table=table)
+    return replace(experiment, table=table, head=chosen, head_without=auto.without if auto else None)
 
 
 def _fitted_head(experiment: Experiment, embedded: Embedded) -> nn.Linear:
