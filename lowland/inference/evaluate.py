@@ -44,7 +44,9 @@ def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool 
     folder = RunFolder(Path(run).expanduser())
     model, recipe = _opened(folder, [], trust_code)
     if dataset is None:
-        tested, _ = own_predictions(model, recipe, folder)
+        tested, held_out = own_predictions(model, recipe, folder)
+        if held_out and not tested:
+            return folder.read_result()
     elif isinstance(dataset, str | PathLike):
         tested = _other_predictions(model, recipe, folder, str(dataset))
     else:

@@ -8,6 +8,7 @@ from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from torch import nn
 
 import lowland
+from lowland.common.stages.calibrate import Calibration
 from tests.helpers import make_experiment, rows_of, write_manifest
 
 NAMES = ["<script>document.title='x'</script>", "a&amp;b", '"><img src=x>', "{{ 7 * 7 }}", "émeu", "=1+1"]
@@ -55,7 +56,7 @@ def test_calibration_changes_the_confidences_to_match_the_accuracy_and_no_label(
 ):
     labels, confidence, right = predictions(cli, run, data)
     with monkeypatch.context() as patch:
-        patch.setattr("lowland.common.pipeline.calibrate", lambda *_: (None, None))
+        patch.setattr("lowland.common.pipeline.calibrate", lambda *_: Calibration(None, None))
         raw_labels, raw, _ = predictions(cli, train(data, tmp_path), data)
     assert (labels == raw_labels).all()
     assert abs(confidence.mean() - right.mean()) < 0.03

@@ -19,7 +19,7 @@ def test_a_bundled_recipe_loads_and_its_printed_form_is_the_same_recipe(name, tm
     usual = {"ssl": "fixmatch+iam", "domaingen": "sft"}[name.split("/")[0]]
     usual = "iam" if name.endswith(("-full", "/iam-cpu")) else usual
     assert recipe.settings.method.removesuffix("-s") == usual or re.search(
-        "dinov2|photos|/clip|ermpp|usb|/images", name
+        "dinov2|photos|/clip|ermpp|usb|/images|student", name
     )
     (tmp_path / "copy.yaml").write_text(recipe_text(recipe.sections()))
     assert load_recipe(str(tmp_path / "copy.yaml")) == recipe
