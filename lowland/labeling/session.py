@@ -1,7 +1,7 @@
 """What the page shows and does. Embedding and fitting go on in two threads, so that no key waits for them."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -26,8 +26,7 @@ class Session:
         self.heap, self.labels, self.trainer = heap, labels, trainer
         self.fitter = Fitter(heap)
         self.guesses, self.verdict = Guesses({}, []), Verdict(None, {})
-        self.fault = ""
-        """Why embedding or fitting has failed."""
+        self.faults = dict[str, str]()
         self._fitted_to: State | None = None
         self._shown: tuple[str, str] | None = None  # the image that waits for a decision, and how it was picked
         self._changed_at = time.monotonic()
@@ -48,13 +47,13 @@ class Session:
                 "images": len(heap.paths),
                 "embedded": heap.embedded,
                 "unreadable": len(heap.unreadable),
-                "fitting": self._is_stale() and not self.fault,
+                "fitting": bool(heap.embedded) and self._is_stale(),
                 "accuracy": self.verdict.accuracy,
                 "doubted": doubted[:DOUBTS],
                 "can_undo": bool(self.labels.history),
                 "training": self.trainer.status,
                 "manifest": str(self.labels.path),
-                "fault": self.fault,
+                "fault": " ".join(self.faults.values()),
             }
 
     def grid(self, name: str, labeled: bool) -> dict[str, Any]:
@@ -117,7 +116,7 @@ class Session:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        threads = [Thread(target=self._reporting_faults, args=[job], daemon=True) for job in (self._embed, self._fit)]
+        threads = [Thread(target=job, daemon=True) for job in (self._embed, self._fit)]
         for thread in threads:
             thread.start()
         try:
@@ -161,24 +160,28 @@ class Session:
         is_time = new >= REFIT_EVERY or time.monotonic() - self._changed_at > PAUSE
         return bool(self.heap.embedded) and self._is_stale() and is_time
 
-    def _reporting_faults(self, job: Callable[[], None]) -> None:
+    @contextmanager
+    def _reporting_faults(self, job: str) -> Iterator[None]:
         try:
-            job()
+            yield
+            self.faults.pop(job, None)
         except Exception as error:  # the page says so, and labeling goes on
-            self.fault = f"The model has stopped, but labels are still saved. {type(error).__name__}: {error}"
+            self.faults[job] = f"{job} failed, but labels are still saved. {type(error).__name__}: {error}"
 
     def _embed(self) -> None:
-        for _ in self.heap.embed(first=self.labels.state.decisions):
-            while self.trainer.is_running and not self._ending.wait(0.5):  # which embeds the same images
-                pass
-            if self._ending.is_set():
-                return
+        with self._reporting_faults("Embedding"):
+            for _ in self.heap.embed(first=self.labels.state.decisions):
+                while self.trainer.is_running and not self._ending.wait(0.5):  # which embeds the same images
+                    pass
+                if self._ending.is_set():
+                    return
 
     def _fit(self) -> None:
         while not self._ending.wait(0.05):
             if self._is_due():
                 state = self.labels.state
-                fit = self.fitter.fit(state)
-                self.guesses = fit.guesses() if fit else Guesses({}, [])
-                self.verdict = fit.verdict() if fit else Verdict(None, {})
+                with self._reporting_faults("Fitting"):
+                    fit = self.fitter.fit(state)
+                    self.guesses = fit.guesses() if fit else Guesses({}, [])
+                    self.verdict = fit.verdict() if fit else Verdict(None, {})
                 self._fitted_to = state

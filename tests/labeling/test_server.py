@@ -1,3 +1,4 @@
+import random
 import socket
 from io import BytesIO
 from pathlib import Path
@@ -82,6 +83,22 @@ def test_it_guesses_once_a_part_of_the_folder_is_embedded(session, monkeypatch):
     assert all(f"/{guess}-" in path for path, (guess, _) in guesses.by_path.items())
     assert guesses.useful
     assert not set(guesses.useful) & session.labels.state.decisions.keys()
+
+
+@pytest.mark.parametrize(("seed", "reads_names"), [(0, True), (1, True), (2, False), (3, False)])
+def test_any_first_answers_can_be_fitted(seed, reads_names, clip, backbone, tmp_path):
+    folder, draw = paint(tmp_path / "heap", COLORS, 3, seed=2, flat=True), random.Random(seed)
+    keys = *(clip if reads_names else backbone), "model.second=null", f"data.source={folder}"
+    labels = Labels(tmp_path / "labels.csv", CLASSES[: 1 + 2 * (seed % 2)])
+    session = Session(Heap(list(map(str, folder.iterdir())), load_recipe("ssl/photos", *keys)), labels, None)
+    list(session.heap.embed(first=()))
+    for number in range(13):
+        if fit := session.fitter.fit(labels.state):
+            assert len(fit.guesses().useful) == 12 - number
+            assert fit.verdict().doubts.keys() <= labels.state.decisions.keys()
+        if number < 12:
+            session.decide([number], draw.choice([*labels.state.classes, "other", ""]))
+    assert fit
 
 
 def test_the_random_picks_are_the_start_of_one_order_however_they_came_up(session):

@@ -24,7 +24,7 @@ def nearest_cosine(points: Tensor, anchors: Tensor) -> Tensor:
     """Returns each row's largest cosine with any other row among the `anchors`, which are indices."""
     units = normalize(points)
     best = units.new_full((len(units),), -1)
-    for some in anchors.split(256):
+    for some in anchors.split(256) if len(anchors) else ():
         cosines = units @ units[some].T
         cosines[some, torch.arange(len(some), device=some.device)] = -1
         best = best.maximum(cosines.amax(1))
