@@ -150,7 +150,9 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     distill.add_argument("--out", type=Path, required=True, metavar="RUN2", help="the small model's folder")
 
     export = run_command("export", "cli:_export", "write a run's model in a form that runs without Lowland")
-    export.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="if the run's images have moved")
+    export.add_argument(
+        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="data.source=FOLDER, to try it on"
+    )
     export.add_argument("--format", choices=["onnx", "timm"], default="onnx", help="default: %(default)s")
     export.add_argument("--int8", action="store_true", help="quantize the ONNX file to a quarter of its size")
     export.add_argument("--out", type=Path, required=True, metavar="PATH", help="a file for onnx, a folder for timm")

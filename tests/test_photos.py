@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 
 import lowland
 from lowland.common.evaluation.feature_store import FeatureStore
-from lowland.common.features import other
+from lowland.common.features import choice, other
 from tests.helpers import COLORS, paint, record_calls, rows_of, write_manifest
 
 CLASSES = ["green", "red", "tan"]
@@ -176,8 +176,44 @@ def test_two_domains_are_enough_to_choose_a_head(backbone, data, tmp_path):
     assert lowland.train("domaingen/dinov2", *backbone, *keys, out=tmp_path / "run").cross_validation["accuracy"] == 1
 
 
-def test_photos_mixes_no_devices(gpu, command, data, tmp_path, cli):
+def test_photos_mixes_no_devices(gpu, command, data, tmp_path, cli, monkeypatch):
     labeled = paint(tmp_path / "data", ["red", "green", "other"], 2, seed=9)
+    monkeypatch.setattr(choice, "names_work", lambda *_: True)
     cli("train", *command, f"data.source={labeled}", "data.classes=[red,green,tan]", "--out", tmp_path / "run")
     assert len(rows_of(cli("predict", tmp_path / "run", data / "bright").out)) == 30
     assert len(rows_of(cli("suggest", tmp_path / "run", "--count", 2).out)) == 2
+
+
+def test_labels_of_some_classes_give_no_accuracy_and_need_names_that_work(
+    pair, data, tmp_path, cli, refusal, monkeypatch
+):
+    keys = *pair, f"data.source={paint(tmp_path / 'two', ['red', 'green'], 6, seed=7)}", "data.classes=[red,green,tan]"
+    monkeypatch.setattr(choice, "names_work", lambda *_: True)
+    printed = cli("train", "ssl/photos", *keys, "--out", tmp_path / "a")
+    assert ("no image is labeled as tan" in printed.err, "%" in printed.out.splitlines()[0]) == (True, False)
+    assert "has none" in refusal("predict", tmp_path / "a", data / "like", "--accuracy", 0.9)
+    monkeypatch.setattr(choice, "names_work", lambda *_: False)
+    assert "tell the model little" in refusal("train", "ssl/photos", *keys, "--out", tmp_path / "b")
+
+
+def test_every_command_takes_a_run_with_no_labels_or_says_why_not(pair, data, tmp_path, cli, refusal):
+    keys = *pair, "data.classes=[red,green]"
+    heap = f"data.source={data / 'like'}"
+    cli("sweep", "ssl/photos", *keys, heap, "--out", tmp_path / "a")
+    assert "no loss to measure" in refusal("measure", tmp_path / "a")
+    assert "no image has a label" in refusal(
+        "train", "ssl/photos", *keys, heap, "data.test=0.2", "--out", tmp_path / "b"
+    )
+    cli(
+        "train",
+        "ssl/photos",
+        *keys,
+        f"data.source={paint(tmp_path / 'one', ['red'], 1, 0, flat=True)}",
+        "--out",
+        tmp_path / "b",
+    )
+    for seed in (1, 2):
+        paint(tmp_path / f"sites/{seed}a", ["red"], 3, seed, flat=True)
+    assert "no labeled domain" in refusal(
+        "sweep", "domaingen/photos", *keys, f"data.source={tmp_path / 'sites'}", "--out", tmp_path / "c"
+    )

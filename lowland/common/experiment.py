@@ -18,7 +18,7 @@ from lowland.common.data.split import (
     without,
     without_shared_origins,
 )
-from lowland.common.data.table import SPLITS, ImageTable
+from lowland.common.data.table import SPLITS, ImageTable, other_in
 from lowland.common.features.validation import Mask
 from lowland.common.objective import Objective
 from lowland.common.part import Method
@@ -59,6 +59,12 @@ class Experiment:
         """Whether `fit_head=auto` has anything to choose. With labels and one backbone alone, it is the probe."""
         model, has_unlabeled = self.settings.model, len(self.split.pool) > len(self.split.labeled)
         return model.fit_head == "auto" and (has_unlabeled or model.reads_names or bool(model.second))
+
+    @property
+    def classes_without_label(self) -> list[str]:
+        """Those that only their names tell of."""
+        told = {*self.table.labels[self.split.labeled].tolist(), other_in(self.table.classes)}
+        return [name for label, name in enumerate(self.table.classes) if label not in told]
 
     @property
     def is_zero_shot(self) -> bool:

@@ -39,8 +39,8 @@ def _fair_held_out(run: RunFolder) -> HeldOut:
     """Returns the run's held-out predictions, unless they say little of the images to come."""
     if not (held_out := run.read_held_out()):
         raise InputError(
-            f"--accuracy needs held-out predictions, and {run.path} has none. Train with data.val or data.test, or by "
-            "a frozen recipe such as ssl/dinov2 with at least two labels in each class."
+            f"--accuracy needs held-out predictions, and {run.path} has none. Train with labeled images in data.val or "
+            "data.test. For a frozen recipe, two labels in each class are enough."
         )
     has_domains = stored_recipe(run).settings.task == "domaingen" and len((run.read_split() or {})["domains"]) > 1
     if has_domains and held_out.new_domains is None:

@@ -34,7 +34,7 @@ from lowland.inference.abstaining import least_confidence
 from lowland.inference.summary import Summary
 from lowland.recipes import stored_recipe
 
-ImageLike = str | PathLike[str] | Image.Image | Pixels
+ImageLike = bytes | str | PathLike[str] | Image.Image | Pixels
 
 
 class _Pair(NamedTuple):
@@ -115,7 +115,7 @@ class Classifier(nn.Module):
                 raise InputError("The model takes values from 0 to 1, and normalizes them itself. Drop Normalize.")
             yield images.to(self._mean), [None] * len(images)
             return
-        rest = iter(_each_image(images))
+        rest = _each_image(images)
         while chunk := list(islice(rest, chunk_size(self.backbone.preprocessing))):
             yield self.prepare(chunk), [os.fspath(each) if isinstance(each, str | PathLike) else None for each in chunk]
 
@@ -184,14 +184,18 @@ def load_as_trained(device: torch.device, run: RunFolder, trust_code: bool) -> B
     return backbone
 
 
-def _each_image(images: Any) -> Iterable[ImageLike]:
-    if isinstance(images, str | PathLike) and Path(images).expanduser().is_dir():
-        return images_in(Path(images).expanduser())
+def _each_image(images: Any) -> Iterator[ImageLike]:
     if hasattr(images, "columns"):  # a DataFrame
         if not (column := Reading().find("image", list(map(str, images.columns)), "the DataFrame")):
             raise InputError("The DataFrame has no column `path`. Pass the column that holds the images.")
-        return images[column]
-    return [images] if isinstance(images, str | PathLike | Image.Image) or _is_one_array(images) else images
+        images = images[column]
+    for each in (
+        [images] if isinstance(images, bytes | str | PathLike | Image.Image) or _is_one_array(images) else images
+    ):
+        if isinstance(each, str | PathLike) and Path(each).expanduser().is_dir():
+            yield from images_in(Path(each).expanduser())
+        else:
+            yield each
 
 
 def _is_one_array(images: object) -> bool:

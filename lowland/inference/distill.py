@@ -8,7 +8,7 @@ import numpy as np
 
 from lowland.common.data.images import UNKNOWN, Rows
 from lowland.common.data.reading import read_table
-from lowland.common.data.split import apart_from, fair_sample, without
+from lowland.common.data.split import apart_from, without
 from lowland.common.data.table import SPLITS, ImageTable, other_in
 from lowland.common.experiment import Experiment
 from lowland.common.recipe import Recipe
@@ -19,6 +19,7 @@ from lowland.common.stages.provenance import draw_unseen
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError, some
+from lowland.common.utils.passed import PYTHON
 from lowland.inference.classifier import Classifier, load_on
 from lowland.inference.own_data import ON_THIS_MACHINE, experiment_of, with_images
 from lowland.inference.predictions import logits_of
@@ -45,7 +46,9 @@ def distill(run: Path, overrides: list[str], out: Path, trust_code: bool) -> Res
         raise InputError("A student learns its classes from the teacher. Set model.fit_head to probe, or to null.")
 
     teacher = load_on(hardware.best_device(recipe.settings.device), folder, trust_code)
-    experiment = _teachers_images(taught_by, folder, drawn_anew=bool(places.keys() - {"data.source"}))
+    # A new data.source alone says where the teacher's images have moved to, unless those never were files.
+    only_moved = places.keys() == {"data.source"} and not stored_recipe(folder).settings.data.source.startswith(PYTHON)
+    experiment = _teachers_images(taught_by, folder, drawn_anew=bool(places) and not only_moved)
     table = _taught(experiment, teacher, recipe.settings.workers_on(teacher.backbone.device))
     return run_recipe(recipe, out.expanduser(), table=table)
 
@@ -119,11 +122,12 @@ def _classes(table: ImageTable, teacher: Classifier) -> list[str]:
 
 
 def _to_compare_on(table: ImageTable, unlabeled: Rows, labeled: Rows) -> Rows:
-    """Returns the images that the student does not train on, so that its answers there can meet the teacher's."""
+    """Returns some whole origins for the student not to train on, so that it can be compared with the teacher there."""
     free = apart_from(table, unlabeled, labeled)
-    alone = free[np.bincount(table.origins)[table.origins[free]] <= SHARE_TO_COMPARE_ON * len(free)]
-    count = min(MOST_TO_COMPARE_ON, int(SHARE_TO_COMPARE_ON * len(alone)))
-    # Whole origins, or few images of a large group would cost the student all of it.
-    origins = list(dict.fromkeys(table.origins[fair_sample(table, alone, count)].tolist()))
-    sizes = np.bincount(table.origins[alone], minlength=len(table.origins))[origins]
-    return alone[np.isin(table.origins[alone], origins[: np.searchsorted(sizes.cumsum(), count) + 1])]
+    room, sizes = min(MOST_TO_COMPARE_ON, int(SHARE_TO_COMPARE_ON * len(free))), np.bincount(table.origins[free])
+    chosen = set[int]()
+    for origin in table.origins[free[table.hashes[free].argsort(kind="stable")]].tolist():
+        if origin not in chosen and sizes[origin] <= room:
+            chosen.add(origin)
+            room -= sizes[origin]
+    return free[np.isin(table.origins[free], list(chosen))]

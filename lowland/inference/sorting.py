@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.stored import PARTIAL
 
@@ -30,7 +31,10 @@ class Sorter:
             raise InputError(f"The copies would mix with the images in {self.root}. Name another folder in --sort.")
         if not any(root.is_relative_to(place.resolve()) for place in places):
             return paths
-        return [path for path in paths if Path(path).parent.resolve().parent != root]
+        kept = [path for path in paths if Path(path).parent.resolve().parent != root]
+        if len(kept) < len(paths):
+            note(f"Leaving out the {len(paths) - len(kept):,} images that lie in the folders of {self.root} already.")
+        return kept
 
     def copy(self, path: str, label: str | None) -> None:
         """Copies an image, unless it is there already. Beside another file of its name, it gets a number."""

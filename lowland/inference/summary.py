@@ -22,7 +22,7 @@ class Summary:
     def __init__(self, classes: list[str], held_out: HeldOut | None, appearance: Appearance | None) -> None:
         self.classes, self.held_out, self.appearance = classes, held_out, appearance
         self.predicted, self.confidence = list[int](), list[float]()
-        self._sums = torch.zeros_like(appearance.sums) if appearance else torch.zeros(0)
+        self._sums = torch.zeros_like(appearance.sums[0]) if appearance else torch.zeros(0)
 
     def add(self, logits: Tensor, features: Tensor) -> None:
         confidence, predicted = logits.cpu().softmax(1).max(1)
@@ -38,20 +38,25 @@ class Summary:
 
     def differs(self) -> bool:
         """Whether the images clearly look unlike those by which the run was scored."""
-        if not (self.appearance and self.of_classes.any()):
-            return False
+        return bool(self.appearance and self.of_classes.any() and self.appearance.differs(*self._of_classes()))
+
+    def _of_classes(self) -> tuple[Tensor, Tensor]:
         counts = torch.from_numpy(np.bincount(np.array(self.predicted)[self.of_classes], minlength=len(self.classes)))
-        return self.appearance.differs(self._sums * (counts > 0)[:, None], counts.double())
+        return self._sums * (counts > 0)[:, None], counts.double()
 
     def still_least(self, least: float, accuracy: float) -> float:
-        """Returns the `least` confidence for an `accuracy`, or infinity where these images are unlike the held-out."""
-        if not (self.differs() and self.held_out and self.held_out.new_domains is None):
-            return least
-        warn(
-            f"Keeping no label, since an accuracy of {accuracy} cannot be promised for images that look like these. "
-            "Label some random ones of them, and train with those in data.val."
-        )
-        return math.inf
+        """Returns the `least` confidence for an `accuracy`, or infinity if the run cannot vouch for these images."""
+        breaks = self.differs()
+        if breaks and self.appearance and self.held_out and self.held_out.new_domains is not None:
+            breaks = self.appearance.is_out_of_reach(*self._of_classes())  # it is meant for new domains
+        if breaks:
+            warn(
+                f"Keeping no label, since an accuracy of {accuracy} cannot be promised for images that look like "
+                "these. Label some random ones of them, and train with those in data.val."
+            )
+        elif len(self.predicted) == 1:
+            warn(f"One image cannot show a new camera, and the accuracy of {accuracy} holds only for the old ones.")
+        return math.inf if breaks else least
 
     def estimate(self) -> tuple[float, float] | None:
         """Returns a range for the accuracy on the images of the classes, where the held-out images can tell it.
@@ -61,9 +66,12 @@ class Summary:
         held_out, count = self.held_out, self.of_classes.sum()
         if not (held_out and self.appearance) or held_out.suggested or count < FEWEST_TO_JUDGE or self.differs():
             return None
-        low, high = accuracy_interval(held_out.right, np.arange(len(held_out.rows)))
-        fall = max(0, held_out.confidence.mean() - np.array(self.confidence)[self.of_classes].mean())
-        middle = held_out.right.mean()
+        if not (own := held_out.of_classes).any():
+            return None
+        units = np.arange(len(own)) if held_out.new_domains is None else held_out.new_domains
+        low, high = accuracy_interval(held_out.right[own], units[own])
+        fall = max(0, held_out.confidence[own].mean() - np.array(self.confidence)[self.of_classes].mean())
+        middle = held_out.right[own].mean()
         by_chance = 2 * np.sqrt(low * (1 - low) / count)
         return max(0, middle - fall - np.hypot(middle - low, by_chance)), min(1, high - fall + by_chance)
 

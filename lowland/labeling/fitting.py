@@ -17,6 +17,7 @@ from lowland.common.features.calibration import confidence_of, fit_temperature, 
 from lowland.common.features.validation import accuracy_interval
 from lowland.common.features.what_to_label import most_useful
 from lowland.common.models.backbone import Backbone
+from lowland.common.stages.auto_head import UselessNames
 from lowland.common.stages.embed import Embedded
 from lowland.common.stages.folds import cross_validate
 from lowland.common.stages.head import fit_head
@@ -71,11 +72,11 @@ class Fit:
             self.paths[folds.rows[place]]: (table.classes[labels[place]], table.classes[predicted[place]])
             for place in wrong[np.argsort(-confidence[wrong])]
         }
-        fair = np.isin(folds.rows, self.at_random)
-        if fair.sum() < FEWEST_TO_SCORE:
+        if len(self.at_random) < FEWEST_TO_SCORE:
             return Verdict(None, doubts)
-        right = (predicted == labels)[fair]
-        low, high = accuracy_interval(right, table.origins[folds.rows[fair]])
+        # The only label of a class may be in no fold. Without that label, the head would have missed it.
+        right = np.isin(self.at_random, folds.rows[predicted == labels])
+        low, high = accuracy_interval(right, table.origins[self.at_random])
         return Verdict({"share": right.mean(), "low": low, "high": high, "images": len(right)}, doubts)
 
 
@@ -96,20 +97,26 @@ class Fitter:
         if self.is_behind:
             self._part, self._embedded = self.heap.so_far(), None
         assert self._part is not None
-        paths, decisions = self._part.paths, state.decisions
+        try:
+            return self._fit(self._part, state, self.backbone.settings.reads_names)
+        except UselessNames:  # the classes with no label wait for their first
+            return self._fit(self._part, state, reads_names=False)
+
+    def _fit(self, part: Part, state: State, reads_names: bool) -> Fit | None:
+        paths, decisions = part.paths, state.decisions
         decided = np.array([row for row, path in enumerate(paths) if path in decisions], np.int64)
         given = {row: label for row in decided if (label := decisions[paths[row]].label)}
-        reads_names, used = self.backbone.settings.reads_names, set(given.values())
+        used = set(given.values())
         classes = sorted(name for name in (*state.classes, OTHER) if name in used or (reads_names and name != OTHER))
         if len(classes) < 2 or len(paths) < 3:
             return None
 
-        table = self._table(self._part, classes, given)
+        table = self._table(part, classes, given)
         every, labeled = np.arange(len(paths)), np.array(list(given), np.int64)
         split = Split(labeled, every, every[:0], every[:0], every[:0])
-        count = len(classes) - (OTHER in classes)
+        count = max(2, len(state.classes))
         if not self._embedded or self._embedded.classes != count:  # which keeps its graph from fit to fit
-            self._embedded = Embedded(Features(every, self._part.features), every, count, self.backbone.blocks)
+            self._embedded = Embedded(Features(every, part.features), every, count, self.backbone.blocks)
         experiment = fit_head(Experiment(self.heap.recipe, table, split), self.backbone, self._embedded, SINGLE_PROCESS)
         at_random = np.array([row for row in given if decisions[paths[row]].picked == AT_RANDOM], np.int64)
         return Fit(experiment, self.backbone, self._embedded, paths, decided, at_random)

@@ -45,7 +45,7 @@ class Labels:
     def __init__(self, path: Path, given: list[str]) -> None:
         self.path, self.classes_file, self.given = path, path.with_suffix(".classes.json"), given
         self.history = list[State]()
-        self._stamp = ""
+        self._stamp = stamp_of(str(path))
         self.state = self._read()
 
     @classmethod
@@ -98,9 +98,17 @@ class Labels:
         return [path for path in now.decisions if path not in self.state.decisions]
 
     def refreshed(self) -> State:
-        """Returns the state. If the user has edited the manifest meanwhile, that counts, and cannot be undone."""
+        """Returns the state, with any edit that the user has made to the manifest meanwhile.
+
+        Rows that are gone come back, since a spreadsheet that was open saves the file without the latest labels.
+        """
         if stamp_of(str(self.path)) != self._stamp and self.path.exists():
-            self.state, self.history = self._read(), []
+            classes, edited = self._read()
+            decisions = self.state.decisions | edited
+            merged = State(_with_labels(classes, decisions), decisions)
+            if len(edited) < len(decisions):
+                self._write(merged)
+            self.state, self.history, self._stamp = merged, [], stamp_of(str(self.path))
         return self.state
 
     def _change(self, state: State) -> None:
@@ -123,7 +131,7 @@ class Labels:
         return path_for_csv(path.removeprefix(f"{self.path.parent}{os.sep}").replace(os.sep, "/"))
 
     def _read(self) -> State:
-        stamp, decisions = stamp_of(str(self.path)), dict[str, Decision]()
+        decisions = dict[str, Decision]()
         stored = read_json(self.classes_file) if self.classes_file.exists() and self.path.exists() else {}
         # A class that was given before may have been renamed since.
         classes = [*stored.get("classes", []), *(name for name in self.given if name not in stored.get("given", []))]
@@ -135,14 +143,19 @@ class Labels:
                     "Name a new file in --out."
                 )
             for line, row in rows:
+                if not row.get("path"):
+                    raise InputError(f"{self.path}, line {line} has no path. Give it one, or remove the line.")
                 label = plain_name(row.get("label", ""))
                 decision = Decision(label and class_name(label), row.get(PICKED, ""))
                 if decisions.setdefault(path_from(self.path.parent, row["path"]), decision) != decision:
                     raise InputError(f"{self.path}, line {line} lists {row['path']} again. Keep one of the lines.")
-        named = dict.fromkeys([*classes, *(each.label for each in decisions.values())])
-        state = State(_distinct([name for name in named if name not in ("", OTHER)]), decisions)
-        self._stamp = stamp
-        return state
+        return State(_with_labels(classes, decisions), decisions)
+
+
+def _with_labels(classes: list[str], decisions: dict[str, Decision]) -> list[str]:
+    """Returns the classes, and after them any other that a label names."""
+    named = dict.fromkeys([*classes, *(each.label for each in decisions.values())])
+    return _distinct([name for name in named if name not in ("", OTHER)])
 
 
 def class_name(typed: str) -> str:

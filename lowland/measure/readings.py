@@ -75,6 +75,8 @@ class Subject:
     """A finished run, with its model as training left it."""
 
     def __init__(self, folder: RunFolder, experiment: Experiment, backbone: Backbone) -> None:
+        if not len(experiment.split.labeled):
+            raise InputError(f"{folder.path} was trained on no label, so it has no loss to measure.")
         self.folder = folder
         self.experiment = experiment
         self.backbone = backbone

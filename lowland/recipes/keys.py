@@ -41,6 +41,8 @@ def parse_overrides(overrides: Iterable[Override]) -> dict[str, Any]:
     for override in overrides:
         if isinstance(override, Mapping):
             values |= flatten(to_jsonable_python(dict(override), fallback=_plain))
+        elif not isinstance(override, str):
+            raise InputError(f"An override is a KEY=VALUE text or a dict, and no {type(override).__name__}.")
         else:
             values |= {key: parse_value(key, text) for key, text in split_overrides([override]).items()}
     return migrate.without_retired_keys(values)

@@ -6,7 +6,7 @@ from pathlib import Path
 from lowland.common.utils import hardware
 from lowland.common.utils.console import duration, each_warning_once, note
 from lowland.common.utils.distributed import require_gpus
-from lowland.common.utils.errors import TrainingError
+from lowland.common.utils.errors import InputError, TrainingError
 from lowland.recipes.keys import split_overrides
 from lowland.sweep.estimate import estimate_seconds
 from lowland.sweep.plan import Job, check
@@ -22,6 +22,8 @@ class Resources:
 
 
 def sweep(jobs: list[Job], out: Path, resources: Resources, dry_run: bool) -> None:
+    if not jobs:
+        raise InputError("There is no labeled domain to hold out. Lay the images out as DOMAIN/CLASS/image.")
     with each_warning_once():
         descriptions, device = check(jobs, resources.nproc), jobs[0].cell.settings.device
         waiting = [job for job in jobs if not job.folder.result.exists()]

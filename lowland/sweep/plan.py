@@ -18,6 +18,7 @@ from lowland.common.recipe import Recipe
 from lowland.common.runs import migrate
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.settings import Role
+from lowland.common.stages.backbone import first_backbone
 from lowland.common.stages.provenance import draw_unseen
 from lowland.common.stages.settle import require_workable, warn_of_doubts
 from lowland.common.stages.train import trial_step
@@ -110,7 +111,7 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
             build = repr((settings.method, settings.parts, shapes, settings.model, data))
             if build not in built:
                 built.add(build)
-                trial_step(experiment, torch.device("cpu"))
+                (trial_step if settings.steps else first_backbone)(experiment, torch.device("cpu"))
             descriptions.append(experiment.describe_data())
         except InputError as error:
             faults[str(error)] = None

@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.nn.functional import cross_entropy
 
 import lowland
@@ -10,7 +11,7 @@ from lowland.common.runs.run_folder import RunFolder
 from lowland.common.stages import calibrate
 from lowland.common.training.step import Step
 from lowland.recipes import stored_recipe
-from tests.helpers import COLORS, PLAIN, fail_before, paint, record_calls, same_bits, weights_of
+from tests.helpers import COLORS, PLAIN, fail_before, paint, record_calls, same_bits, save, weights_of
 
 STUDENT = PLAIN, "model.pretrained=false", "data.image_size=8", "batch_size=16", "optimizer.warmup=0", "workers=0"
 STUDENT += "optimizer.lr=0.03", "precision=fp32", "steps=40"
@@ -109,6 +110,16 @@ def test_it_resumes_without_its_teacher_and_refuses_another(
         "ssl/dinov2", *backbone, "model.fit_head=probe", labeled=data / "labeled", unlabeled=data / "heap", out=own
     )
     assert "is not what the run" in refusal(*command, tmp_path / "whole")
+
+
+def test_a_student_on_other_images_is_not_scored_on_its_teachers(teacher, data, cli, refusal, tmp_path):
+    keys = f"data.source={data / 'new'}", f"data.unlabeled={data / 'heap'}"
+    cli("distill", teacher, *STUDENT, "steps=2", *keys, "--out", tmp_path / "run")
+    for path in (data / "labeled").rglob("*.png"):
+        save(Image.open(path), tmp_path / "again" / path.parent.name / f"{path.stem}.bmp")
+    assert "has trained on all" in refusal(
+        "evaluate", tmp_path / "run", "--trust-code", f"data.test={tmp_path / 'again'}"
+    )
 
 
 def test_a_run_with_no_labels_or_for_a_new_domain_teaches_too(data, clip, cli, tmp_path):

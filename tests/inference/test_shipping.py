@@ -64,7 +64,7 @@ def test_an_int8_file_holds_bytes_and_names_the_runs_classes(kind, data, request
 
 def test_an_export_that_disagrees_is_not_written(convnet, cli, tmp_path, monkeypatch):
     runner = to_onnx.runner
-    monkeypatch.setattr(to_onnx, "runner", lambda path: lambda images: runner(path)(1 - images))
+    monkeypatch.setattr(to_onnx, "runner", lambda path: lambda images: runner(path)(images) / 2)
     assert "so it is not written" in cli("export", convnet, "--out", tmp_path / "new/model.onnx", code=1).err
     assert list(tmp_path.iterdir()) == []
 
@@ -80,9 +80,7 @@ def test_only_int8_needs_the_runs_images(data, backbone, cli, refusal, tmp_path)
     lowland.train("ssl/dinov2", *backbone, labeled=own, out=tmp_path / "run")
     shutil.rmtree(own)
     assert "made-up images" in cli("export", tmp_path / "run", "--format", "timm", "--out", tmp_path / "model").out
-    assert "needs some of the run's images" in refusal(
-        "export", tmp_path / "run", "--int8", "--out", tmp_path / "m.onnx"
-    )
+    assert "needs images like those" in refusal("export", tmp_path / "run", "--int8", "--out", tmp_path / "m.onnx")
 
 
 def test_sorting_copies_each_image_once_and_overwrites_nothing(run, data, cli, tmp_path):

@@ -135,8 +135,15 @@ def test_a_heap_is_labeled_by_keyboard_through_a_reload_and_a_kill_and_then_trai
             assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
         page["#train"].click()
         page.until(lambda: "The run is in" in page["#training"].text or "failed" in page["#training"].text, 120)
-        assert "cross-validated accuracy 100.0%" in page["#training"].text
+        assert "random images 100.0%" in page["#training"].text
         assert (browser.title, browser.find_elements("css selector", "b")) == ("Lowland: label images", [])
+
+        # A new class takes the place of `other` in the list, but not in the grid.
+        Select(page["#grid-class"]).select_by_visible_text("other")
+        page["#new-class"].send_keys("zebra", Keys.ENTER)
+        page.until(lambda: "zebra" in page["#classes"].text and page.tiles("#tiles"))
+        page.press(Keys.ENTER)
+        assert "zebra" not in page.stored().values()
         server.send_signal(signal.SIGINT)
         assert re.match(r".*labels.csv has \d+ labels. To train on them: lowland train ", server.stdout.read())
         assert server.wait() == 0

@@ -37,6 +37,19 @@ def test_an_edit_in_a_spreadsheet_is_kept(tmp_path):
     assert Labels(manifest, ["cat"]).counts() == {"cat": 1, "dog": 1, "other": 1}
 
 
+def test_a_spreadsheet_that_saves_an_old_copy_loses_no_label(tmp_path):
+    labels = Labels(manifest := tmp_path / "labels.csv", ["cat"])
+    labels.decide({str(tmp_path / "1.png"): Decision("cat", "at random")})
+    old = manifest.read_bytes()
+    labels.decide({str(tmp_path / "2.png"): Decision("cat", "at random")})
+    manifest.write_bytes(old.replace(b"cat", b"dog"))
+    labels.refreshed()
+    assert Labels(manifest, ["cat"]).counts() == {"cat": 1, "dog": 1, "other": 0}
+    manifest.write_text("label,path\ncat\n")
+    with pytest.raises(InputError, match="line 2 has no path"):
+        labels.refreshed()
+
+
 def test_a_class_that_is_given_later_is_added_and_all_labels_can_be_undone(tmp_path):
     labels = Labels(manifest := tmp_path / "labels.csv", ["cat"])
     labels.decide({str(tmp_path / "1.png"): Decision("cat", "at random")})

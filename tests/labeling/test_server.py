@@ -119,8 +119,16 @@ def test_the_page_and_the_run_score_the_same_random_picks(session, backbone, tmp
     sources = {"labeled": session.labels.path, "unlabeled": tmp_path / "heap"}
     result = lowland.train("ssl/dinov2", *backbone, **sources, out=tmp_path / "run")
     assert result.cross_validation["images"] == fit.verdict().accuracy["images"] == len(at_random)
-    assert not result.cross_validation["tested_on"]
+    assert f"on {len(at_random)} random images" in str(result)
     assert lowland.load(result.path).predict(tmp_path / "heap", accuracy=0.8)[0].label == "green"
+
+
+def test_a_random_pick_that_is_the_only_label_of_its_class_counts_as_a_miss(session):
+    list(session.heap.embed(first=()))
+    answer(session, 20)
+    session.name_class("rare", None)
+    session.decide([20], "rare")
+    assert session.fitter.fit(session.labels.state).verdict().accuracy["share"] == 20 / 21
 
 
 def test_a_damaged_image_is_passed_over(session):

@@ -131,7 +131,9 @@ def from_deep(values: np.ndarray, pixel_range: PixelRange, bits: int = 16) -> Im
     return image
 
 
-def open_image(image: str | PathLike[str] | Image.Image | np.ndarray | Tensor, pixel_range: PixelRange) -> Image.Image:
+def open_image(
+    image: bytes | str | PathLike[str] | Image.Image | np.ndarray | Tensor, pixel_range: PixelRange
+) -> Image.Image:
     if isinstance(image, Tensor):
         if image.ndim not in (2, 3) or (image.ndim == 3 and len(image) not in (1, 3, 4)):
             raise InputError(f"An image tensor is [C, H, W] with 1 or 3 channels, not {list(image.shape)}.")
@@ -147,14 +149,14 @@ def open_image(image: str | PathLike[str] | Image.Image | np.ndarray | Tensor, p
             raise InputError(f"An image array is [H, W] or [H, W, C], not {list(image.shape)}.")
         values = image[..., 0] if image.shape[2:] == (1,) else image
         image = Image.fromarray(values) if values.dtype == np.uint8 else from_deep(values, pixel_range)
-    if not isinstance(image, Image.Image | str | PathLike):
+    if not isinstance(image, Image.Image | str | PathLike | bytes):
         raise InputError(f"An image is a path, a PIL image, an array or a tensor, not a {type(image).__name__}.")
     try:
         if isinstance(image, Image.Image):
             return plain(image, pixel_range)
-        return decode(Path(image).read_bytes(), pixel_range)
+        return decode(image if isinstance(image, bytes) else Path(image).read_bytes(), pixel_range)
     except Exception as error:  # a decoder may raise anything at a damaged file
-        name = "an image" if isinstance(image, Image.Image) else Path(image)
+        name = "an image" if isinstance(image, Image.Image | bytes) else Path(image)
         raise InputError(f"Cannot read {name} ({fault_of(error)}).") from error
 
 

@@ -36,6 +36,7 @@ def join(by_split: BySplit, classes: list[str], data: DataSettings, account: Acc
     numbers = np.concatenate([each.numbered_as(classes) for each in labels])
     domains = _stacked_categories([content.domains for content in contents], contents)
     groups, marks = _groups_and_marks(contents, numbers, domains.indices, data, "train" in by_split)
+    suggested = "train" in by_split and contents[0].suggested
     table = ImageTable(
         name=data.make or Path(data.source.removeprefix("hf:")).name,
         images=images,
@@ -54,8 +55,8 @@ def join(by_split: BySplit, classes: list[str], data: DataSettings, account: Acc
         channels=1 if all(content.gray for content in contents) else 3,
         pixel_range=data.pixel_range,
         faults={row: each.fault for row, each in enumerate(scanned) if each.fault},
-        suggested="train" in by_split and contents[0].suggested,
-        at_random=np.array(contents[0].at_random if "train" in by_split else [], np.int64),
+        suggested=suggested,
+        at_random=np.array(contents[0].at_random if suggested else [], np.int64),
     )
     for split in np.unique(table.splits) if account.judges else ():
         depths = (scanned[row].depth for row in np.flatnonzero(table.splits == split))

@@ -100,6 +100,8 @@ def in_turns(table: ImageTable, rows: Rows, seed: int) -> Rows:
 
 def hold_out(table: ImageTable, rows: Rows, fraction: float, seed: int, split: str) -> Rows:
     """Cuts about `fraction` of each class of each domain from the labeled `rows`. Each origin stays whole."""
+    if not len(rows):
+        raise InputError(f"data.{split}={fraction} cannot be cut, since no image has a label. Set it to null.")
     strata = table.labels[rows] + len(table.classes) * (1 + table.domains[rows])
     units, random = _units(table, rows), _generator(seed, split)
     held = rows[cut_units(units, strata, fraction, units[np.isin(rows, table.seen)], random)]
@@ -148,7 +150,8 @@ def without_shared_origins(table: ImageTable, split: Split) -> Split:
     # People often name a folder that holds everything in data.unlabeled, beside a benchmark too.
     further = np.intersect1d(pool, table.rows("unlabeled"))
     copies = further[np.isin(table.origins[further], table.origins[kept.scored])]
-    return replace(kept, labeled=labeled, pool=without(pool, copies))
+    listed_twice = further[np.isin(table.hashes[further], table.hashes[without(pool, further)])]
+    return replace(kept, labeled=labeled, pool=without(pool, np.concatenate([copies, listed_twice])))
 
 
 def require_classes_apart(table: ImageTable, before: Rows, after: Rows) -> None:

@@ -58,7 +58,7 @@ class ImageTable:
     suggested: bool = False
     """Whether a model picked the training images, as in `lowland suggest`."""
     at_random: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
-    """The rows among those that were drawn at random all the same."""
+    """The rows among those that the model did not pick."""
     taught: NDArray[np.float16] | None = None
     """For a student, the teacher's probabilities [N, C]. A row that the teacher did not answer is all 0."""
     seen: Rows = field(default_factory=lambda: np.zeros(0, np.int64))

@@ -1,5 +1,7 @@
 """What a run's images look like to its model, and whether other images look alike."""
 
+import math
+from collections import Counter
 from typing import NamedTuple, Self
 
 import torch
@@ -8,22 +10,24 @@ from torch.nn.functional import normalize
 
 MOST_SHIFT = 0.03  # of the variance within a class
 MOST_Z = 4
+FEWEST_OF_A_DOMAIN, MOST_DOMAINS = 20, 10
+REACH = 2  # times the largest shift between the run's own domains
 
 
 class Appearance(NamedTuple):
     """Moments of unit features, by predicted class. So a batch with other shares of the classes still looks alike."""
 
     sums: Tensor
-    """[C, D]."""
+    """[G, C, D]. The first of the G groups has all images, and each further one those of a domain."""
     counts: Tensor
-    """[C]."""
+    """[G, C]."""
     variance: Tensor
     """The trace of the covariance Σ within a class."""
     squared_variance: Tensor
     """The trace of Σ²."""
 
     @classmethod
-    def of(cls, features: Tensor, predicted: Tensor, classes: int) -> Self | None:
+    def of(cls, features: Tensor, predicted: Tensor, classes: int, domains: Tensor) -> Self | None:
         """Returns None where too few images share a class to show how it varies."""
         sums, counts = class_sums(features, predicted, classes)
         sizes = counts[predicted, None]
@@ -33,22 +37,41 @@ class Appearance(NamedTuple):
             return None
         products = residuals @ residuals.T
         pairs = ~torch.eye(len(products), dtype=torch.bool)
+        groups = [(sums, counts)]
+        for domain, count in Counter(domains.tolist()).most_common(MOST_DOMAINS):
+            if FEWEST_OF_A_DOMAIN <= count < len(domains):
+                groups.append(class_sums(features[domains == domain], predicted[domains == domain], classes))
+        sums, counts = (torch.stack(each) for each in zip(*groups, strict=True))
         return cls(sums, counts, products.diagonal().mean(), products[pairs].square().mean())
 
     def differs(self, sums: Tensor, counts: Tensor) -> bool:
-        """Whether images with these `class_sums` lie off their classes' means, clearly and by more than chance would.
+        """Whether images with these `class_sums` are clearly unlike the run's, and unlike each of its domains."""
+        return all(self._shift(*own, sums, counts) > MOST_SHIFT for own in zip(self.sums, self.counts, strict=True))
+
+    def is_out_of_reach(self, sums: Tensor, counts: Tensor) -> bool:
+        """Whether they lie much further from the run's images than any of its domains lies from the others."""
+        between = [
+            self._shift(self.sums[0] - own_sums, self.counts[0] - own_counts, own_sums, own_counts, z=0)
+            for own_sums, own_counts in zip(self.sums[1:], self.counts[1:], strict=True)
+        ]
+        reach = REACH * max(filter(math.isfinite, between), default=0)
+        return self.differs(sums, counts) and self._shift(self.sums[0], self.counts[0], sums, counts) > reach
+
+    def _shift(self, own_sums: Tensor, own_counts: Tensor, sums: Tensor, counts: Tensor, z: float = MOST_Z) -> float:
+        """Returns how far some images lie off the class means of others, or 0 if `z` standard deviations explain it.
 
         This is the two-sample test of Bai and Saranadasa (1996), on each image's difference from its class's mean.
+        The result is the squared shift, as a share of the variance within a class.
         """
-        known = self.counts > 0
+        known = own_counts > 0
         if counts[known].sum() < counts.sum() / 2:
-            return True
-        total, own = counts[known].sum(), self.counts[known]
+            return math.inf
+        total, own = counts[known].sum(), own_counts[known]
         shares = counts[known] / total
-        shift = sums[known].sum(0) / total - (shares / own) @ self.sums[known]
+        shift = sums[known].sum(0) / total - (shares / own) @ own_sums[known]
         noise = 1 / total + (shares.square() / own).sum()
-        by_chance = MOST_Z * noise * (2 * self.squared_variance).sqrt()
-        return bool(shift @ shift - noise * self.variance > max(by_chance, MOST_SHIFT * self.variance))
+        excess = shift @ shift - noise * self.variance
+        return float(excess / self.variance) if excess > z * noise * (2 * self.squared_variance).sqrt() else 0.0
 
 
 def class_sums(features: Tensor, predicted: Tensor, classes: int) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,8 @@ class Chosen(NamedTuple):
     """It has a last logit for `other` if any row is that."""
     blend: Blend
     is_other: Tensor
+    names_fail: bool
+    """Whether the labels speak against the names."""
 
 
 class Heads(NamedTuple):
@@ -80,11 +82,12 @@ class AutoHead:
                 for key, logits in held_out.items():
                     logits.append(own[key](self.features[rows]))
 
-        by_source = heads.by_source
+        by_source, names_fail = heads.by_source, False
         if self.names:
             known = heads.rows[(self.labels[heads.rows] != UNKNOWN) & ~heads.is_other]
-            if not choice.names_work(by_source[NAMES, None](self.features[known]), self.labels[known]):
-                held_out = {key: each for key, each in held_out.items() if key[0] in (LABELS, POOL)}
+            names_fail = not choice.names_work(by_source[NAMES, None](self.features[known]), self.labels[known])
+        if names_fail:
+            held_out = {key: each for key, each in held_out.items() if key[0] in (LABELS, POOL)}
         if (LABELS, None) in by_source:
             blend = choice.blend_of({key: torch.cat(each) for key, each in held_out.items()}, torch.cat(labels))
         else:
@@ -92,7 +95,7 @@ class AutoHead:
         head = choice.blended(by_source, blend)
         if heads.is_other.any():
             head = other.with_other(head, self.features[heads.rows], heads.is_other)
-        return Chosen(linear(heads.spread * head.weight, heads.spread * head.bias), blend, heads.is_other)
+        return Chosen(linear(heads.spread * head.weight, heads.spread * head.bias), blend, heads.is_other, names_fail)
 
     def _heads(self, without: frozenset[int]) -> Heads:
         if without not in self._fitted:

@@ -31,18 +31,25 @@ class HeldOut:
     predicted: Rows
     confidence: Floats
     suggested: bool = False
-    """Whether `lowland suggest` picked the images, so that they say little of others."""
+    """Whether a model picked the images, so that they say little of others."""
+    other: int | None = None
+    """The number of the class `other`."""
 
     @property
     def right(self) -> NDArray[np.bool_]:
         return self.predicted == self.labels
 
+    @property
+    def of_classes(self) -> NDArray[np.bool_]:
+        """A mask of the images that the model gave a class. Easy images of `other` must not vouch for those."""
+        return self.predicted != self.other
+
     def least_confidence(self, accuracy: float) -> float | None:
-        """Returns the lowest confidence above which the target accuracy is met, in each of any new domains."""
+        """Returns the lowest confidence above which the accuracy is met in each new domain, also without `other`."""
         domains = np.zeros_like(self.rows) if self.new_domains is None else self.new_domains
         thresholds = np.unique(self.confidence)
         holds = np.ones(len(thresholds), bool)
-        for own in (domains == each for each in np.unique(domains)):
+        for own in (mask & (domains == each) for each in np.unique(domains) for mask in (True, self.of_classes)):
             meets = _meets(self.confidence[own], self.right[own], thresholds, accuracy)
             if not meets.any():
                 return None

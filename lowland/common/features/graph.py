@@ -74,6 +74,8 @@ def smoothed(graph: Tensor, values: Tensor, alpha: float, steps: int = SMOOTHING
 
 def smoothed_features(features: Tensor, classes: int) -> Tensor:
     """Returns unit vectors in which the images of a class lie closer together. It needs no label."""
+    if len(features) < 2:  # which has no neighbor
+        return normalize(features)
     count = max(1, min(NEIGHBORS, round(len(features) / classes / 4)))  # more would reach into other classes
     points = normalize(features - features.mean(0))
     # Neighbors are mostly of one class, so the directions in which they differ say little, and are scaled down.

@@ -21,7 +21,7 @@ from lowland.common.utils.yaml_text import parse
 def seen_by(
     run: RunFolder, table: ImageTable, trunk_only: bool = False, heirs: tuple[Path, ...] = ()
 ) -> NDArray[np.bool_]:
-    """Returns a mask of the images that share an origin with one that the run, or any that it started from, trained on.
+    """Returns a mask of the images that share an origin with one that the run, or any that it learned from, trained on.
 
     Near copies are found for as long as those images are there. Copies and marks are found from the run alone.
     """
@@ -30,9 +30,9 @@ def seen_by(
         seen |= np.isin(table.likeness, () if (likeness := run.trained_on(table)) is None else likeness)
         with suppress(InputError):  # its table and its images are gone
             seen |= _related(run, recipe, table, "pool")
-    start = recipe["model"]["start_from"]
-    if start and Path(start) not in heirs and (earlier := RunFolder(Path(start))).config.exists():
-        seen |= seen_by(earlier, table, True, (*heirs, run.path.resolve()))
+    for start, by_trunk in ((recipe["model"]["start_from"], True), (recipe["data"].get("teacher"), False)):
+        if start and Path(start) not in heirs and (earlier := RunFolder(Path(start))).config.exists():
+            seen |= seen_by(earlier, table, by_trunk, (*heirs, run.path.resolve()))
     return np.isin(table.origins, table.origins[seen])
 
 

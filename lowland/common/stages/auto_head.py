@@ -18,8 +18,13 @@ from lowland.common.runs.result import ChosenHead
 from lowland.common.stages.deal import deal_of
 from lowland.common.stages.embed import Embedded
 from lowland.common.stages.names import head_of_names, head_of_words
+from lowland.common.utils.errors import InputError, some
 
 NEVER = -20.0  # a logit beside others whose mean is 0
+
+
+class UselessNames(InputError):
+    """Some class has only its name to go by, and the names do not work."""
 
 
 class RunsAutoHead:
@@ -60,7 +65,12 @@ class RunsAutoHead:
         )
 
     def on_all(self) -> tuple[nn.Linear, ChosenHead]:
-        head, blend, is_other = self.auto.fit()
+        head, blend, is_other, names_fail = self.auto.fit()
+        if names_fail and (lacking := self.experiment.classes_without_label):
+            raise UselessNames(
+                f"The labels show that the classes' names tell the model little, and no image is labeled as "
+                f"{some(lacking)}. Label some of each class, or give better words in data.classes."
+            )
         backbones = self.backbone.settings.name, self.backbone.settings.second
         shares = {
             source if backbone is None else f"{source}, by {backbones[backbone]} only": round(share, 3)

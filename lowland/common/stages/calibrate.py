@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lowland.common.data.split import fair_sample
+from lowland.common.data.table import other_in
 from lowland.common.evaluation.embedding import model_and_inputs
 from lowland.common.evaluation.outputs import EvalLoader, outputs, shared_outputs
 from lowland.common.experiment import Experiment
@@ -92,7 +93,8 @@ def _held_out(
         backbone.scale_logits(1 / temperature)
     domains, predicted = table.domains[rows] if by_domain else None, logits.argmax(1).numpy()
     labels, confidence = table.labels[rows], confidence_of(logits, temperature)
-    return HeldOut(temperature, role, domains, rows, labels, predicted, confidence, table.are_suggested(rows))
+    other = other_in(table.classes) if len(table.classes) > 2 else None
+    return HeldOut(temperature, role, domains, rows, labels, predicted, confidence, table.are_suggested(rows), other)
 
 
 def _appearance(
@@ -106,7 +108,8 @@ def _appearance(
     table, classes = experiment.table, len(experiment.table.classes)
     stored = embedded.features if embedded and backbone.settings.frozen else None
     rows = np.intersect1d(experiment.split.pool, stored.rows) if stored else table.compared
-    rows = held_out.rows if held_out else rows
+    if held_out:  # beside a held-out domain, the source domains show how far apart domains lie
+        rows = held_out.rows if held_out.new_domains is None else np.union1d(held_out.rows, experiment.split.val)
     if not backbone.head or not len(rows := fair_sample(table, rows, MOST_DESCRIBED)):
         return None
     if stored:
@@ -117,4 +120,4 @@ def _appearance(
             backbone.features, images, rows, backbone.device, int(experiment.settings.workers), distributed
         )
     predicted = backbone.linear(features.to(backbone.device)).argmax(1)
-    return Appearance.of(features.cpu(), predicted.cpu(), classes)
+    return Appearance.of(features.cpu(), predicted.cpu(), classes, torch.from_numpy(table.domains[rows]))

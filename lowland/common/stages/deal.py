@@ -36,6 +36,9 @@ def deal_of(experiment: Experiment, features: Features, pool: Rows) -> Deal:
     sources, origins = np.unique(table.domains[split.labeled]), table.origins[pool]
     if not experiment.has_several_sources:
         folds, units = folds_of(table, pool, split.labeled, FOLDS, experiment.settings.split_seed)
+        if experiment.settings.model.reads_names and len(split.labeled) >= 2 * FOLDS:  # a name can stand for a class
+            is_only_label = np.isin(units, units[is_labeled & (folds == UNKNOWN) & ~np.isin(pool, table.seen)])
+            folds = np.where(is_only_label, units % FOLDS, folds)
         return Deal(folds, origins, units, is_labeled & (folds != UNKNOWN))
     domains, labels = np.searchsorted(sources, table.domains[pool]), table.labels[pool]
     folds = np.where(np.isin(table.domains[pool], sources), domains % MOST_FOLDS_OF_DOMAINS, UNKNOWN)

@@ -25,6 +25,9 @@ from lowland.common.stages.names import head_of_names
 from lowland.common.stages.train import build_loop, train
 from lowland.common.utils.console import each_warning_once, warn
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
+from lowland.common.utils.errors import some
+
+FEWEST_AT_RANDOM = 10
 
 
 class Folds(NamedTuple):
@@ -58,8 +61,13 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         if np.isin(split.labeled, table.seen).any():
             cause = f"{experiment.settings.model.start_from} has trained on them. Label other images"
         warn(f"Cross-validation cannot score {never:,} of the {len(split.labeled):,} labeled images, since {cause}.")
-    if (fair := scored & np.isin(pool, table.at_random)).any():  # a model's picks are easier or harder than most
-        scored = fair
+    fair = scored & np.isin(pool, table.at_random)  # a model's picks are easier or harder than most images
+    only_fair = fair.sum() >= FEWEST_AT_RANDOM
+    scored = fair if only_fair else scored
+    lacking = experiment.classes_without_label
+    if lacking and experiment.settings.data.classes and not only_fair:
+        warn(f"The accuracy is unknown, since no image is labeled as {some(lacking)}. Label some of each class.")
+        return None
     if not scored.any():
         return None
     features, labels = embedded.features[pool], torch.from_numpy(table.labels[pool])
@@ -93,6 +101,8 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
     right = (logits.argmax(1) == truth).numpy()
     right_alone = cross_validated(by_labels_alone, features, folds, origins, scored).argmax(1) == truth
     places = experiment.place_of(pool[scored])
+    if only_fair:
+        places.append(f"{len(right):,} random images")
     if experiment.has_several_sources:  # each was new to the head that predicted it
         places = ["new domains", *places[1:]]
     score = CrossValidation(

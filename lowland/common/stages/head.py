@@ -18,6 +18,7 @@ from lowland.common.runs.result import ChosenHead
 from lowland.common.stages.auto_head import RunsAutoHead
 from lowland.common.stages.embed import Embedded
 from lowland.common.stages.names import head_of_names
+from lowland.common.utils.console import note
 from lowland.common.utils.distributed import DistributedContext
 
 MANY_LABELS = 1000  # with fewer, the floor is a small part of the probe's penalty
@@ -44,6 +45,8 @@ def fit_head(
     table = experiment.table
     if head.out_features > len(table.classes):
         table = replace(table, classes=[*table.classes, OTHER])
+        if experiment.settings.steps:  # with none, the result says so
+            note("Many unlabeled images seem to be of no class, so the model gets the class `other` for their like.")
     if experiment.settings.steps:
         return replace(experiment, table=table)
     return replace(experiment, table=table, head=chosen, head_without=auto.without if auto else None)

@@ -8,6 +8,7 @@ from lowland.common.data.leaks import tell_of_origins
 from lowland.common.data.mirroring import mirroring_swaps_classes
 from lowland.common.data.preprocessing import sides
 from lowland.common.data.split import without
+from lowland.common.data.table import other_in
 from lowland.common.engine.compilation import worth_compiling
 from lowland.common.experiment import Experiment
 from lowland.common.models.backbone import Backbone
@@ -121,6 +122,8 @@ def warn_of_doubts(experiment: Experiment) -> None:
             f"method={settings.method} uses no unlabeled images, so data.adapt changes nothing. "
             "Add a part that does, such as fixmatch, dann or iam."
         )
+    if data.adapt and model.fit_head == "auto" and model.find_other and other_in(experiment.table.classes) is None:
+        note("Under data.adapt, no image is junk by its looks. To keep junk from the classes, label some `other`.")
     if data.imbalance and experiment.loads_unlabeled and (left := len(experiment.unlabeled)) < len(split.labeled) / 10:
         warn(f"The long tail leaves only {left:,} images for the unlabeled batches. Lower data.labels.")
     tell_of_origins(experiment.table, split)

@@ -9,14 +9,18 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from lowland.common.data.split import fair_sample
-from lowland.common.utils.console import progress
+from lowland.common.data.images import Rows
+from lowland.common.data.reading import read_table
+from lowland.common.data.table import SPLITS, ImageTable
+from lowland.common.utils.console import note, progress
 from lowland.common.utils.errors import InputError, TrainingError
 from lowland.common.utils.stored import PARTIAL, replacing
+from lowland.inference.abstaining import thresholds
 from lowland.inference.classifier import Classifier, load
 from lowland.inference.export import to_onnx, to_timm
 from lowland.inference.own_data import experiment_of, require_only_locations, with_images
@@ -35,13 +39,13 @@ class Exported(NamedTuple):
     seconds: float
     """For one image at a time, on this machine's CPU."""
     agreement: float
-    """The share of the checked images for which it names the run's class."""
+    """The share of the checked images on which it gives the run's answer."""
     checked_on: str
 
     def __str__(self) -> str:
         return (
             f"{self.path}: {self.size / 1e6:.3g} MB, and {1000 * self.seconds:.3g} ms an image on this CPU. "
-            f"It names the run's class for {self.agreement:.1%} of {self.checked_on}."
+            f"It agrees with the run on {self.agreement:.1%} of {self.checked_on}."
         )
 
 
@@ -55,7 +59,7 @@ def export(
 ) -> Exported:
     """Writes the run's model to `out`, as `lowland export` does. `format` is "onnx" for a file or "timm" for a folder.
 
-    The export is first tried on some of the run's images. If those have moved, `overrides` say where to.
+    The export is first tried on some of the run's images. To try it on others, name those in "data.source=FOLDER".
     """
     if format not in ("onnx", "timm"):
         raise InputError(f"The format is onnx or timm, and not '{format}'.")
@@ -70,56 +74,77 @@ def export(
     int8_by = None
     if int8:
         count = min(TO_QUANTIZE_BY, len(images) // 2)
-        int8_by, images = images[:count], images[count:]
+        if not count:
+            raise InputError("--int8 needs more than one image. Name some with data.source=FOLDER.")
+        images, int8_by = images[:-count], images[-count:]
     files = {"": to_onnx.file_of(model, int8_by)} if format == "onnx" else to_timm.files_of(model)
     with TemporaryDirectory() as scratch:
         _write(trial := Path(scratch, "model"), files)
         runner = to_onnx.runner(trial) if format == "onnx" else to_timm.runner(trial, model)
-        seconds, agreement = _tried(runner, model, images)
+        seconds, agreement = _tried(runner, model, images, exact=not int8)
     checked_on = f"{len(images):,} {kind}"
     if agreement < LEAST_AGREEMENT:
         advice = " Export it without --int8, or make a small model with `lowland distill`." if int8 else ""
         raise TrainingError(
-            f"The export names the run's class for only {agreement:.0%} of {checked_on}, so it is not written.{advice}"
+            f"The export agrees with the run on only {agreement:.0%} of {checked_on}, so it is not written.{advice}"
         )
     _write(out, files)
+    if not thresholds(model.run):
+        note("The export has no threshold for abstaining. That takes enough random labels that no model trained on.")
     return Exported(out, sum(map(len, files.values())), seconds, agreement, checked_on)
 
 
 def _sample(model: Classifier, overrides: Sequence[Override], int8: bool) -> tuple[Tensor, str]:
     """Returns images to try the export on, and what they are. If the run's are gone, any do for an exact one."""
+    recipe, count = stored_recipe(model.run, *overrides), TO_CHECK_INT8 + TO_QUANTIZE_BY if int8 else TO_CHECK_EXACT
+    if overrides:
+        table = read_table(recipe.settings.data, labeled=False)
+        return _prepared(model, table, _mixed(table, table.rows(*SPLITS))[:count]), "of the given images"
     try:
-        experiment = experiment_of(stored_recipe(model.run, *overrides), model.run)
-        count = TO_QUANTIZE_BY + TO_CHECK_INT8 if int8 else TO_CHECK_EXACT
-        rows = fair_sample(experiment.table, experiment.split.training, count)
-        table = with_images(experiment, rows).table
+        experiment = experiment_of(recipe, model.run)
+        table, split = experiment.table, experiment.split
+        # Held-out images come first, since a model is surer of those that it has trained on.
+        by_role = table.compared, split.val, split.test[: 0 if table.is_benchmark else None], split.training
+        rows = np.concatenate([_mixed(table, rows) for rows in by_role])[:count]
+        return _prepared(model, with_images(experiment, rows).table, rows), "of its images"
     except InputError as error:
         if int8:
-            raise InputError(f"--int8 needs some of the run's images. {error}") from error
-        if overrides:
-            raise
-        channels, *size = model.backbone.preprocessing.shape
-        patches = torch.rand(TO_CHECK_EXACT, channels, 5, 5, generator=torch.Generator().manual_seed(0))
-        return interpolate(patches, size, mode="bilinear"), "made-up images"
-    in_no_order = rows[table.hashes[rows].argsort(kind="stable")]  # a source lists its images by class
-    return model.prepare(table.images.open(row) for row in in_no_order), "of its images"
+            raise InputError(
+                f"--int8 needs images like those of {model.run.path}, whose own cannot be found. "
+                "Name some with data.source=FOLDER."
+            ) from error
+    channels, *size = model.backbone.preprocessing.shape
+    patches = torch.rand(TO_CHECK_EXACT, channels, 5, 5, generator=torch.Generator().manual_seed(0))
+    return interpolate(patches, size, mode="bilinear"), "made-up images"
+
+
+def _mixed(table: ImageTable, rows: Rows) -> Rows:
+    """Returns the rows in the order of their hashes, since a source lists its images by class."""
+    return rows[table.hashes[rows].argsort(kind="stable")]
+
+
+def _prepared(model: Classifier, table: ImageTable, rows: Rows) -> Tensor:
+    return model.prepare(map(table.images.open, rows))
 
 
 @torch.no_grad()
-def _tried(runner: Callable[[Tensor], Tensor], model: Classifier, images: Tensor) -> tuple[float, float]:
-    """Returns the export's seconds for an image, and the share of the images on which it agrees with the model."""
-    times, theirs = [], []
-    with progress("checking the export", 2 * len(images), "images") as bar:
-        for image in images.split(1):
-            started = time.perf_counter()
-            theirs.append(runner(image).argmax(1))
-            times.append(time.perf_counter() - started)
-            bar.advance()
-        ours = []
-        for some in images.split(32):
-            ours.append(model(some).argmax(1))
+def _tried(runner: Callable[[Tensor], Tensor], model: Classifier, images: Tensor, exact: bool) -> tuple[float, float]:
+    """Returns the export's seconds for an image, and the share of the images on which it agrees with the model.
+
+    An `exact` export must give the model's probabilities, and any other its class.
+    """
+    times, agrees = [], []
+    with progress("checking the export", len(images), "images") as bar:
+        for some in images.split(20):
+            logits = []
+            for image in some.split(1):
+                started = time.perf_counter()
+                logits.append(runner(image))
+                times.append(time.perf_counter() - started)
+            theirs, ours = torch.cat(logits).softmax(1), model(some).softmax(1)
+            agrees.append((theirs - ours).abs().amax(1) < 0.01 if exact else theirs.argmax(1) == ours.argmax(1))
             bar.advance(len(some))
-    return median(times), (torch.cat(ours) == torch.cat(theirs)).double().mean().item()
+    return median(times), torch.cat(agrees).double().mean().item()
 
 
 def _write(out: Path, files: dict[str, bytes]) -> None:

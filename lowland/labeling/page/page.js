@@ -7,7 +7,8 @@ const token = new URLSearchParams(location.search).get("token");
 const $ = id => document.getElementById(id);
 
 let view = null; // what the server said last
-let tiles = []; // the images in the grid
+let grid = { name: "", labeled: false, tiles: [] }; // the images in the grid, and what they were loaded for
+let pollFailed = false;
 let busy = false; // a change is on its way, so the next image has not been seen yet
 let changes = 0;
 const selected = new Set();
@@ -61,8 +62,10 @@ async function poll() {
   try {
     const latest = await ask(address("/state"));
     if (!busy && changes === before) render(latest); // or it would be older than what is shown
-    if (latest.fault) showError(latest.fault);
+    if (latest.fault || pollFailed) showError(latest.fault);
+    pollFailed = false;
   } catch (error) {
+    pollFailed = true;
     showError(error.message);
   }
   setTimeout(poll, 500);
@@ -74,32 +77,32 @@ async function label(name) {
   const images = selected.size ? [...selected] : large;
   if (!images.length || !(await change("/label", { images, label: name }))) return;
   selected.clear();
-  tiles = tiles.filter(tile => !images.includes(tile.number) || name === $("grid-class").value && isLabeledGrid());
-  if ($("grid").hidden || tiles.length) render(view);
+  if (!(grid.labeled && name === grid.name)) grid.tiles = grid.tiles.filter(tile => !images.includes(tile.number));
+  if ($("grid").hidden || grid.tiles.length) render(view);
   else await loadGrid();
 }
 
-function isLabeledGrid() {
-  return $("grid-kind").value === "true";
-}
-
 async function confirmGrid() {
-  if (isLabeledGrid() || selected.size || !tiles.length) return;
-  if (await change("/label", { images: tiles.map(tile => tile.number), label: $("grid-class").value })) await loadGrid();
+  if (grid.labeled || selected.size || !grid.tiles.length) return;
+  if (await change("/label", { images: grid.tiles.map(tile => tile.number), label: grid.name })) await loadGrid();
 }
 
-async function loadGrid() {
+async function loadGrid(name = grid.name) {
+  const names = view.classes.map(each => each.name);
+  const asked = { name: names.includes(name) ? name : names[0], labeled: $("grid-kind").value === "true", tiles: [] };
+  grid = asked;
   selected.clear();
-  tiles = [];
+  render(view);
   try {
-    const found = await ask(address("/grid", { name: $("grid-class").value, labeled: isLabeledGrid() }));
-    tiles = found.images;
-    const count = isLabeledGrid() ? `You gave ${found.count} images this label.` : `The model takes ${found.count} more images for this class.`;
+    const found = await ask(address("/grid", { name: asked.name, labeled: asked.labeled }));
+    if (grid !== asked) return; // the user has chosen another class since
+    grid.tiles = found.images;
+    const count = grid.labeled ? `You gave ${found.count} images this label.` : `The model takes ${found.count} more images for this class.`;
     $("grid-note").textContent = `${count} Click any that are wrong, and press their class, or S to skip them.`;
+    render(view);
   } catch (error) {
     showError(error.message);
   }
-  render(view);
 }
 
 async function undo() {
@@ -108,7 +111,7 @@ async function undo() {
 
 async function rename(old) {
   const name = prompt(`A new name for ${old}`, old);
-  if (name && name !== old && await change("/class", { name, old }) && !$("grid").hidden) await loadGrid();
+  if (name && name !== old && await change("/class", { name, old }) && !$("grid").hidden) await loadGrid(name);
 }
 
 function accept() {
@@ -116,12 +119,12 @@ function accept() {
   else if (!$("accept").disabled) label(view.image.guess);
 }
 
-function show(grid) {
-  $("grid").hidden = !grid;
-  $("show-one").setAttribute("aria-pressed", !grid);
-  $("show-grid").setAttribute("aria-pressed", grid);
+function show(asGrid) {
+  $("grid").hidden = !asGrid;
+  $("show-one").setAttribute("aria-pressed", !asGrid);
+  $("show-grid").setAttribute("aria-pressed", asGrid);
   selected.clear();
-  if (grid) loadGrid();
+  if (asGrid) loadGrid();
   else render(view);
 }
 
@@ -173,13 +176,13 @@ function renderImage({ image, classes }) {
 }
 
 function renderTiles({ classes, doubted }) {
-  const place = Math.max(0, $("grid-class").selectedIndex);
+  const { tiles } = grid;
   fill("grid-class", classes.map(each => each.name), name => element("option", { value: name, textContent: name }));
-  $("grid-class").selectedIndex = Math.min(place, classes.length - 1);
+  if (document.activeElement !== $("grid-class")) $("grid-class").value = grid.name;
   fill("tiles", tiles.map(({ number, name }) => ({ number, name, caption: "" })), tile);
-  $("confirm").hidden = isLabeledGrid();
+  $("confirm").hidden = grid.labeled;
   $("confirm").disabled = !tiles.length || selected.size > 0;
-  $("confirm").textContent = `Confirm these ${tiles.length} as ${$("grid-class").value}`;
+  $("confirm").textContent = `Confirm these ${tiles.length} as ${grid.name}`;
 
   $("doubts").hidden = !doubted.length;
   const captioned = ({ number, name, label, guess }) => ({ number, name, caption: `${label}, or ${guess}?` });
@@ -240,8 +243,9 @@ $("train").onclick = () => change("/train");
 $("show-one").onclick = () => show(false);
 $("show-grid").onclick = () => show(true);
 $("grid-class").onchange = $("grid-kind").onchange = event => {
+  const name = $("grid-class").value;
   event.target.blur();
-  loadGrid();
+  loadGrid(name);
 };
 $("add").onsubmit = async event => {
   event.preventDefault();

@@ -140,6 +140,10 @@ def test_labels_of_other_find_junk_that_is_too_near_to_be_found_unasked():
     assert accuracy(auto(features, truth, 5, labeled=range(5)).fit().head, features, truth) > 0.97
 
 
+def appearance_of(features, predicted):
+    return Appearance.of(features, predicted, CLASSES, domains=0 * predicted)
+
+
 def differs(appearance, features, predicted):
     return appearance.differs(*class_sums(features, predicted, CLASSES))
 
@@ -147,10 +151,10 @@ def differs(appearance, features, predicted):
 @pytest.mark.parametrize(("each", "kinds", "count"), [(3, [0], 300), (3, range(4), 1), (50, [1, 2], 5), (50, [3], 300)])
 def test_like_images_never_differ_whatever_their_classes_and_number(each, kinds, count):
     for _ in range(50):
-        assert not differs(Appearance.of(*clusters(range(CLASSES), each), CLASSES), *clusters(kinds, count))
+        assert not differs(appearance_of(*clusters(range(CLASSES), each)), *clusters(kinds, count))
 
 
 def test_images_differ_where_they_are_shifted_or_of_classes_that_were_not_scored():
-    appearance, (features, predicted) = Appearance.of(*clusters([0, 1], 10), CLASSES), clusters([0, 1], 20)
+    appearance, (features, predicted) = appearance_of(*clusters([0, 1], 10)), clusters([0, 1], 20)
     assert differs(appearance, features + 0.5 * torch.eye(WIDTH)[9], predicted)
     assert differs(appearance, *clusters([3], 20))

@@ -56,9 +56,9 @@ class SourceSplit:
     groups: dict[str, Categories] = field(default_factory=dict)
     """The origins by each column, or level of folders, that `data.group` names or finds."""
     suggested: bool = False
-    """Whether a model picked the images."""
+    """Whether a model picked some of the images."""
     at_random: Sequence[int] = ()
-    """The places of those among them that were drawn at random all the same."""
+    """The places of any among them that the model did not pick."""
 
 
 Source = dict[str, SourceSplit]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from lowland.common.data.decoding import image_suffixes
 from lowland.common.data.images import Files
 from lowland.common.data.sources.aliases import (
-    AT_RANDOM,
     BY_THE_MODEL,
     NO_VALUE,
     PICKED,
@@ -75,8 +74,9 @@ def from_sheet(sheet: Sheet, path: Path, reading: Reading) -> Source:
             raise InputError(
                 f"{path}, line {lines[row]} lists {table[image][row]} again, with other values. Keep one of the lines."
             )
-    source, picked = {}, table.get(PICKED, [""] * len(rows))
-    is_suggested = table.keys() >= set(SUGGESTION_COLUMNS) or BY_THE_MODEL in picked
+    source, is_picked = {}, [cell == BY_THE_MODEL for cell in table.get(PICKED, [""] * len(rows))]
+    if table.keys() >= set(SUGGESTION_COLUMNS):
+        is_picked = [True] * len(rows)
     for split in dict.fromkeys(entry.split for _, entry in entries.values()):
         members = {file: row for file, (row, entry) in entries.items() if entry.split == split}
         own_labels, domains, _ = zip(*(entries[file][1] for file in members), strict=True)
@@ -85,8 +85,8 @@ def from_sheet(sheet: Sheet, path: Path, reading: Reading) -> Source:
             Categories.named(own_labels, labels),
             Categories.named(domains),
             groups={name: replace(each, indices=each.indices[list(members.values())]) for name, each in groups.items()},
-            suggested=split == "train" and is_suggested,
-            at_random=[place for place, row in enumerate(members.values()) if picked[row] == AT_RANDOM],
+            suggested=split == "train" and any(is_picked),
+            at_random=[place for place, row in enumerate(members.values()) if not is_picked[row]],
         )
     return source
 
