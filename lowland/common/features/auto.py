@@ -118,26 +118,33 @@ class AutoHead:
     def _others(self, rows: Tensor) -> Tensor:
         """Returns a mask of the `rows` that are labeled `other`, or seem to be of no class."""
         labels, points, searched = self.labels[rows], self.points[rows], self.may_be_other[rows]
-        is_other, known = labels == self.classes, labels != UNKNOWN
-        if is_other.any() and not known.all() and (known & ~is_other).any():
-            probe = logistic_head(points[known], labels[known], self.classes + 1)
-            is_other = is_other.where(known, probe(points).argmax(1) == self.classes)
-        if not searched.any():
-            return is_other
-        features, of_a_class = self.features[rows], known & ~is_other
-        anchors, lead = of_a_class.nonzero()[:, 0], features.new_full((len(rows),), -torch.inf)
-        anchors = anchors[:: max(1, len(anchors) // MOST_ANCHORS)]
+        features, is_other, known = self.features[rows], labels == self.classes, labels != UNKNOWN
+        of_a_class, lead = known & ~is_other, features.new_full((len(rows),), -torch.inf)
+        examples = labels.clone()
         if self.names:
             logits = self._zero_shot[0][rows]
             lead = logits[:, : self.classes].amax(1) - logits[:, self.classes :].amax(1)
-            surest = logits.log_softmax(1)[:, : self.classes].topk(min(other.ANCHORS, len(rows)), 0).indices
-            has_label = labels[of_a_class].bincount(minlength=self.classes) > 0
-            anchors = torch.cat([anchors, surest[:, ~has_label].flatten()])
+            # For a class with no label, the images that its name fits best stand in.
+            fits = logits.log_softmax(1)[:, : self.classes].masked_fill(known[:, None], -torch.inf)
+            surest = fits.topk(min(other.ANCHORS, int((~known).sum())), 0).indices
+            for label in set(range(self.classes)) - set(labels[of_a_class].tolist()):
+                examples[surest[:, label]] = label
+        anchors = ((examples != UNKNOWN) & ~is_other).nonzero()[:, 0]
+        if is_other.any() and len(anchors) and not known.all():
+            told = examples != UNKNOWN
+            probe = logistic_head(points[told], examples[told], self.classes + 1)
+            is_other = is_other.where(known, probe(points).argmax(1) == self.classes)
+        if not searched.any():
+            return is_other
+        anchors = anchors[:: max(1, len(anchors) // MOST_ANCHORS)]
         ties = other.Ties.of([features[:, block] for block in self.blocks], points, anchors, lead)
         strange = ties.strange()
-        return (
-            is_other | (ties.loose() & searched) if other.is_junk(strange[searched], strange[of_a_class]) else is_other
-        )
+        if other.is_junk(strange[searched], strange[of_a_class]):
+            is_other = is_other | (ties.loose() & searched)
+        if (is_other & searched).any() and of_a_class.sum() >= other.FEWEST_FOR_STRAYS:
+            guesses = examples[anchors][(points @ points[anchors].T).argmax(1)]
+            is_other = is_other | (other.strays(features, guesses, is_other, of_a_class) & searched)
+        return is_other
 
     def _fit_heads(self, rows: Tensor) -> dict[Source, nn.Linear]:
         features, points, labels = self.features[rows], self.points[rows], self.labels[rows]

@@ -16,6 +16,7 @@ NEAR_IN_THE_GRAPH, NEAR_AS_IT_IS, NEAR_IN_BOTH = 0.6, 0.5, 0.45  # cosines
 CLEAR_LEAD = 1.5  # of a class's name over the general words, in logits
 FEWEST, FEWEST_WITHOUT_LABELS, MOST = 0.02, 0.1, 0.75  # of the pool
 SIGNIFICANCE = 0.1
+FEWEST_FOR_STRAYS, STRAY_MARGIN = 10, 0.1
 ANCHORS = 4  # of a class that has no label
 MARGIN = 2.0  # of the head's logits, whose spread is 1
 
@@ -68,6 +69,23 @@ def is_junk(among_unlabeled: Tensor, among_labeled: Tensor) -> bool:
     if not (FEWEST if labels else FEWEST_WITHOUT_LABELS) <= share <= MOST:
         return False
     return not labels or (count <= share * labels / 3 and bdtr(count, labels, share) < SIGNIFICANCE)
+
+
+def strays(features: Tensor, guesses: Tensor, is_other: Tensor, labeled: Tensor) -> Tensor:
+    """Returns a mask of the images that are no nearer to a class's mean than junk is.
+
+    An image that is alone of its kind has neighbors only in some class, so the graph takes it for one of that class.
+    """
+    units, present = normalize(features - features.mean(0)), guesses[~is_other].unique()
+    members = (guesses == present[:, None]) & ~is_other
+    cosines, nearest = (units @ normalize(members.float() @ units).T).max(1)
+    usual = torch.stack([cosines[own].median() for own in members])[nearest]
+    of_junk = cosines[is_other].median()
+    closeness = (cosines - of_junk) / (usual - of_junk).clamp(
+        min=1e-6
+    )  # 0 for typical junk, and 1 for a typical member
+    # A broad class has members that lie far out, and the labeled ones show how far.
+    return closeness < (closeness[labeled].min() - STRAY_MARGIN).clamp(max=0.5)
 
 
 def with_other(head: nn.Linear, features: Tensor, is_other: Tensor) -> nn.Linear:

@@ -15,6 +15,7 @@ from lowland.common.features.other import nearest_cosine
 
 FEWEST_AXES = 8
 MOST_CANDIDATES = 1500
+LEAST_DOUBT = 0.5  # the model may be sure of a whole cluster that no label has reached, and wrong
 
 
 def choose(features: Tensor, labeled: Tensor, count: int, seed: int, weights: Tensor | None = None) -> Rows:
@@ -45,7 +46,7 @@ def most_useful(points: Tensor, probabilities: Tensor, decided: Tensor, count: i
     It is quick enough to follow every few labels, as `choose` is not. `points` are the smoothed features.
     """
     best = probabilities.topk(2).values
-    doubt = 1 - (best[:, 0] - best[:, 1])
+    doubt = LEAST_DOUBT + 1 - (best[:, 0] - best[:, 1])
     covered = nearest_cosine(points, decided.to(points.device)).clamp(min=0)
     covered[decided] = 1
     sample = torch.arange(0, len(points), math.ceil(len(points) / MOST_CANDIDATES), device=points.device)

@@ -5,7 +5,7 @@ from scipy.special import logsumexp, softmax
 from sklearn.linear_model import Ridge
 from torch.nn.functional import normalize, pad
 
-from lowland.common.features import choice
+from lowland.common.features import choice, other
 from lowland.common.features.appearance import Appearance, class_sums
 from lowland.common.features.auto import AutoHead, Names
 from lowland.common.features.graph import smoothed_features
@@ -158,3 +158,13 @@ def test_images_differ_where_they_are_shifted_or_of_classes_that_were_not_scored
     appearance, (features, predicted) = appearance_of(*clusters([0, 1], 10)), clusters([0, 1], 20)
     assert differs(appearance, features + 0.5 * torch.eye(WIDTH)[9], predicted)
     assert differs(appearance, *clusters([3], 20))
+
+
+def test_a_stray_is_junk_unless_a_labeled_image_lies_as_far_out():
+    features, guesses = clusters([0, 1, 2], 30, noise=0.05)
+    is_other, labeled = guesses == 2, (torch.arange(90) < 12) & (guesses < 2)
+    features[is_other] = normalize(torch.randn(30, WIDTH))
+    features[[30, 40]] = torch.eye(WIDTH)[[8, 9]]
+    assert (other.strays(features, guesses, is_other, labeled) & ~is_other).nonzero()[:, 0].tolist() == [30, 40]
+    labeled[30] = True
+    assert not (other.strays(features, guesses, is_other, labeled) & ~is_other).any()
