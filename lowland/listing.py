@@ -1,6 +1,7 @@
 """What `lowland recipes` prints."""
 
 import ast
+import re
 
 from rich.table import Table
 
@@ -8,19 +9,41 @@ from lowland.catalog import BUILT_IN_PARTS, PACKAGE, bundled, is_class_of
 from lowland.common.utils.console import stdout
 from lowland.common.utils.sections import flatten, merge
 
+TO_START_FROM = [
+    "ssl/photos",
+    "domaingen/photos",
+    "ssl/cifar10-cpu",
+    "domaingen/pacs-cpu",
+    "ssl/digits",
+    "domaingen/digits",
+]
+FOR_A_CPU = re.compile(r".*/(dinov2.*|images|student|.*-cpu)")
+
 
 def show(name: str | None) -> None:
     if name:
         _print_recipe(name)
         return
-    recipes = Table("Recipe", "", box=None, pad_edge=False)
-    for name, path in bundled().items():
-        recipes.add_row(name, path.read_text("utf-8").splitlines()[0].removeprefix("# "))
+    recipes = Table(show_header=False, box=None, pad_edge=False)
+    for title, names in _groups().items():
+        recipes.add_row(title, style="bold")
+        for name in names:
+            recipes.add_row(f"  {name}", bundled()[name].read_text("utf-8").splitlines()[0].removeprefix("# "))
+        recipes.add_row()
     parts = Table("Part", "Kind", "", box=None, pad_edge=False)
     for name, entry in BUILT_IN_PARTS.items():
         parts.add_row(name, entry.kind, summary_of(name))
     joining = "Join parts with +: method=fixmatch+iam. Auxiliary losses stack, and of other kinds a method has one."
-    stdout.print(recipes, "", parts, f"\n{joining}")
+    stdout.print(recipes, parts, f"\n{joining}")
+
+
+def _groups() -> dict[str, list[str]]:
+    rest = [name for name in bundled() if name not in TO_START_FROM]
+    return {
+        "Start here": TO_START_FROM,
+        "More for a CPU": [name for name in rest if FOR_A_CPU.fullmatch(name)],
+        "The papers' protocols": [name for name in rest if not FOR_A_CPU.fullmatch(name)],
+    }
 
 
 def summary_of(part: str) -> str | None:

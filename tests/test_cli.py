@@ -53,6 +53,9 @@ def test_every_public_name_is_there_and_documented():
 
 def test_recipes_lists_the_recipes_and_parts_or_prints_one(cli):
     listed = cli("recipes").out
+    assert (
+        listed.index("ssl/photos") < listed.index("ssl/images") < listed.index("The papers") < listed.index("ssl/svhn")
+    )
     assert all(name in listed for name in [*bundled(), *PARTS])
     assert "name: wrn-28-2" in cli("recipes", "ssl/cifar10").out
 

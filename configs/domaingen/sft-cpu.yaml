@@ -1,4 +1,4 @@
-# SFT on PACS with 5 labels for each class and domain, on a frozen DINOv2. It is SFT's best setting here, and loses to sam.
+# SFT on PACS with 5 labels for each class and domain, on a frozen DINOv2.
 base: domaingen/iam-cpu
 method: sft
 data: {labels: 35}
