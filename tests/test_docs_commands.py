@@ -249,7 +249,6 @@ def test_the_python_page_works(backbone, capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(lowland, "train", lambda recipe, *keys, **rest: train(recipe, *keys, *small[recipe], **rest))
     pairs = [(path, path.parent.name) for path in sorted(write_images(Path("photos"), CLASSES).rglob("*.png"))]
     shutil.copy(pairs[0][0], "seven.png"), shutil.copy(pairs[-1][0], "two.png")
-    write_images(Path("photos"), ["heap"], seed=1)
     images, net = torch.rand(4, 1, 8, 8), plain_net(10, 1)
     names = {"dataset": pairs[::2], "rest": [path for path, _ in pairs[1::4]], "test_set": pairs[3::4]}
     names |= {
@@ -265,7 +264,7 @@ def test_the_python_page_works(backbone, capsys, tmp_path, monkeypatch):
         f"{label} {confidence}" for label, confidence in lowland.load("runs/a").predict(["seven.png", "two.png"])
     ]
     assert capsys.readouterr().out.splitlines() == [str(results_in(Path("runs/a"))[0]["accuracy"]), *guesses, "1.0"]
-    assert (len(names["picks"]), names["exported"].path.is_file()) == (4, True)
+    assert (len(names["picks"]), names["exported"].path.is_file()) == (2, True)
     exec(third, names := names | {"model": net})
     assert names["loss"] > cross_entropy(net(images), names["labels"])
     torch.testing.assert_close(names["refiner_loss"], cross_entropy(net(images), names["soft"]))

@@ -30,10 +30,11 @@ from lowland.common.utils import hardware
 from lowland.common.utils.console import note, warn
 from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.common.utils.errors import InputError
+from lowland.common.utils.passed import PYTHON
 from lowland.common.utils.randomness import seeded
 from lowland.formatting import csv_row, for_csv
 from lowland.inference.classifier import load, load_on
-from lowland.inference.own_data import ON_THIS_MACHINE, experiment_of, require_only_locations
+from lowland.inference.own_data import ON_THIS_MACHINE, experiment_of, require_only_locations, with_images
 from lowland.recipes import load_recipe, stored_recipe
 from lowland.recipes.keys import Override, parse_overrides
 from lowland.recipes.naming import home_of
@@ -74,10 +75,7 @@ def _columns(recipe: str, overrides: Sequence[Override], count: int, trust_code:
         loaded, home = load_recipe(recipe, *overrides), home_of(recipe)
     settings, device = loaded.settings, hardware.best_device(loaded.settings.device)
     model = load_on(device, folder, trust_code) if folder.path.is_dir() else None
-    try:
-        table = read_table(settings.data)
-    except InputError:  # nothing may be labeled yet, or one class. Any other fault is raised again.
-        table = read_table(settings.data, labeled=False)
+    table = _table_of(loaded, folder, moved=any(key.startswith("data.") for key in parse_overrides(overrides)))
     if model and (folder.read_split() or {}).get("fingerprint") == table.fingerprint:
         split = experiment_of(loaded, folder).split
         labeled, pool, scored = split.labeled, split.training, split.scored
@@ -122,6 +120,20 @@ def _columns(recipe: str, overrides: Sequence[Override], count: int, trust_code:
     if settings.data.group not in (None, "auto"):
         columns[str(settings.data.group)] = Categories(table.groups[picked], table.group_names).texts()
     return columns
+
+
+def _table_of(recipe: Recipe, folder: RunFolder, moved: bool) -> ImageTable:
+    """Returns the images to choose among. Of those that were passed in Python, a run knows only the files."""
+    data = recipe.settings.data
+    if not moved and any(place.startswith(PYTHON) for place in (data.source, *data.unlabeled_sources)):
+        stored = experiment_of(recipe, folder)
+        return with_images(stored, stored.split.training).table
+    places = [place for place in data.unlabeled_sources if not place.startswith(PYTHON)]
+    data = data.model_copy(update={"unlabeled": places or None})
+    try:
+        return read_table(data)
+    except InputError:  # nothing may be labeled yet, or one class. Any other fault is raised again.
+        return read_table(data, labeled=False)
 
 
 def _of_the_classes(probabilities: Tensor, other: int, is_labeled: Tensor, count: int) -> Rows:

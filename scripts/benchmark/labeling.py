@@ -31,7 +31,7 @@ ANSWERS, SEEDS = 60, 5
 
 
 def session_on(folder: Path, scratch: Path, *overrides: str) -> Session:
-    classes = sorted(each.name for each in folder.iterdir() if each.name != OTHER)
+    classes = sorted(set(map(truth, images_in(folder))) - {OTHER})
     labels = Labels(scratch / "labels.csv", classes)
     heap = Heap(images_in(folder), load_recipe(RECIPE, f"data.source={folder}", *overrides))
     return Session(heap, labels, Trainer(folder, labels, []))

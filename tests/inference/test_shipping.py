@@ -127,3 +127,7 @@ def test_pythons_suggestions_are_the_commands_and_train_takes_them_back(data, ba
     result = lowland.train("ssl/dinov2", *backbone, labeled=frame, unlabeled=[data / "heap"], out=tmp_path)
     assert f"accuracy on the suggested images {result.accuracy:.1%}" in str(result)
     assert (result.test_accuracy, json.loads((tmp_path / "result.json").read_text())["accuracy"]) == (None, None)
+
+
+def test_a_run_on_a_data_frame_suggests_among_its_own_unlabeled_files(run, data):
+    assert {Path(path).parent for path in lowland.suggest(run, count=5).path} == {data / "heap"}

@@ -65,6 +65,8 @@ def export(
         raise InputError(f"The format is onnx or timm, and not '{format}'.")
     if int8 and format != "onnx":
         raise InputError("--int8 is for ONNX files. Use --format onnx.")
+    if overrides and "data.source" not in parse_overrides(overrides):
+        raise InputError("To try the export on other images, name them in data.source.")
     require_only_locations(parse_overrides(overrides), "export")
     model, out = load(run, trust_code=trust_code), Path(out).expanduser()
     if out.exists() and (format == "onnx" or out.is_file() or any(each.suffix != PARTIAL for each in out.iterdir())):
@@ -98,7 +100,9 @@ def _sample(model: Classifier, overrides: Sequence[Override], int8: bool) -> tup
     """Returns images to try the export on, and what they are. If the run's are gone, any do for an exact one."""
     recipe, count = stored_recipe(model.run, *overrides), TO_CHECK_INT8 + TO_QUANTIZE_BY if int8 else TO_CHECK_EXACT
     if overrides:
-        table = read_table(recipe.settings.data, labeled=False)
+        table = read_table(
+            recipe.settings.data.model_copy(update=dict.fromkeys(["unlabeled", "val", "test"])), labeled=False
+        )
         return _prepared(model, table, _mixed(table, table.rows(*SPLITS))[:count]), "of the given images"
     try:
         experiment = experiment_of(recipe, model.run)
