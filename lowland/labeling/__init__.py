@@ -61,4 +61,6 @@ def _listed(folder: Path, labels: Labels) -> list[str]:
     paths = images_in(folder)
     if odd := {path for path in paths if not labels.can_name(path)}:
         warn(f"Leaving out {some(map(ascii, sorted(odd)))}, since a manifest cannot hold such names. Rename them.")
+    if len(odd) == len(paths):
+        raise InputError(f"No image in {folder} has a name that a manifest can hold.")
     return [path for path in paths if path not in odd]

@@ -1,5 +1,6 @@
 """The folder's images, and the features of as many of them as are embedded so far."""
 
+import os
 from collections.abc import Container, Iterator
 from dataclasses import replace
 from io import BytesIO
@@ -31,8 +32,9 @@ class Part(NamedTuple):
 class Heap:
     def __init__(self, paths: list[str], recipe: Recipe) -> None:
         self.recipe, settings, data = recipe, recipe.settings, recipe.settings.data
-        self.paths = sorted(paths, key=lambda path: xxh3_64_intdigest(path.encode(), settings.seed % 2**64))
-        """In a random order, which added images do not upset."""
+        root, seed = os.path.commonpath(paths), settings.seed % 2**64
+        self.paths = sorted(paths, key=lambda path: xxh3_64_intdigest(path.removeprefix(root).encode(), seed))
+        """In a random order, which stays the same if images are added or the folder moves."""
         self.numbers = {path: number for number, path in enumerate(self.paths)}
         self.unreadable = dict[str, str]()
         self.embedded = 0

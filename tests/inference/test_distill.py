@@ -116,7 +116,7 @@ def test_a_student_on_other_images_is_not_scored_on_its_teachers(teacher, data, 
     keys = f"data.source={data / 'new'}", f"data.unlabeled={data / 'heap'}"
     cli("distill", teacher, *STUDENT, "steps=2", *keys, "--out", tmp_path / "run")
     for path in (data / "labeled").rglob("*.png"):
-        save(Image.open(path), tmp_path / "again" / path.parent.name / f"{path.stem}.bmp")
+        save(Image.open(path).resize((96, 96)), tmp_path / "again" / path.parent.name / f"{path.stem}.jpg")
     assert "has trained on all" in refusal(
         "evaluate", tmp_path / "run", "--trust-code", f"data.test={tmp_path / 'again'}"
     )

@@ -124,6 +124,7 @@ def test_the_page_and_the_run_score_the_same_random_picks(session, backbone, tmp
 
 
 def test_a_random_pick_that_is_the_only_label_of_its_class_counts_as_a_miss(session):
+    Image.new("RGB", (24, 24), "white").save(session.heap.paths[20])
     list(session.heap.embed(first=()))
     answer(session, 20)
     session.name_class("rare", None)
