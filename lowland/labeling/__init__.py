@@ -1,6 +1,7 @@
 """`lowland label`: a local page on which the user labels a folder, while a head learns from each label."""
 
 import secrets
+import signal
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,8 +41,10 @@ def label(folder: Path, overrides: list[str], classes: str, out: Path, port: int
         server.app = page_of(session, token)
         print(f"http://127.0.0.1:{server.port}/?token={token}", flush=True)
         note(f"Open that address. Each label goes to {out} at once. Ctrl-C ends this.")
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a run under way is stopped too
         with suppress(KeyboardInterrupt), quietly(), session.working():
             server.serve_forever()
+        signal.signal(signal.SIGTERM, before)
     return f"{out} has {sum(labels.counts().values()):,} labels. To train on them: {session.trainer.command_line()}"
 
 

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -144,7 +143,7 @@ def test_a_heap_is_labeled_by_keyboard_through_a_reload_and_a_kill_and_then_trai
         page.until(lambda: "zebra" in page["#classes"].text and page.tiles("#tiles"))
         page.press(Keys.ENTER)
         assert "zebra" not in page.stored().values()
-        server.send_signal(signal.SIGINT)
+        server.terminate()
+        assert server.wait(30) == 0
         assert re.match(r".*labels.csv has \d+ labels. To train on them: lowland train ", server.stdout.read())
-        assert server.wait() == 0
     assert lowland.load(tmp_path / "labels-run-1").classes == sorted([*CLASSES, "other"])
