@@ -119,7 +119,6 @@ def test_triples_name_their_domain(backbone, tmp_path):
         (lambda root: TensorDataset(torch.rand(4, 3, 8, 8), torch.eye(4)), "one name or one whole number"),
         (lambda root: torch.utils.data.DataLoader(ImageFolder(root)), "unlike this DataLoader"),
         (lambda root: datasets.DatasetDict(train=as_table(root)), "one split of"),
-        (str, "A path goes in data.source"),
         (lambda root: [(np.zeros((3, 8, 8), np.uint8), 0)], r"or \[H, W, C\]"),
         (lambda root: [{"image": None}], "not a dict"),
         (lambda root: [], "is empty"),

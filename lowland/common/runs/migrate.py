@@ -65,7 +65,7 @@ ADDED_IN_2 = parse(
 )
 ADDED_IN_3 = {
     "device": "auto",
-    "data": {"classes": None, "make": None, "no_label": [], "resize": "squash", "adapt": False},
+    "data": {"classes": None, "make": None, "no_label": [], "resize": "squash", "adapt": False, "teacher": None},
     "model": {"second": None, "find_other": True, "templates": ["a photo of a {}."]},
 }
 RENAMED_STATE = {"stretches": "segments", "h + d": "precision"}

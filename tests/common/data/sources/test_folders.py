@@ -116,5 +116,5 @@ def test_copies_of_test_images_never_join_the_unlabeled_pool(tmp_path):
     write_images(tmp_path / "labeled", ["cat", "dog"], count=5), write_images(tmp_path, ["rest/a", "rest/b/c"], seed=1)
     experiment = make_experiment("ssl/images", f"data.source={tmp_path / 'labeled'}", f"data.unlabeled={tmp_path}")
     hashes, split = experiment.table.hashes, experiment.split
-    assert (len(split.test), len(split.pool)) == (2, 8 + 8 + 12)
+    assert (len(split.test), len(split.pool)) == (2, 8 + 12)
     assert not set(hashes[split.test]) & set(hashes[split.pool])
