@@ -25,11 +25,13 @@ class RunSettings(Settings):
     steps: NonNegativeInt = 2**20
     """The number of updates. With 0, the model is its fitted head."""
     batch_size: PositiveInt = 64
-    """Labeled images a step, over all processes."""
+    """The number of labeled images in a step, over all processes."""
     micro_batch: Annotated[PositiveInt | None, Role.COMPUTE] = None
-    """Cuts each process's batch into pieces of this many labeled images, each with its share of the unlabeled."""
+    """Saves memory by cutting each process's batch into pieces of this many labeled images. Each piece has a matching
+    share of the unlabeled images."""
     perturbation: Literal["shared", "local"] = "shared"
-    """One perturbation `shared` by the whole batch, or a `local` one for each process and micro-batch."""
+    """How SAM, IAM and their like perturb the weights. `shared` finds one perturbation for the whole batch. `local`
+    finds one for each process and micro-batch."""
     sync_batchnorm: Annotated[Literal["auto"] | bool, Role.SETTLED] = "auto"
     """Whether BatchNorm takes its statistics over all processes. `auto` does on GPUs."""
     label_smoothing: Decay = 0.0
@@ -48,12 +50,12 @@ class RunSettings(Settings):
     """Whether to replay the step as a CUDA graph. `auto` does if every part is static, and the model
     is not your own code."""
     workers: Annotated[Literal["auto"] | NonNegativeInt, Role.COMPUTE] = "auto"
-    """Loader processes, for each training process. They change no result."""
+    """The number of processes that load images for each training process. It changes no result."""
     log_every: Annotated[PositiveInt, Role.LOGGING] = 128
     """Steps between lines of the log. A line holds the means since the last one."""
     evaluate_every: PositiveInt | None = 1024
-    """Steps between evaluations, among which the validation images select. A fitted head is evaluated at step 0 too.
-    `null` evaluates the last step alone."""
+    """Steps between evaluations. The run keeps the evaluated step that does best on the validation images. A fitted
+    head is evaluated at step 0 too. `null` evaluates the last step alone."""
     checkpoint_every: Annotated[PositiveInt, Role.COMPUTE] = 1024
     """Steps between checkpoints."""
     track_curvature: Annotated[bool, Role.LOGGING] = False

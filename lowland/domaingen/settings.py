@@ -22,7 +22,7 @@ class DomainData(DataSettings):
     usual_layout = "domain/class"
 
     labels: PositiveInt | None = None
-    """Keep this many labels in each source domain and hide the rest. `null` keeps all."""
+    """Keeps this many labels in each source domain, and hides the rest. `null` keeps all labels."""
     val: Fraction | None = 0.2
     """The fraction of each domain in its "out" part, which selects the model. `null` trains on all, and takes the
     last step."""
@@ -32,8 +32,8 @@ class DomainData(DataSettings):
     test_domain: Annotated[Name | Annotated[list[Name], Field(min_length=1)] | None, Role.SOUP] = None
     """The domain to hold out, or a list of them. `null` trains on all, and in a sweep holds out each in turn."""
     adapt: Annotated[bool, Role.SOUP] = False
-    """Whether a new domain's images are trained on too, without their labels: those of `test_domain`, or else those
-    in `unlabeled`."""
+    """Whether to train on a new domain's images too, without their labels. The new domain is `data.test_domain`. With
+    none held out, it is the images in `data.unlabeled`."""
 
     @property
     def test_domains(self) -> list[str]:
@@ -59,7 +59,7 @@ class DomainOptimizer(OptimizerSettings):
 class DomainSettings(RunSettings):
     steps: NonNegativeInt = 5001
     batch_size: Annotated[PositiveInt, Power(2, 3, 5.5)] = 32
-    """Labeled images a step, from each source domain."""
+    """The number of labeled images in a step, from each source domain."""
     ema: Decay | None = None
     evaluate_every: PositiveInt | None = 300
     data: DomainData

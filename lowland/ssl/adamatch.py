@@ -23,7 +23,7 @@ class AdaMatch(PseudoLabeling):
     threshold: Annotated[Share, Uniform(0.7, 0.95)] = 0.95
     """The confidence at which a pseudo-label is accepted, over the mean confidence on the labeled images."""
     momentum: Annotated[Decay, OneOf((0.9, 0.99, 0.999))] = 0.999
-    """Of the running means. A short run needs less."""
+    """The momentum of the running means. A short run needs a lower one."""
 
     def guess(self, batch: Batch, clean: Pass, context: Context) -> Tensor:
         labeled, weak = clean.constant[: len(batch.labels)].softmax(1), super().guess(batch, clean, context)

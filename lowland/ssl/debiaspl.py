@@ -22,7 +22,7 @@ class DebiasPl(LogitAdjustment):
     tau: Annotated[NonNegativeFloat, Uniform(0.2, 1.5)] = 0.4
     """The weight of both shifts."""
     momentum: Annotated[Decay, OneOf((0.9, 0.99, 0.999))] = 0.999
-    """Of the running mean prediction. A short run needs less."""
+    """The momentum of the running mean prediction. A short run needs a lower one."""
 
     def harm(self, method: Method, settings: RunSettings) -> str | None:
         if not method.objective.uses_unlabeled:

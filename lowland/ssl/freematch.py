@@ -19,7 +19,7 @@ class FreeMatch(PseudoLabeling):
     static = True
 
     momentum: Annotated[Decay, OneOf((0.9, 0.99, 0.999))] = 0.999
-    """Of the running means. A short run needs less."""
+    """The momentum of the running means. A short run needs a lower one."""
     fairness: Annotated[NonNegativeFloat, Around(10)] = 0.001
     """The weight of the fairness term."""
     max_threshold: Share = 1.0

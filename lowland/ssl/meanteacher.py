@@ -24,7 +24,7 @@ class MeanTeacher(Objective):
     needs_weights = ("ema",)
 
     weight: Annotated[NonNegativeFloat, Around(3)] = 50.0
-    """The weight of the unlabeled loss, which it reaches at 40% of the run."""
+    """The weight of the unlabeled loss. The weight rises from 0 to this over the first 40% of the run."""
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         return {"weight": self.weight * ramp(step, counts)}, None

@@ -25,7 +25,7 @@ class MixMatch(Objective):
     needs_second_views = True
 
     weight: Annotated[NonNegativeFloat, Around(3)] = 100.0
-    """The weight of the unlabeled loss, which it reaches at 40% of the run."""
+    """The weight of the unlabeled loss. The weight rises from 0 to this over the first 40% of the run."""
     temperature: PositiveFloat = 0.5
     """A guess is raised to the power of 1 over this."""
     alpha: Annotated[PositiveFloat, Around(3)] = 0.5

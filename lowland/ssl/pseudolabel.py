@@ -23,7 +23,7 @@ class PseudoLabel(Objective):
     takes_shifts = True
 
     weight: Annotated[NonNegativeFloat, Around(3)] = 1.0
-    """The weight of the unlabeled loss, which it reaches at 40% of the run."""
+    """The weight of the unlabeled loss. The weight rises from 0 to this over the first 40% of the run."""
     threshold: Annotated[Share, Uniform(0.7, 0.95)] = 0.95
     """The confidence at which a pseudo-label is accepted."""
 

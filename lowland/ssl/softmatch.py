@@ -16,7 +16,7 @@ class SoftMatch(PseudoLabeling):
     static = True
 
     momentum: Annotated[Decay, OneOf((0.9, 0.99, 0.999))] = 0.999
-    """Of the running means. A short run needs less."""
+    """The momentum of the running means. A short run needs a lower one."""
 
     def weigh(self, probabilities: Tensor, rows: Tensor, context: Context) -> Tensor:
         running, chance = partial(context.memory.running_mean, momentum=self.momentum), 1 / context.counts.classes

@@ -25,7 +25,7 @@ class Vat(AuxiliaryLoss):
     needs_weak_views = True
 
     weight: Annotated[NonNegativeFloat, Around(3)] = 1.0
-    """The weight of the divergence, which it reaches at 40% of the run."""
+    """The weight of the divergence. The weight rises from 0 to this over the first 40% of the run."""
     epsilon: Annotated[NonNegativeFloat, Around(3)] = 6.0
     """The length of the change, in normalized pixels. The default suits 32 × 32 color images."""
     entropy: NonNegativeFloat = 0.06

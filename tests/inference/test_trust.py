@@ -61,7 +61,9 @@ def test_calibration_changes_the_confidences_to_match_the_accuracy_and_no_label(
     assert (labels == raw_labels).all()
     assert abs(confidence.mean() - right.mean()) < 0.03
     assert abs(raw - confidence).max() > 0.05
-    assert "Train with labeled images in data.val" in refusal("predict", tmp_path, data[0].parent, "--trust-code", "--accuracy", 0.9)
+    assert "Train with labeled images in data.val" in refusal(
+        "predict", tmp_path, data[0].parent, "--trust-code", "--accuracy", 0.9
+    )
 
 
 def test_predict_leaves_out_the_least_confident_labels(run, data, cli):

@@ -62,36 +62,38 @@ class DataSettings(Settings):
     usual_layout: ClassVar[Layout] = "class"
 
     source: Annotated[Location, Role.LOCATION]
-    """A known name, a folder, a manifest file, or `hf:OWNER/NAME`."""
+    """Where the images are: a folder, a manifest file, `hf:OWNER/NAME`, or a known name such as `cifar10`."""
     classes: list[Name | NameWithWords] | None = None
-    """The classes' names, as a list or as a text file with one on each line. Or `{NAME: WORDS}`, with the words by
-    which a text encoder knows each. `source` then needs no labels. `null` takes the names from its labels."""
+    """The classes' names, as a list, or as a text file with a name on each line. A mapping such as `{A1: backpack}`
+    also gives the words that a text encoder reads for each class. With names, `data.source` needs no labels. `null`
+    takes the names from the labels."""
     make: Literal["RotatedMNIST", "ColoredMNIST"] | None = None
     """One of DomainBed's two sets, `RotatedMNIST` or `ColoredMNIST`, to make from the MNIST in `source`."""
     layout: Layout | None = None
     """What the levels of an image folder are: `class` or `domain/class`. `null` is the task's usual one."""
     columns: Columns = Columns()
     group: Annotated[Name | None, Role.SETTLED] = "auto"
-    """A column, such as `patient_id`, whose values each stay within one role or fold. `auto` finds such columns, and
-    such names of folders and files. `null` turns that search off."""
+    """A column such as `patient_id`. Images with the same value in it are never split between training and scoring.
+    `auto` looks for such columns, and for such ids in the names of folders and files. `null` turns that search off."""
     no_label: Annotated[Literal["auto"] | list[Name], Role.SETTLED] = "auto"
     """The labels and folders that stand for no label, such as `[unknown]`, or `[]` for none. `auto` knows the words
     of labeling tools, and refuses one that could be a class, such as `NA` or `unknown`."""
     skip_unreadable: bool = False
     """Whether to leave out images that cannot be read, and list them in `split.json`. Otherwise they stop the run."""
     pixel_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
-    """The values of black and white in images of over 8 bits, such as `[0, 4095]`. `null` is what the file says."""
+    """The values of black and white in images of over 8 bits, such as `[0, 4095]`. `null` uses the depth that the file
+    states."""
     labels: Annotated[NonNegativeInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None, Role.LABELS] = None
-    """Keep this many labels and hide the rest. `null` keeps all. Or the training images to label, as a list of
-    indices, or a `.npy` or text file of them."""
+    """Keeps this many labels, and hides the rest. `null` keeps all labels. To choose the labeled images yourself, give
+    their indices as a list, or as a `.npy` or text file."""
     imbalance: Annotated[Annotated[float, Field(ge=1)] | None, Role.LABELS] = None
-    """Cuts a long tail, in which the first class has this many times the labels of the last. `labels` is then the
-    count of the first class, and `null` as many as there can be."""
+    """Makes the classes uneven, so that the first has this many times the labels of the last. `data.labels` then counts
+    the labels of the first class alone. With `data.labels=null`, that class keeps as many as it can."""
     unlabeled_imbalance: Annotated[PositiveFloat | None, Role.LABELS] = None
-    """The long tail of the images whose labels are hidden. `null` follows `imbalance`, 1 is uniform, and 0.01 is the
-    tail of 100 reversed."""
+    """Like `data.imbalance`, for the images whose labels are hidden. `null` follows `data.imbalance`. 1 makes the
+    classes even, and 0.01 reverses an imbalance of 100."""
     unlabeled_largest: Annotated[PositiveInt | None, Role.LABELS] = None
-    """How many images with hidden labels the largest class has. `null` is as many as there can be."""
+    """Under `data.imbalance`, how many unlabeled images the largest class has. `null` takes as many as possible."""
     split_seed: Annotated[Annotated[int, Field(ge=0, lt=2**32)] | None, Role.SPLIT] = None
     """Seeds the split. `null` follows `seed`."""
     unlabeled: Annotated[Location | Annotated[list[Location], Field(min_length=1)] | None, Role.LOCATION] = None
@@ -99,15 +101,16 @@ class DataSettings(Settings):
     teacher: Annotated[Location | None, Role.LOCATION] = None
     """The run whose answers are the labels. `lowland distill` sets it."""
     adapt: Annotated[bool, Role.SOUP] = False
-    """Whether the unlabeled images are of a new domain, such as another camera. Parts such as `dann` then align it with
-    the labeled images, and none of them counts as `other` for its looks."""
+    """Whether the unlabeled images are of a new domain, such as another camera. Parts such as `dann` then align that
+    domain with the labeled images. The run does not search those images for junk."""
     unlabeled_ratio: PositiveInt = 7
-    """Unlabeled images a step, for each labeled one."""
+    """The number of unlabeled images in a step, for each labeled image."""
     val: Annotated[Holdout, Role.LOCATION, Role.SPLIT] = None
-    """A source, or a fraction cut from the training images where the source has no validation split. It selects the
-    model, and is not counted in `labels`."""
+    """The validation images, which select the model. Give a source, or a fraction to cut from the training images. No
+    fraction is cut if `data.source` has a validation split. These labels do not count toward `data.labels`."""
     test: Annotated[Holdout, Role.LOCATION, Role.SPLIT] = None
-    """A source, or a fraction cut from the training images where the source has no test split."""
+    """The test images. Give a source, or a fraction to cut from the training images. No fraction is cut if
+    `data.source` has a test split."""
     folds: Annotated[int, Field(ge=2)] | None = None
     """Cuts the labeled training images into this many folds, and tests on one. `sweep --folds` sets it."""
     fold: NonNegativeInt = 0
@@ -128,10 +131,10 @@ class DataSettings(Settings):
     """Whether training images are mirrored at random. `auto` mirrors them unless the names or the labeled images show
     that this swaps classes."""
     strong_ops: NonNegativeInt = 2
-    """RandAugment operations in a strong view."""
+    """The number of RandAugment operations in a strong view."""
     strong: Literal["fixmatch", "torchvision"] = "fixmatch"
-    """Whose RandAugment: `fixmatch` has random magnitudes and then a cutout, and `torchvision` the magnitude 10 and no
-    cutout. Only workers make the second."""
+    """Which RandAugment makes the strong views. `fixmatch` draws random magnitudes, and ends with a cutout.
+    `torchvision` has the magnitude 10 and no cutout, and runs only in loader workers."""
 
     @property
     def size(self) -> Size:

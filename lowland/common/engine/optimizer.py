@@ -28,7 +28,7 @@ class OptimizerSettings(Settings):
     decay_on: Literal["kernels", "all"] = "kernels"
     """Whether `all` weights decay, or only `kernels`, and no bias or normalization layer."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Each block's learning rate, over that of the block after it. The head has the whole rate."""
+    """Each block's learning rate is this factor times that of the block after it. The head has the whole rate."""
     momentum: Decay = 0.9
     """SGD's momentum, or Adam's β1."""
     nesterov: bool = True
@@ -41,7 +41,7 @@ class OptimizerSettings(Settings):
     head_only: NonNegativeInt = 0
     """Steps at the start in which only the head's weights change."""
     clip: PositiveFloat | None = None
-    """The largest gradient norm."""
+    """A gradient with a larger norm is scaled down to this norm. `null` does not clip."""
 
     def decay_of(self, weight: Tensor) -> float:
         return 0.0 if self.decay_on == "kernels" and weight.ndim <= 1 else self.weight_decay

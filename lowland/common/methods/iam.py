@@ -29,7 +29,7 @@ class Iam(Regularizer, PerturbationSettings):
     static = True
 
     rho: Annotated[Literal["auto"] | NonNegativeFloat, Around(3)] = 0.1  # type: ignore[assignment]
-    """The radius ρ of δ. `auto` steers it so that S stays at 0.05."""
+    """The length ρ of the perturbation δ. `auto` steers ρ so that S stays at 0.05."""
     beta: Annotated[NonNegativeFloat, Around(10)] = 1.0
     """The weight β of S."""
     halve_rho_at: Fraction | None = None

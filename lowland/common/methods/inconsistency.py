@@ -32,14 +32,14 @@ class PerturbationSettings(Part):
     uses_unlabeled = True
 
     rho: Annotated[NonNegativeFloat, Around(3)] = 0.1
-    """The radius ρ of δ."""
+    """The length ρ of the perturbation δ."""
     steps: PositiveInt = 1
-    """Power iterations. 3 is close to converged."""
+    """The number of power iterations that search for δ. With 3, the search has nearly converged."""
     noise: PositiveFloat = 3.0
     """The norm σ of the random first δ."""
     subsample: PositiveInt = 1
-    """S covers one in this many of the batch's images, which cuts its cost as many times. Where it does not divide
-    `batch_size`, the nearest below that does is taken."""
+    """S covers only one in this many images, which makes S that many times cheaper. A number that does not divide
+    `batch_size` is lowered to the nearest one that does."""
 
     @property
     def fixed_rho(self) -> float:

@@ -50,11 +50,12 @@ class Sft(Refiner):
     rho: NonNegativeFloat | None = None
     """The radius at which sharpness is measured. `null` follows `sam.rho`, which is 0.05 under any other rule."""
     targets: Literal["projected", "refiner"] = "projected"
-    """The model trains on the `projected` soft labels, or, as in the paper, on the `refiner`'s own."""
+    """Which soft labels the model trains on. `projected` makes the true class the likeliest. `refiner` takes the
+    refiner's labels as they are, as the paper does."""
     train_on: Literal["all", "one"] = "all"
     """The model's step takes `all` source domains or, as in the paper, `one`."""
     every: PositiveInt = 1
-    """Sharpness is measured once in this many steps, and then weighs as many times more."""
+    """Sharpness is measured only once in this many steps. Its weight is multiplied by the same number."""
     model: str | None = None
     """A smaller network for the refiner, named as in `model.name`. `null` is the model's own architecture."""
 

@@ -24,7 +24,7 @@ class Sma(Averaging, LatePart):
     last_step_wins = False
 
     from_step: Literal["auto"] | NonNegativeInt = "auto"
-    """The steps that are left out. `auto` is 100, or half of the run if that is sooner."""
+    """The step at which the average starts. `auto` is 100, or half of the run if that is sooner."""
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         return {"share": 1 / max(1, step + 1 - self.first_step)}, None

@@ -31,9 +31,9 @@ class Swad(Averaging):
     opens_after: PositiveInt = 3
     """The window opens at the first validation whose loss is the lowest of this many from it on."""
     closes_after: PositiveInt = 6
-    """It closes before this many validations in a row whose loss is too high."""
+    """The window closes after this many validations in a row with too high a loss. Their steps are left out."""
     tolerance: Annotated[float, Field(ge=1), Uniform(1.1, 1.5)] = 1.3
-    """A loss is too high above this many times the mean of those that opened the window."""
+    """A loss is too high if it exceeds this factor times the mean of the losses that opened the window."""
 
     def fitted_to(self, settings: RunSettings) -> Self:
         every = max(1, min(100, settings.steps // 20))

@@ -32,8 +32,8 @@ class ModelSettings(Settings):
     """A second backbone for a frozen model: a timm name, `hf-hub:OWNER/NAME` or `local-dir:PATH`. The head then reads
     the features of both."""
     pretrained: Annotated[bool, Role.SOUP] = False
-    """Whether a timm model starts from its published weights, with a fresh head. Unless it is set, one from
-    `hf-hub:` or `local-dir:` does."""
+    """Whether a timm model starts from its published weights, with a fresh head. For a model from `hf-hub:` or
+    `local-dir:`, the default is `true`."""
     start_from: Annotated[Folder | None, Role.SOUP] = None
     """The folder of a finished run of the same model, whose weights this one starts from, with a fresh head."""
     fit_head: Annotated[bool | Literal["probe", "propagate", "text", "auto"], AfterValidator(_true_as_probe)] = False
@@ -48,9 +48,9 @@ class ModelSettings(Settings):
     """Whether only the head trains. Each image is then embedded once, with no augmentation, and a strong view drops
     half of its features."""
     lora: NonNegativeInt = 0
-    """The rank of LoRA. With any, only its updates and the head train, and the saved model has them merged in."""
+    """The rank of LoRA. Above 0, only LoRA's updates and the head train. The saved model has the updates merged in."""
     dropout: Decay = 0.0
-    """Dropout before the head."""
+    """The rate of dropout before the head."""
     drop_path: Decay = 0.0
     """Stochastic depth: how often a timm model skips its last block in training. Earlier ones are skipped less."""
     freeze_share: Decay = 0.0
@@ -58,7 +58,8 @@ class ModelSettings(Settings):
     freeze_batchnorm: bool = False
     """Whether BatchNorm keeps the statistics that it starts with. Its scale and shift still train."""
     prompts: Annotated[NonNegativeInt, Role.SOUP] = 0
-    """Learned tokens for each layer of a timm ViT. With any, only they and the head train (visual prompt tuning)."""
+    """The number of learned tokens for each layer of a ViT. Above 0, only those tokens and the head train, which is
+    visual prompt tuning."""
 
     @model_validator(mode="before")
     @classmethod

@@ -28,9 +28,9 @@ class Dann(DomainPart, AuxiliaryLoss):
     weight: Annotated[NonNegativeFloat, Power(10, -2, 2)] = 1.0
     """The factor λ of the reversed gradient. Under `data.adapt` it rises to this from 0."""
     width: Annotated[PositiveInt, Power(2, 6, 10)] = 256
-    """Of the discriminator's hidden layers."""
+    """The width of the discriminator's hidden layers."""
     depth: Annotated[int, Field(ge=1), OneOf((3, 4, 5))] = 3
-    """Its linear layers."""
+    """The number of the discriminator's linear layers."""
 
     def build(self, network: Network, counts: Counts) -> tuple[nn.Module, float]:
         sizes = [network.features, *[self.width] * (self.depth - 1), 2 if counts.targets else counts.domains]

@@ -29,7 +29,7 @@ class Fishr(DomainPart, LatePart, AuxiliaryLoss):
     weight: Annotated[Literal["auto"] | NonNegativeFloat, Power(10, 1, 4)] = "auto"
     """The weight of the penalty. `auto` grows with the run's length, from 10 to the published 1,000."""
     momentum: Annotated[Decay, Uniform(0.9, 0.99)] = 0.95
-    """Of each domain's running variance."""
+    """The momentum of each domain's running variance."""
     from_step: Annotated[Literal["auto"] | NonNegativeInt, Uniform(0, 5000)] = "auto"
     """The step at which the penalty sets in, and the optimizer starts afresh.
     `auto` is 1,500, or 30% of the run if that is sooner."""

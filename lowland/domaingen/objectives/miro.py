@@ -32,8 +32,8 @@ class Miro(AuxiliaryLoss):
     weight: Annotated[NonNegativeFloat, OneOf((0.001, 0.01, 0.1, 1.0))] = 0.1
     """The weight λ of the penalty."""
     layers: Annotated[list[str], Field(min_length=1)] | None = None
-    """Their names. `null` takes five, evenly spaced: a ResNet's stem and stages, or a ViT's patch embedding and the
-    end of each quarter of its blocks."""
+    """The names of the layers to compare. `null` takes five evenly spaced layers. In a ResNet, those are the stem and
+    the stages. In a ViT, they are the patch embedding and the end of each quarter of the blocks."""
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if settings.model.frozen:

@@ -25,7 +25,7 @@ class Rsc(Objective):
     feature_share: Annotated[Share, Uniform(0, 0.5)] = 1 / 3
     """The share of the features that is dropped."""
     batch_share: Annotated[Share, Uniform(0, 0.5)] = 1 / 3
-    """The share of the images that lose them: those whose confidence falls most."""
+    """The share of the images that lose those features. They are the images whose confidence falls most."""
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if settings.perturbation == "local":

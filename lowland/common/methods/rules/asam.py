@@ -19,7 +19,7 @@ class Asam(Rule):
     static = True
 
     rho: Annotated[NonNegativeFloat, OneOf((0.1, 0.2, 0.5, 1.0, 2.0))] = 0.5
-    """How far uphill, in units of each weight's size."""
+    """How far the weights move uphill, in units of each weight's size."""
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         return closure.gradient(self.perturbation(closure.network, closure.ascent_grad()))

@@ -18,7 +18,7 @@ class Fad(Rule):
     static = True
 
     rho: Annotated[NonNegativeFloat, OneOf((0.02, 0.05, 0.1, 0.2, 0.5))] = 0.05
-    """The length of each of its three moves."""
+    """The length of each of the rule's three moves."""
     alpha: Annotated[Share, Uniform(0, 1)] = 0.5
     """The share of sam's term in the blend."""
     beta: Annotated[NonNegativeFloat, Power(10, -2, 0)] = 1.0

@@ -18,7 +18,7 @@ class FisherSam(Rule):
     static = True
 
     gamma: Annotated[NonNegativeFloat, Around(3)] = 0.1
-    """How far uphill."""
+    """How far the weights move uphill before the gradient is taken."""
     eta: Annotated[NonNegativeFloat, Around(10)] = 1.0
     """The weight η of the Fisher estimate in h = 1 / (1 + η g²). At 0 this is sam."""
 

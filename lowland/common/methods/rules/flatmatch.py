@@ -19,7 +19,7 @@ class FlatMatch(Rule):
     uses_labels = True
 
     rho: Annotated[NonNegativeFloat, Around(3)] = 0.05
-    """How far uphill."""
+    """How far the weights move uphill before the gradient is taken."""
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         labeled = closure.ascent_grad(terms=["labeled"])

@@ -18,9 +18,9 @@ class Gam(Rule):
     static = True
 
     rho: Annotated[NonNegativeFloat, Around(3)] = 0.2
-    """How far towards a larger gradient norm the second point lies."""
+    """The distance from the weights to the second point, which lies where the gradient's norm is larger."""
     r: Annotated[NonNegativeFloat, Around(3)] = 0.03
-    """How far uphill from each of the two points."""
+    """How far the weights move uphill from each of the two points."""
     alpha: Annotated[Share, Uniform(0, 1)] = 0.1
     """The first point's share in the uphill gradient."""
     beta: Annotated[Share, Uniform(0, 1)] = 0.1

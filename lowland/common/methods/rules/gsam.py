@@ -18,7 +18,7 @@ class Gsam(Rule):
     static = True
 
     rho: Annotated[NonNegativeFloat, OneOf((0.01, 0.02, 0.03, 0.05, 0.1))] = 0.05
-    """How far uphill, at the peak learning rate."""
+    """How far the weights move uphill, at the peak learning rate."""
     rho_min: NonNegativeFloat | None = None
     """What ρ falls to in step with the learning rate. `null` keeps it constant."""
     alpha: Annotated[NonNegativeFloat, Power(10, -2, -0.4)] = 0.1

@@ -24,14 +24,14 @@ class Ivon(Rule):
     static = True
 
     hessian: Annotated[PositiveFloat, Around(3)] = 1.0
-    """What the estimate h starts at."""
+    """The first value of the Hessian's estimate h."""
     sample_size: Annotated[Literal["auto"] | PositiveFloat | None, Role.SETTLED] = "auto"
-    """The effective sample size λ. More means less noise. `null` is the number of labeled images, and `auto` is that
-    or ten times the trained weights, whichever is more, so that the first noise has a norm of 0.3 at most."""
+    """The effective sample size λ. A larger λ means less noise. `null` is the number of labeled images. `auto` is at
+    least ten times the number of trained weights, so that the first noise has a norm of at most 0.3."""
     rate: Annotated[Literal["auto"] | PositiveFloat | None, Role.SETTLED] = "auto"
     """The peak learning rate. `null` is `optimizer.lr`, and `auto` raises one that is meant for Adam to 0.3."""
     beta2: Decay = 0.99999
-    """The momentum of h. That of the gradient is `optimizer.momentum`."""
+    """The momentum of h. The gradient's momentum is `optimizer.momentum`."""
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if settings.perturbation == "local":

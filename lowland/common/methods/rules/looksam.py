@@ -18,11 +18,12 @@ class LookSam(Rule):
     static = True
 
     rho: Annotated[NonNegativeFloat, OneOf((0.01, 0.02, 0.03, 0.05, 0.1))] = 0.05
-    """How far uphill."""
+    """How far the weights move uphill before the gradient is taken."""
     every: Annotated[PositiveInt, OneOf((2, 3, 5, 7, 10))] = 5
     """One step in this many is sam's."""
     alpha: Annotated[Literal["auto"] | NonNegativeFloat, Uniform(0.1, 1)] = "auto"
-    """The length of the reused part, over that of the gradient. `auto` is what it was at sam's last step."""
+    """The length of the reused part, as a multiple of the gradient's length. `auto` keeps the ratio of sam's last
+    step."""
 
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         return {}, step % self.every == 0

@@ -18,9 +18,9 @@ class Sagm(Rule):
     static = True
 
     rho: Annotated[NonNegativeFloat, OneOf((0.01, 0.02, 0.03, 0.05, 0.1))] = 0.05
-    """How far uphill."""
+    """How far the weights move uphill before the gradient is taken."""
     alpha: Annotated[NonNegativeFloat, Around(3)] = 0.001
-    """How far back down, for each unit of gradient."""
+    """How far the weights then move back downhill, for each unit of gradient."""
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         ascent_grad = closure.ascent_grad()

@@ -18,7 +18,7 @@ class Sam(Rule):
     static = True
 
     rho: Annotated[NonNegativeFloat, OneOf((0.01, 0.02, 0.03, 0.05, 0.1))] = 0.05
-    """How far uphill."""
+    """How far the weights move uphill before the gradient is taken."""
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         return closure.gradient(self.rho * unit(closure.ascent_grad()))
