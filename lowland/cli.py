@@ -71,7 +71,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         sub.add_argument("recipe", metavar="RECIPE", help="a bundled name, such as ssl/digits, or a YAML file")
         sub.add_argument("overrides", nargs="*", default=[], metavar=form, help=example)
 
-    demo = command("demo", "demo:demo", "compare the methods on the built-in digits, offline")
+    demo = command("demo", "demo:demo", "compare IAM and SFT with their baselines on the built-in digits, offline")
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: %(default)s")
 
     recipes = command("recipes", "listing:show", "list the bundled recipes and parts, or print one recipe")

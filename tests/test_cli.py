@@ -12,7 +12,7 @@ import lowland
 from lowland.catalog import BUILT_IN_PARTS, bundled
 from lowland.cli import main
 from lowland.common.utils.console import progress
-from lowland.demo import verdict
+from lowland.demo import JOBS, verdict
 from lowland.listing import summary_of
 from lowland.registry import PARTS
 from tests.helpers import TINY, tiny, write_images
@@ -100,16 +100,21 @@ def test_what_is_seldom_meant_gets_a_warning(cli, tmp_path, monkeypatch):
 
 def test_the_demo_puts_the_methods_side_by_side(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("lowland.demo.SEEDS", (0, 1))
-    monkeypatch.setattr("lowland.demo.train", lambda *arguments, out: lowland.train(*arguments, *TINY, out=out))
+    small = {title: (" ".join([keys, *TINY, "steps=2"]), methods) for title, (keys, methods) in JOBS.items()}
+    monkeypatch.setattr("lowland.demo.JOBS", small)
     out = " ".join(cli("demo", "--out", tmp_path).out.split())
-    first, second = (json.loads(path.read_text())["accuracy"] for path in tmp_path.glob("ssl/method=erm/*/result.json"))
+    first, second = (
+        json.loads(path.read_text())["accuracy"] for path in tmp_path.glob("ssl-digits/method=erm/*/result.json")
+    )
     assert f"labels alone {50 * (first + second):.1f} ± {50 * abs(first - second):.1f} %" in out
-    assert (out.count("%"), out.count(" noise")) == (4, 2)
+    assert (out.count(" %"), out.count(" noise")) == (6, 4)
+    methods = {json.loads(path.read_text())["method"] for path in tmp_path.rglob("result.json")}
+    assert methods == {"erm", "fixmatch", "fixmatch+iam", "sam", "sft"}
 
 
 @pytest.mark.parametrize("gains", [(5, 6, 7), (1, 3, 5), (-5, -6, -7), (0, 0, 1)])
 def test_the_demo_calls_a_gain_clear_when_a_t_test_does(gains):
-    assert (verdict(np.array(gains))[1] == "above the noise") == (stats.ttest_1samp(gains, 0).pvalue < 0.05)
+    assert (verdict(np.array(gains))[1] == "more than noise") == (stats.ttest_1samp(gains, 0).pvalue < 0.05)
 
 
 def test_progress_is_plain_lines_where_there_is_no_terminal(capsys, monkeypatch):

@@ -150,7 +150,7 @@ def test_micro_batches_need_less_memory_and_running_out_suggests_them(cli, tmp_p
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(2.0**31 / torch.cuda.get_device_properties(GPU).total_memory)
     try:
-        assert "With micro_batch=64" in cli(*arguments, "--out", tmp_path, code=1).err
+        assert "With cuda_graph=false or micro_batch=64" in cli(*arguments, "--out", tmp_path, code=1).err
         gc.collect()
         cli(*arguments, "micro_batch=16", "--out", tmp_path)
     finally:

@@ -43,7 +43,7 @@ def distill(run: Path, overrides: list[str], out: Path, trust_code: bool) -> Res
     taught_by = stored_recipe(folder, *ON_THIS_MACHINE, places)
     recipe = load_recipe("ssl/student", _inherited(taught_by, folder), keys)
     if recipe.settings.model.fit_head in ("text", "auto"):
-        raise InputError("A student learns its classes from the teacher. Set model.fit_head to probe, or to null.")
+        raise InputError("A student learns its classes from the teacher. Set model.fit_head to probe, or to false.")
 
     teacher = load_on(hardware.best_device(recipe.settings.device), folder, trust_code)
     # A new data.source alone says where the teacher's images have moved to, unless those never were files.

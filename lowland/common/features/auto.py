@@ -63,11 +63,13 @@ class AutoHead:
     blocks: list[slice]
     """Each backbone's features."""
     names: Names | None
+    new_domain: Rows = field(default_factory=lambda: np.empty(0, np.int64))
+    """The rows of a domain to adapt to, where the folds are domains too."""
     _fitted: dict[frozenset[int], Heads] = field(default_factory=dict)
 
     @torch.no_grad()
     def fit(self, without: frozenset[int] = frozenset()) -> Chosen:
-        """Chooses and fits the head with no image or label of the folds `without`."""
+        """Chooses and fits the head with no label of the folds `without`. Only adapting looks at their images."""
         heads, folds = self._heads(without), torch.from_numpy(self.folds).to(self.labels.device)
         scored = self.scored & (self.labels < self.classes)
         held_out = {key: [self.features.new_empty(0, self.classes)] for key in heads.by_source}
@@ -101,7 +103,8 @@ class AutoHead:
         if without not in self._fitted:
             rows = self._rows(without)
             is_other = self._others(rows)
-            heads, features = self._fit_heads(rows[~is_other]), self.features[rows[~is_other]]
+            own = rows[~is_other]
+            heads, features = self._fit_heads(own, self._adapted_to(without, own)), self.features[own]
             spread = spread_of(heads.get((LABELS, None)) or heads[NAMES, None], features)
             heads = {key: choice.standardized(head, features) for key, head in heads.items()}
             self._fitted[without] = Heads(heads, spread, rows, is_other)
@@ -114,6 +117,16 @@ class AutoHead:
             most = max(FEWEST_TO_CHOOSE_BY, FEWEST_OF_A_CLASS * self.classes)
             kept[np.random.RandomState(0).permutation(unlabeled)[most:]] = False
         return torch.from_numpy(np.flatnonzero(kept)).to(self.labels.device)
+
+    def _adapted_to(self, without: frozenset[int], rows: Tensor) -> Tensor:
+        """Returns the rows on which the names are corrected, with no use of their labels.
+
+        A fold that is left out stands in for the new domain, at its size, so the fold shows what adapting is worth.
+        """
+        if not len(self.new_domain):
+            return rows
+        stand_in = np.random.RandomState(0).permutation(np.flatnonzero(np.isin(self.folds, list(without))))
+        return torch.from_numpy(stand_in[: len(self.new_domain)] if without else self.new_domain).to(rows.device)
 
     def _others(self, rows: Tensor) -> Tensor:
         """Returns a mask of the `rows` that are labeled `other`, or seem to be of no class."""
@@ -146,14 +159,14 @@ class AutoHead:
             is_other = is_other | (other.strays(features, guesses, is_other, of_a_class) & searched)
         return is_other
 
-    def _fit_heads(self, rows: Tensor) -> dict[Source, nn.Linear]:
+    def _fit_heads(self, rows: Tensor, adapted_to: Tensor) -> dict[Source, nn.Linear]:
         features, points, labels = self.features[rows], self.points[rows], self.labels[rows]
         known, heads = labels != UNKNOWN, dict[Source, nn.Linear]()
         has_pool = bool((self.labels == UNKNOWN).any())
         if self.names:
             heads[NAMES, None] = by_names = self.names.classes
             if has_pool:
-                heads[NAMES_AND_POOL, None] = by_names = self._from_names_and_pool(by_names, rows)
+                heads[NAMES_AND_POOL, None] = by_names = self._from_names_and_pool(by_names, adapted_to)
 
         present, numbers = labels[known].unique(return_inverse=True)
         if not self.names:  # a fold may lack a class, which its heads then never name

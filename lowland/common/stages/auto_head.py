@@ -51,6 +51,7 @@ class RunsAutoHead:
         searched = _may_be_other(experiment, embedded) & ~is_labeled & can_name_other
         deal = deal_of(experiment, embedded.features, pool)
         features = embedded.features[pool] * embedded.scales
+        adapts = experiment.settings.data.adapt and experiment.has_several_sources
         return AutoHead(
             features,
             points=features if is_labeled.all() else embedded.smoothed[pool],
@@ -62,6 +63,7 @@ class RunsAutoHead:
             classes=len(self.named),
             blocks=embedded.blocks,
             names=names,
+            new_domain=np.flatnonzero((deal.folds == UNKNOWN) & adapts),
         )
 
     def on_all(self) -> tuple[nn.Linear, ChosenHead]:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -113,6 +115,34 @@ def test_a_fold_has_no_part_in_the_choice_that_it_scores():
     second.labels[second.folds == 2] = second.labels[second.folds == 2].roll(1)
     assert torch.equal(first.fit(frozenset([2])).head.weight, second.fit(frozenset([2])).head.weight)
     assert not torch.equal(first.fit().head.weight, second.fit().head.weight)
+
+
+def domains(new):
+    """Three labeled domains and a new one, each of which has its classes in slightly other places."""
+    features, truth = clusters(range(CLASSES), each=300, noise=0.1)
+    folds = np.arange(len(truth)) // 300
+    features = normalize(features + 0.25 * torch.randn(4, CLASSES, WIDTH)[folds, truth])
+    is_new = torch.from_numpy(folds == 3)
+    head = auto(features, truth, names=names(error=0.1))
+    head.labels, head.scored, head.folds = truth.masked_fill(is_new, -1), ~is_new, np.where(is_new, -1, folds)
+    head.may_be_other, head.new_domain = torch.zeros_like(is_new), np.flatnonzero(is_new)[:new]
+    return head, features[is_new], truth[is_new]
+
+
+def test_adapting_corrects_the_names_on_the_new_domain_alone():
+    adapting, features, _ = domains(new=300)
+    expected = adapting._from_names_and_pool(adapting.names.classes, torch.arange(900, 1200))(features)
+    found = adapting._heads(frozenset()).by_source[choice.NAMES_AND_POOL, None](features)
+    assert torch.equal(found.argmax(1), expected.argmax(1))
+    torch.testing.assert_close(normalize(found - found.mean(1, True)), normalize(expected - expected.mean(1, True)))
+
+
+def test_a_fold_stands_in_for_the_new_domain_at_its_size_and_without_its_labels():
+    adapting, *_ = domains(new=40)
+    assert adapting.folds[adapting._adapted_to(frozenset([1]), adapting._rows(frozenset([1])))].tolist() == [1] * 40
+    relabeled = replace(adapting, labels=adapting.labels.clone(), _fitted={})
+    relabeled.labels[300:600] = relabeled.labels[300:600].roll(1)
+    assert torch.equal(*(each.fit(frozenset([1])).head.weight for each in (adapting, relabeled)))
 
 
 @pytest.mark.parametrize(("per_class", "named"), [(5, False), (5, True), (0, True)])
