@@ -2,7 +2,8 @@
 
 Each study goes through a run's own stages, but loads the backbones once and writes nothing.
 
-- heads: the default head beside the labels alone, the names alone, and the default with the names mixed up.
+- heads: the default head beside the labels alone, the names alone, and itself with the names mixed up
+  or with no search for junk.
 - junk: four classes in ten become `other` in the test images, and stay in the pool with no label.
 - absent: the pool has half of the classes, and no label.
 - interval: how often the cross-validated interval holds the test accuracy.
@@ -61,6 +62,7 @@ class Study:
         names = self.table.classes
         mixed_up = dict(zip(names, [*names[1:], names[0]], strict=True))
         rivals: dict[str, dict[str, Any]] = {"default": {}, "names alone": {"model.fit_head": "text"}}
+        rivals["no search for junk"] = {"model.find_other": False}
         if self.base.settings.data.labels != 0:
             rivals |= {"labels alone": {"model.fit_head": "probe"}, "wrong names": {"data.classes": mixed_up}}
         for seed in range(SEEDS):

@@ -18,6 +18,7 @@ from lowland.common.data.table import OTHER
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils import hardware
 from lowland.common.utils.console import quietly
+from lowland.common.utils.memory import collect_garbage_seldom, keep_freed_memory
 from lowland.inference.classifier import load_on
 from lowland.inference.files import classified
 from lowland.labeling.heap import Heap
@@ -106,4 +107,6 @@ def waits(folder: Path, *overrides: str) -> None:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()  # as the command does
+    collect_garbage_seldom()
     {"accuracy": accuracy, "waits": waits}[sys.argv[1]](Path(sys.argv[2]).resolve(), *sys.argv[3:])
