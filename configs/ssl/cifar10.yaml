@@ -1,4 +1,4 @@
-# CIFAR-10 by FixMatch's published protocol. Days on a GPU.
+# CIFAR-10 by FixMatch's published protocol. Hours on an H100.
 task: ssl
 method: fixmatch+iam
 steps: 1048576

@@ -1,4 +1,4 @@
-# CIFAR-10 with few labels, as the IAM authors' FixMatch script trains it. Days on a GPU.
+# CIFAR-10 with few labels, as the IAM authors' FixMatch script trains it. Hours on an H100.
 base: ssl/cifar10
 data: {strong: torchvision}
 model: {name: wrn-34-2-relu} # what their code builds when it is asked for WRN-28-2
