@@ -1,6 +1,7 @@
 """Writes the pictures of docs/example.md: `python scripts/example_photos.py FASHION_MNIST OUT`.
 
-FASHION_MNIST is a folder of that set's four .gz files. OUT/heap has no labels, and OUT/later has a folder for each class.
+FASHION_MNIST is a folder of that set's four .gz files.
+OUT/heap has no labels, and OUT/later has a folder for each class.
 """
 
 import gzip

@@ -92,6 +92,8 @@ def shrunk(words, data, backbone, clip):
         small["data.source"] = data / ("mnist" if recipe.data.make else recipe.task)
     if parse_value("data.labels", given.get("data.labels", str(recipe.data.labels or "null")).split(",")[0]):
         small["data.labels"] = 4
+    if "data.classes" in given:
+        small["data.classes"] = f"[{','.join(CLASSES)}]"
     if "data.imbalance" in given:
         small |= {"data.imbalance": 2, "data.unlabeled_largest": 2}
     if recipe.task == "domaingen":

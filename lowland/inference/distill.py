@@ -17,7 +17,7 @@ from lowland.common.runs.run_folder import RunFolder
 from lowland.common.runs.seen import labels_seen_by
 from lowland.common.stages.provenance import draw_unseen
 from lowland.common.utils import hardware
-from lowland.common.utils.console import note
+from lowland.common.utils.console import counted, note
 from lowland.common.utils.errors import InputError, some
 from lowland.common.utils.passed import PYTHON
 from lowland.inference.classifier import Classifier, load_on
@@ -86,7 +86,7 @@ def _teachers_images(recipe: Recipe, folder: RunFolder, drawn_anew: bool) -> Exp
     known = np.flatnonzero(labels_seen_by(folder, table))
     val, test = without(split.val, known), without(split.test, known)
     if left_out := len(split.val) + len(split.test) - len(val) - len(test):
-        note(f"Not scoring {left_out:,} images, since the teacher has seen their labels or those of their relatives.")
+        note(f"Not scoring {counted(left_out, 'image')} whose label, or a relative's label, the teacher has seen.")
     return replace(experiment, split=replace(split, val=val, test=test))
 
 

@@ -23,7 +23,7 @@ from lowland.common.runs.seen import seen_by
 from lowland.common.runs.stored_table import read_stored_table
 from lowland.common.stages.finish import tested_on
 from lowland.common.utils import hardware
-from lowland.common.utils.console import note, stdout
+from lowland.common.utils.console import counted, note, stdout
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import NOTHING, PYTHON, Passed
 from lowland.inference.classifier import Classifier, load_on
@@ -141,7 +141,7 @@ def _other_predictions(
     if not len(unseen):
         raise InputError(f"{folder.path} has trained on all these images, or on their near copies. Name other ones.")
     if len(unseen) < len(rows):
-        note(f"Leaving out {len(rows) - len(unseen):,} images, which share an origin with training images.")
+        note(f"Leaving out {counted(len(rows) - len(unseen), 'image')} with the origin of a training image.")
     workers = recipe.settings.workers_on(model.backbone.device)
     return predictions_of(model.backbone, table, table.by_domain(unseen), workers)
 

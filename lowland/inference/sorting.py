@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from lowland.common.utils.console import note
+from lowland.common.utils.console import counted, note
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.stored import PARTIAL
 
@@ -33,7 +33,7 @@ class Sorter:
             return paths
         kept = [path for path in paths if Path(path).parent.resolve().parent != root]
         if len(kept) < len(paths):
-            note(f"Leaving out the {len(paths) - len(kept):,} images that lie in the folders of {self.root} already.")
+            note(f"Leaving out {counted(len(paths) - len(kept), 'image')} already in the folders of {self.root}.")
         return kept
 
     def copy(self, path: str, label: str | None) -> None:

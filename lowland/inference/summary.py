@@ -10,7 +10,7 @@ from lowland.common.data.table import other_in
 from lowland.common.features.appearance import Appearance, class_sums
 from lowland.common.features.calibration import HeldOut
 from lowland.common.features.validation import accuracy_interval
-from lowland.common.utils.console import warn
+from lowland.common.utils.console import counted, warn
 
 FEWEST_TO_JUDGE = 20
 MOST_LISTED = 12
@@ -85,8 +85,7 @@ class Summary:
             parts.append(f"{counts[rest].sum():,} of {len(rest):,} more classes")
         if unsure := len(self.predicted) - len(kept):
             parts.append(f"{unsure:,} with no label")
-        images = "1 image" if len(self.predicted) == 1 else f"{len(self.predicted):,} images"
-        return [f"{images}: {', '.join(parts)}.", self._verdict()]
+        return [f"{counted(len(self.predicted), 'image')}: {', '.join(parts)}.", self._verdict()]
 
     def _verdict(self) -> str:
         scored = "the run's held-out images" if self.held_out else "the training images"

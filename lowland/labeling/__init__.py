@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from lowland.common.data.sources.masks import images_in
-from lowland.common.utils.console import note, quietly, warn
+from lowland.common.utils.console import counted, note, quietly, warn
 from lowland.common.utils.errors import InputError, needs_extra, some
 from lowland.labeling.heap import Heap
 from lowland.labeling.labels import Labels, class_name
@@ -45,7 +45,8 @@ def label(folder: Path, overrides: list[str], classes: str, out: Path, port: int
         with suppress(KeyboardInterrupt), quietly(), session.working():
             server.serve_forever()
         signal.signal(signal.SIGTERM, before)
-    return f"{out} has {sum(labels.counts().values()):,} labels. To train on them: {session.trainer.command_line()}"
+    count = counted(sum(labels.counts().values()), "label")
+    return f"{out} has {count}. To train on them: {session.trainer.command_line()}"
 
 
 def _names(classes: str) -> list[str]:

@@ -13,7 +13,7 @@ from lowland.common.data.sources.account import Account
 from lowland.common.data.sources.base import Categories, SourceSplit
 from lowland.common.data.sources.marks import follows, kind_of, mark, names_the_classes, origins_in
 from lowland.common.data.table import SPLITS, ImageTable
-from lowland.common.utils.console import warn
+from lowland.common.utils.console import counted, warn
 from lowland.common.utils.errors import InputError, some
 
 BySplit = dict[str, list[SourceSplit]]
@@ -98,11 +98,12 @@ def _groups_and_marks(
 
 def _warn_of_doubts(table: ImageTable, scanned: list[Scanned]) -> None:
     doubts = {
-        "have several pages or frames, of which only the first is used": [each.pages for each in scanned],
-        "have a fourth band unlike transparency, which is what it counts as, but for TIFFs, where it is left out": [
+        "Only the first page is read of a file with several pages or frames": [each.pages for each in scanned],
+        "A fourth band that looks unlike transparency is dropped from a TIFF, and is read as transparency elsewhere": [
             each.fourth_band for each in scanned
         ],
     }
     for doubt, flags in doubts.items():
         if any(flags):
-            warn(f"{sum(flags):,} images, such as {table.name_of(flags.index(True))}, {doubt}.")
+            images = counted(sum(flags), "image")
+            warn(f"{doubt}. This concerns {images}, such as {table.name_of(flags.index(True))}.")

@@ -49,6 +49,11 @@ def quietly() -> Iterator[None]:
         stderr.quiet = was_quiet
 
 
+def counted(count: int, noun: str) -> str:
+    """Returns "1 image" or "2,000 images"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def duration(seconds: float) -> str:
     for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:

@@ -111,6 +111,13 @@ def test_a_copy_in_a_given_test_folder_leaves_the_training_images_before_labels_
         experiment_on(tmp_path / "train", f"data.test={tmp_path / 'train'}")
 
 
+def test_a_file_that_is_also_in_the_unlabeled_folder_is_no_copy_of_itself(tmp_path, capsys):
+    for number in range(8):
+        save(scene(number), tmp_path / f"labeled/{number % 2}/{number}.png")
+    warn_of_doubts(experiment_on(tmp_path / "labeled", f"data.unlabeled={tmp_path}"))
+    assert "share an origin" not in capsys.readouterr().err
+
+
 def test_a_copy_of_a_benchmark_keeps_its_published_split(tmp_path, monkeypatch):
     write_images(tmp_path, ["train/cat", "train/dog"]), shutil.copytree(tmp_path / "train", tmp_path / "test")
     monkeypatch.setitem(SIZES, "stand-in", (12, 12, 2))
