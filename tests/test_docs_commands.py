@@ -31,6 +31,7 @@ from tests.helpers import (
     slow_but,
     write_files,
     write_images,
+    write_manifest,
     write_mnist,
 )
 
@@ -101,7 +102,7 @@ def shrunk(words, data, backbone, clip):
     if "iam" in given.get("method", recipe.method):
         small["iam.subsample"] = 1
     # What a command sets must be valid, also where it is then replaced.
-    for key in given.keys() & small.keys() - {"iam.subsample"}:
+    for key in given.keys() & small.keys() - {"iam.subsample", "data.classes"}:
         for text in given[key].split(","):
             load_recipe(
                 arguments.recipe, "data.source=digits", *["data.imbalance=2"] * ("largest" in key), f"{key}={text}"
@@ -212,6 +213,8 @@ def check_distill(arguments, out):
 
 def check_label(arguments, out):
     assert re.match(r"http://127.0.0.1:\d+/\?token=", out)
+    answers = [{"path": path, "label": path.parent.name} for path in sorted(Path("photos/labeled").rglob("*.png"))]
+    write_manifest(arguments.out, answers)  # for the commands that follow
 
 
 def check_measure(arguments, out):

@@ -1,6 +1,6 @@
 # Your own images from several domains. Name their DOMAIN/CLASS/image folder or manifest in data.source.
 base: domaingen/pacs-cpu
-method: swad
+method: swad # it beat erm, sam and sft in short runs on a compressed copy of PACS
 steps: 300
 batch_size: 16
 evaluate_every: 100
