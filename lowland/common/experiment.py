@@ -62,7 +62,7 @@ class Experiment:
 
     @property
     def classes_without_label(self) -> list[str]:
-        """Those that only their names tell of."""
+        """The classes that have no labeled image, not counting `other`."""
         told = {*self.table.labels[self.split.labeled].tolist(), other_in(self.table.classes)}
         return [name for label, name in enumerate(self.table.classes) if label not in told]
 

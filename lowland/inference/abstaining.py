@@ -1,7 +1,6 @@
 """The confidence below which a run's model gives no label, so that its other labels are as accurate as asked."""
 
 import math
-from contextlib import suppress
 
 from lowland.common.features.calibration import HeldOut
 from lowland.common.runs.run_folder import RunFolder
@@ -9,7 +8,7 @@ from lowland.common.utils.console import note, warn
 from lowland.common.utils.errors import InputError
 from lowland.recipes import stored_recipe
 
-EXPORTED = 0.8, 0.9, 0.95, 0.98, 0.99
+EXPORTED_ACCURACIES = 0.8, 0.9, 0.95, 0.98, 0.99
 
 
 def least_confidence(run: RunFolder, accuracy: float) -> float:
@@ -19,7 +18,10 @@ def least_confidence(run: RunFolder, accuracy: float) -> float:
     held_out = _fair_held_out(run)
     images = f"{len(held_out.rows):,} held-out images"
     if (least := held_out.least_confidence(accuracy)) is None:
-        warn(f"The run's {images} support an accuracy of {accuracy} at no confidence. Lower it, or label more images.")
+        warn(
+            f"The {images} of {run.path} support an accuracy of {accuracy} at no confidence. "
+            "Lower the accuracy, or label more images."
+        )
         return math.inf
     kept = (held_out.confidence >= least).mean()
     note(f"Abstaining below a confidence of {least:.3f}, which keeps {kept:.0%} of {images}.")
@@ -28,15 +30,16 @@ def least_confidence(run: RunFolder, accuracy: float) -> float:
 
 def thresholds(run: RunFolder) -> dict[str, float]:
     """Returns the least confidence for each usual accuracy that the run can promise."""
-    found = {}
-    with suppress(InputError):
+    try:
         held_out = _fair_held_out(run)
-        found = {str(accuracy): held_out.least_confidence(accuracy) for accuracy in EXPORTED}
+    except InputError:
+        return {}
+    found = {str(accuracy): held_out.least_confidence(accuracy) for accuracy in EXPORTED_ACCURACIES}
     return {accuracy: least for accuracy, least in found.items() if least is not None}
 
 
 def _fair_held_out(run: RunFolder) -> HeldOut:
-    """Returns the run's held-out predictions, unless they say little of the images to come."""
+    """Returns the run's held-out predictions. It refuses any that are no fair sample of the images to come."""
     if not (held_out := run.read_held_out()):
         raise InputError(
             f"--accuracy needs held-out predictions, and {run.path} has none. Train with labeled images in data.val or "

@@ -69,7 +69,7 @@ class Classifier(nn.Module):
         return self._model(self.normalized(images))
 
     def prepare(self, images: Iterable[ImageLike]) -> Tensor:
-        """The model's input, from paths, PIL images or arrays of bytes, resized as in evaluation."""
+        """Returns the model's input for paths, PIL images or arrays of bytes, resized as in evaluation."""
         resized = partial(checked_pixels, self.backbone.preprocessing)
         pixels = torch.from_numpy(np.stack([resized(open_image(each, self.pixel_range), each) for each in images]))
         return pixels.to(self._mean.device).permute(0, 3, 1, 2).contiguous().to(self._mean.dtype) / 255
@@ -83,7 +83,8 @@ class Classifier(nn.Module):
         no label, so that the labels left are that often right.
         """
         least = 0.0 if accuracy is None else least_confidence(self.run, accuracy)
-        summary, paths = self.summary() if accuracy else Summary(self.classes, None, None), list[str | None]()
+        summary = self.summary() if accuracy else Summary(self.classes, None, None)
+        paths = list[str | None]()
         for batch, own_paths in self._batches(images):
             summary.add(*self.backbone.logits_and_features(self.normalized(batch)))
             paths += own_paths
@@ -100,7 +101,7 @@ class Classifier(nn.Module):
         return Summary(self.classes, self.run.read_held_out(), self.run.read_appearance())
 
     def features(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> Tensor:
-        """The head's input for each image, as [N, D]. It takes what `predict` takes."""
+        """Returns the head's input for each image, as [N, D]. `images` is what `predict` takes."""
         none = self._mean.new_empty(0, self.backbone.linear.in_features)
         batches = (self.normalized(batch) for batch, _ in self._batches(images))
         return torch.cat([none, *map(self.backbone.features, batches)])
@@ -121,14 +122,14 @@ class Classifier(nn.Module):
 
 
 def checked_pixels(preprocessing: Preprocessing, image: Image.Image, name: object) -> Pixels:
-    """Resizes a decoded image, unless it has lost its contrast. A message calls it by `name`, if that is a path."""
+    """Resizes a decoded image. An image that has lost its contrast is refused, by its `name` if that is a path."""
     if DEPTH in image.info:
         require_contrast([image.info[DEPTH]], str(name) if isinstance(name, str | PathLike) else "an image")
     return preprocessing.pixels(image)
 
 
 def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:
-    """The selected model of the run in the folder `run`, on the CPU and in evaluation mode.
+    """Returns the selected model of the run in the folder `run`, on the CPU and in evaluation mode.
 
     A run whose model is a `module:function` is refused without `trust_code`, since loading it runs that code.
     So is one whose model was passed to `train` in another process.
@@ -171,9 +172,8 @@ def load_on(device: torch.device, folder: RunFolder, trust_code: bool) -> Classi
         raise InputError(
             f"{folder.model} does not fit '{settings.name}', which {folder.config.name} names: {cause:.200}"
         ) from error
-    return (
-        Classifier(backbone, stored["classes"], saved.pixel_range, RunFolder(folder.path.absolute())).to(device).eval()
-    )
+    classifier = Classifier(backbone, stored["classes"], saved.pixel_range, RunFolder(folder.path.absolute()))
+    return classifier.to(device).eval()
 
 
 def load_as_trained(device: torch.device, run: RunFolder, trust_code: bool) -> Backbone:
@@ -189,9 +189,9 @@ def _each_image(images: Any) -> Iterator[ImageLike]:
         if not (column := Reading().find("image", list(map(str, images.columns)), "the DataFrame")):
             raise InputError("The DataFrame has no column `path`. Pass the column that holds the images.")
         images = images[column]
-    for each in (
-        [images] if isinstance(images, bytes | str | PathLike | Image.Image) or _is_one_array(images) else images
-    ):
+    if isinstance(images, bytes | str | PathLike | Image.Image) or _is_one_array(images):
+        images = [images]
+    for each in images:
         if isinstance(each, str | PathLike) and Path(each).expanduser().is_dir():
             yield from images_in(Path(each).expanduser())
         else:

@@ -40,15 +40,15 @@ def distill(run: Path, overrides: list[str], out: Path, trust_code: bool) -> Res
     keys = parse_overrides(overrides)
     _require_only_free_keys(keys)
     places = {key: keys.pop(key) for key in list(keys) if key.removeprefix("data.") in ("source", *MORE_IMAGES)}
-    taught_by = stored_recipe(folder, *ON_THIS_MACHINE, places)
-    recipe = load_recipe("ssl/student", _inherited(taught_by, folder), keys)
+    teachers_recipe = stored_recipe(folder, *ON_THIS_MACHINE, places)
+    recipe = load_recipe("ssl/student", _inherited(teachers_recipe, folder), keys)
     if recipe.settings.model.fit_head in ("text", "auto"):
         raise InputError("A student learns its classes from the teacher. Set model.fit_head to probe, or to false.")
 
     teacher = load_on(hardware.best_device(recipe.settings.device), folder, trust_code)
     # A new data.source alone says where the teacher's images have moved to, unless those never were files.
     only_moved = places.keys() == {"data.source"} and not stored_recipe(folder).settings.data.source.startswith(PYTHON)
-    experiment = _teachers_images(taught_by, folder, drawn_anew=bool(places) and not only_moved)
+    experiment = _teachers_images(teachers_recipe, folder, drawn_anew=bool(places) and not only_moved)
     table = _taught(experiment, teacher, recipe.settings.workers_on(teacher.backbone.device))
     return run_recipe(recipe, out.expanduser(), table=table)
 
@@ -75,7 +75,7 @@ def _inherited(teacher: Recipe, folder: RunFolder) -> dict[str, Any]:
 
 
 def _teachers_images(recipe: Recipe, folder: RunFolder, drawn_anew: bool) -> Experiment:
-    """Returns the teacher's images in their roles or, where the user has named more, all that the sources now hold."""
+    """Returns the teacher's stored images and roles. If `drawn_anew`, it reads the sources and splits them again."""
     if not drawn_anew:
         stored = experiment_of(recipe, folder)
         return with_images(stored, stored.split.rows)
@@ -95,8 +95,9 @@ def _taught(experiment: Experiment, teacher: Classifier, workers: int) -> ImageT
     table, split = experiment.table, experiment.split
     classes = _classes(table, teacher)
     labels = np.array([*map(classes.index, table.classes), UNKNOWN])[table.labels]
-    # The labels of a teacher that is a student are a model's too, and picks of `suggest` are no fair sample.
+    # A teacher that is itself a student has only a model's labels, so none of its labels is kept.
     given = split.labeled[:0] if table.taught is not None else split.labeled
+    # Images that a model picked are no fair sample to score on.
     val, test = (rows[:0] if table.are_suggested(rows) else rows for rows in (split.val, split.test))
     compared = _to_compare_on(table, without(split.training, given), given)
     train = apart_from(table, without(split.training, compared), compared)
@@ -122,7 +123,7 @@ def _classes(table: ImageTable, teacher: Classifier) -> list[str]:
 
 
 def _to_compare_on(table: ImageTable, unlabeled: Rows, labeled: Rows) -> Rows:
-    """Returns some whole origins for the student not to train on, so that it can be compared with the teacher there."""
+    """Returns the rows to compare the student with the teacher on. They are unlabeled, and make up whole origins."""
     free = apart_from(table, unlabeled, labeled)
     room, sizes = min(MOST_TO_COMPARE_ON, int(SHARE_TO_COMPARE_ON * len(free))), np.bincount(table.origins[free])
     chosen = set[int]()

@@ -37,7 +37,7 @@ NO_TEST_IMAGES = "There are no labeled test images. Name some with data.test=FOL
 
 
 def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool = False) -> Result:
-    """The run's result, with the accuracies of its model on `dataset`, or else on its own test images.
+    """Returns the run's result, with the accuracies of its model on `dataset`, or else on its own test images.
 
     `dataset` is what `train` takes as `labeled`, or a place that `data.test` could name.
     """
@@ -81,15 +81,19 @@ def show(run: Path, overrides: list[str], trust_code: bool, page: Path | None) -
 
         write_page(page, str(run), tested, held_out, pool)
         note(f"Wrote {page}")
-    stdout.print(
-        *((f"{tested.summary()}\n", _grid(tested)) if tested else [f"The accuracy is unknown. {NO_TEST_IMAGES}"])
-    )
+    if tested:
+        stdout.print(f"{tested.summary()}\n", _grid(tested))
+    else:
+        stdout.print(f"The accuracy is unknown. {NO_TEST_IMAGES}")
 
 
 def own_predictions(
     model: Classifier, recipe: Recipe, folder: RunFolder, shown: bool = False
 ) -> tuple[Predictions | None, Predictions | None]:
-    """Returns those for the run's test images, and the held-out ones that it stored, whose images may be `shown`."""
+    """Returns the predictions for the run's test images, and the held-out predictions that the run stored.
+
+    If `shown`, the held-out images can be opened too.
+    """
     experiment, stored = experiment_of(recipe, folder), folder.read_held_out()
     split = experiment.split
     experiment = with_images(experiment, np.concatenate([split.test, stored.rows]) if shown and stored else split.test)
@@ -106,7 +110,7 @@ def own_predictions(
 
 
 def _pool_predictions(model: Classifier, recipe: Recipe, folder: RunFolder) -> Predictions | None:
-    """Returns those for a sample of the run's unlabeled images, if it has any and they are still there."""
+    """Returns the predictions for a sample of the run's unlabeled images, if it has any and they are still there."""
     experiment = experiment_of(recipe, folder)
     unlabeled = without(experiment.split.training, experiment.split.labeled)
     if not len(rows := fair_sample(experiment.table, unlabeled, MOST_OF_THE_POOL)):
@@ -117,9 +121,8 @@ def _pool_predictions(model: Classifier, recipe: Recipe, folder: RunFolder) -> P
         note("The page leaves out the unlabeled images, since some are gone.")
         return None
     predictions = predictions_of(model.backbone, table, {"": rows}, recipe.settings.workers_on(model.backbone.device))
-    return replace(
-        predictions, role="unlabeled", place=f"a sample of the {len(unlabeled):,}" if len(rows) < len(unlabeled) else ""
-    )
+    place = f"a sample of the {len(unlabeled):,}" if len(rows) < len(unlabeled) else ""
+    return replace(predictions, role="unlabeled", place=place)
 
 
 def _opened(folder: RunFolder, overrides: list[str], trust_code: bool) -> tuple[Classifier, Recipe]:
@@ -132,7 +135,8 @@ def _other_predictions(
     model: Classifier, recipe: Recipe, folder: RunFolder, location: str, passed: Passed = NOTHING
 ) -> Predictions | None:
     data = recipe.settings.data.model_copy(update={"pixel_range": model.pixel_range})
-    by_split = {"test": split_of(read_source(absolute(location), data, account := Account(), passed), "test")}
+    account = Account()
+    by_split = {"test": split_of(read_source(absolute(location), data, account, passed), "test")}
     table = join(by_split, with_other(model.classes, by_split), data.model_copy(update={"source": location}), account)
     tell_of_left_out(account, table)
     if not len(rows := with_labels(table, table.rows("test"))):

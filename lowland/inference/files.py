@@ -1,4 +1,4 @@
-"""Classifies image files a chunk at a time. A frozen model takes the features of those it knows from the store."""
+"""Classifies image files a chunk at a time. A frozen model reuses the features that are in the store."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -33,7 +33,7 @@ class Classified(NamedTuple):
 
 
 class _File(NamedTuple):
-    """It has stored features, or else pixels, or else a fault."""
+    """An opened file, with one of three: its stored features, its pixels, or a fault."""
 
     path: str
     hash: int = 0
@@ -74,7 +74,7 @@ def _open(images: Preprocessing, pixel_range: PixelRange, store: FeatureStore | 
     try:
         key = content_hash(content := Path(path).read_bytes())
         features = store.read([key]).get(key) if store else None
-        if features is None or may_be_deep(content):  # whose contrast is checked, whatever the store has
+        if features is None or may_be_deep(content):  # a deep image's contrast is checked even if the store has it
             pixels = checked_pixels(images, decode(content, pixel_range), path)
     except InputError as error:
         return _File(path, fault=str(error))

@@ -13,7 +13,7 @@ from lowland.common.utils.errors import InputError
 from lowland.recipes.keys import keys_with
 
 ON_THIS_MACHINE = "workers=auto", "device=auto"
-"""Overrides for a stored recipe, which may have run on another one."""
+"""Overrides for a stored recipe, which may have run on another machine."""
 
 
 def require_only_locations(keys: Iterable[str], command: str, also: tuple[str, ...] = ()) -> None:

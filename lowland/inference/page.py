@@ -53,7 +53,7 @@ class Picture(NamedTuple):
 def write_page(
     path: Path, run: str, tested: Predictions | None, others: Predictions | None, pool: Predictions | None
 ) -> None:
-    """Writes the page of `tested` and of the unlabeled `pool`. `others` are searched for wrong labels too."""
+    """Writes the page about `tested` and the unlabeled `pool`. Wrong labels are sought in `tested` and in `others`."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lowland.inference", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -70,12 +70,12 @@ def write_page(
 
 def _of_labeled(tested: Predictions, others: Predictions | None) -> dict[str, Any]:
     classes, labels, predicted = tested.table.classes, tested.labels, tested.predicted
-    mistakes = np.concatenate([labels[labels != predicted], predicted[labels != predicted]])
-    shown = np.sort(np.argsort(-np.bincount(mistakes, minlength=len(classes)), kind="stable")[:LARGEST_MATRIX])
+    wrong, bins = predicted != labels, reliability(tested)
+    mistakes_by_class = np.bincount(np.concatenate([labels[wrong], predicted[wrong]]), minlength=len(classes))
+    shown = np.sort(np.argsort(-mistakes_by_class, kind="stable")[:LARGEST_MATRIX])
     with warnings.catch_warnings(action="ignore"):  # of sets with one class, or with many
         matrix = confusion_matrix(labels, predicted, labels=shown)
         scores = class_scores(classes, labels, predicted)
-    wrong, bins = predicted != labels, reliability(tested)
     doubted = [(each, likely_wrong(each.labels, each.predicted, each.confidence)) for each in (tested, others) if each]
     return {
         "scores": scores,
@@ -95,12 +95,12 @@ def _of_labeled(tested: Predictions, others: Predictions | None) -> dict[str, An
 def _of_pool(pool: Predictions) -> dict[str, Any]:
     classes, is_other = pool.table.classes, pool.predicted == other_in(pool.table.classes)
     by_confidence = np.argsort(pool.confidence, kind="stable")
-    others = by_confidence[is_other[by_confidence]][::-1]
+    junk = by_confidence[is_other[by_confidence]][::-1]
     return {
         "pool_counts": list(zip(classes, np.bincount(pool.predicted, minlength=len(classes)).tolist(), strict=True)),
         # Evenly from the surest to the least sure, since the surest alone would hide any mistake.
-        "junk": _pictures(pool, others[:: max(1, math.ceil(len(others) / POOL_PICTURES))]),
-        "junk_count": len(others),
+        "junk": _pictures(pool, junk[:: max(1, math.ceil(len(junk) / POOL_PICTURES))]),
+        "junk_count": len(junk),
         "unsure": _pictures(pool, by_confidence[:POOL_PICTURES]),
     }
 

@@ -29,7 +29,7 @@ class _Row(NamedTuple):
 def predict(
     run: Path, places: list[Path], top: int, accuracy: float | None, sort: Path | None, device: str, trust_code: bool
 ) -> None:
-    """Prints each image's rows, with no label where `accuracy` forbids one. It ends with a summary."""
+    """Prints each image's rows, and then a summary. An image that is too unsure for `accuracy` gets no label."""
     model = load_on(hardware.best_device(device), RunFolder(run.expanduser()), trust_code)
     least = least_confidence(model.run, accuracy) if accuracy else 0.0
     sorter = Sorter(sort.expanduser(), model.classes, abstains=bool(accuracy)) if sort else None

@@ -21,11 +21,11 @@ class Sorter:
         if root.exists() and not root.is_dir():
             raise InputError(f"{root} is a file. Name a folder in --sort.")
         if abstains and UNSURE in map(str.casefold, classes):
-            raise InputError(f"The class '{UNSURE}' would share its folder with the images that get no label.")
+            raise InputError(f"The class '{UNSURE}' would share {root / UNSURE} with the images that get no label.")
         self.root = root
 
     def without_copies(self, paths: list[str], places: list[Path]) -> list[str]:
-        """Returns the `paths` that were found in the `places`, less what an earlier command has sorted into one."""
+        """Returns the `paths` without the copies that an earlier `--sort` has made inside one of the `places`."""
         root = self.root.resolve()
         if root in (place.resolve() for place in places):
             raise InputError(f"The copies would mix with the images in {self.root}. Name another folder in --sort.")
@@ -37,7 +37,7 @@ class Sorter:
         return kept
 
     def copy(self, path: str, label: str | None) -> None:
-        """Copies an image, unless it is there already. Beside another file of its name, it gets a number."""
+        """Copies an image into its label's folder, unless it is there. A name that is taken gets a number."""
         source, folder = Path(path), self.root / folder_name(label or UNSURE)
         folder.mkdir(parents=True, exist_ok=True)
         for number in count(1):

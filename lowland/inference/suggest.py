@@ -82,7 +82,7 @@ def _columns(recipe: str, overrides: Sequence[Override], count: int, trust_code:
     else:
         labeled, pool, scored = _roles_of(loaded, table)
 
-    offered = table.rows("train") if table.suggested else labeled  # those with no label were skipped
+    offered = table.rows("train") if table.suggested else labeled  # an earlier suggestion with no label was skipped
     free = pool[~np.isin(table.likeness[pool], table.likeness[np.concatenate([labeled, scored, offered])])]
     free = np.sort(free[np.unique(table.likeness[free], return_index=True)[1]])
     if len(free) < count:
@@ -93,12 +93,11 @@ def _columns(recipe: str, overrides: Sequence[Override], count: int, trust_code:
     sample = fair_sample(table, free, max(MOST_UNLABELED, count))
     among = f"a sample of {len(sample):,} of the " if len(sample) < len(free) else ""
     note(f"Choosing {count:,} of {among}{len(free):,} images{beside}")
-    free = sample
-    rows = np.concatenate([free, labeled])
+    rows = np.concatenate([sample, labeled])
     backbone, classes = (model.backbone, model.classes) if model else _backbone_and_classes(loaded, table, device)
     features = embed(backbone, table, rows, settings.workers_on(device))[rows]
     probabilities = backbone.linear(features).detach().softmax(1).cpu() if classes else None
-    is_labeled = torch.arange(len(rows)) >= len(free)
+    is_labeled = torch.arange(len(rows)) >= len(sample)
     if probabilities is not None and (other := other_in(classes)) is not None:
         kept = _of_the_classes(probabilities, other, is_labeled, count)
         rows, features, probabilities, is_labeled = rows[kept], features[kept], probabilities[kept], is_labeled[kept]
@@ -123,7 +122,7 @@ def _columns(recipe: str, overrides: Sequence[Override], count: int, trust_code:
 
 
 def _table_of(recipe: Recipe, folder: RunFolder, moved: bool) -> ImageTable:
-    """Returns the images to choose among. Of those that were passed in Python, a run knows only the files."""
+    """Returns the images to choose among. Of images that were passed in Python, a run can find only the files."""
     data = recipe.settings.data
     if not moved and any(place.startswith(PYTHON) for place in (data.source, *data.unlabeled_sources)):
         stored = experiment_of(recipe, folder)
@@ -137,14 +136,17 @@ def _table_of(recipe: Recipe, folder: RunFolder, moved: bool) -> ImageTable:
 
 
 def _of_the_classes(probabilities: Tensor, other: int, is_labeled: Tensor, count: int) -> Rows:
-    """Returns the places of the images that the model does not take for `other`, and of enough more for `count`."""
+    """Returns the places of all images but the unlabeled ones that the model takes for `other`.
+
+    The `count` unlabeled images that are least likely to be `other` always stay.
+    """
     kept = (probabilities.argmax(1) != other) | is_labeled
     kept[probabilities[:, other].masked_fill(is_labeled, torch.inf).argsort(stable=True)[:count]] = True
     return np.flatnonzero(kept.numpy())
 
 
 def _roles_of(recipe: Recipe, table: ImageTable) -> tuple[Rows, Rows, Rows]:
-    """Returns the labeled rows, the pool and the scored rows. If every image has a label, none counts."""
+    """Returns the labeled rows, the pool and the scored rows. If the whole pool is labeled, no row counts so."""
     held = recipe.settings.data.test_domains
     in_test_domain = np.flatnonzero(np.isin(np.array([*table.domain_names, ""])[table.domains], held))
     pool = np.setdiff1d(table.rows("train", "unlabeled"), in_test_domain)
@@ -156,7 +158,7 @@ def _roles_of(recipe: Recipe, table: ImageTable) -> tuple[Rows, Rows, Rows]:
 
 
 def _backbone_and_classes(recipe: Recipe, table: ImageTable, device: torch.device) -> tuple[Backbone, list[str]]:
-    """Returns a recipe's backbone. Where the classes are named, its head is fitted, and so can tell junk from them."""
+    """Returns a recipe's backbone and its head's classes. Only a model that reads `data.classes` gets a fitted head."""
     settings = recipe.settings
     if not (settings.data.classes and settings.model.reads_names):
         backbone = _backbone_of(recipe, table)
@@ -168,7 +170,7 @@ def _backbone_and_classes(recipe: Recipe, table: ImageTable, device: torch.devic
 
 
 def _backbone_of(recipe: Recipe, table: ImageTable) -> Backbone:
-    """Builds the one that training will use, so that training finds the features in the store."""
+    """Builds the backbone that training will use, so that training finds the features in the store."""
     wanted = recipe.settings.model
     if wanted.start_from:
         return load(wanted.start_from, trust_code=wanted.is_user_code).backbone
@@ -182,7 +184,7 @@ def _backbone_of(recipe: Recipe, table: ImageTable) -> Backbone:
 
 
 def _file_of(table: ImageTable, row: int, folder: Path) -> str:
-    """Returns an absolute path, so the manifest can lie anywhere. An image that is no file is written to `folder`."""
+    """Returns the absolute path of a row's image. An image that is no file is first written to `folder`."""
     if (path := Path(table.images.name(row))).is_absolute() and path.is_file():
         return str(path)
     path = (folder / f"{row}-{table.hashes[row] % 16**8:08x}.png").resolve()

@@ -33,14 +33,15 @@ class Summary:
 
     @property
     def of_classes(self) -> np.ndarray:
-        """A mask of the images that are not `other`. Those that are may look like anything."""
+        """A mask of the images that the model does not take for `other`. An image of `other` may look like anything."""
         return np.array(self.predicted) != other_in(self.classes)
 
     def differs(self) -> bool:
         """Whether the images clearly look unlike those by which the run was scored."""
-        return bool(self.appearance and self.of_classes.any() and self.appearance.differs(*self._of_classes()))
+        return bool(self.appearance and self.of_classes.any() and self.appearance.differs(*self._class_sums()))
 
-    def _of_classes(self) -> tuple[Tensor, Tensor]:
+    def _class_sums(self) -> tuple[Tensor, Tensor]:
+        """Returns what `class_sums` gives for the images that are not `other`."""
         counts = torch.from_numpy(np.bincount(np.array(self.predicted)[self.of_classes], minlength=len(self.classes)))
         return self._sums * (counts > 0)[:, None], counts.double()
 
@@ -48,7 +49,7 @@ class Summary:
         """Returns the `least` confidence for an `accuracy`, or infinity if the run cannot vouch for these images."""
         breaks = self.differs()
         if breaks and self.appearance and self.held_out and self.held_out.new_domains is not None:
-            breaks = self.appearance.is_out_of_reach(*self._of_classes())  # it is meant for new domains
+            breaks = self.appearance.is_out_of_reach(*self._class_sums())  # the run is meant for new domains
         if breaks:
             warn(
                 f"Keeping no label, since an accuracy of {accuracy} cannot be promised for images that look like "
@@ -61,7 +62,8 @@ class Summary:
     def estimate(self) -> tuple[float, float] | None:
         """Returns a range for the accuracy on the images of the classes, where the held-out images can tell it.
 
-        It is their 95% interval, lowered by as much as the mean confidence has fallen, and widened for a small batch.
+        The range starts as the held-out images' 95% interval. It is lowered by as much as the mean confidence has
+        fallen, and widened for a small batch.
         """
         held_out, count = self.held_out, self.of_classes.sum()
         if not (held_out and self.appearance) or held_out.suggested or count < FEWEST_TO_JUDGE or self.differs():
@@ -76,7 +78,7 @@ class Summary:
         return max(0, middle - fall - np.hypot(middle - low, by_chance)), min(1, high - fall + by_chance)
 
     def lines(self, least: float) -> list[str]:
-        """Says it in words. `least` is the confidence below which an image got no label."""
+        """Returns the summary as lines of text. `least` is the confidence below which an image got no label."""
         kept = np.array(self.predicted, int)[np.array(self.confidence) >= least]
         counts = np.bincount(kept, minlength=len(self.classes))
         largest = [label for label in np.argsort(-counts, kind="stable") if counts[label]]
@@ -97,7 +99,7 @@ class Summary:
                 "To learn it, label some and run `lowland evaluate RUN data.test=FOLDER`."
             )
         if self.of_classes.sum() < FEWEST_TO_JUDGE:
-            return f"Too few are of the classes to tell whether they look like {scored}."
+            return f"Too few images are of the classes to tell whether they look like {scored}."
         alike = f"These images look like {scored}."
         if not (estimate := self.estimate()):
             return f"{alike} The accuracy is unknown, since the run had no random labeled images to score."

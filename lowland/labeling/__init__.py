@@ -17,14 +17,14 @@ from lowland.recipes import load_recipe
 from lowland.recipes.keys import split_overrides
 
 OWN_KEYS = ("data.source", "data.unlabeled", "data.classes", "data.labels", "data.no_label", "data.columns", "task")
-"""The page sets these itself."""
+"""The recipe's keys that the page sets, and the user may not."""
 
 
 def label(folder: Path, overrides: list[str], classes: str, out: Path, port: int) -> str:
-    """Serves the page until the user interrupts it."""
+    """Serves the page until the user interrupts the command, and returns a line on how to train on the labels."""
     if not find_spec("flask"):
         raise InputError(needs_extra("The labeling page", "label"))
-    from lowland.labeling.server import listening, page_of
+    from lowland.labeling.server import LOOPBACK, listening, page_of
 
     folder, out = folder.expanduser().resolve(), out.expanduser().resolve()
     if not folder.is_dir():
@@ -39,7 +39,7 @@ def label(folder: Path, overrides: list[str], classes: str, out: Path, port: int
         session = Session(Heap(_listed(folder, labels), recipe), labels, Trainer(folder, labels, overrides))
         token = secrets.token_urlsafe()
         server.app = page_of(session, token)
-        print(f"http://127.0.0.1:{server.port}/?token={token}", flush=True)
+        print(f"http://{LOOPBACK}:{server.port}/?token={token}", flush=True)
         note(f"Open that address. Each label goes to {out} at once. Ctrl-C ends this.")
         before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a run under way is stopped too
         with suppress(KeyboardInterrupt), quietly(), session.working():
@@ -61,7 +61,7 @@ def _names(classes: str) -> list[str]:
 
 
 def _listed(folder: Path, labels: Labels) -> list[str]:
-    """Returns the folder's images, but for those that a manifest cannot name."""
+    """Returns the paths of the folder's images. It leaves out any path that a manifest cannot hold."""
     paths = images_in(folder)
     if odd := {path for path in paths if not labels.can_name(path)}:
         warn(f"Leaving out {some(map(ascii, sorted(odd)))}, since a manifest cannot hold such names. Rename them.")

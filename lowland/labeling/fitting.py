@@ -1,4 +1,4 @@
-"""Fits the head to the labels so far, by the stages of a run, and says what follows from it."""
+"""Fits the head to the labels so far, by the stages of a run. The page's guesses and accuracy come from that head."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,8 +25,8 @@ from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.labeling.heap import Heap, Part
 from lowland.labeling.labels import State
 
-QUEUE = 20  # useful images, which last until the next fit
-GROWTH = 1.25  # of the embedded images, at which their graph is made anew
+QUEUE = 20  # how many images each fit proposes to label next
+GROWTH = 1.25  # the neighbor graph is made anew once the embedded images have grown by this factor
 FEWEST_TO_SCORE = 5
 
 
@@ -34,6 +34,7 @@ class Guesses(NamedTuple):
     by_path: dict[str, tuple[str, float]]
     """Each embedded image's class and confidence, the surest first."""
     useful: list[str]
+    """The paths of the images to label next."""
 
 
 class Verdict(NamedTuple):
@@ -88,7 +89,7 @@ class Fitter:
 
     @property
     def is_behind(self) -> bool:
-        """Whether enough more images have been embedded for a new fit."""
+        """Whether enough images have been embedded since the last fit to call for a new one."""
         known, now = len(self._part.paths) if self._part else 0, self.heap.embedded
         return now > (known if self.heap.is_embedded else GROWTH * known)
 
@@ -115,7 +116,7 @@ class Fitter:
         every, labeled = np.arange(len(paths)), np.array(list(given), np.int64)
         split = Split(labeled, every, every[:0], every[:0], every[:0])
         count = max(2, len(state.classes))
-        if not self._embedded or self._embedded.classes != count:  # which keeps its graph from fit to fit
+        if not self._embedded or self._embedded.classes != count:  # otherwise the last fit's neighbor graph serves
             self._embedded = Embedded(Features(every, part.features), every, count, self.backbone.blocks)
         experiment = fit_head(Experiment(self.heap.recipe, table, split), self.backbone, self._embedded, SINGLE_PROCESS)
         at_random = np.array([row for row in given if decisions[paths[row]].picked == AT_RANDOM], np.int64)

@@ -1,4 +1,4 @@
-"""The folder's images, and the features of as many of them as are embedded so far."""
+"""The images of the folder to label, and the features of those that are embedded so far."""
 
 import os
 from collections.abc import Container, Iterator
@@ -31,12 +31,14 @@ class Part(NamedTuple):
 
 class Heap:
     def __init__(self, paths: list[str], recipe: Recipe) -> None:
-        self.recipe, settings, data = recipe, recipe.settings, recipe.settings.data
+        self.recipe = recipe
+        settings, data = recipe.settings, recipe.settings.data
         root, seed = os.path.commonpath(paths), settings.seed % 2**64
         self.paths = sorted(paths, key=lambda path: xxh3_64_intdigest(path.removeprefix(root).encode(), seed))
         """In a random order, which stays the same if images are added or the folder moves."""
         self.numbers = {path: number for number, path in enumerate(self.paths)}
         self.unreadable = dict[str, str]()
+        """By path, why an image cannot be read."""
         self.embedded = 0
         self._parts = list[Part]()
         device = hardware.best_device(settings.device)
@@ -50,7 +52,10 @@ class Heap:
         return self.embedded + len(self.unreadable) >= len(self.paths)
 
     def embed(self, first: Container[str]) -> Iterator[None]:
-        """Embeds the images into the store, where training will find them, and yields after each few."""
+        """Embeds the images, starting with those in `first`, and yields after each chunk.
+
+        The features also go into the store, where training finds them.
+        """
         paths = sorted(self.paths, key=lambda path: path not in first)
         # On a copy, since fitting replaces the head.
         for chunk in classified(self.backbone.copy(), self.recipe.settings.data.pixel_range, paths):
@@ -61,12 +66,12 @@ class Heap:
             yield
 
     def so_far(self) -> Part:
-        """Returns all that is embedded, which must be something."""
+        """Returns all embedded images as one part. At least one image must be embedded."""
         paths, hashes, features = zip(*self._parts, strict=True)
         return Part([path for some in paths for path in some], np.concatenate(hashes), torch.cat(features))
 
     def picture(self, number: int, side: int) -> bytes:
-        """Returns a JPEG of an image, upright and at most this large. A browser cannot show every format."""
+        """Returns an upright JPEG that fits a square of this `side`, since a browser cannot show every format."""
         content, jpeg = Path(self.paths[number]).read_bytes(), BytesIO()
         image = decode(content, self.recipe.settings.data.pixel_range, at_least=side // 2).convert("RGB")
         image.thumbnail((side, side))

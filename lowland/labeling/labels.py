@@ -24,11 +24,12 @@ from lowland.formatting import csv_row, for_csv, path_for_csv
 
 COLUMNS = "path", "label", PICKED
 LONGEST_NAME = 100
+MOST_UNDONE = 100
 
 
 class Decision(NamedTuple):
     label: str
-    """It is empty for an image that was skipped."""
+    """Empty for an image that was skipped."""
     picked: str
 
 
@@ -36,11 +37,11 @@ class State(NamedTuple):
     classes: list[str]
     """Without `other`."""
     decisions: dict[str, Decision]
-    """By absolute path, the latest last. It is replaced and never changed, so another thread may read it."""
+    """By absolute path, the latest last. The dict is replaced and never changed, so another thread may read it."""
 
 
 class Labels:
-    """The manifest. A second file keeps the classes, since some have no label yet."""
+    """Reads and writes the manifest. A second file keeps the classes, since a class may have no label yet."""
 
     def __init__(self, path: Path, given: list[str]) -> None:
         self.path, self.classes_file, self.given = path, path.with_suffix(".classes.json"), given
@@ -67,7 +68,7 @@ class Labels:
         return {name: found[name] for name in (*self.state.classes, OTHER)}
 
     def can_name(self, path: str) -> bool:
-        """Whether the manifest's reader would find the file again."""
+        """Whether the manifest's reader would find this image by the path that the manifest holds."""
         written = self._written(path)
         return written.isprintable() and path_from(self.path.parent, written.strip()) == path
 
@@ -90,7 +91,7 @@ class Labels:
         self._change(State(_distinct([new if name == old else name for name in classes]), decisions | renamed))
 
     def undo(self) -> list[str]:
-        """Takes back the last change, and returns the images that have no decision again."""
+        """Takes back the last change, and returns the images that are left with no decision."""
         now = self.refreshed()
         if self.history:
             self._write(self.history[-1])
@@ -114,7 +115,7 @@ class Labels:
     def _change(self, state: State) -> None:
         before = self.state
         self._write(state)
-        self.history = [*self.history[-99:], before]
+        self.history = [*self.history, before][-MOST_UNDONE:]
 
     def _write(self, state: State) -> None:
         rows = [(self._written(path), for_csv(each.label), each.picked) for path, each in state.decisions.items()]
@@ -153,7 +154,7 @@ class Labels:
 
 
 def _with_labels(classes: list[str], decisions: dict[str, Decision]) -> list[str]:
-    """Returns the classes, and after them any other that a label names."""
+    """Returns the `classes`, followed by any further class that a label names."""
     named = dict.fromkeys([*classes, *(each.label for each in decisions.values())])
     return _distinct([name for name in named if name not in ("", OTHER)])
 

@@ -1,4 +1,4 @@
-"""The page and what it asks for. Only a request that has the token, and comes from the page itself, is answered."""
+"""The page's web server. It answers only a request that has the token and comes from the page itself."""
 
 import logging
 import secrets
@@ -30,14 +30,15 @@ class Named(BaseModel):
 
 @contextmanager
 def listening(port: int) -> Iterator[BaseWSGIServer]:
-    """Takes the port before the model loads, so that a mistake in it shows at once."""
+    """Yields a server that has no page yet, so that a bad port is refused before the model loads."""
     try:
         listener = socket.create_server((LOOPBACK, port))
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on port {port}: {error}. Choose another --port, or leave it out.") from error
     logging.getLogger("werkzeug").setLevel(logging.ERROR)  # its line for each request would show the token
-    with listener, make_server(LOOPBACK, listener.getsockname()[1], Flask(__name__), True, fd=listener.fileno()) as own:
-        yield own
+    port = listener.getsockname()[1]
+    with listener, make_server(LOOPBACK, port, Flask(__name__), threaded=True, fd=listener.fileno()) as server:
+        yield server
 
 
 def page_of(session: Session, token: str) -> Flask:

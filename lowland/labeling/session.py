@@ -1,9 +1,9 @@
-"""What the page shows and does. Embedding and fitting go on in two threads, so that no key waits for them."""
+"""What the page shows and does. Embedding and fitting go on in two threads, so that no key press waits."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 from threading import Event, RLock, Thread
 from typing import Any
@@ -15,10 +15,10 @@ from lowland.labeling.heap import Heap
 from lowland.labeling.labels import Decision, Labels, State
 from lowland.labeling.trainer import Trainer
 
-RANDOM_EVERY = 3  # decisions
-REFIT_EVERY = 3  # labels, unless the user pauses
+RANDOM_EVERY = 3  # one image in this many is picked at random
+REFIT_EVERY = 3  # the head is fitted again after this many decisions, or after a pause
 PAUSE = 1.0  # seconds
-GRID, DOUBTS = 24, 12  # images
+GRID, DOUBTS = 24, 12  # the most guesses in the grid, and the most doubted labels on the page
 
 
 class Session:
@@ -38,7 +38,7 @@ class Session:
             doubted = [
                 self._card(path) | {"guess": guess}
                 for path, (label, guess) in self.verdict.doubts.items()
-                if state.decisions.get(path, [None])[0] == label
+                if path in state.decisions and state.decisions[path].label == label
             ]
             return {
                 "image": shown and self._card(shown[0]) | {"picked": shown[1]},
@@ -57,7 +57,7 @@ class Session:
             }
 
     def grid(self, name: str, labeled: bool) -> dict[str, Any]:
-        """Returns the images that the model takes for a class, the surest first, or else those with its label."""
+        """Returns the model's surest guesses of the class `name` or, if `labeled`, the images that have that label."""
         decisions = self.labels.state.decisions
         if labeled:
             paths = [
@@ -77,7 +77,7 @@ class Session:
             return None
 
     def decide(self, numbers: list[int], label: str) -> None:
-        """Gives images a label, or skips them if it is empty."""
+        """Gives images a label. An empty label skips them."""
         if not numbers or max(numbers) >= len(self.heap.paths):
             raise InputError("There is no such image. Reload the page.")
         with self._changing():
@@ -86,13 +86,12 @@ class Session:
                 path: Decision(label, before[path].picked if path in before else BY_THE_MODEL)
                 for path in (self.heap.paths[number] for number in numbers)
             }
-            # The start of the random order is a fair sample of the heap, however its images have come up.
+            # Up to the first open image, the random order is a fair sample of the heap, whoever picked its images.
             for path in self.heap.paths:
-                if not (decision := decisions.get(path) or before.get(path)):
-                    if path in self.heap.unreadable:
-                        continue
+                decision = decisions.get(path) or before.get(path)
+                if not decision and path not in self.heap.unreadable:
                     break
-                if decision.picked != AT_RANDOM:
+                if decision and decision.picked != AT_RANDOM:
                     decisions[path] = decision._replace(picked=AT_RANDOM)
             self.labels.decide(decisions)
 
@@ -134,12 +133,11 @@ class Session:
             self._changed_at = time.monotonic()
 
     def _next(self) -> tuple[str, str] | None:
-        """Returns the image to show, and how it was picked. It stays the same until it has a decision."""
+        """Returns the image to show, and how it was picked. The image stays the same until the user decides on it."""
         if not (self._shown and self._is_open(self._shown[0])):
-            picks = [(path, AT_RANDOM) for path in islice(filter(self._is_open, self.heap.paths), 1)]
-            if len(self.labels.state.decisions) % RANDOM_EVERY:
-                picks[:0] = [(path, BY_THE_MODEL) for path in filter(self._is_open, self.guesses.useful)]
-            self._shown = next(iter(picks), None)
+            useful = self.guesses.useful if len(self.labels.state.decisions) % RANDOM_EVERY else []
+            picks = chain(((path, BY_THE_MODEL) for path in useful), ((path, AT_RANDOM) for path in self.heap.paths))
+            self._shown = next(((path, picked) for path, picked in picks if self._is_open(path)), None)
         return self._shown
 
     def _is_open(self, path: str) -> bool:
@@ -171,7 +169,7 @@ class Session:
     def _embed(self) -> None:
         with self._reporting_faults("Embedding"):
             for _ in self.heap.embed(first=self.labels.state.decisions):
-                while self.trainer.is_running and not self._ending.wait(0.5):  # which embeds the same images
+                while self.trainer.is_running and not self._ending.wait(0.5):  # the run embeds the same images
                     pass
                 if self._ending.is_set():
                     return

@@ -30,7 +30,7 @@ class Trainer:
 
     def start(self) -> None:
         if self.is_running:
-            raise InputError("A run is training already.")
+            raise InputError(f"The run in {self.status['run']} is training already.")
         if not any(self.labels.counts().values()):
             raise InputError("Label some images first.")
         run = self._new_folder()
@@ -55,12 +55,11 @@ class Trainer:
         self.status = self.status | {"state": state, "text": text}
 
     def _arguments(self) -> list[str]:
-        classes, has_labels = self.labels.state.classes, self.labels.counts()
+        classes, counts = self.labels.state.classes, self.labels.counts()
         keys = [f"data.source={self.labels.path}", f"data.unlabeled={self.folder}", "data.no_label=[]"]
-        if not all(has_labels[name] for name in classes):
+        if not all(counts[name] for name in classes):
             keys.append(f"data.classes={json.dumps(classes, ensure_ascii=False)}")
-        # The page has passed over those that it could not read.
-        keys.append("data.skip_unreadable=true")
+        keys.append("data.skip_unreadable=true")  # as the page skips the images that it cannot read
         return ["train", RECIPE, *keys, *self.overrides, "--out", str(self._new_folder())]
 
     def _new_folder(self) -> Path:

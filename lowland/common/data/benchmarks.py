@@ -37,7 +37,7 @@ SIZES = {
 
 
 def recognize(table: ImageTable, domains: list[str]) -> str | None:
-    """Returns the name of DomainBed's set that a table with these domains is."""
+    """Returns the name of DomainBed's set that has these domains, if the table is one of those sets."""
     for name, benchmark in BENCHMARKS.items():
         if sorted(benchmark.domains) == domains and (table.name == name or not benchmark.common_names):
             return name

@@ -29,7 +29,7 @@ class Decoded(NamedTuple):
 
 class PixelCache:
     def __init__(self, table: ImageTable, preprocessing: Preprocessing, side: int | None = None) -> None:
-        """Images get the model's size or, given a `side`, only shrunk to fit its top left corner."""
+        """Images get the model's size. Given a `side`, they only shrink, to fit the top left corner of that square."""
         self.table = table
         self.preprocessing = preprocessing
         self.side = side

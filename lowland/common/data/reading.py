@@ -101,14 +101,14 @@ def gather(data: DataSettings, read: Callable[[str, bool], Source], labeled: boo
 
 
 def split_of(source: Source, split: str) -> list[SourceSplit]:
-    """A source that is named for one purpose gives its split of that name, or else its only one."""
+    """Returns the source's split of that name, or else its only split."""
     if split not in source and len(source) > 1:
         raise InputError(f"data.{split} has no {split} split, but {' and '.join(source)}. Name just the images to use.")
     return [source.get(split) or next(iter(source.values()))]
 
 
 def _unlabeled_splits(source: Source) -> list[SourceSplit]:
-    """Never another source's test or validation images, and never its labels."""
+    """Returns a source's training and unlabeled images, without their labels."""
     kept = [source[split] for split in ("train", "unlabeled") if split in source]
     if not kept:
         raise InputError(f"data.unlabeled has only {' and '.join(source)} images, and those are never trained on.")

@@ -29,12 +29,12 @@ ON_THE_HUB = {
 
 
 def is_path(location: str) -> bool:
-    """A known name wins over a folder of that name, which `./name` reaches."""
+    """Whether a location is a path. A known name wins over a folder of that name, which `./name` reaches."""
     return not (location in BUILT_IN or location in ON_THE_HUB or location.startswith(("hf:", PYTHON)))
 
 
 def absolute(location: str) -> str:
-    """A location that means the same from any working directory."""
+    """Returns the location in a form that means the same from any working directory."""
     return str(Path(location).expanduser().resolve()) if is_path(location) else location
 
 
@@ -168,7 +168,7 @@ class DataSettings(Settings):
     @field_validator("classes", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
-        """Gives them one form. A file's names go into the recipe, so that a run does not depend on the file."""
+        """Turns a mapping or a file into a list. The names go into the recipe, so that a run does not need the file."""
         if isinstance(value, dict):  # a dot in a name has made a section of it
             return [{name: words} if words else name for name, words in flatten(value).items()]
         if not isinstance(value, str):
@@ -182,7 +182,7 @@ class DataSettings(Settings):
     @field_validator("labels", mode="before")
     @classmethod
     def _read_indices(cls, value: Any) -> Any:
-        """The indices go into the recipe, so that a run does not depend on their file."""
+        """Reads a file of indices. The indices go into the recipe, so that a run does not depend on the file."""
         if not isinstance(value, str):
             return value
         path = Path(value).expanduser()

@@ -54,11 +54,11 @@ class ImageTable:
     faults: dict[int, str]
     """Why each unreadable image is so. It keeps its row, but gets no role."""
     is_benchmark: bool = False
-    """Whether it keeps a published split."""
+    """Whether the table keeps a published split."""
     suggested: bool = False
     """Whether a model picked the training images, as in `lowland suggest`."""
     at_random: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
-    """The rows among those that the model did not pick."""
+    """Where a model picked training images, the rows of the training images that it did not pick."""
     taught: NDArray[np.float16] | None = None
     """For a student, the teacher's probabilities [N, C]. A row that the teacher did not answer is all 0."""
     seen: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -72,7 +72,7 @@ class ImageTable:
         return rows[~np.isin(rows, list(self.faults))]
 
     def are_suggested(self, rows: Rows) -> bool:
-        """Whether some are a model's picks, which are easier or harder than most images, and so no fair sample."""
+        """Whether a model picked any of these rows. Its picks are easier or harder than most, and so no fair sample."""
         picked = rows[~np.isin(rows, self.at_random)]
         return self.suggested and bool((self.splits[picked] == SPLITS.index("train")).any())
 

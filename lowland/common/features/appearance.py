@@ -15,7 +15,7 @@ REACH = 2  # times the largest shift between the run's own domains
 
 
 class Appearance(NamedTuple):
-    """Moments of unit features, by predicted class. So a batch with other shares of the classes still looks alike."""
+    """Moments of unit features. They are kept by predicted class, so the classes' shares in a batch do not matter."""
 
     sums: Tensor
     """[G, C, D]. The first of the G groups has all images, and each further one those of a domain."""
@@ -28,7 +28,7 @@ class Appearance(NamedTuple):
 
     @classmethod
     def of(cls, features: Tensor, predicted: Tensor, classes: int, domains: Tensor) -> Self | None:
-        """Returns None where too few images share a class to show how it varies."""
+        """Returns the images' appearance, or None where too few images share a class to show how a class varies."""
         sums, counts = class_sums(features, predicted, classes)
         sizes = counts[predicted, None]
         residuals = (normalize(features.double()) - sums[predicted] / sizes) * (sizes / (sizes - 1)).sqrt()
@@ -49,7 +49,7 @@ class Appearance(NamedTuple):
         return all(self._shift(*own, sums, counts) > MOST_SHIFT for own in zip(self.sums, self.counts, strict=True))
 
     def is_out_of_reach(self, sums: Tensor, counts: Tensor) -> bool:
-        """Whether they lie much further from the run's images than any of its domains lies from the others."""
+        """Whether some images lie much further from the run's than any of the run's domains lies from the others."""
         between = [
             self._shift(self.sums[0] - own_sums, self.counts[0] - own_counts, own_sums, own_counts, z=0)
             for own_sums, own_counts in zip(self.sums[1:], self.counts[1:], strict=True)

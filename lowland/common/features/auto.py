@@ -13,21 +13,21 @@ from lowland.common.features import choice, other
 from lowland.common.features.choice import LABELS, NAMES, NAMES_AND_POOL, POOL, Blend, Source
 from lowland.common.features.heads import discriminant, linear, logistic_head, pool_head, regressed, spread_of
 
-FEWEST_TO_CHOOSE_BY, FEWEST_OF_A_CLASS = 2000, 50  # unlabeled images in a fold's fit: the larger limit holds
+FOLD_SAMPLE, FOLD_SAMPLE_OF_A_CLASS = 2000, 50  # unlabeled images in a fold's fit: the larger limit holds
 LEAST_KEPT = 0.3  # of the images that a name gets alone, for its class to count as present in the pool
 MOST_ANCHORS = 2000
 
 
 class Names(NamedTuple):
     classes: nn.Linear
-    """The zero-shot head."""
+    """The zero-shot head of the classes' names."""
     general: nn.Linear
-    """That of `GENERAL_WORDS`."""
+    """The zero-shot head of `GENERAL_WORDS`."""
 
 
 class Chosen(NamedTuple):
     head: nn.Linear
-    """It has a last logit for `other` if any row is that."""
+    """If any row is `other`, the head has a last logit for that class."""
     blend: Blend
     is_other: Tensor
     names_fail: bool
@@ -35,11 +35,11 @@ class Chosen(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """What can be fitted to some of the rows."""
+    """The standardized heads that are fitted to some of the rows, one for each source."""
 
     by_source: dict[Source, nn.Linear]
     spread: float
-    """Of the logits of the plainest head, before it was standardized."""
+    """The spread of the logits before standardizing, for the head of the labels alone, or else of the names alone."""
     rows: Tensor
     is_other: Tensor
 
@@ -54,7 +54,7 @@ class AutoHead:
     labels: Tensor
     """A class, `classes` for `other`, or UNKNOWN."""
     may_be_other: Tensor
-    """A mask of the unlabeled rows that are searched."""
+    """A mask of the unlabeled rows that are searched for junk."""
     scored: Tensor
     """A mask of the labeled rows that the other folds can predict."""
     folds: Rows
@@ -69,7 +69,7 @@ class AutoHead:
 
     @torch.no_grad()
     def fit(self, without: frozenset[int] = frozenset()) -> Chosen:
-        """Chooses and fits the head with no label of the folds `without`. Only adapting looks at their images."""
+        """Chooses and fits the head with no label of the folds `without`. Their images serve only to adapt."""
         heads, folds = self._heads(without), torch.from_numpy(self.folds).to(self.labels.device)
         scored = self.scored & (self.labels < self.classes)
         held_out = {key: [self.features.new_empty(0, self.classes)] for key in heads.by_source}
@@ -114,7 +114,7 @@ class AutoHead:
         kept = ~np.isin(self.origins, self.origins[np.isin(self.folds, list(without))])
         if without:  # there are many such fits, and a sample of the unlabeled images ranks the heads as well
             unlabeled = np.flatnonzero(kept & (self.labels == UNKNOWN).cpu().numpy())
-            most = max(FEWEST_TO_CHOOSE_BY, FEWEST_OF_A_CLASS * self.classes)
+            most = max(FOLD_SAMPLE, FOLD_SAMPLE_OF_A_CLASS * self.classes)
             kept[np.random.RandomState(0).permutation(unlabeled)[most:]] = False
         return torch.from_numpy(np.flatnonzero(kept)).to(self.labels.device)
 
@@ -184,7 +184,10 @@ class AutoHead:
         return heads
 
     def _from_names_and_pool(self, names: nn.Linear, rows: Tensor) -> nn.Linear:
-        """Lets each image's neighbors correct its zero-shot guess, and fits a discriminant to the classes left."""
+        """Fits a discriminant to the zero-shot guesses, after each image's neighbors have corrected its guess.
+
+        A class that keeps too few images goes by its name alone.
+        """
         features, chances = self.features[rows], self._zero_shot[1][rows].clamp(min=0)
         logits = names(features)
         certainty, guesses = (chances / chances.sum(1, keepdim=True)).max(1)
@@ -197,9 +200,9 @@ class AutoHead:
 
     @cached_property
     def _zero_shot(self) -> tuple[Tensor, Tensor]:
-        """The logits of the names and general words, and the names' probabilities, as far as the graph explains them.
+        """The logits of the names and the general words, and the probabilities of the names.
 
-        That takes no label, so all folds share it.
+        Both are regressed on the smoothed features. That takes no label, so all folds share the result.
         """
         assert self.names is not None
         logits = torch.cat([each(self.features) for each in self.names], 1)

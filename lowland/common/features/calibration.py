@@ -21,7 +21,7 @@ class HeldOut:
     """What `held_out.json` holds: predictions for labeled images, by a model that was not trained on them."""
 
     temperature: float
-    """The confidences have it, and so has the saved model's head."""
+    """The confidences and the saved model's head already include this temperature."""
     role: str
     """`validation`, `cross-validated` or `test`."""
     new_domains: Rows | None
@@ -31,7 +31,7 @@ class HeldOut:
     predicted: Rows
     confidence: Floats
     suggested: bool = False
-    """Whether a model picked the images, so that they say little of others."""
+    """Whether a model picked the images, so that they are no fair sample."""
     other: int | None = None
     """The number of the class `other`."""
 

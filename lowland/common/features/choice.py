@@ -16,7 +16,8 @@ Blend = dict[Source, float]
 
 SHARPNESS = 0.25, 0.5, 1, 2, 3, 4, 6, 8, 12  # factors of logits whose spread is 1
 WRONG_LABELS = 0.02
-# Log-odds by which the labels must speak for more than themselves. Chosen on CIFAR-10, the coffee leaves and ELPV.
+# The evidence, in log-odds, that the labels must give for using the pool, the names, or one backbone alone.
+# Chosen on CIFAR-10, the coffee leaves and ELPV.
 DOUBT_OF_THE_POOL, DOUBT_OF_NAMES, DOUBT_OF_ONE_BACKBONE = 3.0, 2.0, 4.0
 
 
@@ -76,7 +77,7 @@ def blended(heads: dict[Source, nn.Linear], blend: Blend) -> nn.Linear:
 
 
 def within(outer: nn.Linear, inner: nn.Linear, classes: Tensor, features: Tensor) -> nn.Linear:
-    """Returns `outer`, but with `inner` deciding among some of its `classes`, for which that has a logit each."""
+    """Returns the head `outer`, with `inner` deciding among some `classes`. `inner` has a logit for each of those."""
     if len(classes) == outer.out_features:
         return inner
     own, inner = linear(outer.weight[classes], outer.bias[classes]), standardized(inner, features)

@@ -11,7 +11,7 @@ from lowland.common.features.graph import SHRINKAGE
 
 VALUES_AT_ONCE = 2**23
 FLOORS = 3e-4, 3e-5, 3e-6
-"""Of the probe's penalty. The first suits up to some thousands of labels."""
+"""The floors of the probe's penalty. The first suits up to some thousands of labels."""
 
 
 @torch.enable_grad()
@@ -116,7 +116,7 @@ def discriminant(features: Tensor, labels: Tensor, weights: Tensor, classes: int
 
 
 def _solved(covariance: Tensor, values: Tensor) -> Tensor:
-    """Returns covariance⁻¹ values. Shrinkage has made it well conditioned, so fp32 is enough."""
+    """Returns covariance⁻¹ values. Shrinkage has made the covariance well conditioned, so fp32 is enough."""
     return torch.cholesky_solve(values, torch.linalg.cholesky(covariance))
 
 

@@ -1,4 +1,4 @@
-"""Finds the images of a pool that are of no class, and gives a head a class for their like."""
+"""Finds the images of a pool that are of no class, and adds the class `other` to a head."""
 
 from typing import NamedTuple, Self
 
@@ -14,10 +14,10 @@ GENERAL_WORDS += ["machine", "document", "drawing", "device", "toy", "furniture"
 # Chosen on training images of CIFAR-10, Caltech-101, the coffee leaves and ELPV.
 NEAR_IN_THE_GRAPH, NEAR_AS_IT_IS, NEAR_IN_BOTH = 0.6, 0.5, 0.45  # cosines
 CLEAR_LEAD = 1.5  # of a class's name over the general words, in logits
-FEWEST, FEWEST_WITHOUT_LABELS, MOST = 0.02, 0.1, 0.75  # of the pool
+LEAST_JUNK, LEAST_JUNK_WITHOUT_LABELS, MOST_JUNK = 0.02, 0.1, 0.75  # shares of the pool
 SIGNIFICANCE = 0.1
 FEWEST_FOR_STRAYS, STRAY_MARGIN = 10, 0.1
-ANCHORS = 4  # of a class that has no label
+ANCHORS = 4  # the images that stand in for the labels of a class that has none
 MARGIN = 2.0  # of the head's logits, whose spread is 1
 
 
@@ -36,10 +36,11 @@ class Ties(NamedTuple):
     """What ties each image to the classes."""
 
     in_the_graph: Tensor
+    """The cosine with the nearest image of a class, by the smoothed features."""
     as_it_is: Tensor
-    """Another camera moves an image far in the graph, but seldom by every backbone's own features."""
+    """The least such cosine by any backbone's own features. Another camera moves these less than the smoothed ones."""
     lead: Tensor
-    """Of the best class's name over the general words. With no names, it is -∞."""
+    """The lead of the best class's name over the general words. With no names, the lead is -∞."""
 
     @classmethod
     def of(cls, blocks: list[Tensor], points: Tensor, anchors: Tensor, lead: Tensor) -> Self:
@@ -66,7 +67,7 @@ def is_junk(among_unlabeled: Tensor, among_labeled: Tensor) -> bool:
     from scipy.special import bdtr  # the binomial distribution; it takes a second to import
 
     share, count, labels = among_unlabeled.float().mean().item(), int(among_labeled.sum()), len(among_labeled)
-    if not (FEWEST if labels else FEWEST_WITHOUT_LABELS) <= share <= MOST:
+    if not (LEAST_JUNK if labels else LEAST_JUNK_WITHOUT_LABELS) <= share <= MOST_JUNK:
         return False
     return not labels or (count <= share * labels / 3 and bdtr(count, labels, share) < SIGNIFICANCE)
 
@@ -81,9 +82,8 @@ def strays(features: Tensor, guesses: Tensor, is_other: Tensor, labeled: Tensor)
     cosines, nearest = (units @ normalize(members.float() @ units).T).max(1)
     usual = torch.stack([cosines[own].median() for own in members])[nearest]
     of_junk = cosines[is_other].median()
-    closeness = (cosines - of_junk) / (usual - of_junk).clamp(
-        min=1e-6
-    )  # 0 for typical junk, and 1 for a typical member
+    # The closeness is 0 for typical junk, and 1 for a typical member.
+    closeness = (cosines - of_junk) / (usual - of_junk).clamp(min=1e-6)
     # A broad class has members that lie far out, and the labeled ones show how far.
     return closeness < (closeness[labeled].min() - STRAY_MARGIN).clamp(max=0.5)
 

@@ -41,9 +41,10 @@ def choose(features: Tensor, labeled: Tensor, count: int, seed: int, weights: Te
 
 
 def most_useful(points: Tensor, probabilities: Tensor, decided: Tensor, count: int) -> list[int]:
-    """Returns up to `count` rows, each near many unsure images that no `decided` row or earlier pick is as near to.
+    """Returns up to `count` rows to label next. Unlike `choose`, it is quick enough to run after every few labels.
 
-    It is quick enough to follow every few labels, as `choose` is not. `points` are the smoothed features.
+    Each pick lies near many unsure images, and nearer to them than any `decided` row or earlier pick does.
+    `points` are the smoothed features.
     """
     best = probabilities.topk(2).values
     doubt = LEAST_DOUBT + 1 - (best[:, 0] - best[:, 1])

@@ -33,11 +33,11 @@ class Backbone:
     """The name of the nn.Linear that puts out the logits. It is empty where the model ends otherwise."""
     precision: Precision = "fp32"
     first_probe: list[float] | None = None
-    """The start of `probe`, from before any fitting or training, where the model's name does not tell that."""
+    """The first values of `probe`, from before any training. Only a model whose weights or code may change has them."""
     encode_texts: Callable[[Sequence[str]], Tensor] | None = None
     """A vision-language model's text encoder. A text's logit is its inner product with an image's unit features."""
     members: tuple["Backbone", ...] = ()
-    """The two that a pair is made of."""
+    """The two backbones that a pair is made of."""
 
     @property
     def device(self) -> torch.device:
@@ -79,7 +79,7 @@ class Backbone:
         return self.logits_and_features(images)[1]
 
     def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns both from one pass. A model that has no linear head has features of width 0."""
+        """Returns the logits and the features from one pass. A model with no linear head has features of width 0."""
         if not self.head:
             return self._run(images), images.new_empty(len(images), 0)
         with capturing(self.model, [FEATURES], self.head, len(images)) as outputs:
@@ -88,20 +88,17 @@ class Backbone:
         # A frozen model's head runs in fp32, as it does on stored features.
         return self.linear(features).detach() if self.settings.frozen else logits, features
 
-    def logits(self, images: Tensor) -> Tensor:
-        return self.logits_and_features(images)[0]
-
     def _run(self, images: Tensor) -> Tensor:
         with evaluating([self.model]), autocast(images.device, self.precision):
             return at_least_fp32(self.model(images))
 
     def probe(self) -> np.ndarray:
-        """Returns its features of one fixed picture, or else its logits. Other weights or other code give others."""
+        """Returns the features of one fixed picture, or else its logits. They change if the weights or the code do."""
         generator, (channels, *size) = torch.Generator().manual_seed(0), self.preprocessing.shape
         patches = interpolate(torch.randn(2, channels, 5, 5, generator=generator), size)
         images = (patches + torch.randn(patches.shape, generator=generator) / 2)[: self.settings.trial_batch]
-        exact, images = replace(self, precision="fp32"), images.to(self.device)
-        return (exact.features(images) if self.head else exact.logits(images))[0].float().cpu().numpy()
+        logits, features = replace(self, precision="fp32").logits_and_features(images.to(self.device))
+        return (features if self.head else logits)[0].float().cpu().numpy()
 
     def require_head(self, needed_by: str, with_bias: bool = False) -> None:
         if not self.head:
@@ -117,7 +114,7 @@ class Backbone:
             weight.mul_(factor)
 
     def take_head(self, head: nn.Linear) -> None:
-        """Takes a fitted head's weights. It may differ by the class `other`."""
+        """Takes a fitted head's weights. The fitted head may have another number of classes."""
         if head.out_features != self.linear.out_features:
             self.model.set_submodule(self.head, deepcopy(head).to(self.device))
         self.linear.load_state_dict(head.state_dict())

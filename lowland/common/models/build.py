@@ -24,7 +24,7 @@ from lowland.common.utils.passed import PYTHON, Passed, passed_object
 from lowland.common.utils.user_code import REFERENCE, import_reference
 
 CROP_MODES: dict[str, Resize] = {"center": "crop", "border": "pad", "squash": "squash"}
-"""By timm's word for it, each way to resize."""
+"""Our name for each of timm's ways to resize."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Blueprint:
     settings: ModelSettings
     classes: int
     channels: int
-    """Those of the images. A pretrained or passed model keeps its own."""
+    """The images' channels. A pretrained or passed model keeps its own number."""
     size: Size
     resize: Resize | Literal["auto"] = "auto"
     keeps_size: bool = False
@@ -42,7 +42,7 @@ class Blueprint:
     linear_head: bool = False
     """Whether a timm model gets a linear head if its own is another."""
     timm_args: dict[str, Any] = field(default_factory=dict)
-    """They stand in for a model's repository."""
+    """What timm builds the model from, in place of the model's repository."""
     passed: Passed = field(default_factory=dict)
 
     def backbone(self, model: nn.Module) -> Backbone:
@@ -57,7 +57,7 @@ class Blueprint:
 
 
 def build_backbone(blueprint: Blueprint) -> Backbone:
-    """Builds it on the CPU, in training mode, and with the weights frozen that are not to train."""
+    """Builds a backbone on the CPU, in training mode, and with the weights frozen that are not to train."""
     settings = blueprint.settings
     if settings.second:
         return _pair(blueprint, settings.second)

@@ -20,7 +20,7 @@ from lowland.common.utils.hub import from_hub
 PLAIN_VIT = ("image_size", "patch_size", "layers", "width", "head_width", "mlp_ratio", "patch_dropout", "output_tokens")
 """The keys in which an image encoder may differ from that of OpenAI's CLIP."""
 CROP_MODE = {"shortest": "center", "longest": "border", "squash": "squash"}
-"""By open_clip's word for a way to resize, that of timm."""
+"""timm's name for each of open_clip's ways to resize."""
 TEXTS_AT_ONCE = 64
 
 
@@ -47,7 +47,7 @@ class Clip:
         return {"architecture": "vit_base_patch16_clip_224", "model_args": model_args, "projection": projection}
 
     def move_image_encoder(self, into: nn.Module) -> None:
-        """Gives its weights to a model that was built by `timm_args`, and keeps only the text encoder."""
+        """Moves the image encoder's weights into a model that was built by `timm_args`. The text encoder stays."""
         weights = checkpoint_filter_fn(self.model.state_dict(), into)  # type: ignore[arg-type]
         weights["fc_norm.weight"] = weights["head.weight"]  # timm takes the projection for a head
         into.load_state_dict(weights | into.get_submodule("head").state_dict(prefix="head."))
@@ -55,7 +55,7 @@ class Clip:
 
     @torch.no_grad()
     def encode(self, texts: Sequence[str]) -> Tensor:
-        """Returns the texts' features [N, D]. Each is as long as the factor from the model's cosines to its logits."""
+        """Returns the texts' features [N, D]. The length of each is the model's logit scale."""
         new = [text for text in dict.fromkeys(texts) if text not in self._encoded]
         with progress("reading the names", len(new), "texts") as bar:
             for start in range(0, len(new), TEXTS_AT_ONCE):

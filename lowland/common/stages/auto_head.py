@@ -20,14 +20,16 @@ from lowland.common.stages.embed import Embedded
 from lowland.common.stages.names import head_of_names, head_of_words
 from lowland.common.utils.errors import InputError, some
 
-NEVER = -20.0  # a logit beside others whose mean is 0
+NEVER = -20.0  # the logit of a class that is never predicted, where the other logits have a mean of 0
 
 
 class UselessNames(InputError):
     """Some class has only its name to go by, and the names do not work."""
 
 
-class RunsAutoHead:
+class AutoHeadOfRun:
+    """An `AutoHead` for a run's pool. `AutoHead` numbers `other` last, and a run may number it anywhere."""
+
     def __init__(self, experiment: Experiment, backbone: Backbone, embedded: Embedded) -> None:
         self.experiment, self.backbone, self.embedded = experiment, backbone, embedded
         classes = experiment.table.classes
@@ -67,6 +69,7 @@ class RunsAutoHead:
         )
 
     def on_all(self) -> tuple[nn.Linear, ChosenHead]:
+        """Returns the head that is chosen and fitted with all folds, and what was chosen."""
         head, blend, is_other, names_fail = self.auto.fit()
         if names_fail and (lacking := self.experiment.classes_without_label):
             raise UselessNames(
@@ -81,15 +84,15 @@ class RunsAutoHead:
         }
         unlabeled = self.auto.labels == UNKNOWN
         chosen = ChosenHead(shares=shares, unlabeled=int(unlabeled.sum()), other=int((is_other & unlabeled).sum()))
-        return self._as_the_runs(head, max(head.out_features, len(self.order))), chosen
+        return self._in_run_order(head, max(head.out_features, len(self.order))), chosen
 
     def without(self, kept: Mask, classes: int) -> nn.Linear:
         """Returns the head that the run would choose and fit without the folds of which no row is `kept`."""
         folds = self.auto.folds
         left_out = frozenset(folds.tolist()) - {UNKNOWN, *folds[kept].tolist()}
-        return self._as_the_runs(self.auto.fit(left_out).head, classes)
+        return self._in_run_order(self.auto.fit(left_out).head, classes)
 
-    def _as_the_runs(self, head: nn.Linear, classes: int) -> nn.Linear:
+    def _in_run_order(self, head: nn.Linear, classes: int) -> nn.Linear:
         """Returns the head with a logit for each of the run's `classes`, whether or not it has found `other`."""
         weight, bias = (head.weight * self.embedded.scales).detach().cpu(), head.bias.detach().cpu()
         if len(bias) < classes:
@@ -99,7 +102,10 @@ class RunsAutoHead:
 
 
 def _may_be_other(experiment: Experiment, embedded: Embedded) -> Mask:
-    """Returns a mask of the pool. An image of a domain that has no labels looks strange for that reason alone."""
+    """Returns a mask of the pool's images that may be searched for junk.
+
+    A domain that has no labels is not searched, since its images look strange for that reason alone.
+    """
     settings, domains = experiment.settings, experiment.table.domains
     labeled, own = domains[experiment.split.labeled], domains[embedded.pool]
     is_familiar = np.isin(own, [*labeled, UNKNOWN]) | (len(labeled) == 0)

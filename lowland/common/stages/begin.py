@@ -71,17 +71,15 @@ def announce(experiment: Experiment, asked: Recipe, run: Run) -> None:
     work = f"for {settings.steps:,} steps in {settings.precision}" if settings.steps else "with a fitted head"
     if settings.model.fit_head == "text":
         work = f"from the classes' names, {work}" if settings.steps else "with a head made from the classes' names"
-    adapting = (
-        f", adapting to {some(settings.data.target_domains) or 'the unlabeled ones'}" if settings.data.adapt else ""
-    )
+    targets = some(settings.data.target_domains) or "the unlabeled ones"
+    adapting = f", adapting to {targets}" if settings.data.adapt else ""
     models = " and ".join(filter(None, [settings.model.name, settings.model.second]))
     training = f"{len(split.labeled):,} labeled of {len(split.pool):,} training images"
     if settings.data.teacher:
         training = f"{len(split.pool):,} training images with the answers of {settings.data.teacher}"
     note(
         f"Training {settings.method} into {run.folder.path}\n"
-        f"  {training}, {len(split.val):,} for "
-        f"validation, {len(split.test):,} for test{adapting}\n"
+        f"  {training}, {len(split.val):,} for validation, {len(split.test):,} for test{adapting}\n"
         f"  {models} {work} on {where}"
     )
     explain_eager(asked.settings, asked.method, run.device)

@@ -104,7 +104,10 @@ def _appearance(
     held_out: HeldOut | None,
     distributed: DistributedContext,
 ) -> Appearance | None:
-    """Describes the images that the run's accuracy is about or, with none held out, some of its pool."""
+    """Describes a sample of the held-out images.
+
+    With none held out, it describes a frozen model's pool, or else the images on which a student is compared.
+    """
     table, classes = experiment.table, len(experiment.table.classes)
     stored = embedded.features if embedded and backbone.settings.frozen else None
     rows = np.intersect1d(experiment.split.pool, stored.rows) if stored else table.compared
@@ -116,8 +119,7 @@ def _appearance(
         features = stored[rows]
     else:
         images = EvalLoader(table.images, backbone.preprocessing, backbone.precision)
-        features = outputs(
-            backbone.features, images, rows, backbone.device, int(experiment.settings.workers), distributed
-        )
+        workers = int(experiment.settings.workers)
+        features = outputs(backbone.features, images, rows, backbone.device, workers, distributed)
     predicted = backbone.linear(features.to(backbone.device)).argmax(1)
     return Appearance.of(features.cpu(), predicted.cpu(), classes, torch.from_numpy(table.domains[rows]))

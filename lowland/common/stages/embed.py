@@ -33,20 +33,15 @@ class Embedded:
         """For each feature, the factor that gives every backbone the same spread over the pool."""
         own = self.features[self.pool]
         spreads = [own[:, block].var(0, correction=0).sum().sqrt().clamp(min=1e-6) for block in self.blocks]
-        return torch.cat(
-            [
-                (spreads[0] / each).expand(block.stop - block.start)
-                for each, block in zip(spreads, self.blocks, strict=True)
-            ]
-        )
+        widths = [block.stop - block.start for block in self.blocks]
+        return torch.cat([(spreads[0] / each).expand(width) for each, width in zip(spreads, widths, strict=True)])
 
     @cached_property
     def smoothed(self) -> Features:
         """The pool's features, smoothed over their neighbor graph. That takes no label, so all folds share it."""
         order = self.pool.argsort()
-        return Features(
-            self.pool[order], smoothed_features(self.features[self.pool] * self.scales, self.classes)[order]
-        )
+        points = smoothed_features(self.features[self.pool] * self.scales, self.classes)
+        return Features(self.pool[order], points[order])
 
 
 def rows_to_embed(experiment: Experiment) -> Rows:
@@ -61,7 +56,7 @@ def rows_to_embed(experiment: Experiment) -> Rows:
 def embed_images(
     experiment: Experiment, backbone: Backbone, distributed: DistributedContext, resuming: bool = False
 ) -> Embedded | None:
-    """Embeds all images of a frozen model, and otherwise those that the head is still to be fitted to, if any."""
+    """Embeds the images that the head is still to be fitted to. For a frozen model, it embeds the scored ones too."""
     settings, rows = experiment.settings, rows_to_embed(experiment)
     if not len(rows) or (resuming and not settings.model.frozen):
         return None

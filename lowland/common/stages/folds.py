@@ -17,7 +17,7 @@ from lowland.common.features.validation import Mask, accuracy_interval, cross_va
 from lowland.common.models.backbone import Backbone
 from lowland.common.runs.journal import Journal
 from lowland.common.runs.result import CrossValidation
-from lowland.common.stages.auto_head import RunsAutoHead
+from lowland.common.stages.auto_head import AutoHeadOfRun
 from lowland.common.stages.deal import deal_of
 from lowland.common.stages.embed import Embedded
 from lowland.common.stages.head import fit_head
@@ -52,7 +52,7 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
     table, split, pool = experiment.table, experiment.split, embedded.pool
     folds, origins, units, scored = deal_of(experiment, embedded.features, pool)
     is_labeled = np.isin(pool, split.labeled)
-    if experiment.is_zero_shot:  # it can be scored on a class that no other fold has
+    if experiment.is_zero_shot:  # the head can be scored on a class that no other fold has
         folds, scored = folds.clip(min=0), ~np.isin(pool, table.seen)
     if never := len(split.labeled) - int(scored.sum()):
         cause = "a class would be left with none. Label at least two of each class that share no origin"
@@ -73,7 +73,7 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
     features, labels = embedded.features[pool], torch.from_numpy(table.labels[pool])
 
     from_names = cache(partial(head_of_names, experiment, backbone))
-    head_without = experiment.head_without or RunsAutoHead(experiment, backbone, embedded).without
+    head_without = experiment.head_without or AutoHeadOfRun(experiment, backbone, embedded).without
 
     def as_the_run_does(kept: Mask) -> nn.Linear:
         none = pool[:0]
@@ -105,6 +105,8 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         places.append(f"{len(right):,} random images")
     if experiment.has_several_sources:  # each was new to the head that predicted it
         places = ["new domains", *places[1:]]
+    balanced = scores_of({"": torch.stack([truth, logits.argmax(1)])}, table.classes)["balanced_accuracy"]
+    assert balanced is not None
     score = CrossValidation(
         accuracy=float(right.mean()),
         interval=list(accuracy_interval(right, units[scored])),
@@ -113,8 +115,7 @@ def _cross_validate(experiment: Experiment, backbone: Backbone, embedded: Embedd
         folds=len(np.unique(folds[scored])),
         by_domain=experiment.has_several_sources,
         tested_on=" of ".join(places),
-        balanced_accuracy=scores_of({"": torch.stack([truth, logits.argmax(1)])}, table.classes)["balanced_accuracy"]
-        or 0,
+        balanced_accuracy=balanced,
         largest_class=largest_class(truth.numpy()),
     )
     return Folds(pool[scored], logits, score)

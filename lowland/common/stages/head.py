@@ -15,7 +15,7 @@ from lowland.common.experiment import Experiment
 from lowland.common.features.heads import logistic_head, propagated_head, validated_head
 from lowland.common.models.backbone import Backbone
 from lowland.common.runs.result import ChosenHead
-from lowland.common.stages.auto_head import RunsAutoHead
+from lowland.common.stages.auto_head import AutoHeadOfRun
 from lowland.common.stages.embed import Embedded
 from lowland.common.stages.names import head_of_names
 from lowland.common.utils.console import note
@@ -31,8 +31,7 @@ def fit_head(
 
     Returns the experiment, with the class `other` added if the head has found images of no class.
     """
-
-    auto = RunsAutoHead(experiment, backbone, embedded) if embedded and experiment.chooses_head else None
+    auto = AutoHeadOfRun(experiment, backbone, embedded) if embedded and experiment.chooses_head else None
 
     def fitted() -> tuple[nn.Linear, ChosenHead | None]:
         if backbone.settings.fit_head == "text":
@@ -45,7 +44,7 @@ def fit_head(
     table = experiment.table
     if head.out_features > len(table.classes):
         table = replace(table, classes=[*table.classes, OTHER])
-        if experiment.settings.steps:  # with none, the result says so
+        if experiment.settings.steps:  # a run with no steps says so in its result
             note("Many unlabeled images seem to be of no class, so the model gets the class `other` for their like.")
     if experiment.settings.steps:
         return replace(experiment, table=table)

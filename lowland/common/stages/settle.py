@@ -19,6 +19,10 @@ from lowland.common.utils.console import note, warn
 from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.errors import InputError, needs_extra
 
+MOST_IN_A_STEP = 10_000
+FEW_TEST_IMAGES = 100
+MUCH_CROPPED = 0.3
+
 
 def settle(experiment: Experiment, backbone: Backbone, distributed: DistributedContext) -> Experiment:
     """Returns the experiment with what each `auto` means for this model, on its device, in so many processes."""
@@ -50,11 +54,6 @@ def settle(experiment: Experiment, backbone: Backbone, distributed: DistributedC
     )
 
 
-MOST_IN_A_STEP = 10_000
-FEW_TEST_IMAGES = 100
-MUCH_CROPPED = 0.3
-
-
 def require_workable(experiment: Experiment, processes: int) -> None:
     """Refuses what this split, or this installation, cannot serve."""
     settings, method = experiment.settings, experiment.method
@@ -65,7 +64,7 @@ def require_workable(experiment: Experiment, processes: int) -> None:
         raise InputError(f"data.teacher is set by distill. Run: lowland distill {settings.data.teacher} --out RUN")
     if not len(split.labeled) and (settings.steps or not settings.model.reads_names):
         raise InputError(
-            "No training image has a label, so the head can only come from the classes' names. "
+            f"No training image of {settings.data.source} has a label, so only the classes' names can make the head. "
             "Use ssl/photos with steps=0, or label some."
         )
     if experiment.targets == [""] and not len(experiment.by_domain(without(split.pool, split.labeled)).get("", [])):

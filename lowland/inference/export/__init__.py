@@ -1,4 +1,4 @@
-"""`lowland export`: the model in a form that runs without Lowland, once that form has agreed with the run."""
+"""`lowland export`: writes the model in a form that runs without Lowland, after checking that form against the run."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -73,13 +73,13 @@ def export(
         raise InputError(f"{out} exists already. Remove it, or choose another --out.")
 
     images, kind = _sample(model, overrides, int8)
-    int8_by = None
+    quantize_by = None
     if int8:
         count = min(TO_QUANTIZE_BY, len(images) // 2)
         if not count:
             raise InputError("--int8 needs more than one image. Name some with data.source=FOLDER.")
-        images, int8_by = images[:-count], images[-count:]
-    files = {"": to_onnx.file_of(model, int8_by)} if format == "onnx" else to_timm.files_of(model)
+        images, quantize_by = images[:-count], images[-count:]
+    files = {"": to_onnx.file_of(model, quantize_by)} if format == "onnx" else to_timm.files_of(model)
     with TemporaryDirectory() as scratch:
         _write(trial := Path(scratch, "model"), files)
         runner = to_onnx.runner(trial) if format == "onnx" else to_timm.runner(trial, model)
@@ -97,18 +97,22 @@ def export(
 
 
 def _sample(model: Classifier, overrides: Sequence[Override], int8: bool) -> tuple[Tensor, str]:
-    """Returns images to try the export on, and what they are. If the run's are gone, any do for an exact one."""
-    recipe, count = stored_recipe(model.run, *overrides), TO_CHECK_INT8 + TO_QUANTIZE_BY if int8 else TO_CHECK_EXACT
+    """Returns images to try the export on, and the words that describe them.
+
+    If the run's images are gone, made-up ones serve for an exact export.
+    """
+    recipe = stored_recipe(model.run, *overrides)
+    count = TO_CHECK_INT8 + TO_QUANTIZE_BY if int8 else TO_CHECK_EXACT
     if overrides:
-        table = read_table(
-            recipe.settings.data.model_copy(update=dict.fromkeys(["unlabeled", "val", "test"])), labeled=False
-        )
+        source_alone = recipe.settings.data.model_copy(update={"unlabeled": None, "val": None, "test": None})
+        table = read_table(source_alone, labeled=False)
         return _prepared(model, table, _mixed(table, table.rows(*SPLITS))[:count]), "of the given images"
     try:
         experiment = experiment_of(recipe, model.run)
         table, split = experiment.table, experiment.split
+        test = split.test[:0] if table.is_benchmark else split.test
         # Held-out images come first, since a model is surer of those that it has trained on.
-        by_role = table.compared, split.val, split.test[: 0 if table.is_benchmark else None], split.training
+        by_role = table.compared, split.val, test, split.training
         rows = np.concatenate([_mixed(table, rows) for rows in by_role])[:count]
         return _prepared(model, with_images(experiment, rows).table, rows), "of its images"
     except InputError as error:
@@ -135,7 +139,7 @@ def _prepared(model: Classifier, table: ImageTable, rows: Rows) -> Tensor:
 def _tried(runner: Callable[[Tensor], Tensor], model: Classifier, images: Tensor, exact: bool) -> tuple[float, float]:
     """Returns the export's seconds for an image, and the share of the images on which it agrees with the model.
 
-    An `exact` export must give the model's probabilities, and any other its class.
+    An `exact` export must give the model's probabilities. Any other export must give the model's class.
     """
     times, agrees = [], []
     with progress("checking the export", len(images), "images") as bar:

@@ -9,5 +9,5 @@ INTERPOLATION = {"squash": "bilinear", "crop": "bicubic", "pad": "bicubic"}
 
 
 def pixel_range(model: Classifier) -> Sequence[float]:
-    """Returns black and white, in an image of over 8 bits."""
+    """Returns the values of black and white in an image of over 8 bits."""
     return model.pixel_range or (0, WHITE)

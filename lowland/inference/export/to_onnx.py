@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     import onnx
 
 
-def file_of(model: Classifier, int8_by: Tensor | None) -> bytes:
-    """Returns the file. Given images `int8_by`, it is quantized to suit their like."""
+def file_of(model: Classifier, quantize_by: Tensor | None) -> bytes:
+    """Returns the ONNX file's content. Given images to `quantize_by`, the model is in int8."""
     if not (find_spec("onnxscript") and find_spec("onnxruntime")):
         raise InputError(needs_extra("Export to ONNX", "onnx"))
     images = model.backbone.preprocessing
@@ -55,7 +55,7 @@ def file_of(model: Classifier, int8_by: Tensor | None) -> bytes:
     }
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    exported = program.model_proto if int8_by is None else _quantized(program.model_proto, int8_by)
+    exported = program.model_proto if quantize_by is None else _quantized(program.model_proto, quantize_by)
     about = {"classes": model.classes, "preprocessing": preprocessing, "thresholds": thresholds(model.run)}
     for key, value in about.items():
         exported.metadata_props.add(key=key, value=json.dumps(value))
@@ -63,7 +63,7 @@ def file_of(model: Classifier, int8_by: Tensor | None) -> bytes:
 
 
 def runner(path: Path) -> Callable[[Tensor], Tensor]:
-    """Returns what runs the exported file on images from 0 to 1."""
+    """Returns a function that runs the exported file on images from 0 to 1."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -19,7 +19,7 @@ from lowland.inference.export.description import INTERPOLATION, pixel_range
 
 
 def runner(folder: Path, model: Classifier) -> Callable[[Tensor], Tensor]:
-    """Returns what runs the exported folder on images from 0 to 1."""
+    """Returns a function that runs the exported folder on images from 0 to 1."""
     with seeded(0):
         exported = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     return lambda images: exported(model.normalized(images))
@@ -29,12 +29,12 @@ def files_of(model: Classifier) -> dict[str, bytes]:
     settings, preprocessing = model.backbone.settings, model.backbone.preprocessing
     timm_args = model.backbone.timm_args
     if settings.second:
-        raise InputError("This run has two backbones, and timm's format holds one. Use --format onnx.")
+        raise InputError(f"{model.run.path} has two backbones, and timm's format holds one. Use --format onnx.")
     if not timm_args or settings.is_user_code or settings.prompts:
         what = "has prompt tokens, which timm lacks" if settings.prompts else "is not one of timm's models"
         raise InputError(f"'{settings.name}' {what}. Use --format onnx.")
     if isinstance(model.backbone.model, WithLinearHead):
-        raise InputError(f"This run gave '{settings.name}' a linear head, which timm's lacks. Use --format onnx.")
+        raise InputError(f"{model.run.path} gave '{settings.name}' a linear head, which timm lacks. Use --format onnx.")
     published = cast(dict[str, Any], model.backbone.model.pretrained_cfg)
     config = {
         "architecture": timm_args["architecture"],

@@ -58,7 +58,7 @@ class SourceSplit:
     suggested: bool = False
     """Whether a model picked some of the images."""
     at_random: Sequence[int] = ()
-    """The places of any among them that the model did not pick."""
+    """The places of the images that no model picked."""
 
 
 Source = dict[str, SourceSplit]

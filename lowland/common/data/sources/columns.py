@@ -38,7 +38,7 @@ class Reading:
     """Whether the source must have labels. If not, its folders are no classes."""
     account: Account = field(default_factory=Account)
     classes: Sequence[str] = ()
-    """Where the user has named them, an image need not lie in a class's folder."""
+    """The names in `data.classes`. If there are any, an image need not lie in a class's folder."""
 
     def find(self, role: str, headers: Sequence[str], where: str, by_type: Sequence[str] = ()) -> str | None:
         """Returns the header for `role`. `by_type` are the columns of the right type, which count if no name does."""

@@ -74,9 +74,9 @@ def from_sheet(sheet: Sheet, path: Path, reading: Reading) -> Source:
             raise InputError(
                 f"{path}, line {lines[row]} lists {table[image][row]} again, with other values. Keep one of the lines."
             )
-    source, is_picked = {}, [cell == BY_THE_MODEL for cell in table.get(PICKED, [""] * len(rows))]
-    if table.keys() >= set(SUGGESTION_COLUMNS):
-        is_picked = [True] * len(rows)
+    from_suggest = table.keys() >= set(SUGGESTION_COLUMNS)
+    is_picked = [from_suggest or cell == BY_THE_MODEL for cell in table.get(PICKED, [""] * len(rows))]
+    source = {}
     for split in dict.fromkeys(entry.split for _, entry in entries.values()):
         members = {file: row for file, (row, entry) in entries.items() if entry.split == split}
         own_labels, domains, _ = zip(*(entries[file][1] for file in members), strict=True)

@@ -20,7 +20,7 @@ OPENED_IN_A_FOLDER = 5
 
 
 def images_in(place: Path) -> list[str]:
-    """Returns the paths of a folder's images but for masks, or else that of the one file."""
+    """Returns the paths of a folder's images, without masks. For a file, it returns that one path."""
     if place.is_file():
         return [str(place)]
     if not place.is_dir():
