@@ -29,7 +29,7 @@ def label(folder: Path, overrides: list[str], classes: str, out: Path, port: int
     folder, out = folder.expanduser().resolve(), out.expanduser().resolve()
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
-    if own := [key for key in split_overrides(overrides) if key.startswith(OWN_KEYS)]:
+    if own := [key for key in split_overrides(overrides) if ".".join(key.split(".")[:2]) in OWN_KEYS]:
         raise InputError(f"`label` sets {own[0]} itself, from FOLDER, --classes and --out. Drop that key.")
     recipe = load_recipe(RECIPE, {"data.source": str(folder)}, *overrides)
     if not recipe.settings.model.frozen or recipe.settings.steps:

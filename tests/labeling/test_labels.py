@@ -71,6 +71,13 @@ def test_a_table_with_more_in_it_or_another_writer_is_left_alone(refusal, tmp_pa
         assert "Another `lowland label`" in refusal("label", tmp_path, "--out", tmp_path / "new.csv")
 
 
+def test_only_the_keys_that_the_page_sets_are_refused_as_its_own(refusal, tmp_path):
+    command = "label", tmp_path, "--out", tmp_path / "labels.csv", "steps=5"
+    for key in ("data.unlabeled", "data.columns.label"):
+        assert f"sets {key} itself" in refusal(*command, f"{key}=a")
+    assert "fits a frozen model's head" in refusal(*command, "data.unlabeled_ratio=2")
+
+
 def test_a_label_that_cannot_be_written_does_not_count(tmp_path):
     labels = Labels(tmp_path / "gone/labels.csv", ["cat"])
     with pytest.raises(InputError, match="Not saved"):
