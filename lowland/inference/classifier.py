@@ -192,8 +192,9 @@ def _each_image(images: Any) -> Iterator[ImageLike]:
     if isinstance(images, bytes | str | PathLike | Image.Image) or _is_one_array(images):
         images = [images]
     for each in images:
-        if isinstance(each, str | PathLike) and Path(each).expanduser().is_dir():
-            yield from images_in(Path(each).expanduser())
+        if isinstance(each, str | PathLike):
+            path = os.path.expanduser(each)  # noqa: PTH111 (Path.expanduser raises at a name such as ~copy.png)
+            yield from images_in(Path(path)) if Path(path).is_dir() else [path]
         else:
             yield each
 

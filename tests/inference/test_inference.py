@@ -81,6 +81,14 @@ def test_three_files_are_enough_to_predict_from_any_kind_of_image(run, data, tmp
         assert model.predict(given) == [expected]
 
 
+def test_a_tilde_in_an_images_path_means_what_it_does_in_a_shell(run, data, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(data))
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(data / "émeu/000.png", "~copy.png")
+    predictions = lowland.load(run).predict(["~/émeu/000.png", "~copy.png"])
+    assert [each.path for each in predictions] == [str(data / "émeu/000.png"), "~copy.png"]
+
+
 def test_predict_writes_the_top_classes_of_every_image_as_text(run, data, cli):
     rows = rows_of(cli("predict", run, data, data / "émeu/000.png", "--top", 2).out)
     assert list(rows[0]) == ["path", "label", "confidence"]
