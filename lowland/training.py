@@ -27,6 +27,7 @@ from lowland.common.utils.console import note, warn
 from lowland.common.utils.distributed import init_distributed, require_gpus
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON
+from lowland.common.utils.paths import expanded
 from lowland.recipes import changed, files, load_recipe, protocol_of, stored_recipe
 from lowland.recipes.keys import Override, keys_with
 from lowland.recipes.naming import home_of, run_path, texts_of
@@ -60,7 +61,7 @@ def train(
         raise InputError(f"{min(twice)} is given both as a key and as an object. Drop one of them.")
     passed = {name: value for name, value in given.values() if name in names.values()}
     loaded = replace(load_recipe(str(recipe), *overrides, names), passed=passed)
-    path = Path(out).expanduser() if out else home_of(str(recipe)) / run_path(loaded, texts_of([*overrides, names]))
+    path = expanded(out) if out else home_of(str(recipe)) / run_path(loaded, texts_of([*overrides, names]))
     as_it_began = files.find(str(recipe)) == RunFolder(path).config.resolve()
     return run(loaded, path, nproc, as_it_began=as_it_began)
 

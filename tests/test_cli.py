@@ -132,3 +132,10 @@ def test_output_survives_a_terminal_that_only_knows_ascii(monkeypatch):
     assert b"fixmatch" in sys.stdout.buffer.getvalue()
     print("é")
     assert sys.stdout.buffer.getvalue().endswith(b"\\xe9\n")
+
+
+def test_a_tilde_that_names_no_user_is_part_of_a_name(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_images(tmp_path / "~photos", ["cat", "dog"])
+    cli("train", "ssl/digits", "data.source=~photos", "data.labels=null", "data.test=0.3", "steps=1", "--out", "~run")
+    assert cli("predict", "~run", "~photos").out.count("~photos/") == 12

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from os import PathLike
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +28,7 @@ from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils import hardware
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON
+from lowland.common.utils.paths import expanded
 from lowland.common.utils.randomness import seeded
 from lowland.inference.abstaining import least_confidence
 from lowland.inference.summary import Summary
@@ -134,7 +134,7 @@ def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:
     A run whose model is a `module:function` is refused without `trust_code`, since loading it runs that code.
     So is one whose model was passed to `train` in another process.
     """
-    return load_on(torch.device("cpu"), RunFolder(Path(run).expanduser()), trust_code)
+    return load_on(torch.device("cpu"), RunFolder(expanded(run)), trust_code)
 
 
 def load_on(device: torch.device, folder: RunFolder, trust_code: bool) -> Classifier:
@@ -193,8 +193,8 @@ def _each_image(images: Any) -> Iterator[ImageLike]:
         images = [images]
     for each in images:
         if isinstance(each, str | PathLike):
-            path = os.path.expanduser(each)  # noqa: PTH111 (Path.expanduser raises at a name such as ~copy.png)
-            yield from images_in(Path(path)) if Path(path).is_dir() else [path]
+            path = expanded(each)
+            yield from images_in(path) if path.is_dir() else [str(path)]
         else:
             yield each
 

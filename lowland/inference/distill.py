@@ -20,6 +20,7 @@ from lowland.common.utils import hardware
 from lowland.common.utils.console import counted, note
 from lowland.common.utils.errors import InputError, some
 from lowland.common.utils.passed import PYTHON
+from lowland.common.utils.paths import expanded
 from lowland.inference.classifier import Classifier, load_on
 from lowland.inference.own_data import ON_THIS_MACHINE, experiment_of, with_images
 from lowland.inference.predictions import logits_of
@@ -35,7 +36,7 @@ SHARE_TO_COMPARE_ON, MOST_TO_COMPARE_ON = 0.05, 1000
 
 
 def distill(run: Path, overrides: list[str], out: Path, trust_code: bool) -> Result:
-    folder = RunFolder(run.expanduser())
+    folder = RunFolder(expanded(run))
     folder.require_model()
     keys = parse_overrides(overrides)
     _require_only_free_keys(keys)
@@ -50,7 +51,7 @@ def distill(run: Path, overrides: list[str], out: Path, trust_code: bool) -> Res
     only_moved = places.keys() == {"data.source"} and not stored_recipe(folder).settings.data.source.startswith(PYTHON)
     experiment = _teachers_images(teachers_recipe, folder, drawn_anew=bool(places) and not only_moved)
     table = _taught(experiment, teacher, recipe.settings.workers_on(teacher.backbone.device))
-    return run_recipe(recipe, out.expanduser(), table=table)
+    return run_recipe(recipe, expanded(out), table=table)
 
 
 def _require_only_free_keys(keys: dict[str, Any]) -> None:
@@ -105,7 +106,7 @@ def _taught(experiment: Experiment, teacher: Classifier, workers: int) -> ImageT
     answered = np.concatenate([train, compared])
     taught = np.zeros((len(labels), len(classes)), np.float16)
     taught[answered, : len(teacher.classes)] = logits_of(teacher.backbone, table, answered, workers).softmax(1).numpy()
-    taught[given] = np.eye(len(classes))[labels[given]]
+    taught[given] = labels[given, None] == np.arange(len(classes))
     labels[train], labels[compared] = taught[train].argmax(1), UNKNOWN
 
     by_split = {"train": train, "val": np.concatenate([val, compared]), "test": test}

@@ -26,6 +26,7 @@ from lowland.common.utils import hardware
 from lowland.common.utils.console import counted, note, stdout
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import NOTHING, PYTHON, Passed
+from lowland.common.utils.paths import expanded
 from lowland.inference.classifier import Classifier, load_on
 from lowland.inference.own_data import ON_THIS_MACHINE, experiment_of, require_only_locations, with_images
 from lowland.inference.predictions import Predictions, predictions_of
@@ -41,7 +42,7 @@ def evaluate(run: str | PathLike[str], dataset: Any = None, *, trust_code: bool 
 
     `dataset` is what `train` takes as `labeled`, or a place that `data.test` could name.
     """
-    folder = RunFolder(Path(run).expanduser())
+    folder = RunFolder(expanded(run))
     model, recipe = _opened(folder, [], trust_code)
     if dataset is None:
         tested, held_out = own_predictions(model, recipe, folder)

@@ -10,6 +10,7 @@ from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note, progress
 from lowland.common.utils.errors import InputError, some
+from lowland.common.utils.paths import expanded
 from lowland.formatting import csv_row, for_csv, path_for_csv
 from lowland.inference.abstaining import least_confidence
 from lowland.inference.classifier import load_on
@@ -30,9 +31,9 @@ def predict(
     run: Path, places: list[Path], top: int, accuracy: float | None, sort: Path | None, device: str, trust_code: bool
 ) -> None:
     """Prints each image's rows, and then a summary. An image that is too unsure for `accuracy` gets no label."""
-    model = load_on(hardware.best_device(device), RunFolder(run.expanduser()), trust_code)
+    model = load_on(hardware.best_device(device), RunFolder(expanded(run)), trust_code)
     least = least_confidence(model.run, accuracy) if accuracy else 0.0
-    sorter = Sorter(sort.expanduser(), model.classes, abstains=bool(accuracy)) if sort else None
+    sorter = Sorter(expanded(sort), model.classes, abstains=bool(accuracy)) if sort else None
     paths, faults = [path for place in places for path in images_in(place)], dict[str, str]()
     if sorter:
         paths = sorter.without_copies(paths, places)

@@ -31,6 +31,7 @@ from lowland.common.utils.console import note, warn
 from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.passed import PYTHON
+from lowland.common.utils.paths import expanded
 from lowland.common.utils.randomness import seeded
 from lowland.formatting import csv_row, for_csv
 from lowland.inference.classifier import load, load_on
@@ -66,7 +67,7 @@ def show(recipe: str, overrides: list[str], count: int, trust_code: bool) -> Non
 
 def _columns(recipe: str, overrides: Sequence[Override], count: int, trust_code: bool) -> dict[str, list[Any]]:
     """Returns the manifest, by column."""
-    folder = RunFolder(Path(recipe).expanduser())
+    folder = RunFolder(expanded(recipe))
     if folder.path.is_dir():
         require_only_locations(parse_overrides(overrides), "suggest", also=("seed",))
         folder.require_model()

@@ -9,6 +9,7 @@ from pathlib import Path
 from lowland.common.data.sources.masks import images_in
 from lowland.common.utils.console import counted, note, quietly, warn
 from lowland.common.utils.errors import InputError, needs_extra, some
+from lowland.common.utils.paths import expanded
 from lowland.labeling.heap import Heap
 from lowland.labeling.labels import Labels, class_name
 from lowland.labeling.session import Session
@@ -26,7 +27,7 @@ def label(folder: Path, overrides: list[str], classes: str, out: Path, port: int
         raise InputError(needs_extra("The labeling page", "label"))
     from lowland.labeling.server import LOOPBACK, listening, page_of
 
-    folder, out = folder.expanduser().resolve(), out.expanduser().resolve()
+    folder, out = expanded(folder).resolve(), expanded(out).resolve()
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
     if own := [key for key in split_overrides(overrides) if ".".join(key.split(".")[:2]) in OWN_KEYS]:
@@ -54,7 +55,7 @@ def _names(classes: str) -> list[str]:
     names = classes.split(",")
     if classes.lower().endswith(".txt"):
         try:
-            names = Path(classes).expanduser().read_text("utf-8-sig").splitlines()
+            names = expanded(classes).read_text("utf-8-sig").splitlines()
         except (OSError, UnicodeDecodeError):
             raise InputError(f"--classes names {classes}, which is no text file in UTF-8.") from None
     return [class_name(name) for name in names if name.strip()]

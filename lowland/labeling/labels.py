@@ -134,8 +134,9 @@ class Labels:
     def _read(self) -> State:
         decisions = dict[str, Decision]()
         stored = read_json(self.classes_file) if self.classes_file.exists() and self.path.exists() else {}
-        # A class that was given before may have been renamed since.
-        classes = [*stored.get("classes", []), *(name for name in self.given if name not in stored.get("given", []))]
+        given_before = stored.get("given", [])  # which may have been renamed since
+        classes = [*stored.get("classes", []), *(name for name in self.given if name not in given_before)]
+        self.given = list(dict.fromkeys([*given_before, *self.given]))
         if self.path.exists():
             headers, rows = read_sheet(self.path, Reading())
             if not {"path", "label"} <= set(headers) <= set(COLUMNS):

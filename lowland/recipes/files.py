@@ -6,6 +6,7 @@ from typing import Any
 from lowland.catalog import bundled
 from lowland.common.runs import migrate
 from lowland.common.utils.errors import InputError, suggest
+from lowland.common.utils.paths import expanded
 from lowland.common.utils.sections import merge
 from lowland.common.utils.yaml_text import MAX_NESTING, parse
 
@@ -13,7 +14,7 @@ MAX_BYTES = 8_000_000
 
 
 def find(name: str, beside: Path = Path()) -> Path:
-    path = bundled().get(name) or beside / Path(name).expanduser()
+    path = bundled().get(name) or beside / expanded(name)
     if path.is_dir():
         raise InputError(f"'{name}' is a folder, not a recipe. For images, write: ssl/images data.source={name}")
     if not path.is_file():

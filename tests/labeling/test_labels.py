@@ -29,6 +29,13 @@ def test_after_any_changes_a_restart_and_train_read_what_was_decided(seed, tmp_p
     assert not any(line.startswith(("=", "-")) or ",=" in line for line in manifest.read_text("utf-8-sig").splitlines())
 
 
+def test_a_renamed_class_stays_renamed_after_a_start_without_the_classes(tmp_path):
+    manifest = tmp_path / "labels.csv"
+    Labels(manifest, ["cta", "dog"]).rename_class("cta", "cat")
+    Labels(manifest, []).decide({str(tmp_path / "1.png"): Decision("cat", "at random")})
+    assert Labels(manifest, ["cta", "dog"]).state.classes == ["cat", "dog"]
+
+
 def test_an_edit_in_a_spreadsheet_is_kept(tmp_path):
     labels = Labels(manifest := tmp_path / "labels.csv", ["cat"])
     labels.decide({str(tmp_path / "1.png"): Decision("cat", "at random")})

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -14,6 +13,7 @@ from lowland.common.data.sources.digits import BUILT_IN
 from lowland.common.data.sources.folders import Layout
 from lowland.common.settings import Fraction, Name, Role, Settings
 from lowland.common.utils.passed import PYTHON
+from lowland.common.utils.paths import expanded
 from lowland.common.utils.sections import flatten
 
 ON_THE_HUB = {
@@ -35,7 +35,7 @@ def is_path(location: str) -> bool:
 
 def absolute(location: str) -> str:
     """Returns the location in a form that means the same from any working directory."""
-    return str(Path(location).expanduser().resolve()) if is_path(location) else location
+    return str(expanded(location).resolve()) if is_path(location) else location
 
 
 Location = Annotated[Name, AfterValidator(absolute)]
@@ -174,7 +174,7 @@ class DataSettings(Settings):
         if not isinstance(value, str):
             return value
         try:
-            lines = Path(value).expanduser().read_text("utf-8-sig").splitlines()
+            lines = expanded(value).read_text("utf-8-sig").splitlines()
         except (OSError, UnicodeDecodeError):
             raise ValueError("must be a list such as [cat,dog], or a text file in UTF-8 that exists") from None
         return [line.strip() for line in lines if line.strip()]
@@ -185,7 +185,7 @@ class DataSettings(Settings):
         """Reads a file of indices. The indices go into the recipe, so that a run does not depend on the file."""
         if not isinstance(value, str):
             return value
-        path = Path(value).expanduser()
+        path = expanded(value)
         if not path.is_file():
             raise ValueError("must be a count, a list of indices, or a file of indices that exists")
         try:

@@ -1,16 +1,16 @@
 """The `model` section of a recipe."""
 
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, field_validator, model_validator
 
 from lowland.common.settings import Decay, Role, Settings
+from lowland.common.utils.paths import expanded
 from lowland.common.utils.user_code import is_reference
 
 HUB, LOCAL, OPEN_CLIP = "hf-hub:", "local-dir:", "open-clip:"
-Folder = Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))]
+Folder = Annotated[str, AfterValidator(lambda path: str(expanded(path).resolve()))]
 
 
 def _true_as_probe(how: bool | str) -> bool | str:
@@ -71,7 +71,7 @@ class ModelSettings(Settings):
     @classmethod
     def _absolute(cls, name: str | None) -> str | None:
         library, local, path = (name or "").partition(LOCAL)
-        return f"{library}{LOCAL}{Path(path).expanduser().resolve()}" if local and library in ("", OPEN_CLIP) else name
+        return f"{library}{LOCAL}{expanded(path).resolve()}" if local and library in ("", OPEN_CLIP) else name
 
     @property
     def is_in_repository(self) -> bool:

@@ -19,6 +19,7 @@ from lowland.common.data.reading import read_table
 from lowland.common.data.table import SPLITS, ImageTable
 from lowland.common.utils.console import note, progress
 from lowland.common.utils.errors import InputError, TrainingError
+from lowland.common.utils.paths import expanded
 from lowland.common.utils.stored import PARTIAL, replacing
 from lowland.inference.abstaining import thresholds
 from lowland.inference.classifier import Classifier, load
@@ -68,7 +69,7 @@ def export(
     if overrides and "data.source" not in parse_overrides(overrides):
         raise InputError("To try the export on other images, name them in data.source.")
     require_only_locations(parse_overrides(overrides), "export")
-    model, out = load(run, trust_code=trust_code), Path(out).expanduser()
+    model, out = load(run, trust_code=trust_code), expanded(out)
     if out.exists() and (format == "onnx" or out.is_file() or any(each.suffix != PARTIAL for each in out.iterdir())):
         raise InputError(f"{out} exists already. Remove it, or choose another --out.")
 
