@@ -37,7 +37,7 @@ from lowland.common.utils.distributed import SINGLE_PROCESS
 from lowland.inference.summary import Summary
 from lowland.recipes import changed, load_recipe
 
-SEEDS, SEEDS_OF_INTERVALS, PROMISE = 5, 20, 0.95
+SEEDS, MANY_SEEDS, PROMISE = 5, 20, 0.95
 Figures = Iterator[dict[str, float]]
 
 
@@ -74,7 +74,7 @@ class Study:
             yield figures
 
     def junk(self) -> Figures:
-        for seed in range(SEEDS):
+        for seed in range(MANY_SEEDS):
             count = len(self.table.classes)
             kept = np.sort(np.random.default_rng(seed).permutation(count)[: round(0.6 * count)])
             numbers = np.full(count, len(kept))
@@ -89,7 +89,8 @@ class Study:
                 summary = self._summary(fitted, fitted.experiment.split.test)
                 least = None if summary.differs() else held_out.least_confidence(PROMISE)
                 sure = np.array(summary.confidence) >= (least or np.inf)
-                figures |= {"kept": sure.mean(), "right of the kept": right[sure].mean() if sure.any() else np.nan}
+                figures |= {"keeps any": sure.any(), "kept": sure.mean()}
+                figures["right of the kept"] = right[sure].mean() if sure.any() else np.nan
             yield figures
 
     def absent(self) -> Figures:
@@ -105,7 +106,7 @@ class Study:
             yield figures
 
     def interval(self) -> Figures:
-        for seed in range(SEEDS_OF_INTERVALS):
+        for seed in range(MANY_SEEDS):
             fitted = self._fit(self._drawn(self.table, seed), validated=True)
             assert fitted.folds
             (low, high), accuracy = fitted.folds.score["interval"], self._tested(fitted)[0].mean()
@@ -158,6 +159,7 @@ def report(figures: Figures) -> None:
     for name in rounds[0]:
         values = 100 * np.array([each[name] for each in rounds], float)
         print(f"{name}: {np.nanmean(values):.1f} ± {sem(values, nan_policy='omit'):.1f}, from {np.nanmin(values):.1f}")
+        print("  by seed:", *values.round(1))
 
 
 if __name__ == "__main__":

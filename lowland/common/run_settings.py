@@ -30,7 +30,7 @@ class RunSettings(Settings):
     """Saves memory by cutting each process's batch into pieces of this many labeled images. Each piece has a matching
     share of the unlabeled images."""
     perturbation: Literal["shared", "local"] = "shared"
-    """How SAM, IAM and their like perturb the weights. `shared` finds one perturbation for the whole batch. `local`
+    """How parts such as SAM and IAM perturb the weights. `shared` finds one perturbation for the whole batch. `local`
     finds one for each process and micro-batch."""
     sync_batchnorm: Annotated[Literal["auto"] | bool, Role.SETTLED] = "auto"
     """Whether BatchNorm takes its statistics over all processes. `auto` does on GPUs."""

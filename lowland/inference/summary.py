@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowland.common.data.images import Rows
 from lowland.common.data.table import other_in
 from lowland.common.features.appearance import Appearance, class_sums
-from lowland.common.features.calibration import HeldOut
+from lowland.common.features.calibration import Floats, HeldOut
 from lowland.common.features.validation import accuracy_interval
 from lowland.common.utils.console import counted, warn
 
@@ -49,7 +50,9 @@ class Summary:
         """Returns the `least` confidence for an `accuracy`, or infinity if the run cannot vouch for these images."""
         breaks = self.differs()
         if breaks and self.appearance and self.held_out and self.held_out.new_domains is not None:
-            breaks = self.appearance.is_out_of_reach(*self._class_sums())  # the run is meant for new domains
+            # The run is meant for new domains, but vouches only for those that are like the ones it was scored on.
+            harder = self._is_less_sure_than_in_each(self.held_out.new_domains, self.held_out.confidence)
+            breaks = harder or self.appearance.is_out_of_reach(*self._class_sums())
         if breaks:
             warn(
                 f"Keeping no label, since an accuracy of {accuracy} cannot be promised for images that look like "
@@ -58,6 +61,12 @@ class Summary:
         elif len(self.predicted) == 1:
             warn(f"One image cannot show a new camera, and the accuracy of {accuracy} holds only for the old ones.")
         return math.inf if breaks else least
+
+    def _is_less_sure_than_in_each(self, domains: Rows, confidence: Floats) -> bool:
+        """Whether the mean confidence is two standard errors under that of each held-out domain."""
+        own = np.array(self.confidence)
+        lowest = min(confidence[domains == each].mean() for each in np.unique(domains))
+        return bool(own.mean() + 2 * own.std() / math.sqrt(len(own)) < lowest)
 
     def estimate(self) -> tuple[float, float] | None:
         """Returns a range for the accuracy on the images of the classes, where the held-out images can tell it.

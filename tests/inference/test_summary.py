@@ -53,3 +53,9 @@ def test_a_promise_for_new_domains_reaches_only_about_as_far_as_the_runs_own_lie
     right, predicted = np.ones(50, bool), np.zeros(50, int)
     summaries = [summary_of(images(200, shift), right, predicted, (-0.3, 0.3), np.arange(50) % 2) for shift in (0.7, 3)]
     assert [(each.differs(), each.still_least(0.5, 0.9)) for each in summaries] == [(True, 0.5), (True, math.inf)]
+
+
+def test_a_promise_for_new_domains_ends_where_the_model_is_less_sure_than_in_each_of_them():
+    right, predicted, (logits, features) = np.ones(50, bool), np.zeros(50, int), images(200, 0.7)
+    summaries = [summary_of((logits / k, features), right, predicted, (-0.3, 0.3), np.arange(50) % 2) for k in (1, 2)]
+    assert [each.still_least(0.5, 0.9) for each in summaries] == [0.5, math.inf]

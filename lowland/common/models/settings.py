@@ -41,7 +41,7 @@ class ModelSettings(Settings):
     `propagate` also learns from the unlabeled ones. `text` takes no image, and makes the head from the classes' names
     with the text encoder of an `open-clip:` model. `auto` blends those three as held-out labels bear them out."""
     find_other: bool = True
-    """Whether `fit_head=auto` looks for unlabeled images of no class, and predicts `other` for their like."""
+    """Whether `fit_head=auto` looks for unlabeled images of no class, and predicts `other` for similar images."""
     templates: list[Annotated[str, AfterValidator(_has_place)]] = Field(default=["a photo of a {}."], min_length=1)
     """The texts whose mean stands for a class in a head from the names. The class's name takes the place of `{}`."""
     frozen: bool = False

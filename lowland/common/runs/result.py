@@ -140,7 +140,7 @@ class Result:
         if head and head["other"]:
             yield (
                 f"{head['other']:,} of the {head['unlabeled']:,} unlabeled images seem to be of no class, and the "
-                "model predicts `other` for their like. An accuracy counts such images only if they are labeled so."
+                "model predicts `other` for similar images. An accuracy counts such images only if they are labeled so."
             )
 
     def _headline(self) -> str:

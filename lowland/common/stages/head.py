@@ -45,7 +45,9 @@ def fit_head(
     if head.out_features > len(table.classes):
         table = replace(table, classes=[*table.classes, OTHER])
         if experiment.settings.steps:  # a run with no steps says so in its result
-            note("Many unlabeled images seem to be of no class, so the model gets the class `other` for their like.")
+            note(
+                "Many unlabeled images seem to be of no class, so the model gets the class `other` for similar images."
+            )
     if experiment.settings.steps:
         return replace(experiment, table=table)
     return replace(experiment, table=table, head=chosen, head_without=auto.without if auto else None)
