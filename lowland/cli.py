@@ -141,7 +141,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     predict = run_command("predict", "inference.predict:predict", "classify images, as CSV on stdout")
     predict.add_argument("places", nargs="+", type=Path, metavar="PATH", help="image files, or folders of them")
     predict.add_argument("--top", type=_count, default=1, metavar="K", help="rows for each image, likeliest first")
-    predict.add_argument("--accuracy", type=_share, metavar="A", help="abstain, so that the labels left are this right")
+    predict.add_argument("--accuracy", type=_share, metavar="A", help="abstain where unsure, to reach accuracy A")
     predict.add_argument("--sort", type=Path, metavar="DIR", help="also copy each image into DIR/LABEL, or DIR/unsure")
     device_argument(predict)
 

@@ -120,7 +120,7 @@ class Experiment:
         trained, own = (set(self.table.domains[each].tolist()) for each in (self.split.labeled, rows))
         places = ["the training domains"] if len(trained) > 1 and own and own <= trained else []
         if self.table.are_suggested(rows):
-            places.append("the suggested images")
+            places.append("images that a model picked")
         return places
 
     def scored_sets(self) -> dict[str, Rows]:

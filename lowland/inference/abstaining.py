@@ -4,6 +4,7 @@ import math
 
 from lowland.common.features.calibration import HeldOut
 from lowland.common.runs.run_folder import RunFolder
+from lowland.common.stages.folds import FEWEST_AT_RANDOM
 from lowland.common.utils.console import note, warn
 from lowland.common.utils.errors import InputError
 from lowland.recipes import stored_recipe
@@ -53,7 +54,8 @@ def _fair_held_out(run: RunFolder) -> HeldOut:
         )
     if held_out.suggested:
         raise InputError(
-            f"The labeled images of {run.path} were picked by a model, so they cannot tell how right it is on others. "
-            "Label some random images too, and train with them in data.test."
+            f"Labeled images of {run.path} were picked by a model, so they cannot tell how right it is on others. Go "
+            f"on in `lowland label` until {FEWEST_AT_RANDOM} images that it picked at random have a label, or name "
+            "random labeled images in data.val. Then train again."
         )
     return held_out

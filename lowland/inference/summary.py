@@ -108,7 +108,7 @@ class Summary:
                 "To learn it, label some and run `lowland evaluate RUN data.test=FOLDER`."
             )
         if self.of_classes.sum() < FEWEST_TO_JUDGE:
-            return f"Too few images are of the classes to tell whether they look like {scored}."
+            return f"It takes {FEWEST_TO_JUDGE} images, not counting `other`, to tell whether they look like {scored}."
         alike = f"These images look like {scored}."
         if not (estimate := self.estimate()):
             return f"{alike} The accuracy is unknown, since the run had no random labeled images to score."

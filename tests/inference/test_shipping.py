@@ -125,7 +125,7 @@ def test_pythons_suggestions_are_the_commands_and_train_takes_them_back(data, ba
     assert list(frame.path) == [row["path"] for row in rows_of(cli("suggest", "ssl/dinov2", *keys, "--count", 12).out)]
     frame["label"] = [Path(path).name.split("-")[0] for path in frame.path]
     result = lowland.train("ssl/dinov2", *backbone, labeled=frame, unlabeled=[data / "heap"], out=tmp_path)
-    assert f"accuracy on the suggested images {result.accuracy:.1%}" in str(result)
+    assert f"accuracy on images that a model picked {result.accuracy:.1%}" in str(result)
     assert (result.test_accuracy, json.loads((tmp_path / "result.json").read_text())["accuracy"]) == (None, None)
 
 

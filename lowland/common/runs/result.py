@@ -125,6 +125,8 @@ class Result:
 
     def _explanation(self) -> Iterator[str]:
         folds, head = self.cross_validation, self.head
+        if self.seconds_per_step:
+            yield f"No step of {self.method} did better on the validation images, so the run keeps this head."
         if self.largest_class is not None:
             yield f"Always naming the largest class would be right for {self.largest_class:.1%} of the test images."
         elif folds and "largest_class" in folds:
@@ -136,11 +138,12 @@ class Result:
             yield self._how_to_learn_the_accuracy()
         if head:
             shares = sorted(head["shares"].items(), key=lambda pair: -pair[1])
-            yield f"The head comes {', '.join(f'{share:.0%} from {name}' for name, share in shares if share >= 0.05)}."
+            parts = ", ".join(f"{name} {share:.0%}" for name, share in shares if share >= 0.05)
+            yield f"What the head rests on, by weight: {parts}."
         if head and head["other"]:
             yield (
                 f"{head['other']:,} of the {head['unlabeled']:,} unlabeled images seem to be of no class, and the "
-                "model predicts `other` for similar images. An accuracy counts such images only if they are labeled so."
+                "model predicts `other` for similar images. The accuracy above counts only those labeled `other`."
             )
 
     def _headline(self) -> str:

@@ -87,13 +87,13 @@ def export(
         seconds, agreement = _tried(runner, model, images, exact=not int8)
     checked_on = f"{len(images):,} {kind}"
     if agreement < LEAST_AGREEMENT:
-        advice = " Export it without --int8, or make a small model with `lowland distill`." if int8 else ""
+        advice = " Export it without --int8. A well-trained student of `lowland distill` suits int8." if int8 else ""
         raise TrainingError(
             f"The export agrees with the run on only {agreement:.0%} of {checked_on}, so it is not written.{advice}"
         )
     _write(out, files)
     if not thresholds(model.run):
-        note("The export has no threshold for abstaining. That takes enough random labels that no model trained on.")
+        note("The export has no threshold for abstaining. For one, train with enough labeled images in data.val.")
     return Exported(out, sum(map(len, files.values())), seconds, agreement, checked_on)
 
 

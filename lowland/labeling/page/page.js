@@ -97,7 +97,7 @@ async function loadGrid(name = grid.name) {
     const found = await ask(address("/grid", { name: asked.name, labeled: asked.labeled }));
     if (grid !== asked) return; // the user has chosen another class since
     grid.tiles = found.images;
-    const count = grid.labeled ? `You gave ${found.count} images this label.` : `The model takes ${found.count} more images for this class.`;
+    const count = grid.labeled ? `Images that you gave this label: ${found.count}.` : `Unlabeled images that the model takes for this class: ${found.count}.`;
     $("grid-note").textContent = `${count} Click any that are wrong, and press their class, or S to skip them.`;
     render(view);
   } catch (error) {
@@ -208,7 +208,7 @@ function renderStatus({ accuracy, classes, skipped, images, embedded, unreadable
   $("training").textContent = {
     idle: "",
     running: `Training into ${training.run}…`,
-    done: `${training.text}\nThe run is in ${training.run}`,
+    done: `The run is in ${training.run}\n${training.text}`,
     failed: `Training failed. ${training.text}`,
   }[training.state];
 }

@@ -148,7 +148,7 @@ def test_what_is_left_out_of_a_file_is_said(suffix, words, capsys, tmp_path):
         image.save(f"{path}.{suffix}", save_all=True, append_images=[Image.fromarray(values // 2)] * (suffix != "png"))
 
     table_of(two_classes(tmp_path, save))
-    assert re.search(f"12 images.*{words}", capsys.readouterr().err)
+    assert re.search(f"{words}.*12 images", capsys.readouterr().err)
 
 
 def test_a_model_takes_bytes_as_it_takes_files(tmp_path):

@@ -146,6 +146,7 @@ def test_a_run_that_does_harm_delivers_its_start(more, source, backbone, cli, tm
     log = log_of(tmp_path)
     assert log[-1]["accuracy/val"] < log[0]["accuracy/val"] == result.val_accuracy
     assert (result.step, result.selection) == (0, "validation")
+    assert f"No step of {result.method} did better" in str(result)
     assert cli("evaluate", tmp_path).out.startswith(f"test accuracy {log[0]['accuracy/test']:.2%}")
     assert json.loads(cli("report", tmp_path, "--format", "json").out)[0]["mean"] == result.accuracy
 
