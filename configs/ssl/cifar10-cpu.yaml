@@ -13,4 +13,4 @@ optimizer: {lr: 0.05, weight_decay: 2e-3}
 fixmatch: {threshold: 0.85}
 softmatch: {momentum: 0.99}
 freematch: {momentum: 0.99}
-iam: {rho: 0.03, carry: true, subsample: 4}
+iam: {rho: auto, carry: true, subsample: 4}
