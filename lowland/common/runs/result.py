@@ -143,7 +143,7 @@ class Result:
         if head and head["other"]:
             yield (
                 f"{head['other']:,} of the {head['unlabeled']:,} unlabeled images seem to be of no class, and the "
-                "model predicts `other` for similar images. The accuracy above counts only those labeled `other`."
+                "model predicts `other` for similar images. To test that, label some junk `other`."
             )
 
     def _headline(self) -> str:
