@@ -159,9 +159,10 @@ def test_nor_does_that_of_any_part(part, trained, tmp_path):
     lowland.train(*on_few_images(part, trained[0]), out=tmp_path)
     runs = trained[0] / "parts" / part, tmp_path
     last = [torch.load(run / "checkpoint.pt")["step"]["model"]["weights"] for run in runs]
-    torch.testing.assert_close(*last, atol=1e-5, rtol=0)
+    rounding = 1e-4 if part == "vat" else 1e-5  # its direction is a finite difference, which magnifies rounding
+    torch.testing.assert_close(*last, atol=rounding, rtol=0)
     # A linear probe magnifies the rounding of its features.
-    torch.testing.assert_close(*map(trained_weights_of, runs), atol=1e-2 if part == "simclr" else 1e-5, rtol=0)
+    torch.testing.assert_close(*map(trained_weights_of, runs), atol=1e-2 if part == "simclr" else rounding, rtol=0)
 
 
 def test_a_local_perturbation_for_each_process_is_one_for_each_micro_batch(trained, tmp_path):
