@@ -102,8 +102,8 @@ def shrunk(words, data, backbone, clip):
     if "iam" in given.get("method", recipe.method):
         small["iam.subsample"] = 1
     # What a command sets must be valid, also where it is then replaced.
-    for key in given.keys() & small.keys() - {"iam.subsample", "data.classes"}:
-        for text in given[key].split(","):
+    for key in given.keys() & small.keys() - {"iam.subsample"}:
+        for text in given[key].split(",") if words[0] == "sweep" else [given[key]]:
             load_recipe(
                 arguments.recipe, "data.source=digits", *["data.imbalance=2"] * ("largest" in key), f"{key}={text}"
             )

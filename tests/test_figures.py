@@ -104,7 +104,8 @@ def test_the_picks_of_suggest_are_not_passed_off_as_a_fair_sample(cli, refusal, 
     labels = write_manifest(tmp_path / "labels.csv", [row | {"label": Path(row["path"]).parent.name} for row in picks])
     keys, promise = ("ssl/dinov2", f"data.source={labels}", *PIXELS), (heap, "--accuracy", 0.9, "--trust-code")
     for name, more in (("folds", []), ("cut", ["data.test=0.25"])):
-        assert "that a model picked" in str(lowland.train(*keys, *more, out=tmp_path / name)).partition("%, cross")[0]
+        printed = str(lowland.train(*keys, *more, out=tmp_path / name))
+        assert "images that a model picked" in printed.partition("%, cross")[0]
         assert "picked by a model" in refusal("predict", tmp_path / name, *promise)
     lowland.train(*keys, f"data.test={random}", out=tmp_path / "fair")
     assert "of 24 held-out images" in cli("predict", tmp_path / "fair", *promise).err

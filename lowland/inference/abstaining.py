@@ -3,8 +3,8 @@
 import math
 
 from lowland.common.features.calibration import HeldOut
+from lowland.common.features.validation import FEWEST_AT_RANDOM
 from lowland.common.runs.run_folder import RunFolder
-from lowland.common.stages.folds import FEWEST_AT_RANDOM
 from lowland.common.utils.console import note, warn
 from lowland.common.utils.errors import InputError
 from lowland.recipes import stored_recipe

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lowland.common.data.images import Rows
-from lowland.common.data.split import Split, kinds_of_origins, with_labels, without
+from lowland.common.data.split import Split, kinds_of_origins, listed_twice, with_labels, without
 from lowland.common.data.table import SPLITS, ImageTable
 from lowland.common.utils.console import counted, note, warn
 
@@ -12,7 +12,7 @@ def tell_of_origins(table: ImageTable, split: Split) -> None:
     """Says in one line how many images are kept together or left out, and warns of copies whose labels differ."""
     if table.is_benchmark:
         return
-    sizes = np.bincount(table.origins[_listed_once(table, split)])
+    sizes = np.bincount(table.origins[without(table.rows(*SPLITS), listed_twice(table, split.pool))])
     if len(shared := sizes[sizes > 1]):
         left_out = len(related_left_out(table, split))
         note(
@@ -34,12 +34,6 @@ def conflicting_copies(table: ImageTable) -> list[tuple[int, int]]:
     """Returns the pairs of images that have the same pixels and different labels."""
     rows = with_labels(table, table.rows(*SPLITS))
     return [pair for pair in _pairs(table.likeness, rows, rows) if table.labels[pair[0]] != table.labels[pair[1]]]
-
-
-def _listed_once(table: ImageTable, split: Split) -> Rows:
-    """Returns all rows, less those of data.unlabeled that only repeat a training image."""
-    unused = without(table.rows("unlabeled"), split.rows)
-    return without(table.rows(*SPLITS), unused[np.isin(table.hashes[unused], table.hashes[split.pool])])
 
 
 def _pairs(keys: Rows, rows: Rows, others: Rows) -> list[tuple[int, int]]:

@@ -150,8 +150,13 @@ def without_shared_origins(table: ImageTable, split: Split) -> Split:
     # People often name a folder that holds everything in data.unlabeled, beside a benchmark too.
     further = np.intersect1d(pool, table.rows("unlabeled"))
     copies = further[np.isin(table.origins[further], table.origins[kept.scored])]
-    listed_twice = further[np.isin(table.hashes[further], table.hashes[without(pool, further)])]
-    return replace(kept, labeled=labeled, pool=without(pool, np.concatenate([copies, listed_twice])))
+    return replace(kept, labeled=labeled, pool=without(pool, np.concatenate([copies, listed_twice(table, pool)])))
+
+
+def listed_twice(table: ImageTable, pool: Rows) -> Rows:
+    """Returns the rows of data.unlabeled whose files the `pool` also has from data.source."""
+    further = table.rows("unlabeled")
+    return further[np.isin(table.hashes[further], table.hashes[without(pool, further)])]
 
 
 def require_classes_apart(table: ImageTable, before: Rows, after: Rows) -> None:

@@ -125,8 +125,11 @@ class AutoHead:
         """
         if not len(self.new_domain):
             return rows
-        stand_in = np.random.RandomState(0).permutation(np.flatnonzero(np.isin(self.folds, list(without))))
-        return torch.from_numpy(stand_in[: len(self.new_domain)] if without else self.new_domain).to(rows.device)
+        chosen = self.new_domain
+        if without:
+            left_out = np.flatnonzero(np.isin(self.folds, list(without)))
+            chosen = np.random.RandomState(0).permutation(left_out)[: len(self.new_domain)]
+        return torch.from_numpy(chosen).to(rows.device)
 
     def _others(self, rows: Tensor) -> Tensor:
         """Returns a mask of the `rows` that are labeled `other`, or seem to be of no class."""

@@ -14,6 +14,7 @@ from lowland.common.utils.console import progress
 
 FOLD_DEPENDENCE = 1.3  # folds share training images, so their mean varies more (Bates et al., arXiv 2104.00673)
 
+FEWEST_AT_RANDOM = 10  # labeled images that no model picked, for a run to be scored on those alone
 MOST_TWINS = 4
 FARTHEST_TWINS = 0.15  # one less the cosine
 Mask = NDArray[np.bool_]

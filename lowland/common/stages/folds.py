@@ -13,7 +13,7 @@ from lowland.common.data.split import without
 from lowland.common.evaluation.scores import largest_class, scores_of
 from lowland.common.experiment import Experiment
 from lowland.common.features.heads import constant_head, logistic_head
-from lowland.common.features.validation import Mask, accuracy_interval, cross_validated
+from lowland.common.features.validation import FEWEST_AT_RANDOM, Mask, accuracy_interval, cross_validated
 from lowland.common.models.backbone import Backbone
 from lowland.common.runs.journal import Journal
 from lowland.common.runs.result import CrossValidation
@@ -26,8 +26,6 @@ from lowland.common.stages.train import build_loop, train
 from lowland.common.utils.console import each_warning_once, warn
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.errors import some
-
-FEWEST_AT_RANDOM = 10
 
 
 class Folds(NamedTuple):
