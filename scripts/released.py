@@ -1,6 +1,7 @@
 """Archives tiny runs as a release stores them, for the tests of the migration: `python scripts/released.py COMMIT`.
 
-The runs are made by that commit's code, through its public API alone. What it refuses is left out.
+The runs are made by that commit's code, through its public API. What it refuses is left out. Names of runs after COMMIT
+keep the archive to those.
 """
 
 import json
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tarfile
 from contextlib import redirect_stdout, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,6 +21,7 @@ import numpy as np
 import timm
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 import lowland
 from lowland.cli import main as command
@@ -42,7 +45,13 @@ RUNS = {
     "lora": f"ssl/dinov2-lora {SHORT} {PHOTOS} model.lora=2",
     "manifest": f"ssl/images {SMALL} data.source=scans.csv model.pretrained=false data.group=patient "
     "data.pixel_range=[0,4095] data.skip_unreadable=true",
+    "wrn": f"ssl/iam-cifar10 {SMALL} data.source=photos data.labels=8 data.test=0.2 model.name=wrn-10-1-relu "
+    "ema=null optimizer.momentum=0",  # each would be one more copy of its weights
+    "photos": "ssl/photos data.source=labels.csv data.unlabeled=rest model.name=open-clip:local-dir:clip "
+    "model.second=local-dir:backbone data.image_size=8 precision=fp32 workers=0",
 }
+STUDENT = f"{SHORT} data.image_size=8 model.name=cnn-2 model.pretrained=false"
+"""Its teacher is the run `wrn`."""
 SWEEP = f"domaingen/digits {DIGITS} method=erm data.test_domain=75 optimizer.lr=0.01,0.02"
 MY_PARTS = """from lowland.common.objective import AuxiliaryLoss, Goal, Objective, supervised
 
@@ -80,11 +89,37 @@ def write_inputs() -> None:
     timm.models.save_for_hf(model, "backbone", model_args=shape, safe_serialization=True)
 
 
-def store() -> None:
+def write_clip() -> None:
+    import open_clip
+
+    vision = {"image_size": 8, "patch_size": 4, "layers": 1, "width": 8, "head_width": 8}
+    text = {"context_length": 16, "width": 4, "heads": 1, "layers": 1}
+    config = {"embed_dim": 8, "vision_cfg": vision, "text_cfg": text}
+    weights = open_clip.CLIP(**config).state_dict()
+    tokens = weights["token_embedding.weight"]
+    tokens.copy_(tokens[torch.arange(len(tokens)) % 61])  # so that the archive compresses them
+    Path("clip").mkdir()
+    Path("clip/open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    save_file(weights, "clip/open_clip_model.safetensors")
+
+
+def write_labels() -> None:
+    """Writes what the labeling page does: a label for each photo, a skipped image, and a class with no label."""
+    from lowland.labeling.labels import Decision, Labels
+
+    decisions = {str(path): Decision(path.parent.name, "at random") for path in sorted(STORED_AT.glob("photos/*/*"))}
+    skipped = {str(STORED_AT / "rest/28.png"): Decision("", "by the model")}
+    Labels(STORED_AT / "labels.csv", ["lit", "dim", "dark"]).decide(decisions | skipped)
+
+
+def store(names: list[str]) -> None:
     """Makes each run twice: finished, and stopped one step after its first checkpoint."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     write_inputs()
+    if "photos" in names and find_spec("lowland.labeling"):
+        write_clip()
+        write_labels()
     save = torch.save
 
     def save_and_signal(*arguments: Any) -> None:
@@ -92,8 +127,8 @@ def store() -> None:
         signal.raise_signal(signal.SIGTERM)
 
     made = {}
-    for name, arguments in RUNS.items():
-        folder = Path("runs", name)
+    for name in names:
+        folder, arguments = Path("runs", name), RUNS[name]
         with suppress(ValueError):
             steps = lowland.train(*arguments.split(), out=folder / "finished").step
             made[name] = arguments
@@ -101,7 +136,13 @@ def store() -> None:
                 with patch("torch.save", save_and_signal), suppress(RuntimeError):
                     lowland.train(*arguments.split(), out=folder / "stopped")
     command(["sweep", *SWEEP.split(), "--seeds", "2", "--out", "sweep"])
-    if "soup" in subprocess.run([sys.executable, "-m", "lowland", "-h"], capture_output=True, text=True).stdout:
+    commands = subprocess.run([sys.executable, "-m", "lowland", "-h"], capture_output=True, text=True).stdout
+    if "distill" in commands and "wrn" in made:
+        distill = ["distill", "runs/wrn/finished", *STUDENT.split(), "--out"]
+        command([*distill, "runs/student/finished"])
+        with patch("torch.save", save_and_signal):
+            command([*distill, "runs/student/stopped"])
+    if "soup" in commands:
         command(["soup", *map(str, Path("sweep").glob("*/seed=0*")), "--out", "runs/soup/finished"])
     for path in max(Path("sweep").glob("*/seed=1*")).iterdir():  # as if the sweep had not got that far
         if path.name != "plan.json":
@@ -115,7 +156,7 @@ def store() -> None:
     Path("commands.json").write_text(json.dumps(made | {"sweep": SWEEP}, indent=2))
 
 
-def archive(commit: str) -> None:
+def archive(commit: str, *names: str) -> None:
     code = STORED_AT.with_name("lowland-release-code")
     for folder in (code, STORED_AT):
         folder.mkdir()
@@ -123,7 +164,9 @@ def archive(commit: str) -> None:
         source = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
         subprocess.run(["tar", "-x", "-C", code], input=source, check=True)
         environment = os.environ | {"PYTHONPATH": str(code), "PYTHONDONTWRITEBYTECODE": "1"}
-        subprocess.run([sys.executable, Path(__file__).resolve()], cwd=STORED_AT, env=environment, check=True)
+        subprocess.run([sys.executable, Path(__file__).resolve(), *names], cwd=STORED_AT, env=environment, check=True)
+        for spare in STORED_AT.rglob("checkpoint.previous.pt"):
+            spare.unlink()
         with tarfile.open(ROOT / f"tests/released/{commit}.tar.xz", "x:xz") as file:
             file.add(STORED_AT, ".")
     finally:
@@ -134,6 +177,6 @@ def archive(commit: str) -> None:
 if __name__ == "__main__":
     if Path.cwd() == STORED_AT:  # this script's call of itself, under the release
         with patch("socket.gethostname", lambda: "host"):
-            store()
+            store(sys.argv[1:] or list(RUNS))
     else:
         archive(*sys.argv[1:])

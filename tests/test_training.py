@@ -50,7 +50,7 @@ def test_the_folder_holds_the_run_and_every_file_has_a_format(run):
         yaml.safe_load((run / "config.yaml").read_text()),
         torch.load(run / "checkpoint.pt", weights_only=True),
     )
-    assert {stored["format"] for stored in (config, result, split, checkpoint, *log_of(run))} == {3}
+    assert {stored["format"] for stored in (config, result, split, checkpoint, *log_of(run))} == {4}
     assert [key for key, value in config.items() if value == "auto"] == ["device"]  # it may go on elsewhere
     assert (len(split["labeled"]), len(split["val"]), len(split["test"]), len(split["classes"])) == (20, 200, 1000, 10)
     best = max((line for line in log_of(run) if "accuracy/val" in line), key=lambda line: line["accuracy/val"])

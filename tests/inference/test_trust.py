@@ -103,4 +103,4 @@ def test_the_page_in_a_browser(run, data, browser, cli, refusal, tmp_path):
 
 def test_the_held_out_predictions_are_of_the_labeled_images(run):
     held_out, split = (json.loads((run / name).read_text()) for name in ("held_out.json", "split.json"))
-    assert (held_out["format"], sorted(held_out["rows"])) == (3, split["labeled"])
+    assert (held_out["format"], sorted(held_out["rows"])) == (4, split["labeled"])

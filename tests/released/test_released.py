@@ -15,13 +15,19 @@ import lowland
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.training.step import Step
 from lowland.common.utils.sections import flatten
+from lowland.labeling.labels import Labels
 from lowland.recipes import files, load_recipe, stored_recipe
-from scripts.released import RUNS, STORED_AT
+from scripts.released import STORED_AT
 from tests.helpers import log_of, rows_of, save, scene, tiny, write_images
 
 HERE = Path(__file__).parent
-FINISHED = [("b120537", name) for name in ("fixmatch", "ivon", "sft")] + [("c981911", name) for name in (*RUNS, "soup")]
-STOPPED = [(commit, name) for commit, name in FINISHED if name not in ("fitted", "soup")]
+ARCHIVED = {
+    "b120537": "fixmatch ivon sft",
+    "c981911": "fixmatch ivon sft module own-part fitted frozen lora manifest soup",
+    "66c4b97": "fixmatch sft lora wrn photos student soup",
+}
+FINISHED = [(commit, name) for commit, names in ARCHIVED.items() for name in names.split()]
+STOPPED = [(commit, name) for commit, name in FINISHED if name not in ("fitted", "photos", "soup")]
 
 
 @pytest.fixture
@@ -107,15 +113,16 @@ def test_a_finished_run_is_exported(commit, name, unpacked, cli):
 @pytest.mark.parametrize(("commit", "name"), STOPPED)
 def test_the_same_command_goes_on_from_a_stopped_run(commit, name, unpacked, monkeypatch, capsys):
     unpacked(commit)
-    arguments = stored("commands.json")[name].split()
-    if name == "sft":  # their old defaults
+    folder = Path("runs", name, "stopped")
+    arguments = [folder / "config.yaml"] if name == "student" else stored("commands.json")[name].split()
+    if name == "sft" and commit != "66c4b97":  # their old defaults
         arguments += ["swad.constant_rate=false", "swad.every=null", "sft.alpha=10"]
     if name == "frozen":
         arguments += ["model.fit_head=propagate"]
-    assert_goes_on_with_all_its_state(Path("runs", name, "stopped"), arguments, monkeypatch, capsys)
+    assert_goes_on_with_all_its_state(folder, arguments, monkeypatch, capsys)
 
 
-@pytest.mark.parametrize("commit", ["b120537", "c981911"])
+@pytest.mark.parametrize("commit", ARCHIVED)
 def test_a_sweep_is_reported_and_finished(commit, unpacked, cli):
     unpacked(commit)
     assert json.loads(cli("report", "sweep", "--format", "json").out) == stored("report.json")
@@ -123,6 +130,13 @@ def test_a_sweep_is_reported_and_finished(commit, unpacked, cli):
     assert "3 finished, 1 to go" in printed.err
     cells = json.loads(cli("report", "sweep", "--format", "json").out)
     assert [(cell["runs"], cell["complete"]) for cell in cells] == [(2, True), (2, True)]
+
+
+def test_the_labeling_page_goes_on_with_its_manifest(unpacked, tmp_path):
+    unpacked("66c4b97")
+    labels = Labels(tmp_path / "labels.csv", [])
+    assert labels.counts() == {"lit": 14, "dim": 14, "dark": 0, "other": 0}
+    assert labels.state.decisions[str(tmp_path / "rest/28.png")] == ("", "by the model")
 
 
 @pytest.mark.parametrize("number", range(10))

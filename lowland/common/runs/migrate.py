@@ -1,6 +1,7 @@
 """Turns what any release stored into today's form, in memory. No other file knows an old format, or a format's number.
 
 Format 1 is that of commit b120537. Commit c981911 wrote it too, but for `config.yaml`, which had format 2.
+Format 3 is that of commit 66c4b97.
 """
 
 import base64
@@ -40,14 +41,14 @@ from lowland.common.utils.passed import PYTHON, Passed
 from lowland.common.utils.sections import flatten, merge
 from lowland.common.utils.yaml_text import parse
 
-FORMAT = 3
+FORMAT = 4
 
 RETIRED_KEYS = {
     "calibrate": "every run that has held-out images is calibrated",
     "evaluate_start": "a fitted head is scored before the first step, unless evaluate_every=null",
     "data.rules": "a run stores its table of images",
 }
-# The keys that format 1 lacks, with the values that its runs had. Those of a part count where a run has that part.
+# The keys that each format added, with the values that earlier runs had. Those of a part count where a run has it.
 ADDED_IN_2 = parse(
     """
     cuda_graph: auto
@@ -68,6 +69,7 @@ ADDED_IN_3 = {
     "data": {"classes": None, "make": None, "no_label": [], "resize": "squash", "adapt": False, "teacher": None},
     "model": {"second": None, "find_other": True, "templates": ["a photo of a {}."]},
 }
+ADDED_IN_4: dict[str, Any] = {}
 RENAMED_STATE = {"stretches": "segments", "h + d": "precision"}
 FIRST_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 FIRST_PIXEL_RANGE = [0.0, float(WHITE)]
@@ -92,12 +94,13 @@ def recipe(content: dict[str, Any], path: Path | str) -> dict[str, Any]:
     stored_in_full = "format" in content and "base" not in content
     keys = merge({}, unstamped(stamped(content), path))
     if stored_in_full and content["format"] == 1:
-        added = {name: value for name, value in ADDED_IN_2.items() if name in keys or not isinstance(value, dict)}
-        keys = merge(merge(added, ADDED_IN_2.get(str(keys.get("task")), {})), keys)
-    if stored_in_full and content["format"] < FORMAT:
-        keys = merge(ADDED_IN_3, keys)
+        keys = _with_added(ADDED_IN_2, keys)
+    if stored_in_full and content["format"] < 3:
+        keys = _with_added(ADDED_IN_3, keys)
         if "swad" in keys:
             keys = merge({"swad": {"constant_rate": keys["optimizer"]["schedule"] == "constant"}}, keys)
+    if stored_in_full and content["format"] < 4:
+        keys = _with_added(ADDED_IN_4, keys)
     flat = flatten(keys)
     frozen_without_start = stored_in_full and flat.get("model.frozen") and flat.get("evaluate_start") is False
     if frozen_without_start and flat["evaluate_every"] >= flat["steps"]:  # it scored its last step alone
@@ -126,7 +129,7 @@ def plan(content: Any, path: Path) -> dict[str, Any]:
 def checkpoint(content: Any, path: Path, kinds: Mapping[str, str], settings: Any) -> dict[str, Any]:
     """Upgrades a checkpoint. `kinds` has the kind of each of the run's parts by name, and `settings` are the run's."""
     state = unstamped(content, path)
-    if content["format"] == FORMAT:
+    if content["format"] >= 3:
         return state
     step = state["step"]
     for name, kind in kinds.items():  # the memory of these three kinds was stored by its kind
@@ -147,7 +150,7 @@ def checkpoint(content: Any, path: Path, kinds: Mapping[str, str], settings: Any
 
 
 def held_out(content: Any, path: Path, has_validation: bool) -> dict[str, Any]:
-    """Upgrades `held_out.json`. No earlier release held a domain out for it."""
+    """Upgrades `held_out.json`. No release before format 3 held a domain out for it."""
     role = "validation" if has_validation else "cross-validated"
     return {"role": role, "new_domains": None} | unstamped(content, path)
 
@@ -155,7 +158,7 @@ def held_out(content: Any, path: Path, has_validation: bool) -> dict[str, Any]:
 def model_metadata(content: Any, path: Path, config: Path, checksum: str) -> dict[str, Any]:
     """Upgrades what a saved model says of itself. `checksum` is that of its weights as they are now."""
     about = unstamped(content, path)
-    if content["format"] == FORMAT:
+    if content["format"] >= 3:
         return about
     stored = _stored_data_keys(config)
     pixel_range = stored.get("pixel_range") if stored.get("rules") == 2 else FIRST_PIXEL_RANGE
@@ -170,14 +173,14 @@ def trained_on(content: dict[str, Any], table: ImageTable) -> Rows | None:
     if "trained_on" not in content:
         return table.likeness[content["unlabeled"]] if content["fingerprint"] == table.fingerprint else None
     seen = np.frombuffer(base64.b64decode(content["trained_on"]), "<i8")
-    if content["format"] == FORMAT:
+    if content["format"] >= 3:
         return seen
     rows = table.readable(np.arange(len(table.hashes)))
     return table.likeness[rows[np.isin([_old_pixel_hash(table, row) for row in rows], seen)]]
 
 
 def listing_of(config: Path, data: DataSettings, passed: Passed) -> ImageTable | None:
-    """Lists `data` as the release did that started the run with this `config`, if that was an earlier one.
+    """Lists `data` as the release did that started the run with this `config`, if that was one before format 3.
 
     Those left nothing out by its kind, doubted nothing, and searched for no origins.
     """
@@ -209,6 +212,12 @@ def table(config: Path, about: dict[str, Any], data: DataSettings, passed: Passe
         f"The data is not what the run in {config.parent} started on, and that run has no table of its images. "
         "Name the original data in data.source. To evaluate, data.test can name other images."
     )
+
+
+def _with_added(added: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
+    """Fills a recipe's gaps from `added`: its plain keys, the sections that the recipe has, and its task's keys."""
+    own = {name: value for name, value in added.items() if name in keys or not isinstance(value, dict)}
+    return merge(merge(own, added.get(str(keys.get("task")), {})), keys)
 
 
 def _stored_data_keys(config: Path) -> dict[str, Any]:
