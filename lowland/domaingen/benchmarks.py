@@ -11,13 +11,20 @@ from lowland.common.data.table import ImageTable
 from lowland.common.utils.console import warn
 
 
-def warn_if_changed(name: str, images: int, classes: int) -> None:
-    published = BENCHMARKS[name]
+def warn_if_changed(name: str, table: ImageTable, rows: Rows) -> None:
+    """Warns where these `rows` cannot be split as DomainBed splits the benchmark `name`."""
+    published, images, classes = BENCHMARKS[name], len(rows), len(table.classes)
     if (images, classes) != (published.images, published.classes):
         today = " DomainBed's own download now gives 24,330." if name == "TerraIncognita" else ""
         warn(
             f"This copy of {name} has {images:,} images in {classes} classes, but the published tables used "
             f"{published.images:,} in {published.classes}, so the results are not quite comparable.{today}"
+        )
+    has_files = not name.endswith("MNIST")
+    if has_files and not all(map(table.images.name, rows.tolist())):
+        warn(
+            f"This copy of {name} lacks its files' names, by which DomainBed orders the images. So the split has "
+            "DomainBed's sizes, but other images. For the same ones, name DomainBed's folder in data.source."
         )
 
 

@@ -123,7 +123,7 @@ def _check_domains(domains: list[str], settings: DomainSettings, method: Method)
 def _check_classes(table: ImageTable, domains: list[str]) -> None:
     rows = labeled_rows(table)
     if benchmark := recognize(table, domains):
-        warn_if_changed(benchmark, len(rows), len(table.classes))
+        warn_if_changed(benchmark, table, rows)
     used = set(table.labels[rows].tolist()) - {other_in(table.classes)}
     for domain, members in table.by_domain(rows).items():
         counts = np.bincount(table.labels[members], minlength=len(table.classes))

@@ -69,6 +69,12 @@ def test_a_benchmark_with_other_counts_is_warned_of(capsys):
     assert "PACS has 9,990 images in 7 classes, but the published tables used 9,991" in capsys.readouterr().err
 
 
+def test_a_benchmark_without_file_names_is_not_taken_for_domainbeds_split(capsys):
+    table, _ = like_pacs(np.arange(9991))
+    make_experiment("domaingen/pacs", table=replace(table, images=Arrays(np.zeros((9991, 8, 8), np.uint8))))
+    assert "This copy of PACS lacks its files' names" in capsys.readouterr().err
+
+
 def test_each_source_domain_has_its_own_labels_pool_and_share_of_the_batch():
     experiment = make_experiment(*tiny("domaingen", "fixmatch"))
     labeled = experiment.by_domain(experiment.split.labeled)

@@ -15,6 +15,7 @@ from lowland.common.data.sources.columns import Reading
 from lowland.common.data.sources.marks import columns_of_origins
 from lowland.common.data.sources.sheets import holds_files
 from lowland.common.data.sources.split_columns import splits_of
+from lowland.common.utils.console import counted, note
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.hub import from_hub
 
@@ -79,9 +80,13 @@ def with_images(table: datasets.Dataset) -> datasets.Dataset:
 
 
 def from_tables(tables: datasets.DatasetDict, name: str, reading: Reading) -> Source:
-    named = {split: with_images(table) for key, table in tables.items() if (split := split_named(key))}
-    if not named:
+    keys = {split: key for key in tables if (split := split_named(key))}
+    if not keys:
         raise InputError(f"'{name}' has no split named train, validation or test, only: {', '.join(tables)}.")
+    for key, table in tables.items():
+        if key not in keys.values():
+            note(f"Leaving out the split '{key}' of '{name}', which has {counted(len(table), 'image')}.")
+    named = {split: with_images(tables[key]) for split, key in keys.items()}
     if named.keys() == {"train"}:
         return from_table(named["train"], name, reading)
     return {split: source_split(table, name, reading) for split, table in named.items()}

@@ -11,6 +11,7 @@ import numpy as np
 from lowland.common.data.images import UNKNOWN, Arrays, Pixels
 from lowland.common.data.sources.base import Categories, Source, SourceSplit
 from lowland.common.data.sources.mnist import DIGITS
+from lowland.common.utils.console import note
 from lowland.common.utils.errors import InputError
 
 FASHION = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
@@ -62,6 +63,8 @@ def _cifar100(folder: Path) -> Source:
 def _svhn(folder: Path) -> Source:
     from scipy.io import loadmat
 
+    if (extra := folder / "extra_32x32.mat").exists():
+        note(f"Leaving out SVHN's extra images, in {extra}.")
     files = {split: loadmat(folder / f"{split}_32x32.mat") for split in ("train", "test")}
     return {  # the digit 0 is stored as 10
         split: _source_split(np.ascontiguousarray(file["X"].transpose(3, 0, 1, 2)), file["y"].ravel() % 10, DIGITS)

@@ -135,6 +135,20 @@ def test_a_parquet_folder_gives_its_parts_columns_and_names(tmp_path):
     assert np.array_equal(table.images.open(1), pixels[1])
 
 
+def test_a_split_that_is_not_read_is_named(tmp_path, capsys):
+    for split in ("train", "test", "extra"):
+        write_parquet(tmp_path / f"data/{split}-00000-of-00001.parquet", ["dog", "cat"], [0, 1])
+    assert len(table_of(tmp_path).labels) == 4
+    assert "Leaving out the split 'extra' of" in capsys.readouterr().err
+
+
+def test_svhns_extra_file_is_named(tmp_path, capsys):
+    svhn(tmp_path)
+    (tmp_path / "extra_32x32.mat").touch()
+    table_of(tmp_path)
+    assert "extra_32x32.mat" in capsys.readouterr().err
+
+
 def test_further_sources_match_classes_by_name_and_lend_no_labels(tmp_path):
     write_parquet(tmp_path / "main" / "train.parquet", ["dog", "cat"], [0, 1])
     write_parquet(tmp_path / "other" / "train.parquet", ["cat", "dog"], [0, 0, 1])
