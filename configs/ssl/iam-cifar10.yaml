@@ -2,6 +2,6 @@
 base: ssl/cifar10
 data: {strong: torchvision}
 model: {name: wrn-34-2-relu} # what their code builds when it is asked for WRN-28-2
-optimizer: {weight_decay: 1e-3, decay_on: all, schedule: cosine}
+optimizer: {nesterov: false, weight_decay: 1e-3, decay_on: all, schedule: cosine}
 fixmatch: {mean_over: accepted}
-iam: {rho: 0.05, halve_rho_at: 0.44}
+iam: {beta: 1.0, rho: 0.05, subsample: 1, halve_rho_at: 0.44}

@@ -2,5 +2,5 @@
 base: ssl/iam-cifar10-full
 steps: 114600 # 200 epochs
 evaluate_every: 573
-data: {source: svhn, flip: false}
+data: {source: svhn} # their code mirrors the digits too
 model: {name: wrn-34-10-relu} # what their code builds when it is asked for WRN-28-10

@@ -6,6 +6,7 @@ evaluate_every: 5005
 data:
   source: null
   image_size: 224
+  resize: crop
   augment: [{RandomResizedCrop: {size: [224, 224], area_for_downscale: image}}, HorizontalFlip]
 model: {name: resnet50}
 optimizer: {weight_decay: 1e-4}

@@ -114,7 +114,8 @@ def test_a_finished_run_is_exported(commit, name, unpacked, cli):
 def test_the_same_command_goes_on_from_a_stopped_run(commit, name, unpacked, monkeypatch, capsys):
     unpacked(commit)
     folder = Path("runs", name, "stopped")
-    arguments = [folder / "config.yaml"] if name == "student" else stored("commands.json")[name].split()
+    by_config = name in ("student", "wrn")  # one has no command of `train`, and the other's recipe has changed
+    arguments = [folder / "config.yaml"] if by_config else stored("commands.json")[name].split()
     if name == "sft" and commit != "66c4b97":  # their old defaults
         arguments += ["swad.constant_rate=false", "swad.every=null", "sft.alpha=10"]
     if name == "frozen":

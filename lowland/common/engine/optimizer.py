@@ -16,6 +16,7 @@ from lowland.common.utils.stateful import Stateful
 
 BETA2 = 0.999
 LrSchedule = Literal["constant", "cosine", "fixmatch", "step"]
+DecayOn = Literal["kernels", "all", "usb"]
 
 
 class OptimizerSettings(Settings):
@@ -25,8 +26,9 @@ class OptimizerSettings(Settings):
     """The peak learning rate."""
     weight_decay: Annotated[NonNegativeFloat, Around(3)] = 5e-4
     """The L2 penalty or, under `adamw`, the decoupled decay."""
-    decay_on: Literal["kernels", "all"] = "kernels"
-    """Whether `all` weights decay, or only `kernels`, and no bias or normalization layer."""
+    decay_on: DecayOn = "kernels"
+    """Whether `all` weights decay, or only `kernels`, and no bias or normalization layer. `usb` is `kernels` without a
+    transformer's position embedding and class token."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Each block's learning rate is this factor times that of the block after it. The head has the whole rate."""
     momentum: Decay = 0.9
@@ -44,7 +46,9 @@ class OptimizerSettings(Settings):
     """A gradient with a larger norm is scaled down to this norm. `null` does not clip."""
 
     def decay_of(self, weight: Tensor) -> float:
-        return 0.0 if self.decay_on == "kernels" and weight.ndim <= 1 else self.weight_decay
+        is_vector, is_tokens = weight.ndim <= 1, weight.ndim == 3 and len(weight) == 1  # [1, tokens, width]
+        spared = {"all": False, "kernels": is_vector, "usb": is_vector or is_tokens}
+        return 0.0 if spared[self.decay_on] else self.weight_decay
 
     def lr_at(self, step: int, steps: int) -> float:
         """The learning rate of step `step`, counted from 0, out of `steps`."""

@@ -1,4 +1,8 @@
-"""Wide residual networks (Zagoruyko and Komodakis, arXiv 1605.07146), in the form that FixMatch's tables use."""
+"""Wide residual networks (Zagoruyko and Komodakis, arXiv 1605.07146).
+
+With a `leak`, they start as FixMatch's do. Without, they are the IAM authors', whose weights start by their fan-in.
+That matters to IAM, since ρ is an absolute length.
+"""
 
 from collections import OrderedDict
 
@@ -13,7 +17,17 @@ def _activation(channels: int, leak: float) -> nn.Sequential:
 
 def _convolution(inputs: int, outputs: int, kernel: int, leak: float, stride: int = 1) -> nn.Conv2d:
     layer = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
-    nn.init.kaiming_normal_(layer.weight, a=leak, mode="fan_out")
+    nn.init.kaiming_normal_(layer.weight, a=leak, mode="fan_out" if leak else "fan_in")
+    return layer
+
+
+def _head(inputs: int, classes: int, leak: float) -> nn.Linear:
+    layer = nn.Linear(inputs, classes)
+    if leak:
+        nn.init.xavier_normal_(layer.weight)
+    else:
+        nn.init.kaiming_normal_(layer.weight)
+    nn.init.zeros_(layer.bias)
     return layer
 
 
@@ -52,6 +66,6 @@ def wide_resnet(num_classes: int, in_chans: int, depth: int, width: int, dropout
             stem=_convolution(in_chans, 16, 3, leak),
             blocks=nn.Sequential(*blocks),
             pool=nn.Sequential(_activation(channels, leak), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(dropout)),
-            head=nn.Linear(channels, num_classes),
+            head=_head(channels, num_classes, leak),
         )
     )

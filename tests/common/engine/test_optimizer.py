@@ -8,7 +8,7 @@ from lowland.common.engine.loss_scale import GROWTH_INTERVAL, LossScale
 from lowland.common.engine.network import Network
 from lowland.common.engine.optimizer import OptimizerSettings, TorchOptimizer
 from lowland.domaingen.settings import DomainOptimizer
-from tests.helpers import plain_net, same_bits, snapshot
+from tests.helpers import backbone_of, plain_net, same_bits, snapshot
 
 REFERENCES = {
     "sgd": lambda groups: torch.optim.SGD(groups, 0.03, momentum=0.9, nesterov=True),
@@ -39,6 +39,16 @@ def test_it_follows_torchs_plain_optimizers(name, kind, bias_decay):
             group["lr"] = 0.03 * math.cos(7 * math.pi * step / (16 * 4))
         theirs.step()
     torch.testing.assert_close(model.state_dict(), copy.state_dict(), atol=1e-6, rtol=1e-5)
+
+
+def test_usbs_decay_also_spares_the_position_embedding_and_the_class_token():
+    def decayed(decay_on):
+        groups = TorchOptimizer(network, OptimizerSettings(decay_on=decay_on), 1).groups
+        return {names[weight] for group in groups if group.weight_decay for weight in group.weights}
+
+    network = Network(backbone_of(3, 32, name="test_vit").model)
+    names = {weight: name for name, weight in network.weights.items()}
+    assert decayed("kernels") ^ decayed("usb") == {"pos_embed", "cls_token"}
 
 
 def test_schedules():

@@ -17,6 +17,17 @@ def test_wide_resnets_have_their_published_sizes(name, millions):
     assert sum(weight.numel() for weight in model.parameters()) / 1e6 == pytest.approx(millions, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("name", "stem_fan", "head_fan"), [("wrn-10-2", 16 * 9, 128 + 100), ("wrn-10-2-relu", 3 * 9, 128)]
+)
+def test_wide_resnets_start_as_their_authors_do(name, stem_fan, head_fan):
+    torch.manual_seed(0)
+    model = backbone_of(100, 32, name=name).model
+    assert model.stem.weight.std().item() == pytest.approx((2 / stem_fan) ** 0.5, rel=0.1)
+    assert model.head.weight.std().item() == pytest.approx((2 / head_fan) ** 0.5, rel=0.03)
+    assert not model.head.bias.any()
+
+
 def test_a_timm_model_brings_its_own_normalization():
     preprocessing = backbone_of(4, 32, name="resnet18.a1_in1k").preprocessing
     assert preprocessing.mean == (0.485, 0.456, 0.406)
