@@ -120,6 +120,7 @@ class Context:
         self._seed = seed
         self.memory = memory
         self.counts = counts
+        self.meter = Meter(memory.device)
         vars(self).update(others)
 
     @property

@@ -12,7 +12,8 @@ from lowland.common.context import Context, Shifts, shifted
 from lowland.common.data.batches import Batch
 from lowland.common.data.settings import DataSettings
 from lowland.common.engine.passes import Pass
-from lowland.common.part import Part
+from lowland.common.part import Method, Part
+from lowland.common.run_settings import RunSettings
 from lowland.common.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -67,11 +68,22 @@ def classes_of(labels: Tensor) -> Tensor:
 
 def supervised(logits: Tensor, batch: Batch, context: Context) -> Terms:
     """The cross-entropy of the first rows, which are those of the labeled images, with the method's shift."""
-    return {"labeled": cross_entropy(shifted(logits[: len(batch.labels)], context.shifts.labeled), batch.labels)}
+    own = logits[: len(batch.labels), : context.counts.classes]  # features may follow the logits
+    return {"labeled": cross_entropy(shifted(own, context.shifts.labeled), batch.labels)}
 
 
 class Loss(Part):
     """What objectives and auxiliary losses share."""
+
+    def harm(self, method: Method, settings: RunSettings) -> str | None:
+        author = next(base for base in type(self).__mro__ if "goal" in vars(base))
+        if self.needs_features and issubclass(author, Loss) and not author.needs_features:
+            return (
+                f"{type(self).__name__} declares needs_features, but inherits the goal of {author.__name__}, which "
+                "would take the features for logits. Write a goal whose terms split each row at "
+                "context.counts.classes, or read the features in an AuxiliaryLoss."
+            )
+        return super().harm(method, settings)
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         """Fixes the step's targets and returns its loss. Runs once a step, and may update `context.memory`.
@@ -98,6 +110,14 @@ class Objective(Loss):
     def clean_views(self, batch: Batch) -> list[Tensor]:
         """Returns the images of the clean pass, which local inconsistency covers."""
         return batch.labeled + batch.weak
+
+    def companions(self, batch: Batch) -> list[Tensor]:
+        """Returns further views that BatchNorm normalizes with `clean_views`. The loss then comes from that pass too.
+
+        An objective that takes its targets from the clean pass names its other views here. Otherwise the targets, and
+        local inconsistency, would come from batch statistics under which no label is learned.
+        """
+        return []
 
     def predictions(self, outputs: Tensor) -> Tensor:
         """Returns the logits [N, K] whose softmax local inconsistency compares, from the model's outputs."""

@@ -10,7 +10,7 @@ from lowland.common.context import Context
 from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.settings import Around, Decay, OneOf, Share, Uniform
-from lowland.ssl.pseudo_labeling import PseudoLabeling
+from lowland.ssl.pseudo_labeling import PseudoLabeling, accept
 
 
 class AdaMatch(PseudoLabeling):
@@ -33,4 +33,4 @@ class AdaMatch(PseudoLabeling):
         return normalize(weak * wanted / found.clamp(min=1e-12), p=1)
 
     def weigh(self, probabilities: Tensor, rows: Tensor, context: Context) -> Tensor:
-        return probabilities.amax(1) >= self.threshold * context.memory["confidence"]
+        return accept(probabilities.amax(1), self.threshold * context.memory["confidence"], context)

@@ -13,7 +13,7 @@ from lowland.common.engine.network import Network
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, PseudoLabels, Terms, distributions
 from lowland.common.settings import Around, Share, Uniform
-from lowland.ssl.pseudo_labeling import count_learned
+from lowland.ssl.pseudo_labeling import accept, count_learned
 
 FORGET_EVERY = 500
 
@@ -43,6 +43,9 @@ class FineSsl(Objective):
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         return {"step": [step]}, step > 0 and step % FORGET_EVERY == 0
 
+    def companions(self, batch: Batch) -> list[Tensor]:
+        return [*batch.strong, *batch.second_strong]
+
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         labeled, classes = len(batch.labels), context.counts.classes
         weak, features = (each[labeled:] for each in clean.logits_and_features())
@@ -52,7 +55,7 @@ class FineSsl(Objective):
             guessed = PseudoLabels(guesses, context.module(features).softmax(1).amax(1))
         labels, taught = distributions(batch.labels, context), distributions(guesses.repeat(2), context)
         smoothed = (1 - self.smoothing) * taught + self.smoothing / (classes - 1) * (1 - taught)
-        kept = (confidence >= self.threshold).repeat(2)
+        kept = accept(confidence, self.threshold, context).repeat(2)
 
         def terms(outputs: Tensor) -> Terms:
             losses = margin_losses(outputs[:, :classes], margins)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.settings import Share, Uniform
-from lowland.ssl.pseudo_labeling import PseudoLabeling, count_learned
+from lowland.ssl.pseudo_labeling import PseudoLabeling, accept, count_learned
 
 
 class FlexMatch(PseudoLabeling):
@@ -25,4 +25,4 @@ class FlexMatch(PseudoLabeling):
         by_class = count_learned(probabilities, self.threshold, rows, context)
         progress = by_class / torch.maximum(by_class.max(), context.counts.unlabeled - by_class.sum())
         confidence, classes = probabilities.max(1)
-        return confidence >= self.threshold * (progress / (2 - progress))[classes]
+        return accept(confidence, self.threshold * (progress / (2 - progress))[classes], context)

@@ -10,7 +10,7 @@ from torch import Tensor
 from lowland.common.context import Context
 from lowland.common.objective import PseudoLabels, Terms
 from lowland.common.settings import Around, Decay, OneOf, Share
-from lowland.ssl.pseudo_labeling import PseudoLabeling
+from lowland.ssl.pseudo_labeling import PseudoLabeling, accept
 
 
 class FreeMatch(PseudoLabeling):
@@ -31,7 +31,7 @@ class FreeMatch(PseudoLabeling):
         overall, by_class = running("confidence", confidence.mean()), running("prediction", probabilities.mean(0))
         overall = context.memory["confidence"] = overall.clamp(max=self.max_threshold)
         running("histogram", _votes(probabilities).mean(0))
-        return confidence >= overall * (by_class / by_class.max())[classes]
+        return accept(confidence, overall * (by_class / by_class.max())[classes], context)
 
     def unlabeled_terms(self, logits: Tensor, guessed: PseudoLabels, context: Context) -> Terms:
         probabilities = logits.softmax(1)

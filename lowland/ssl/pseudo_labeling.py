@@ -23,6 +23,17 @@ def weak_logits(batch: Batch, clean: Pass, context: Context) -> Tensor:
     return shifted(clean.constant[len(batch.labels) :], context.shifts.weak)
 
 
+def log_confidence(confidence: Tensor, threshold: Tensor | float, context: Context) -> None:
+    context.meter.add("pseudo_labels/confidence", confidence.mean())
+    context.meter.add("pseudo_labels/threshold", threshold.mean() if isinstance(threshold, Tensor) else threshold)
+
+
+def accept(confidence: Tensor, threshold: Tensor | float, context: Context) -> Tensor:
+    """Returns 1 for each image whose confidence reaches its threshold, and 0 for the others. Both are logged."""
+    log_confidence(confidence, threshold, context)
+    return (confidence >= threshold).to(confidence.dtype)
+
+
 def count_learned(probabilities: Tensor, threshold: float, rows: Tensor, context: Context) -> Tensor:
     """Counts the images whose last confident guess was each class, and then records this batch's guesses.
 
@@ -49,6 +60,9 @@ class PseudoLabeling(Objective):
 
     weight: NonNegativeFloat = 1.0
     """The weight of the unlabeled loss."""
+
+    def companions(self, batch: Batch) -> list[Tensor]:
+        return batch.strong
 
     def guess(self, batch: Batch, clean: Pass, context: Context) -> Tensor:
         """Returns the probabilities [U, C] that pseudo-labels are taken from. Runs once a step, before `weigh`."""

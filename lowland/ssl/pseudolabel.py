@@ -11,7 +11,7 @@ from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, PseudoLabels, Terms, supervised
 from lowland.common.settings import Around, Share, Uniform
-from lowland.ssl.pseudo_labeling import ramp
+from lowland.ssl.pseudo_labeling import accept, ramp
 
 
 class PseudoLabel(Objective):
@@ -32,7 +32,7 @@ class PseudoLabel(Objective):
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         confidence, classes = shifted(context.forward(batch.weak).constant, context.shifts.weak).softmax(1).max(1)
-        guessed = PseudoLabels(classes, (confidence >= self.threshold).to(confidence.dtype))
+        guessed = PseudoLabels(classes, accept(confidence, self.threshold, context))
 
         def unlabeled(logits: Tensor) -> Terms:
             losses = cross_entropy(shifted(logits, context.shifts.strong), classes, reduction="none")

@@ -14,7 +14,7 @@ from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, PseudoLabels, Terms, supervised
 from lowland.common.part import LatePart
 from lowland.common.settings import Around, Share, Uniform
-from lowland.ssl.pseudo_labeling import weak_logits
+from lowland.ssl.pseudo_labeling import accept, weak_logits
 
 EMBEDDING, TEMPERATURE, BANK_MOMENTUM = 128, 0.1, 0.7
 
@@ -52,6 +52,9 @@ class SimMatch(Objective, LatePart):
     def schedule(self, step: int, seed: int, counts: Counts) -> Scheduled:
         return {"begun": float(step >= self.first_step)}, None
 
+    def companions(self, batch: Batch) -> list[Tensor]:
+        return batch.strong
+
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         labeled, counts, begun = len(batch.labels), context.counts, context.scalars["begun"]
         with torch.no_grad():
@@ -63,7 +66,7 @@ class SimMatch(Objective, LatePart):
         votes = torch.zeros_like(guesses).index_add_(1, counts.labels, likeness)
         targets = guesses.lerp(votes, begun * (1 - self.alpha))
         confidence, classes = targets.max(1)
-        accepted = (confidence >= self.threshold).to(targets.dtype)
+        accepted = accept(confidence, self.threshold, context)
 
         def terms(outputs: Tensor) -> Terms:
             logits, features = outputs.tensor_split([counts.classes], dim=1)

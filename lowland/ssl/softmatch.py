@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowland.common.context import Context
 from lowland.common.settings import Decay, OneOf
-from lowland.ssl.pseudo_labeling import PseudoLabeling
+from lowland.ssl.pseudo_labeling import PseudoLabeling, log_confidence
 
 
 class SoftMatch(PseudoLabeling):
@@ -24,4 +24,5 @@ class SoftMatch(PseudoLabeling):
         confidence = aligned.amax(1) / aligned.sum(1)
         mean = running("confidence", confidence.mean(), chance)
         variance = running("variance", confidence.var(correction=int(len(confidence) > 1)), 1.0)
+        log_confidence(confidence, mean, context)
         return (-(confidence - mean).clamp(max=0).square() / (2 * variance.clamp(min=1e-12) / 4)).exp()

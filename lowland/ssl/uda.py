@@ -12,7 +12,7 @@ from lowland.common.data.batches import Batch
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, PseudoLabels, Terms, classes_of
 from lowland.common.settings import Around, Share, Uniform
-from lowland.ssl.pseudo_labeling import weak_logits
+from lowland.ssl.pseudo_labeling import accept, weak_logits
 
 
 class Uda(Objective):
@@ -38,11 +38,14 @@ class Uda(Objective):
         rise = {None: 1, "linear": done, "exp": math.exp(5 * done - 5)}[self.tsa]
         return {"bound": 1 - (1 - rise) * (1 - 1 / counts.classes)}, None
 
+    def companions(self, batch: Batch) -> list[Tensor]:
+        return batch.strong
+
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         labeled, weak = len(batch.labels), weak_logits(batch, clean, context)
         confidence, classes = weak.softmax(1).max(1)
         targets = (weak / self.temperature).softmax(1)
-        accepted = (confidence >= self.threshold).to(weak.dtype)
+        accepted = accept(confidence, self.threshold, context)
         fit = clean.constant[:labeled].softmax(1).gather(1, classes_of(batch.labels)[:, None])[:, 0]
         kept = fit <= context.scalars["bound"]
 

@@ -104,6 +104,7 @@ class Network:
         self.precision = precision
         training = [module for module in model.modules() if module.training]
         self.keeps_statistics = any(getattr(module, "track_running_stats", False) for module in training)
+        self.normalizes_batches = any(hasattr(module, "track_running_stats") for module in training)
         self.loss_scale = LossScale(dynamic=precision == "fp16").to(self.device)
         self._compiled = Compiled(model) if compiled else None
 

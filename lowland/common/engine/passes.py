@@ -19,6 +19,9 @@ class Pass:
     `views` are this process's images, but the outputs are always those of the whole batch, view after view. Only its
     first unperturbed run updates BatchNorm's statistics. A perturbation is a vector or, where it is local, a matrix
     with a row for each micro-batch.
+
+    `companions` are further views in the same batch, so BatchNorm normalizes them together with `views`. Only `run`
+    and `graph` return their rows, which come last.
     """
 
     def __init__(
@@ -28,13 +31,16 @@ class Pass:
         seed: int,
         update_statistics: bool = True,
         options: ForwardOptions = DEFAULT_OPTIONS,
+        companions: Sequence[Tensor] = (),
     ) -> None:
         self.network = network
         self.views = views
+        self.companions = companions
+        self.all_views = [*views, *companions]
         self.seed = seed
         self.options = options
         count = network.parallel.micro_batches
-        self._cuts = [view.tensor_split(count) for view in views]
+        self._cuts = [view.tensor_split(count) for view in self.all_views]
         self._statistics_due = set(range(count) if update_statistics else ())
         self._constants: dict[str | None, Tensor] = {}  # by layer, and the logits under None
 
@@ -42,15 +48,13 @@ class Pass:
     def constant(self) -> Tensor:
         """The unperturbed logits [N, C], with no gradient. They cost nothing after any other unperturbed run."""
         if not self.has_run_unperturbed:
-            with torch.no_grad():
-                self.run(None)
+            self._find_constants(self.options.layers)
         return self._constants[None]
 
     def outputs(self, layers: Sequence[str]) -> list[Tensor]:
         """Returns each layer's unperturbed output [N, ...], with no gradient. Ask before `constant` to save a run."""
         if not self._constants.keys() >= set(layers):
-            with torch.no_grad():
-                self._run(None, self.options._replace(layers=tuple(layers)))
+            self._find_constants(tuple(layers))
         return [self._constants[layer] for layer in layers]
 
     def logits_and_features(self, for_loss: bool = False) -> tuple[Tensor, Tensor]:
@@ -64,7 +68,7 @@ class Pass:
     def input_gradient(self, loss: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """Returns the gradient of `loss` of the logits by each of `views`, as VAT needs."""
         views = [view.detach().requires_grad_() for view in self.views]
-        logits = Pass(self.network, views, self.seed, update_statistics=False, options=self.options).logits
+        logits = Pass(self.network, views, self.seed, False, self.options, self.companions).logits
         return self.network.input_gradient(loss(logits), views)
 
     @property
@@ -73,8 +77,8 @@ class Pass:
 
     @property
     def rows(self) -> list[int]:
-        """How many rows of the outputs each view has."""
-        return [len(view) * self.network.parallel.distributed.world_size for view in self.views]
+        """How many rows of the outputs each of `all_views` has."""
+        return [len(view) * self.network.parallel.distributed.world_size for view in self.all_views]
 
     def run(self, perturbation: Tensor | None) -> Outputs:
         """Runs afresh at the weights plus `perturbation`."""
@@ -82,7 +86,7 @@ class Pass:
 
     def at(self, perturbation: Tensor | None) -> Tensor:
         """Returns the logits of a fresh run at the weights plus `perturbation`."""
-        return self.run(perturbation)[0]
+        return self._without_companions(self.run(perturbation)[0])
 
     @cached_property
     def graph(self) -> Outputs:
@@ -91,7 +95,7 @@ class Pass:
 
     @property
     def logits(self) -> Tensor:
-        return self.graph[0]
+        return self._without_companions(self.graph[0])
 
     def forget_graph(self) -> None:
         """Frees the activations behind `graph`, which will run afresh."""
@@ -99,7 +103,7 @@ class Pass:
 
     def ascent_grad(self, loss: Callable[[Tensor], Tensor], perturbation: Tensor | None = None) -> Tensor:
         """The gradient of `loss` of the logits, shaped as a perturbation."""
-        return ascent_grad([self], lambda outputs: loss(outputs[self][0]), perturbation)
+        return ascent_grad([self], lambda outputs: loss(self._without_companions(outputs[self][0])), perturbation)
 
     def pooled(self, ascent: Tensor) -> Tensor:
         """The whole batch's gradient, from what `ascent_grad` gave."""
@@ -117,6 +121,13 @@ class Pass:
             half = normal.new_full((), degrees / 2)
             return normal * torch.distributions.Gamma(half, half, validate_args=False).sample(shape).rsqrt()
 
+    @torch.no_grad()
+    def _find_constants(self, layers: tuple[str, ...]) -> None:
+        self._run(None, self.options._replace(layers=layers))
+
+    def _without_companions(self, output: Tensor) -> Tensor:
+        return output[: sum(self.rows[: len(self.views)])] if self.companions else output
+
     def _run(self, perturbation: Tensor | None, options: ForwardOptions) -> tuple[Outputs, list[Outputs]]:
         """The outputs of the whole batch, and those of each of this process's micro-batches."""
         count, run = self.network.parallel.micro_batches, partial(self._piece, options)
@@ -126,7 +137,8 @@ class Pass:
         pieces = [run(index, perturbation if shared else perturbation[index]) for index in range(count)]  # type: ignore[index]
         outputs = [self._in_batch_order(of_layer) for of_layer in zip(*pieces, strict=True)]
         if perturbation is None:
-            self._constants.update(zip((None, *options.layers), (output.detach() for output in outputs), strict=True))
+            constants = (self._without_companions(output.detach()) for output in outputs)
+            self._constants.update(zip((None, *options.layers), constants, strict=True))
         return outputs, pieces
 
     def _piece(self, options: ForwardOptions, index: int, perturbation: Tensor | None) -> Outputs:
@@ -145,7 +157,7 @@ class Pass:
         own = torch.cat([cut for of_view in zip(*by_piece, strict=True) for cut in of_view])
         if own.requires_grad and distributed.world_size > 1:  # see `Network._share_of`
             own.register_hook(lambda gradient: gradient * distributed.world_size)
-        by_view = distributed.all_gather(own).split(list(map(len, self.views)), dim=1)
+        by_view = distributed.all_gather(own).split(list(map(len, self.all_views)), dim=1)
         return torch.cat([of_view.flatten(0, 1) for of_view in by_view])
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network, Outputs
+from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network, Outputs, norm
 from lowland.common.engine.passes import Pass, ascent_grad
 from lowland.common.objective import Goal, Terms
 from lowland.common.utils.errors import InputError, suggest
@@ -29,12 +29,23 @@ class CleanPass(Pass):
         step_seed: int,
         options: ForwardOptions = DEFAULT_OPTIONS,
         predictions: Callable[[Tensor], Tensor] = lambda logits: logits,
+        companions: Sequence[Tensor] = (),
+        keeps_graph: bool = False,
     ) -> None:
-        super().__init__(network, views, seed_for(step_seed, "clean"), options=options)
+        """With `keeps_graph`, its first run also serves the loss, even if that run was asked for constants."""
+        super().__init__(network, views, seed_for(step_seed, "clean"), options=options, companions=companions)
+        self.keeps_graph = keeps_graph
         self.step_seed = step_seed
         self.predictions = predictions
         self.cache: dict[Hashable, Any] = {}
         """For work that several parts want, and the first of them does."""
+
+    def _find_constants(self, layers: tuple[str, ...]) -> None:
+        if self.keeps_graph and set(layers) <= set(self.options.layers):
+            with torch.enable_grad():
+                self.graph  # noqa: B018
+        else:
+            super()._find_constants(layers)
 
 
 class Penalty(NamedTuple):
@@ -77,6 +88,8 @@ class LossClosure:
         """The terms from the last evaluation of the whole loss."""
         self.module_gradients: dict[str, Tensor] = {}
         """The gradient of each part's own module, from that same evaluation."""
+        self.gradient_norms: Terms = {}
+        """The norm of each term's gradient, with its weight, at the unperturbed weights."""
 
     def gradient(self, perturbation: Tensor | None = None, terms: Collection[str] | None = None) -> Tensor:
         """Returns the gradient [P] of the loss, over all processes. It takes a forward and a backward pass.
@@ -110,8 +123,11 @@ class LossClosure:
             self.module_gradients[name] = module.flatten(pieces)
         return loss
 
-    def whole_gradient(self, rule: Callable[[], Tensor] | None) -> tuple[Tensor, Terms]:
-        """Returns the rule's gradient plus the penalty's, and the terms of both. Frees each graph early."""
+    def whole_gradient(self, rule: Callable[[], Tensor] | None, measure: bool = False) -> tuple[Tensor, Terms]:
+        """Returns the rule's gradient plus the penalty's, and the terms of both. Frees each graph early.
+
+        With `measure`, it also fills `gradient_norms`, which takes a forward and a backward pass for each term.
+        """
         network, penalties = self.network, self._penalties.values()
         weighted = {name: penalty.weight * penalty.loss for name, penalty in self._penalties.items()}
         with_graph = [term for term in weighted.values() if term.requires_grad]
@@ -121,13 +137,17 @@ class LossClosure:
             for penalty in penalties
             if penalty.then and penalty.gradient is not None
         ]
-        loss_reuses_clean_graph = not rule and self.forward is self.clean
+        loss_reuses_clean_graph = not (rule or measure) and self.forward is self.clean
         if not (loss_reuses_clean_graph and all(penalty.on_clean_pass for penalty in penalties)):
             # The penalties cannot join the loss's backward pass, so they take their own now, which frees their graphs.
             taken = [*((network.gradient(term, pooled=False), 1) for term in with_graph), *taken]
             with_graph = []
         if not loss_reuses_clean_graph:
             self.clean.forget_graph()
+        if measure and taken:
+            (name,) = self._penalties
+            share = _added(torch.zeros_like(taken[0][0]), taken)
+            self.gradient_norms[name] = norm(network.start_pooling(share)())
 
         if not rule:  # the shares are added up first, so one exchange serves all
             share = network.gradient(sum(with_graph, self.loss(self._outputs(None))), pooled=False)
@@ -145,7 +165,13 @@ class LossClosure:
         if self.network.keeps_statistics and not (self.clean.has_run_unperturbed or self.forward.has_run_unperturbed):
             with torch.no_grad():  # a rule that only ever perturbs would leave BatchNorm's statistics behind
                 self.forward.run(None)
+        if measure:
+            self.gradient_norms |= {name: self._gradient_norm(name) for name in self.last_terms}
         return gradient, weighted | self.last_terms
+
+    def _gradient_norm(self, term: str) -> Tensor:
+        loss = self.loss(self._outputs(None), [term])
+        return norm(self.network.gradient(loss)) if loss.requires_grad else torch.zeros_like(loss)
 
     def _outputs(self, perturbation: Tensor | None) -> dict[Pass, Outputs]:
         if perturbation is not None:
@@ -186,33 +212,38 @@ def _chain(goal: Goal) -> list[Goal]:
 
 def _share_passes(clean: CleanPass, goals: Mapping[Place, Goal]) -> dict[Place, Pass]:
     """Gives each goal the pass of the first goal that has all its views, each at least as often."""
-    hosts = {
-        name: next(host for host in goals if Counter(map(id, goal.views)) <= Counter(map(id, goals[host].views)))
-        for name, goal in goals.items()
-    }
+    offered = {name: goal.views for name, goal in goals.items()}
+    objective = next(iter(goals))
+    if clean.companions and _within(offered[objective], clean.all_views):
+        offered[objective] = clean.all_views
+    hosts = {name: next(host for host in goals if _within(goal.views, offered[host])) for name, goal in goals.items()}
     passes: dict[Place, Pass] = {}
     for host in dict.fromkeys(hosts.values()):
         layers = dict.fromkeys(layer for name in goals if hosts[name] == host for layer in goals[name].layers)
-        views, options = goals[host].views, ForwardOptions(layers=tuple(layers))
+        views, options = offered[host], ForwardOptions(layers=tuple(layers))
         if passes:
             part, index = host
             seed = seed_for(clean.step_seed, "loss", *([part, index] if index else [part]))
             passes[host] = Pass(clean.network, views, seed, False, options)
-        elif _same(views, clean.views) and layers.keys() <= set(clean.options.layers):
+        elif _same(views, clean.all_views) and layers.keys() <= set(clean.options.layers):
             passes[host] = clean
         else:
-            due = not (_same(views, clean.views) and clean.has_run_unperturbed)
+            due = not (_same(views, clean.all_views) and clean.has_run_unperturbed)
             passes[host] = Pass(clean.network, views, seed_for(clean.step_seed, "loss"), due, options)
     return {name: passes[host] for name, host in hosts.items()}
 
 
 def _rows_of(views: Sequence[Tensor], forward: Pass, output: Tensor) -> Tensor:
-    if _same(views, forward.views):
+    if _same(views, forward.all_views):
         return output
     by_view = defaultdict(list)
-    for view, rows in zip(forward.views, output.split(forward.rows), strict=True):
+    for view, rows in zip(forward.all_views, output.split(forward.rows), strict=True):
         by_view[id(view)].append(rows)
     return torch.cat([by_view[id(view)].pop(0) for view in views] or [output[:0]])
+
+
+def _within(views: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    return Counter(map(id, views)) <= Counter(map(id, others))
 
 
 def _same(views: Sequence[Tensor], others: Sequence[Tensor]) -> bool:

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from lowland.common.context import Context, Counts, Scheduled
-from lowland.common.engine.network import ForwardOptions, Network, unit
+from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network, unit
 from lowland.common.methods.closure import CleanPass, Penalty
 from lowland.common.methods.inconsistency import PerturbationSettings, finest_in_half_precision
 from lowland.common.methods.kinds import Regularizer
@@ -54,6 +54,8 @@ class Iam(Regularizer, PerturbationSettings):
         return ({"sign": sign} if self.carry else {}), halved
 
     def clean_options(self, network: Network) -> ForwardOptions:
+        if not self.beta:  # S is only logged, so the loss runs as it would without this part
+            return DEFAULT_OPTIONS
         # Its graph is held beside that of a perturbed pass.
         return super().clean_options(network)._replace(recompute_activations=self.subsample == 1)
 

@@ -74,10 +74,12 @@ class PerturbationSettings(Part):
         """The step's one search, on the clean pass or on a sample of its images. `rho` is for one that varies."""
         if self.search_key not in clean.cache:
             searched: Pass = clean
-            if self.subsample > 1:
+            options = ForwardOptions(in_fp32=self.needs_fp32(clean.network))
+            if self.subsample > 1 or (options.in_fp32 and not clean.options.in_fp32):
+                # The companions are sampled too, so that BatchNorm sees the same mix of views as in the loss.
                 sample = [view[:: self.subsample] for view in clean.views]
-                options = ForwardOptions(in_fp32=self.needs_fp32(clean.network))
-                searched = Pass(clean.network, sample, seed_for(clean.step_seed, "sample"), False, options)
+                companions = [view[:: self.subsample] for view in clean.companions]
+                searched = Pass(clean.network, sample, seed_for(clean.step_seed, "sample"), False, options, companions)
             seed = seed_for(clean.step_seed, "probe")
             clean.cache[self.search_key] = PerturbationSearch(self, searched, seed, clean.predictions, rho)
         return clean.cache[self.search_key]

@@ -24,6 +24,9 @@ from lowland.common.utils.meter import Meter
 from lowland.common.utils.randomness import step_seed
 from lowland.common.utils.stateful import Stateful
 
+# Each term's gradient is measured ten times in a run, but at least and at most so many steps apart.
+MEASURE_EVERY = 50, 1024
+
 
 class Schedule(NamedTuple):
     """All that the host works out for a step."""
@@ -32,11 +35,13 @@ class Schedule(NamedTuple):
     contexts: dict[str, Context]
     lr: Tensor
     of_average: Mapping[str, Tensor]
+    measures_terms: bool = False
+    """Whether the step logs the norm of each term's gradient."""
 
     @property
     def phase(self) -> Hashable:
         """Steps of one phase dispatch the same operations, if every part is static."""
-        return tuple(
+        return self.measures_terms, *(
             (context.phase, *((name, scalar.shape, scalar.dtype) for name, scalar in context.scalars.items()))
             for context in self.contexts.values()
         )
@@ -105,7 +110,7 @@ class Step(Stateful):
         of_average = next((contexts[name].scalars for name in self.method.of(Averaging)), {})
         if self.settings.ema and not self.method.averaging:
             of_average = {"share": on_device(ModelEma.share_at(step, self.settings.ema), self.network)}
-        return Schedule(step, contexts, lr, of_average)
+        return Schedule(step, contexts, lr, of_average, self._measures_terms(step))
 
     def run(self, batch: Batch, schedule: Schedule) -> None:
         """The device's share of the step, which is what a CUDA graph holds."""
@@ -151,12 +156,14 @@ class Step(Stateful):
         modules = {name: optimizer.network for name, optimizer in self.modules.items()}
         closure = LossClosure(clean, goals, self.settings.batch_size, modules, penalties)
         rules = (partial(rule.gradient, closure, contexts[name]) for name, rule in method.of(Rule).items())
-        gradient, terms = closure.whole_gradient(next(rules, None))
+        gradient, terms = closure.whole_gradient(next(rules, None), schedule.measures_terms)
         clean.cache.clear()  # its entries point back at the pass, and that circle would keep the batch alive
 
         loss = total(terms).detach()
         for name, term in (terms | {"total": loss}).items():
             self.meter.add(f"loss/{name}", term)
+        for name, length in closure.gradient_norms.items():
+            self.meter.add(f"gradient_norm/{name}", length)
         pseudo_labels = next(filter(None, (goal.pseudo_labels for goal in goals.values())), None)
         restarts = any(goal.restarts_optimizer for goal in goals.values())
         return Gradients(gradient, closure.module_gradients, loss, pseudo_labels, restarts)
@@ -208,12 +215,24 @@ class Step(Stateful):
         networks = [*self.networks, *(optimizer.network for optimizer in self.modules.values())]
         return [network.loss_scale for network in networks]
 
+    def _measures_terms(self, step: int) -> bool:
+        method, (least, most) = self.method, MEASURE_EVERY
+        several = method.objective.uses_unlabeled or method.of(AuxiliaryLoss) or method.regularizer
+        return bool(several) and (step + 1) % min(max(least, self.settings.steps // 10), most) == 0
+
     def _clean_pass(self, objective: Objective, batch: Batch, step: int) -> CleanPass:
+        # Without batch statistics, separate passes give the same loss, and spare the weak views a backward pass.
+        companions = objective.companions(batch) if self.network.normalizes_batches else []
+        reads_features = self.method.declaring("needs_clean_features") or (
+            companions and self.method.declaring("needs_features")
+        )
         asked = [part.clean_options(self.network) for part in self.method.parts.values()]
         options = ForwardOptions(
             in_fp32=any(each.in_fp32 for each in asked),
             recompute_activations=any(each.recompute_activations for each in asked),
-            layers=(FEATURES,) if self.method.declaring("needs_clean_features") else (),
+            layers=(FEATURES,) if reads_features else (),
         )
         seed = step_seed(self.settings.seed, "step", step)
-        return CleanPass(self.network, objective.clean_views(batch), seed, options, objective.predictions)
+        keeps_graph = bool(companions) and not self.method.rule
+        views = objective.clean_views(batch)
+        return CleanPass(self.network, views, seed, options, objective.predictions, companions, keeps_graph)

@@ -70,7 +70,7 @@ def test_losses_stack_with_one_supervised_term_and_a_rule_sees_their_sum(rule, p
     expected = gradient(model)
     assert_gradient(step, batch, gradient(moved(model, 0.05 * expected / expected.norm())) if rule else expected)
     names = ["labeled", "unlabeled", "coral/penalty", "vrex/penalty", "entmin/penalty", "total"]
-    assert list(step.meter.read()) == [f"loss/{name}" for name in names]
+    assert [name for name in step.meter.read() if name.startswith("loss/")] == [f"loss/{name}" for name in names]
 
 
 def test_a_local_perturbation_takes_in_each_micro_batchs_share_of_every_pass_and_layer():

@@ -82,7 +82,7 @@ def test_an_fp16_overflow_skips_the_update_and_lowers_the_scale(method):
     assert not step.diverged()
 
 
-@pytest.mark.parametrize(("method", "fine"), [("fixmatch+iam", "iam.rho=0.001"), ("iam-s", "iam-s.noise=0.01")])
+@pytest.mark.parametrize(("method", "fine"), [("iam", "iam.rho=0.001"), ("iam-s", "iam-s.noise=0.01")])
 @pytest.mark.parametrize("half", ["bf16", "fp16"])
 def test_half_precision_touches_the_inconsistency_only_where_it_can_hold_the_offset(method, fine, half):
     def measured(precision, *overrides):
