@@ -123,7 +123,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     report.add_argument("--select", dest="rule", choices=rules, default="source", help="how a step is picked")
     report.add_argument("--format", dest="form", choices=forms, default="text")
     report.add_argument("--baseline", default="erm", metavar="ROW", help="a method or 'METHOD KEY=VALUE'; default: erm")
-    metrics = "accuracy (the default), error, balanced_accuracy, worst_domain, val_accuracy, minutes, or a measure"
+    metrics = "accuracy (default), error, balanced_accuracy, worst_domain, val_accuracy, minutes, pflops, or a measure"
     report.add_argument("--metric", dest="metrics", default="accuracy", metavar="A,B", help=metrics)
     report.add_argument("--columns", metavar="A,B", help="recipe keys, or `dataset`, whose values become the columns")
     report.add_argument("--published", action="store_true", help="add the papers' rows, marked as theirs")

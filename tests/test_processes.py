@@ -79,8 +79,8 @@ def count_and_replay(distributed, root):
         with pytest.MonkeyPatch.context() as patch:
             calls = record_calls(patch, torch.distributed, "all_reduce")
             lowland.train(*tiny("ssl", *form.split(), *short, "cuda_graph=false"), out=root / "eager" / form)
-        # Evaluations add up predicted classes, which are no floats.
-        seen[form] = sum(arguments[0].is_floating_point() or not arguments[0].ndim for arguments, _ in calls) / 6
+        # Evaluations add up a matrix of predicted classes and losses.
+        seen[form] = sum(arguments[0].ndim < 2 for arguments, _ in calls) / 6
         with pytest.MonkeyPatch.context() as patch:
             use_recorder(patch)
             patch.setattr("lowland.common.training.capture.warn", pytest.fail)
@@ -146,6 +146,8 @@ def test_the_result_does_not_depend_on_the_number_of_processes(name, trained, tm
     print(f"{size} processes, {name}: {max((found[key] - expected[key]).abs().max() for key in found):.1e}")
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
     for ours, alone in zip(log_of(root / name), log_of(tmp_path), strict=True):
+        # Each process repeats the products of weights alone, such as LoRA's.
+        assert ours.pop("flops") == pytest.approx(alone.pop("flops"), rel=0.01)
         assert {key: pytest.approx(value, abs=1e-4) for key, value in ours.items()} == alone
     selected = [torch.load(run / "checkpoint.pt")["selection"]["trained"] for run in (root / name, tmp_path)]
     assert same_bits(*(each["answers"] for each in selected))

@@ -65,17 +65,18 @@ def test_the_folder_holds_the_run_and_every_file_has_a_format(run):
 
 def test_tensorboard_has_the_logs_numbers_the_pictures_and_the_recipe(run):
     board = board_of(run)
-    assert set(board.Tags()["scalars"]) == {
+    scalars = {tag for tag in board.Tags()["scalars"] if not tag.startswith("by_class/")}
+    assert scalars == {
         *(f"loss/{term}" for term in ("labeled", "unlabeled", "iam", "total")),
-        *(f"{weights}/{part}" for weights in ("accuracy", "raw_accuracy") for part in ("val", "test")),
-        *("inconsistency/S", "optimizer/learning_rate", "optimizer/gradient_norm"),
-        *("pseudo_labels/accepted", "pseudo_labels/accuracy"),
+        *(f"{weights}/{part}" for weights in ("accuracy", "raw_accuracy", "held_out_loss") for part in ("val", "test")),
+        *("inconsistency/S", "optimizer/learning_rate", "optimizer/gradient_norm", "optimizer/weight_norm", "flops"),
+        *(f"pseudo_labels/{name}" for name in ("accepted", "accuracy", "largest_class", "confidence", "threshold")),
         *("time/seconds_per_step", "time/images_per_second", "time/share_waiting_for_data"),
     }
-    for tag in board.Tags()["scalars"]:
+    for tag in scalars:
         logged = {line["step"]: line[tag] for line in log_of(run, timings=True) if tag in line}
         assert {event.step: event.value for event in board.Scalars(tag)} == pytest.approx(logged)
-    assert board.Tags()["histograms"] == ["pseudo_labels/classes"]
+    assert {"pseudo_labels/classes", "pseudo_labels/guesses"} < set(board.Tags()["histograms"])
     assert set(board.Tags()["images"]) == {"views/labeled", "views/weak", "views/strong"}
     (table,) = board.Tensors("confusion/test/text_summary")
     counts = [line.split(" | ")[1:] for line in table.tensor_proto.string_val[0].decode().splitlines()[2:]]

@@ -60,11 +60,12 @@ FORMATS = {"text": _as_text, "markdown": _as_markdown, "latex": _as_latex, "csv"
 
 
 def _records(tables: list[Table]) -> list[dict[str, Any]]:
-    """Makes a record of each cell. The last three keys are there only if some table needs them."""
+    """Makes a record of each cell. The last four keys are there only if some table needs them."""
     needed = {
         "adapt": any(table.adapted for table in tables),
         "column": any(table.keys for table in tables),
         "published": any(row.published for table in tables for row in table.rows),
+        "collapsed": any(cell.collapsed for table in tables for cell in table.cells),
     }
     records = [
         {
@@ -85,6 +86,7 @@ def _records(tables: list[Table]) -> list[dict[str, Any]]:
             "adapt": table.adapted,
             "column": column,
             "published": row.published,
+            "collapsed": len(cell.collapsed),
         }
         for table in tables
         for row in table.rows

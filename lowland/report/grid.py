@@ -12,6 +12,7 @@ from lowland.report.selection import DESCRIPTIONS
 from lowland.report.tables import MEAN, Cell, Row, Table
 
 INCOMPLETE = "* Incomplete: some of its runs are missing, unfinished or without this figure."
+COLLAPSED = "(collapsed): some of its runs ended with their pseudo-labels collapsed onto one class."
 PUBLISHED = "Published rows are their authors' figures, with their own models and protocols. They were not run here."
 
 
@@ -24,7 +25,8 @@ def grid_of(table: Table, escape: Callable[[str], str], plus_minus: str = "±", 
         text = "n/a" if cell.mean is None else f"{scale * cell.mean:{sign}.{decimals}f}"
         text = bold.format(text) if best else text
         text += "" if cell.stderr is None else f" {plus_minus} {scale * cell.stderr:.{decimals}f}"
-        return text if cell.complete else text + escape("*")
+        text += "" if cell.complete else escape("*")
+        return f"{text} (collapsed)" if cell.collapsed else text
 
     def column(title: str, metric: str, name: str | None) -> list[str]:
         cells = [(row, row.cells[metric][name]) for row in rows]
@@ -99,8 +101,9 @@ def caption_of(table: Table) -> str:
 
 
 def notes_of(table: Table) -> list[str]:
-    cells = (cell for row in table.rows for by_column in row.cells.values() for cell in by_column.values())
-    notes = [] if all(cell.complete for cell in cells) else [INCOMPLETE]
+    notes = [] if all(cell.complete for cell in table.cells) else [INCOMPLETE]
+    if any(cell.collapsed for cell in table.cells):
+        notes.append(COLLAPSED)
     if table.remark:
         notes.append(table.remark)
     if any(row.published for row in table.rows):

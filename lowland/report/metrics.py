@@ -28,12 +28,14 @@ def figure_of(metric: str, run: Record, evaluation: Evaluation) -> float | None:
         return run.cross_validated
     if metric == "minutes":
         return run.minutes
+    if metric == "pflops":
+        return None if run.flops is None else run.flops / 1e15
     return run.measures[metric]["value"] if metric in run.measures else None
 
 
 def require_known(metric: str, records: list[Record]) -> None:
     """A measure must have been taken, and in every run alike."""
-    known = dict.fromkeys([*PERCENTAGES, "minutes", *(name for run in records for name in run.measures)])
+    known = dict.fromkeys([*PERCENTAGES, "minutes", "pflops", *(name for run in records for name in run.measures)])
     if metric not in known:
         raise InputError(
             f"No run has the --metric '{metric}'. Choose from: {', '.join(known)}. `lowland measure` adds more."

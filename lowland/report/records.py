@@ -41,6 +41,8 @@ class Record:
     locations: dict[str, Any] = field(default_factory=dict)
     """Where its data was. The protocol has only the data's fingerprint."""
     minutes: float | None = None
+    flops: int | None = None
+    collapsed: bool = False
     cross_validated: float | None = None
     measures: dict[str, Measured] = field(default_factory=dict)
     images: int = 0
@@ -134,6 +136,8 @@ def _read_run(folder: RunFolder) -> Record | None:
         evaluations=evaluations or ({settings.steps: Evaluation({}, {}, {})} if folds else {}),
         locations={key: value for key, value in flatten(recipe.sections()).items() if key in keys_with(Role.LOCATION)},
         minutes=result.seconds / 60 if result else None,
+        flops=result.flops if result else None,
+        collapsed=bool(result and result.collapsed),
         cross_validated=folds["accuracy"] if folds else None,
         measures=folder.read_measures(),
         images=len(split.get("test", ())) if settings.data.folds else folds["images"] if folds else 0,

@@ -4,7 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any, TypeVar
 
@@ -27,6 +27,8 @@ class Cell:
     """How many trials in a row are the folds of one seed."""
     images: int = 0
     """How many images all seeds share, where the scores are shares of them that are right or wrong."""
+    collapsed: frozenset[int] = frozenset()
+    """The trials in which a run behind the score ended with collapsed pseudo-labels."""
 
     @property
     def mean(self) -> float | None:
@@ -87,6 +89,10 @@ class Table:
     def columns(self) -> list[str | None]:
         return list(self.rows[0].cells[self.metrics[0]])
 
+    @property
+    def cells(self) -> list[Cell]:
+        return [cell for row in self.rows for by_column in row.cells.values() for cell in by_column.values()]
+
 
 def tabulate(records: list[Record], rule: str, baseline: Baseline, metrics: list[str]) -> list[Table]:
     tables = []
@@ -129,7 +135,9 @@ def across(cells: list[Cell], metric: str) -> Cell:
     shared = [trial for trial in cells[0].scores if all(trial in cell.scores for cell in cells)]
     scores = {trial: [cell.scores[trial] for cell in cells] for trial in shared}
     complete = all(cell.complete and len(cell.scores) == len(shared) for cell in cells)
-    return Cell({trial: min(own) if metric == WORST else fmean(own) for trial, own in scores.items()}, complete)
+    joined = {trial: min(own) if metric == WORST else fmean(own) for trial, own in scores.items()}
+    collapsed = frozenset(trial for trial in shared if any(trial in cell.collapsed for cell in cells))
+    return Cell(joined, complete, collapsed=collapsed)
 
 
 def by_value(value: Any) -> tuple[int, float, str]:
@@ -153,14 +161,15 @@ def _cells(runs: list[Record], domains: list[str], rule: str, metric: str) -> di
         folds, images = runs[0].folds, [selected[trial][0].images for trial in scores]
         is_of_folds = metric == CROSS_VALIDATED or (folds > 1 and metric in PERCENTAGES and metric != "val_accuracy")
         shared = round(folds * fmean(images)) if images and is_of_folds else 0
-        return Cell(scores, whole and len(scores) == len(trials), folds, shared)
+        collapsed = frozenset(trial for trial in scores if selected[trial][0].collapsed)
+        return Cell(scores, whole and len(scores) == len(trials), folds, shared, collapsed)
 
     if not domains:
         return {None: cell(())}
     cells: dict[str | None, Cell] = {_title(domain): cell((domain,)) for domain in domains}
     if len(domains) > 1:
         whole = across(list(cells.values()), metric)
-        cells[MEAN] = Cell(whole.scores, whole.complete and _sources(runs) <= set(domains))
+        cells[MEAN] = replace(whole, complete=whole.complete and _sources(runs) <= set(domains))
     return cells
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from lowland.common.data.images import Images, Rows
 from lowland.common.data.prefetch import in_threads, prefetch
@@ -86,23 +87,40 @@ def shared_outputs(
         return outputs(lambda images: at_least_fp32(model(images)), inputs, rows, device, workers, distributed)
 
 
-def answers_of(
+class Evaluation(NamedTuple):
+    answers: Answers
+    losses: dict[str, float]
+    """Each set's mean cross-entropy."""
+
+
+def evaluations_of(
     models: list[nn.Module],
     table: ImageTable,
     inputs: Inputs,
     sets: dict[str, Rows],
     workers: int,
     distributed: DistributedContext = SINGLE_PROCESS,
-) -> list[Answers]:
+) -> list[Evaluation]:
     """Returns what each model says of each set."""
     if not sets:
-        return [{} for _ in models]
+        return [Evaluation({}, {}) for _ in models]
     rows, sizes = np.concatenate(list(sets.values())), list(map(len, sets.values()))
+    device, labels = next(models[0].parameters()).device, torch.from_numpy(table.labels[rows])
+    taken = distributed.shard(len(rows)).start
 
-    def guesses(images: Tensor) -> Tensor:
-        return torch.stack([model(images).argmax(1) for model in models], dim=1)
+    def guesses_and_losses(images: Tensor) -> Tensor:  # the logits of many classes would not fit in memory
+        nonlocal taken
+        true, taken = labels[taken : taken + len(images)].to(device), taken + len(images)
+        logits = [at_least_fp32(model(images)) for model in models]
+        losses = [cross_entropy(each, true, reduction="none") for each in logits]
+        return torch.stack([*(each.argmax(1).to(each.dtype) for each in logits), *losses], dim=1)
 
     with evaluating(models):
-        guessed = outputs(guesses, inputs, rows, next(models[0].parameters()).device, workers, distributed)
-    labels = torch.from_numpy(table.labels[rows])
-    return [dict(zip(sets, torch.stack([labels, own]).split(sizes, dim=1), strict=True)) for own in guessed.T]
+        guesses, losses = outputs(guesses_and_losses, inputs, rows, device, workers, distributed).T.chunk(2)
+    return [
+        Evaluation(
+            dict(zip(sets, torch.stack([labels, guessed.long()]).split(sizes, dim=1), strict=True)),
+            {name: of_set.double().mean().item() for name, of_set in zip(sets, loss.split(sizes), strict=True)},
+        )
+        for guessed, loss in zip(guesses, losses, strict=True)
+    ]

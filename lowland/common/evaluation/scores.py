@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lowland.common.data.images import Rows
+from lowland.common.utils.meter import Metrics
 
 Answers = dict[str, Tensor]
 """For each set of images, [2, N]: their true classes, and the predicted ones. A set is named as in the log."""
@@ -42,7 +43,25 @@ def scores_of(answers: Answers, classes: list[str]) -> Scores:
     """Scores the sets. A class's accuracy is over all of them together."""
     if not answers:
         return Scores(accuracy=None, balanced_accuracy=None, class_accuracy={})
-    true, predicted = torch.cat(list(answers.values()), dim=1)
-    sizes, hits = (each.bincount(minlength=len(classes)).tolist() for each in (true, true[true == predicted]))
-    by_class = {name: right / size for name, right, size in zip(classes, hits, sizes, strict=True) if size}
-    return Scores(accuracy=mean_accuracy(answers), balanced_accuracy=fmean(by_class.values()), class_accuracy=by_class)
+    each_class = _class_accuracy(torch.cat(list(answers.values()), dim=1), len(classes))
+    known = {name: score for name, score in zip(classes, each_class, strict=True) if score is not None}
+    return Scores(accuracy=mean_accuracy(answers), balanced_accuracy=fmean(known.values()), class_accuracy=known)
+
+
+def by_class(answers: Answers, classes: int) -> Metrics:
+    """Returns each class's accuracy and its share of the predictions, over the domains of each role together."""
+    metrics: Metrics = {}
+    for role in ("val", "test"):
+        if sets := of_role(answers, role):
+            pooled = torch.cat(list(sets.values()), dim=1)
+            counts = pooled[1].bincount(minlength=classes).tolist()
+            metrics[f"class_accuracy/{role}"] = _class_accuracy(pooled, classes)
+            metrics[f"predictions/{role}"] = [count / pooled.shape[1] for count in counts]
+    return metrics
+
+
+def _class_accuracy(answers: Tensor, classes: int) -> list[float | None]:
+    """Returns each class's accuracy, or None for a class with no image."""
+    true, predicted = answers
+    sizes, hits = (each.bincount(minlength=classes).tolist() for each in (true, true[true == predicted]))
+    return [right / size if size else None for right, size in zip(hits, sizes, strict=True)]

@@ -83,6 +83,10 @@ class Result:
     """The accuracy of always naming the commonest class of the test images."""
     head: ChosenHead | None = None
     agreement: Agreement | None = None
+    flops: int | None = None
+    """The arithmetic of all training steps, at 2 for each multiply-add. None where none was counted."""
+    collapsed: bool = False
+    """Whether the pseudo-labels were collapsed onto one class when training ended."""
     path: Path = field(default=Path(), compare=False)
     """The run's folder, which is not stored."""
 
@@ -106,7 +110,10 @@ class Result:
         return {name: score for name, score in named.items() if score is not None}
 
     def __str__(self) -> str:
-        return "\n".join([self._headline(), *self._of_a_student(), *([] if self.step else self._explanation())])
+        lines = [self._headline(), *self._of_a_student(), *([] if self.step else self._explanation())]
+        if self.collapsed:
+            lines.append("The run ended with its pseudo-labels collapsed onto one class. TensorBoard shows when.")
+        return "\n".join(lines)
 
     def _of_a_student(self) -> Iterator[str]:
         if agreement := self.agreement:

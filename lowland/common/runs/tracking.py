@@ -16,7 +16,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lowland.common.data.batches import Batches
 from lowland.common.evaluation.scores import Answers
-from lowland.common.runs import migrate
+from lowland.common.runs import charts, migrate
 from lowland.common.runs.journal import Journal
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.utils.console import warn
@@ -61,21 +61,22 @@ class FolderJournal(Journal):
         if max(folder.path.glob(f"{EVENTS}*")) in earlier:
             for path in earlier:
                 path.rename(path.with_name(path.name.replace(EVENTS, f"{EVENTS}0.")))
+        self._board.add_custom_scalars(charts.layout())
 
-    def numbers(self, step: int, metrics: Metrics) -> None:
+    def numbers(self, step: int, metrics: Metrics, classes: Sequence[str] = ()) -> None:
         with self.folder.metrics.open("a") as file:
             file.write(json.dumps(migrate.stamped({"step": step} | metrics)) + "\n")
         for name, value in metrics.items():
-            if isinstance(value, list):  # each class's share
-                classes = np.arange(len(value))
-                moments = value @ classes, value @ classes**2
-                self._board.add_histogram_raw(name, -0.5, len(value) - 0.5, 1, *moments, classes + 0.5, value, step)
+            if isinstance(value, list):
+                self._bars(name, [each or 0 for each in value], step)
+                if len(value) == len(classes):  # a user's part may log any vector
+                    self.scores(charts.curves(name, value, classes), step)
             else:
                 self._board.add_scalar(name, value, step)
         self._board.flush()
 
     def scores(self, scores: dict[str, float], step: int) -> None:
-        """Shows figures of `result.json` in TensorBoard."""
+        """Shows figures in TensorBoard alone."""
         for name, value in scores.items():
             self._board.add_scalar(name, value, step)
 
@@ -110,6 +111,12 @@ class FolderJournal(Journal):
     def close(self) -> None:
         """Ends the writer's thread."""
         self._board.close()
+
+    def _bars(self, name: str, heights: list[float], step: int) -> None:
+        """Draws a histogram with a bar for each class."""
+        places = np.arange(len(heights))
+        moments = places @ heights, places**2 @ heights
+        self._board.add_histogram_raw(name, -0.5, len(heights) - 0.5, 1, *moments, places + 0.5, heights, step)
 
     def _logs(self) -> list[Path]:
         return [*self.folder.path.glob(self.folder.metrics.name), *self.folder.path.glob(f"{EVENTS}*")]

@@ -5,7 +5,7 @@ from statistics import median
 import torch
 
 from lowland.common.evaluation.embedding import model_and_inputs
-from lowland.common.evaluation.outputs import answers_of
+from lowland.common.evaluation.outputs import evaluations_of
 from lowland.common.evaluation.scores import accuracy, largest_class, mean_accuracy, of_role, scores_of
 from lowland.common.experiment import Experiment
 from lowland.common.models.backbone import Backbone
@@ -24,7 +24,8 @@ def score(experiment: Experiment, backbone: Backbone, embedded: Embedded | None,
     """Scores a backbone that no loop has trained, and logs that as the run's last step."""
     settings, table = experiment.settings, experiment.table
     model, inputs = model_and_inputs(backbone, table, embedded.features if embedded else None)
-    (answers,) = answers_of([model], table, inputs, experiment.scored_sets(), int(settings.workers), run.distributed)
+    sets = experiment.scored_sets()
+    answers = evaluations_of([model], table, inputs, sets, int(settings.workers), run.distributed)[0].answers
     journal.numbers(settings.steps, {f"accuracy/{name}": accuracy(each) for name, each in answers.items()})
     return Outcome("last", settings.steps, answers)
 
@@ -65,6 +66,8 @@ def finish(
             largest_class=largest_class(table.labels[experiment.split.test]) if tested else None,
             head=experiment.head,
             agreement=calibration.agreement,
+            flops=outcome.flops,
+            collapsed=outcome.collapsed,
         )
         if settings.model.frozen:
             journal.scores(result.scores(), outcome.step)

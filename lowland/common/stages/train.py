@@ -21,9 +21,9 @@ from lowland.common.stages.head import fit_head
 from lowland.common.stages.settle import settle
 from lowland.common.training.build import batches_of, network_of, step_of
 from lowland.common.training.feature_views import FeatureViewLoader
+from lowland.common.training.flops import CountedStep
 from lowland.common.training.loop import Loop
 from lowland.common.training.selection import Outcome, Selection
-from lowland.common.training.step import Step
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.common.utils.errors import InputError
 from lowland.common.utils.randomness import seed_for, seeded
@@ -60,7 +60,7 @@ def train(loop: Loop, backbone: Backbone, journal: Journal) -> Outcome:
         head_model(backbone.linear).load_state_dict(weights)
     else:
         backbone.model.load_state_dict(weights)
-    return loop.selection.outcome()
+    return loop.outcome()
 
 
 def build_step(
@@ -69,7 +69,7 @@ def build_step(
     features: Features | None,
     distributed: DistributedContext,
     fits_refiner: bool,
-) -> tuple[Step, Batches]:
+) -> tuple[CountedStep, Batches]:
     """Builds the step of a settled experiment, and its batches. A frozen model's take `features` for images."""
     settings = experiment.settings
     if features and settings.model.frozen:
@@ -97,7 +97,7 @@ def image_batches(experiment: Experiment, backbone: Backbone, distributed: Distr
 
 def trial_step(
     experiment: Experiment, device: torch.device, distributed: DistributedContext = SINGLE_PROCESS
-) -> tuple[Step, Batches]:
+) -> tuple[CountedStep, Batches]:
     """Builds the step with no image embedded and no head fitted, to find a recipe's faults or to time it."""
     backbone = first_backbone(experiment, device, distributed)
     features = None

@@ -17,8 +17,8 @@ from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.evaluation.scores import largest_class
 from lowland.common.experiment import Experiment
 from lowland.common.methods.kinds import Refiner
+from lowland.common.training.flops import CountedStep
 from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
-from lowland.common.training.step import Step
 from lowland.common.utils.distributed import DistributedContext
 from lowland.common.utils.hardware import Precision
 from lowland.common.utils.randomness import seed_for
@@ -73,7 +73,7 @@ def network_of(
     return Network(model, precision, bool(settings.compile), parallel, head, shape, pretrained)
 
 
-def step_of(experiment: Experiment, network: Network, refiner_network: Callable[[str | None], Network]) -> Step:
+def step_of(experiment: Experiment, network: Network, refiner_network: Callable[[str | None], Network]) -> CountedStep:
     settings, method = experiment.settings, experiment.method
     table, labeled = experiment.table, experiment.split.labeled
     domains, refiner = list(experiment.by_domain(labeled)), method.one(Refiner)
@@ -93,13 +93,14 @@ def step_of(experiment: Experiment, network: Network, refiner_network: Callable[
         targets=tuple(index for index, name in enumerate(unlabeled_domains) if name in experiment.targets),
         taught=None if table.taught is None else torch.tensor(table.taught, device=network.device),
     )
-    return Step(settings, method, counts, network, relabeler, _monitor(experiment, network.device))
+    return CountedStep(settings, method, counts, network, relabeler, _monitor(experiment, network.device))
 
 
 def _monitor(experiment: Experiment, device: torch.device) -> PseudoLabelMonitor:
     table, labeled, unlabeled = experiment.table, experiment.split.labeled, experiment.unlabeled
     known = with_labels(table, unlabeled)
-    shares = [largest_class(table.labels[rows]) for rows in (labeled, known) if len(rows)]
+    held_out = (with_labels(table, rows) for rows in (experiment.split.val, experiment.split.test))
+    shares = [largest_class(table.labels[rows]) for rows in (labeled, known, *held_out) if len(rows)]
     # The labeled images in the pool say nothing of the pseudo-labels of images that never had a label.
     blind = len(known) < len(unlabeled) and np.isin(known, labeled).all()
     labels = np.full_like(table.labels, UNKNOWN) if blind else table.labels

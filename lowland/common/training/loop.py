@@ -4,12 +4,15 @@ from contextlib import closing
 from typing import Any
 
 from lowland.common.data.batches import Batches
+from lowland.common.engine.network import norm
 from lowland.common.models.freezing import share_frozen
 from lowland.common.runs.journal import Journal
+from lowland.common.training.build import unlabeled_samplers
 from lowland.common.training.capture import runner_of
+from lowland.common.training.flops import CountedStep
+from lowland.common.training.monitors.collapse import CollapseMonitor
 from lowland.common.training.monitors.penalty import PenaltyMonitor
-from lowland.common.training.selection import Selection
-from lowland.common.training.step import Step
+from lowland.common.training.selection import Outcome, Selection
 from lowland.common.training.stopwatch import Stopwatch
 from lowland.common.utils import hardware
 from lowland.common.utils.console import progress
@@ -18,13 +21,16 @@ from lowland.common.utils.meter import Metrics
 
 
 class Loop:
-    def __init__(self, step: Step, batches: Batches, selection: Selection) -> None:
+    def __init__(self, step: CountedStep, batches: Batches, selection: Selection) -> None:
         self.step = step
         self.batches = batches
         self.selection = selection
         self.settings = step.settings
         self.distributed = step.network.parallel.distributed
-        self.done = 0
+        self.done = step.flops = 0
+        classes, commonest_share = step.monitor.classes, step.monitor.commonest_share
+        unlabeled = sum(sampler.size for sampler in unlabeled_samplers(selection.experiment))
+        self.collapse_monitor = CollapseMonitor(classes, commonest_share, self.settings.steps, unlabeled)
         self.penalty_monitor = PenaltyMonitor(step.counts.classes)
         self.curvature = None
         if self.settings.track_curvature:
@@ -35,11 +41,11 @@ class Loop:
 
     def run(self, journal: Journal) -> None:
         """Takes the steps that are left. Once a signal asks it to end, it saves and raises Stopped."""
-        settings, device = self.settings, self.step.network.device
+        settings, device, classes = self.settings, self.step.network.device, self.selection.experiment.table.classes
         if not self.done:
             journal.views(self.batches)
             if self.selection.evaluates_start:
-                journal.numbers(0, self.selection.evaluate(0))
+                journal.numbers(0, self.selection.evaluate(0) | {"flops": 0}, classes)
         for other in self.step.networks[1:]:  # only now that nothing will write to them
             share_frozen(other.model, self.step.network.model)
         take_step = runner_of(self.step)
@@ -53,6 +59,7 @@ class Loop:
         ):
             for batch in stopwatch.watch(batches):
                 take_step(batch, self.done)
+                self.step.add_flops()
                 self.done += 1
                 bar.advance()
                 if settings.logs_after(self.done) or self.selection.validates_after(self.done):
@@ -60,7 +67,7 @@ class Loop:
                         self._stop_if_diverged(journal)
                         metrics = self._measure() | stopwatch.read()
                         bar.remark = f"loss {metrics['loss/total']:.3f}  {self.selection}"
-                        journal.numbers(self.done, metrics)
+                        journal.numbers(self.done, metrics, classes)
                 # Several processes hear each other's answer a step later, so that none has to wait for it.
                 asked = stop_asked() if self.distributed.launched else bool(journal.signals)
                 is_last = self.done == settings.steps
@@ -75,32 +82,45 @@ class Loop:
                     message = f"Stopped at step {self.done:,}, and saved. The same command goes on from there."
                     raise Stopped(message, *journal.signals[:1])
 
+    def outcome(self) -> Outcome:
+        return self.selection.outcome()._replace(flops=self.step.flops, collapsed=self.collapse_monitor.collapsed)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "done": self.done,
             "step": self.step.state_dict(),
             "selection": self.selection.state_dict(),
             "information": self.curvature.information if self.curvature else None,
+            "flops": self.step.flops,
+            "collapse": self.collapse_monitor.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.done = state["done"]
         self.step.load_state_dict(state["step"])
         self.selection.load_state_dict(state["selection"])
+        self.step.flops = state.get("flops")
+        if "collapse" in state:
+            self.collapse_monitor.load_state_dict(state["collapse"])
         if self.curvature:
             self.curvature.information = state["information"]
 
     def _measure(self) -> Metrics:
-        metrics = self.step.meter.read()
+        metrics, network = self.step.meter.read(), self.step.network
         metrics["optimizer/learning_rate"] = self.step.optimizer.lr_at(self.done - 1)
-        for monitor in (self.step.monitor, self.penalty_monitor):
-            monitor.check(metrics, self.done / self.settings.steps)
+        metrics["optimizer/weight_norm"] = norm(network.flatten(network.weights.values())).item()
+        if guesses := metrics.get("pseudo_labels/guesses"):
+            metrics["pseudo_labels/largest_class"] = max(guesses)
+        if self.step.flops is not None:
+            metrics["flops"] = self.step.flops
         if self.settings.evaluates_after(self.done):
             metrics |= self.selection.evaluate(self.done)
             if self.curvature and self.distributed.is_main:
                 metrics |= self.curvature.measure(self.done)
         elif self.selection.validates_after(self.done):
             metrics |= self.selection.validate_average(self.done)
+        self.penalty_monitor.check(metrics, self.done / self.settings.steps)
+        self.collapse_monitor.check(metrics, self.done)
         return metrics
 
     def _stop_if_diverged(self, journal: Journal) -> None:

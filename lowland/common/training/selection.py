@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from lowland.common.data.images import Rows
-from lowland.common.evaluation.outputs import Inputs, answers_of, shared_outputs
-from lowland.common.evaluation.scores import Answers, accuracy, mean_accuracy, of_role
+from lowland.common.evaluation.outputs import Inputs, evaluations_of, shared_outputs
+from lowland.common.evaluation.scores import Answers, accuracy, by_class, mean_accuracy, of_role
 from lowland.common.experiment import Experiment
 from lowland.common.features.heads import logistic_head
 from lowland.common.methods.kinds import Averaging
@@ -21,11 +21,13 @@ from lowland.common.utils.meter import Metrics
 
 
 class Outcome(NamedTuple):
-    """Which model a run delivers, and what that said of the scored images."""
+    """Which model a run delivers, what that said of the scored images, and how its training went."""
 
     selection: str
     step: int
     answers: Answers
+    flops: int | None = None
+    collapsed: bool = False
 
 
 class Selection:
@@ -69,7 +71,8 @@ class Selection:
         if self.average and step:
             by_kind = {"accuracy": self._classifier(self.average.model), "raw_accuracy": raw}
         models, sets = list(by_kind.values()), self.experiment.scored_sets()
-        scores = answers_of(models, self.experiment.table, self.inputs, sets, self.workers, self.distributed)
+        evaluations = evaluations_of(models, self.experiment.table, self.inputs, sets, self.workers, self.distributed)
+        scores = [each.answers for each in evaluations]
         score, to_beat = mean_accuracy(of_role(scores[0], "val")), _accuracy(self.trained, "val")
         if self.averaging or score is None or to_beat is None or score > to_beat:
             frozen = frozen_weights(models[0])
@@ -79,6 +82,8 @@ class Selection:
             (self.trained if step else self.start).update(step=step, weights=own | frozen, answers=scores[0])
         if step == self.experiment.settings.steps and self.average and (reason := self.average.why_empty()):
             warn(reason)
+        metrics |= {f"held_out_loss/{name}": loss for name, loss in evaluations[0].losses.items()}
+        metrics |= by_class(scores[0], len(self.experiment.table.classes))
         return metrics | {
             f"{kind}/{name}": accuracy(answers)
             for kind, by_set in zip(by_kind, scores, strict=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 Metrics = dict[str, Any]
-"""Numbers by name. A histogram is a list of numbers."""
+"""Numbers by name. A list has a number for each class, or None for a class that lacks one."""
 
 
 class Meter:

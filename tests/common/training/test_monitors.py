@@ -8,31 +8,19 @@ from lowland.common.utils.meter import Meter
 from tests.helpers import CPU, make_step, tiny, write_images
 
 
-def watched(guesses, weights, progress=0.1):
+def watched(guesses, weights):
     monitor, meter = PseudoLabelMonitor(torch.tensor([0, 1, 2, -1]), ["ant", "bee", "cat"], 1 / 3), Meter(CPU)
     monitor.observe(PseudoLabels(torch.tensor(guesses), torch.tensor(weights).float()), torch.arange(4), meter)
-    metrics = meter.read()
-    monitor.check(metrics, progress)
-    monitor.check(metrics, progress)
-    return metrics
+    return meter.read()
 
 
-def test_accuracy_counts_the_accepted_images_whose_label_is_known(capsys):
+def test_accuracy_counts_the_accepted_images_whose_label_is_known_and_guesses_count_all():
     metrics = watched([0, 2, 2, 1], [1, 1, 0, 1])
     assert metrics["pseudo_labels/accepted"] == 0.75
     assert metrics["pseudo_labels/accuracy"] == 0.5
     assert metrics["pseudo_labels/classes"] == pytest.approx([1 / 3] * 3)
-    assert capsys.readouterr().err == ""
-
-
-def test_a_collapse_is_warned_of_once(capsys):
-    watched([1, 1, 1, 1], [1, 1, 1, 0])
-    assert capsys.readouterr().err.count("100% of the accepted pseudo-labels are 'bee'") == 1
-
-
-def test_uneven_pseudo_labels_that_are_right_are_no_collapse(capsys):
-    watched([1, 1, 1, 1], [0, 1, 0, 1])
-    assert capsys.readouterr().err == ""
+    assert metrics["pseudo_labels/guesses"] == [0.25, 0.25, 0.5]
+    assert watched([0, 1, 2, 0], [0] * 4) == {"pseudo_labels/accepted": 0, "pseudo_labels/guesses": [0.5, 0.25, 0.25]}
 
 
 def test_the_monitor_knows_hidden_labels_and_guesses_no_others(tmp_path):
@@ -40,15 +28,11 @@ def test_the_monitor_knows_hidden_labels_and_guesses_no_others(tmp_path):
     keys = f"data.source={tmp_path / 'parts'}", "fixmatch.threshold=0"
     further = f"data.unlabeled={write_images(tmp_path / 'rest', ['other'])}"
     for own, known in ((["data.labels=4"], True), (["data.labels=null", further], False)):
-        step, (batch,) = make_step(*tiny("ssl", "fixmatch", *keys, *own))
+        arguments = tiny("ssl", "fixmatch", *keys, *own)
+        step, (batch,) = make_step(*arguments)
         step(batch, 0)
-        assert ("pseudo_labels/accuracy" in step.meter.read(), step.monitor.collapsed_share) == (known, 0.95)
-
-
-@pytest.mark.parametrize(("progress", "warned"), [(0.1, False), (0.6, True)])
-def test_accepting_nothing_is_a_fault_only_late_in_a_run(progress, warned, capsys):
-    assert "pseudo_labels/accuracy" not in watched([0, 1, 2, 0], [0, 0, 0, 0], progress)
-    assert ("No pseudo-label" in capsys.readouterr().err) == warned
+        assert ("pseudo_labels/accuracy" in step.meter.read()) == known
+        assert step.monitor.commonest_share == 0.9
 
 
 @pytest.mark.parametrize(
