@@ -17,6 +17,7 @@ from lowland.common.data.images import Rows
 from lowland.common.data.table import ImageTable
 from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.engine.passes import Pass
+from lowland.common.engine.recomputation import without_checkpointing
 from lowland.common.evaluation.outputs import Inputs
 
 VALUES_AT_ONCE = 2**19  # of the images
@@ -86,7 +87,7 @@ class Landscape:
         """Each image's Jacobian times each row of `pulls` of its probabilities and label, one after the other."""
         weights = list(self.network.weights.values())
         for image, label in zip(self.images, self.labels, strict=True):
-            with torch.enable_grad():
+            with torch.enable_grad(), without_checkpointing():  # one image, and many backward passes
                 logits = self.model(image[None])[0]
             for pull in pulls(logits.detach().softmax(0), label):
                 pieces = torch.autograd.grad(logits, weights, pull, retain_graph=True, materialize_grads=True)

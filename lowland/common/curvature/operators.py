@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lowland.common.curvature.landscape import Landscape, Unmeasurable, require_memory
+from lowland.common.engine.recomputation import substituted, without_checkpointing
 from lowland.common.utils.errors import needs_extra
 
 TOLERANCE = 1e-2  # of the residual. An eigenvalue's own error is about the square of it.
@@ -35,8 +37,14 @@ class Curvature:
             self._product = operator.__matmul__
 
     def __matmul__(self, vector: Tensor) -> Tensor:
-        # The fused attention kernels have no second derivative. torch.func warns of its own insides.
-        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"):
+        model = self.network.model
+        with (
+            sdpa_kernel(SDPBackend.MATH),  # the fused attention kernels have no second derivative
+            without_checkpointing(),  # which torch.func refuses
+            warnings.catch_warnings(action="ignore"),  # torch.func warns of its own insides
+            # This restores a layer that the model holds twice, which curvlinops does not.
+            substituted(model, dict(chain(model.named_parameters(), model.named_buffers()))),
+        ):
             product = self._product(self.network.unflatten(self.scale * vector))
         return self.scale * self.network.flatten(product)
 
@@ -64,7 +72,8 @@ def _hessian_product(landscape: Landscape, vector: list[Tensor]) -> list[Tensor]
     """Multiplies by the Hessian in two backward passes. curvlinops takes forward mode, which SiLU and Mish lack."""
     weights = {name: weight.detach().requires_grad_() for name, weight in landscape.network.weights.items()}
     for images, labels in landscape.chunks:
-        logits = torch.func.functional_call(landscape.model, weights, images)
+        with substituted(landscape.model, weights):
+            logits = landscape.model(images)
         loss = landscape.loss(logits, labels) * len(images) / len(landscape.images)
         gradient = torch.autograd.grad(loss, list(weights.values()), create_graph=True, materialize_grads=True)
         # Not `grad`, which would pass over a function that has no second derivative, and say nothing.

@@ -6,8 +6,8 @@ from types import FunctionType
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
+from lowland.common.engine.recomputation import substituted
 from lowland.common.models.running import dry_run
 from lowland.common.utils.console import warn
 
@@ -23,11 +23,10 @@ def worth_compiling(model: nn.Module, image_shape: tuple[int, int, int], images:
     return images * values > len(outputs) * VALUES_A_LAYER_TO_REPAY[device.type]
 
 
-class Compiled(nn.Module):
+class Compiled:
     """A model, compiled for as long as that works."""
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()
         self.model = model
         self.failed = False
         self._graphs: dict[Hashable, Callable[[nn.Module, Tensor], Tensor]] = defaultdict(_fresh_graphs)
@@ -38,10 +37,10 @@ class Compiled(nn.Module):
         `hooked` names the layers that have hooks now, since a graph does not notice one that is added after it.
         """
         weights = {name: w.view_as(w) for name, w in self.model.named_parameters() if name not in tensors}
-        renamed = {f"model.{name}": tensor for name, tensor in (weights | tensors).items()}
-        return functional_call(self, renamed, (images, recompute, hooked))
+        with substituted(self.model, weights | tensors):
+            return self._forward(images, recompute, hooked)
 
-    def forward(self, images: Tensor, recompute: bool, hooked: Hashable) -> Tensor:
+    def _forward(self, images: Tensor, recompute: bool, hooked: Hashable) -> Tensor:
         if not self.failed:
             try:
                 with (

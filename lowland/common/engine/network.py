@@ -6,14 +6,15 @@ Gradients and perturbations are flat vectors over all trainable weights, so that
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from lowland.common.engine.compilation import Compiled
 from lowland.common.engine.loss_scale import LossScale
+from lowland.common.engine.recomputation import copies, recomputing_with, substituted
 from lowland.common.engine.synced_batchnorm import SyncedBatchNorm
 from lowland.common.models.running import FEATURES, capturing, evaluating
 from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
@@ -124,25 +125,22 @@ class Network:
         self, images: Tensor, perturbation: Tensor | None, update_statistics: bool, options: ForwardOptions
     ) -> Outputs:
         """Runs the model at its weights plus `perturbation`."""
-        tensors = {} if update_statistics else {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        weights = self._weights(options.weights)
-        if perturbation is not None:
-            own = list(weights.values())
-            moved = torch._foreach_add(own, self.unflatten(perturbation.to(own[0].dtype)))
-            tensors.update(zip(weights, moved, strict=True))
-        elif weights is not self.weights:
-            tensors.update(weights)
+        weights = partial(self._substitutes, options.weights, perturbation)
+        tensors = weights() | ({} if update_statistics else copies(dict(self.model.named_buffers())))
+        batchnorm = SyncedBatchNorm(self.parallel.distributed) if self.parallel.sync_batchnorm else nullcontext()
         with (
             # A block for each pass, because autocast caches the weights that it has cast.
             autocast(self.device, "fp32" if options.in_fp32 else self.precision),
-            SyncedBatchNorm(self.parallel.distributed) if self.parallel.sync_batchnorm else nullcontext(),
+            batchnorm,
+            recomputing_with(self.model, weights, batchnorm),
             capturing(self.model, options.layers, self.head, len(images)) as outputs,
         ):
             if self._compiled:
                 recompute = options.recompute_activations and perturbation is None
                 logits = self._compiled.run(tensors, images, recompute, options.layers)
             else:
-                logits = functional_call(self.model, tensors, images)
+                with substituted(self.model, tensors):
+                    logits = self.model(images)
         return [at_least_fp32(output) for output in (logits, *(outputs[layer] for layer in options.layers))]
 
     def weight_at(self, name: str, perturbation: Tensor | None) -> Tensor:
@@ -198,7 +196,12 @@ class Network:
         scaled, processes = loss * self.loss_scale.scale, self.parallel.distributed.world_size
         return scaled / processes if processes > 1 else scaled
 
-    def _weights(self, name: str) -> Mapping[str, Tensor]:
+    def _substitutes(self, name: str, perturbation: Tensor | None) -> dict[str, Tensor]:
+        """Returns the weights that take the place of the model's own in a pass, if any do."""
         if name != "current" and name not in self.other_weights:
             raise InputError(f"A part runs the weights {name!r}, and must declare them in needs_weights.")
-        return self.other_weights.get(name, self.weights)
+        weights = self.other_weights.get(name, self.weights)
+        if perturbation is None:
+            return {} if weights is self.weights else dict(weights)
+        own = list(weights.values())
+        return dict(zip(weights, torch._foreach_add(own, self.unflatten(perturbation.to(own[0].dtype))), strict=True))
