@@ -9,8 +9,10 @@ from torch.nn.functional import cross_entropy, pad
 from lowland.common.utils.hardware import at_least_fp32
 
 
-def project_logits(logits: Tensor, labels: Tensor, alpha: float) -> Tensor:
+def project_logits(logits: Tensor, labels: Tensor, alpha: float | None) -> Tensor:
     """`project_labels` of softmax(logits), as a constant. Logs keep a tiny probability exact."""
+    if alpha is None:
+        alpha = 10.0 * max(logits.shape[1] - 1, 1)
     log_p = at_least_fp32(logits.detach()).log_softmax(1)
     true = labels[:, None].long()
     # The classes whose constraint binds are the j likeliest rivals, for the j that lifts the true class most.
@@ -20,25 +22,25 @@ def project_logits(logits: Tensor, labels: Tensor, alpha: float) -> Tensor:
     return log_p.minimum(top - math.log(alpha)).scatter(1, true, top).softmax(1)
 
 
-def project_labels(probabilities: Tensor, labels: Tensor, alpha: float = 10.0) -> Tensor:
+def project_labels(probabilities: Tensor, labels: Tensor, alpha: float | None = None) -> Tensor:
     """For each row p, the q with the least KL(q ‖ p) whose true class is at least `alpha` times any other.
 
     `probabilities` is [N, C], and `labels` holds N class indices. The result is [N, C], in at least fp32, and carries
-    no gradient.
+    no gradient. By default `alpha` is 10 (C - 1), which leaves the true class at least 10/11.
     """
     _check(probabilities, labels, alpha)
     probabilities = at_least_fp32(probabilities)
     return project_logits(probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log(), labels, alpha)
 
 
-def projection_cross_entropy(logits: Tensor, labels: Tensor, alpha: float = 10.0) -> Tensor:
+def projection_cross_entropy(logits: Tensor, labels: Tensor, alpha: float | None = None) -> Tensor:
     """The mean cross-entropy of `logits` against the projection of their own softmax, which is held constant."""
     _check(logits, labels, alpha)
     return cross_entropy(at_least_fp32(logits), project_logits(logits, labels, alpha))
 
 
-def _check(scores: Tensor, labels: Tensor, alpha: float) -> None:
-    if not 1 <= alpha < math.inf:
+def _check(scores: Tensor, labels: Tensor, alpha: float | None) -> None:
+    if alpha is not None and not 1 <= alpha < math.inf:
         raise ValueError(f"alpha must be at least 1 and finite, but is {alpha}.")
     if scores.ndim != 2 or labels.shape != scores.shape[:1] or labels.is_floating_point():
         raise ValueError(

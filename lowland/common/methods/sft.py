@@ -40,7 +40,7 @@ class Sft(Refiner):
     static = True
     compares_domains = True
 
-    alpha: Annotated[Literal["auto"] | Annotated[float, Field(ge=1)], Power(10, 1, 4)] = "auto"
+    alpha: Annotated[Literal["auto"] | Annotated[float, Field(ge=1)], Power(10, 0.5, 3)] = "auto"
     """How many times likelier than any other class the projection makes the true one. With C classes, `auto` is
     10 (C - 1), which leaves the true class at least 10/11."""
     lambda1: Annotated[NonNegativeFloat, Uniform(0, 1)] = 0.5
@@ -87,8 +87,7 @@ class Sft(Refiner):
         return {}, Phase(tuple(pair), measures)
 
     def project(self, logits: Tensor, labels: Tensor) -> Tensor:
-        alpha = 10.0 * (logits.shape[1] - 1) if self.alpha == "auto" else self.alpha
-        return project_logits(logits, labels, alpha)
+        return project_logits(logits, labels, None if self.alpha == "auto" else self.alpha)
 
     def soften(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The model's targets, from the refiner's logits."""

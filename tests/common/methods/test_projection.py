@@ -58,6 +58,14 @@ def test_it_matches_a_numerical_solver(classes, alpha):
         np.testing.assert_allclose(found, expected, atol=tolerance)
 
 
+@pytest.mark.parametrize("classes", [2, 7, 345])
+def test_by_default_the_true_class_gets_ten_elevenths_of_a_uniform_label(classes):
+    logits, labels = torch.zeros(1, classes).double().requires_grad_(), torch.tensor([0])
+    assert lowland.project_labels(logits.softmax(1), labels)[0, 0].item() == pytest.approx(10 / 11)
+    (gradient,) = torch.autograd.grad(lowland.projection_cross_entropy(logits, labels), logits)
+    assert gradient[0, 0].item() == pytest.approx(1 / classes - 10 / 11)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_result_is_feasible_and_a_fixed_point_even_with_exact_zeros(seed):
     torch.manual_seed(seed)
