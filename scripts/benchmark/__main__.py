@@ -24,20 +24,20 @@ from PIL import Image
 
 from lowland.common.data.views.batched import SHIFT_DRAWS, RandAugment, shifted
 from lowland.common.utils import hardware
-from scripts.benchmark import baselines, contender
+from scripts.benchmark import contender, plain
 from scripts.benchmark.loading import race_loading
 from tests.common.data.views.reference import pil_rand_augment, pil_shift
 
 # For each method, its baseline and then the overrides of its cheaper forms.
 METHODS: dict[str, dict[str, tuple[Callable[..., Any], list[str]]]] = {
     "ssl": {
-        "fixmatch": (baselines.fixmatch, []),
-        "fixmatch+iam": (baselines.fixmatch_iam, ["iam.carry=true", "iam.carry=true iam.subsample=8"]),
+        "fixmatch": (plain.fixmatch, []),
+        "fixmatch+iam": (partial(plain.fixmatch, iam=True), ["iam.carry=true", "iam.carry=true iam.subsample=8"]),
     },
     "domaingen": {
-        "erm": (baselines.erm, []),
-        "sam": (baselines.sam, []),
-        "sft": (baselines.sft, ["sft.every=2 sft.model=cnn-8"]),
+        "erm": (plain.erm, []),
+        "sam": (plain.sam, []),
+        "sft": (plain.sft, ["sft.every=2 sft.model=cnn-8"]),
     },
 }
 DOMAINS = ["model.pretrained=false", "data.test_domain=a", "sft.targets=projected", "sft.train_on=all"]
