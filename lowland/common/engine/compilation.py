@@ -2,10 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from operator import getitem
 from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.utils.checkpoint import CheckpointPolicy
 
 from lowland.common.engine.recomputation import substituted
 from lowland.common.models.running import dry_run
@@ -65,4 +69,18 @@ def _fresh_graphs() -> Callable[[nn.Module, Tensor], Tensor]:
     # A copy of the function, because torch keeps graphs by their code, and only so many for each.
     function = FunctionType(_logits.__code__.replace(), globals())
     # With torch's own random kernels, a pass has the same dropout masks in every graph.
-    return torch.compile(function, dynamic=False, options={"fallback_random": True})
+    options: dict[str, Any] = {"fallback_random": True, "joint_custom_pre_pass": _KeepRandomDraws()}
+    return torch.compile(function, dynamic=False, options=options)
+
+
+class _KeepRandomDraws(CustomGraphPass):
+    """Saves the dropout masks of a checkpointed segment. Inductor may draw them again in another memory layout."""
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for node in graph.nodes:
+            if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                for output in (node, *(user for user in node.users if user.target is getitem)):
+                    output.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+    def uuid(self) -> str:
+        return "keep random draws"  # torch caches no graph of a pass without a name

@@ -1,6 +1,7 @@
 """Gradient checkpointing inside a model changes no number. The reference is the same model without it."""
 
 import gc
+import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -103,6 +104,13 @@ def test_compiled(layers, monkeypatch):
     monkeypatch.setattr(compilation, "warn", pytest.fail)
     options = ForwardOptions(layers=layers)
     assert_same(outcome(net(reentrant=False).double(), options, compiled=True), outcome(net().double(), options))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.slow
+def test_inductor_keeps_a_segments_dropout_masks(monkeypatch):
+    monkeypatch.setattr(compilation, "warn", pytest.fail)
+    torch.testing.assert_close(outcome(net(reentrant=False), compiled=True), outcome(net()), atol=1e-4, rtol=1e-4)
 
 
 def test_a_segment_sees_a_buffer_as_it_first_found_it_and_tied_weights_stay_tied():
