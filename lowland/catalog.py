@@ -25,7 +25,7 @@ def _parts(kind: str, package: str, names: str) -> dict[str, Entry]:
 BUILT_IN_PARTS = {
     "erm": Entry("objective", "common.objective"),
     **_parts("objective", "ssl", "fixmatch flexmatch freematch softmatch pseudolabel meanteacher uda mixmatch"),
-    **_parts("objective", "ssl", "adamatch simmatch finessl simclr"),
+    **_parts("objective", "ssl", "remixmatch adamatch simmatch finessl simclr"),
     **_parts("objective", "domaingen.objectives", "rsc eqrm"),
     **_parts("auxiliary", "domaingen.objectives", "coral mmd"),
     **_parts("objective", "domaingen.objectives", "groupdro"),

@@ -13,6 +13,7 @@ TO_START_FROM = [
     "ssl/photos",
     "domaingen/photos",
     "ssl/cifar10-cpu",
+    "ssl/cifar10-fast",
     "domaingen/pacs-cpu",
     "ssl/digits",
     "domaingen/digits",

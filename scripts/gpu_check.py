@@ -35,6 +35,7 @@ from lowland.launch import launch
 from lowland.recipes import load_recipe
 from scripts.benchmark import contender
 from scripts.benchmark.__main__ import DOMAINS, made_up_images
+from scripts.gpu_accuracy import check_accuracy
 
 WARM_BY, DONE_BY = 450, 570  # seconds
 STEPS = 20
@@ -124,8 +125,12 @@ def timing() -> str:
 
 def main() -> int:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", help="for the timed steps, such as compile=false")
-    overrides, started, on_gpu = parser.parse_args().overrides, time.monotonic(), torch.cuda.is_available()
+    parser.add_argument("overrides", nargs="*", help="for the timed steps or the runs, such as compile=false")
+    parser.add_argument("--accuracy", metavar="SOURCE", help="instead, train FixMatch and IAM on this CIFAR-10")
+    arguments = parser.parse_args()
+    if arguments.accuracy:
+        return check_accuracy(arguments.accuracy, arguments.overrides)
+    overrides, started, on_gpu = arguments.overrides, time.monotonic(), torch.cuda.is_available()
 
     with TemporaryDirectory() as scratch, ExitStack() as stack:
         folder = Path(scratch)

@@ -1,4 +1,4 @@
-"""One step of FixMatch, FixMatch + IAM, SAM and SFT in plain PyTorch, from the papers' equations.
+"""One step of FixMatch, FixMatch + IAM, ReMixMatch, SAM and SFT in plain PyTorch, from the papers' equations.
 
 It imports nothing of Lowland. The manual shows it, the benchmark times it, and the tests hold Lowland's step to it.
 """
@@ -9,7 +9,7 @@ from math import inf, log
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.functional import cross_entropy, kl_div, pad
+from torch.nn.functional import cross_entropy, kl_div, one_hot, pad
 from torch.optim import Optimizer
 
 
@@ -43,7 +43,7 @@ def fixmatch_iam(
     strong: Tensor,
     noise: Sequence[Tensor],
     threshold: float = 0.95,
-    beta: float = 1.0,
+    beta: float | None = None,
     rho: float = 0.1,
     sigma: float = 3.0,
 ) -> None:
@@ -65,7 +65,39 @@ def fixmatch_iam(
     delta = scaled(torch.autograd.grad(divergence(logits.detach(), start), start), rho)
 
     # δ is now a constant, and the gradient flows through both sides of the KL.
-    descend(optimizer, cross_entropy(of_labeled, labels) + unlabeled_loss + beta * divergence(logits, delta))
+    inconsistency = divergence(logits, delta)
+    # The paper's β is fixed. Lowland's default is 1, or as much less as keeps β S at 0.005.
+    weight = 0.005 / inconsistency.detach().clamp(min=0.005) if beta is None else beta
+    descend(optimizer, cross_entropy(of_labeled, labels) + unlabeled_loss + weight * inconsistency)
+
+
+def remixmatch(
+    model: nn.Module,
+    optimizer: Optimizer,
+    labeled: Tensor,
+    labels: Tensor,
+    weak: Tensor,
+    strong: Tensor,
+    usual: Tensor,
+    partners: Tensor,
+    shares: Tensor,
+) -> None:
+    """Takes a step of ReMixMatch (Berthelot et al., arXiv 1911.09785) on even classes, without its auxiliary losses."""
+    with torch.no_grad():
+        predictions = run_at(model, weak).softmax(1)
+
+    # Dividing by the running mean prediction gives each class its share. Squaring sharpens the guess.
+    usual.lerp_(predictions.mean(0), 0.02)
+    guesses = (predictions / usual) ** 2
+    guesses /= guesses.sum(1, keepdim=True)
+
+    # The labeled and the unlabeled images each count as one mean. Every image is blended with a share of a partner.
+    images = torch.cat([labeled, strong])
+    targets = torch.cat([one_hot(labels, len(usual)) / len(labels), guesses / len(guesses)])
+    images = images.lerp(images[partners], shares.view(-1, 1, 1, 1))
+    targets = targets.lerp(targets[partners], shares.view(-1, 1))
+
+    descend(optimizer, -(targets * model(images).log_softmax(1)).sum())
 
 
 def sam(model: nn.Module, optimizer: Optimizer, images: Tensor, labels: Tensor, rho: float = 0.05) -> None:

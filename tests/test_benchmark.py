@@ -1,5 +1,6 @@
 """The benchmark runs, and counts the arithmetic that the manual says each form saves. No test looks at a clock."""
 
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 from scripts import gpu_check
 from scripts.benchmark import contender
 from scripts.benchmark.__main__ import METHODS
+from scripts.gpu_accuracy import check_accuracy
 from tests.helpers import ROOT, tiny
 from tests.recorder import RecordedGraphs, use_recorder
 
@@ -74,3 +76,12 @@ def test_the_whole_gpu_check_runs_without_a_gpu():
     command = [sys.executable, "-m", "scripts.gpu_check"]
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert report.count("fp32, 0 graphs") + report.count("bf16, 0 graphs") == len(gpu_check.TIMED)
+
+
+@pytest.mark.slow
+def test_the_accuracy_check_prints_both_curves_and_fails_with_a_run(capsys):
+    assert check_accuracy("digits", []) == 0
+    report = capsys.readouterr().out
+    assert re.search(r"\| fixmatch\+iam( \| \d+\.\d){3} \|", report)
+    assert check_accuracy("digits", ["iam.beta=1e30", "iam.rho=1e30"]) == 1
+    assert "- fixmatch: ok\n- fixmatch+iam: FAILED" in capsys.readouterr().out

@@ -61,12 +61,13 @@ PASSES = {
     (1, 1): "erm simclr rsc eqrm groupdro mixup coral mmd irm vrex dann cdann fishr selfreg logitadjust sde swad "
     "wiseft coral+mmd+irm+vrex+dann+cdann+fishr+selfreg fixmatch flexmatch freematch softmatch uda adamatch "
     "simmatch finessl debiaspl fixmatch+coral",
-    (2, 1): "mixmatch miro vgd ivon sma fixmatch+vgd",
+    (2, 1): "mixmatch remixmatch miro vgd ivon sma fixmatch+vgd",
     (2, 2): "sam asam fishersam sagm gsam looksam",
     (3, 2): "pseudolabel meanteacher flatmatch fixmatch+sam groupdro+sam rsc+sam fishr+sam",
     (3, 3): "simclr+iam fixmatch+iam",
     (4, 2): "iam-s fixmatch+iam-s pseudolabel+debiaspl",
     (4, 4): "gam fad iam iam-s+iam",
+    (4, 3): "remixmatch+iam",
     (5, 3): "pseudolabel+flatmatch",
     (5, 4): "vat fixmatch+gam pseudolabel+sam",
     (7, 5): "sft",

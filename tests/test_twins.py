@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils._pytree import tree_map_only
 
 from lowland.common.engine.passes import Pass
+from lowland.ssl import remixmatch
 from scripts import twins
 from tests.helpers import ROOT, make_step, record_calls, tiny
 
@@ -122,6 +123,33 @@ def test_fixmatch(method, passes, plain, monkeypatch):
 
     step = assert_same_steps(twin, "ssl", method, f"fixmatch.threshold={THRESHOLD}", f"fixmatch.passes={passes}", *iam)
     assert 0.2 < step.meter.read()["pseudo_labels/accepted"] < 0.8
+
+
+@pytest.mark.parametrize(("rho", "is_capped"), [(0.02, False), (0.5, True)])
+def test_fixmatch_with_iams_default_weight(rho, is_capped, monkeypatch):
+    draws = record_calls(monkeypatch, Pass, "noise")
+
+    def twin(step, index, batch, model, optimizer):
+        inputs = *batch.labeled, batch.labels, *batch.weak, *batch.strong, step.network.unflatten(draws[index][1])
+        twins.fixmatch_iam(model, optimizer, *inputs, threshold=THRESHOLD, rho=rho)
+
+    logged = assert_same_steps(
+        twin, "ssl", "fixmatch+iam", f"fixmatch.threshold={THRESHOLD}", f"iam.rho={rho}"
+    ).meter.read()
+    assert logged["loss/iam"] == pytest.approx(0.005 if is_capped else logged["inconsistency/S"])
+
+
+def test_remixmatch(monkeypatch):
+    blends, usual = record_calls(monkeypatch, remixmatch, "blended"), torch.full((10,), 0.1)
+
+    def twin(step, index, batch, model, optimizer):
+        (_, partners, shares, _), _ = blends[index]
+        assert sorted(partners.tolist()) == list(range(12)) != partners.tolist()
+        assert 0 < shares.min() < shares.max() < 0.5
+        inputs = *batch.labeled, batch.labels, *batch.weak, *batch.strong
+        twins.remixmatch(model, optimizer, *inputs, usual, partners, shares)
+
+    assert_same_steps(twin, "ssl", "remixmatch")
 
 
 def test_the_manual_shows_the_whole_file():

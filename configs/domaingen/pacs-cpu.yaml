@@ -9,6 +9,6 @@ data: {image_size: 96, unlabeled_ratio: 1}
 model: {name: resnet18.a1_in1k, fit_head: probe, freeze_share: 0.5}
 optimizer: {lr: 1e-3, schedule: cosine, warmup: 10}
 fixmatch: {threshold: 0.7}
-iam: {rho: 0.01, carry: true, subsample: 4}
+iam: {beta: 1.0, rho: 0.01, carry: true, subsample: 4}
 sft: {targets: projected, train_on: all, alpha: 100.0}
 swad: {every: 40, opens_after: 1}

@@ -8,4 +8,3 @@ data: {source: cifar10, labels: 250, unlabeled_ratio: 7, image_size: 32, flip: t
 model: {name: wrn-28-2}
 optimizer: {name: sgd, lr: 0.03, weight_decay: 5e-4, schedule: fixmatch}
 fixmatch: {threshold: 0.95}
-iam: {beta: 1.0, rho: 0.1}

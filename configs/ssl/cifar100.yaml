@@ -3,5 +3,4 @@ base: ssl/cifar10
 data: {source: cifar100, labels: 2500}
 model: {name: wrn-28-8}
 optimizer: {weight_decay: 1e-3}
-iam: {beta: 10.0}
 iam-s: {rho: 0.5}

@@ -113,6 +113,7 @@ class Context:
     meter: Meter
     """`meter.add(name, value)` logs the mean of a scalar."""
     network: Network
+    objective_uses_unlabeled = False
     static = False
 
     def __init__(self, step: int, seed: int, memory: Memory, counts: Counts, **others: Any) -> None:

@@ -107,7 +107,7 @@ class Objective(Loss):
     loss_per_image: ClassVar[bool] = False
     """Whether its loss is the mean of one for each labeled image."""
 
-    def clean_views(self, batch: Batch) -> list[Tensor]:
+    def clean_views(self, batch: Batch, context: Context) -> list[Tensor]:
         """Returns the images of the clean pass, which local inconsistency covers."""
         return batch.labeled + batch.weak
 

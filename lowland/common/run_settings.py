@@ -88,6 +88,8 @@ class RunSettings(Settings):
             )
         if model.name.startswith(OPEN_CLIP) and not model.pretrained:
             return f"'{model.name}' always comes with its weights. Set model.pretrained=true."
+        if self.track_curvature and self.optimizer.name == "muon":
+            return "track_curvature knows no stability threshold for Muon. Drop it, or choose another optimizer.name."
         if not self.steps and not model.fit_head:
             return "With steps=0, nothing would be learned. Raise steps, or set model.fit_head."
         if not self.steps and self.method != "erm":

@@ -78,8 +78,12 @@ class Around(Range):
     """Within a factor of the recipe's value, for a field whose scale depends on other choices."""
 
     factor: float
+    auto: float | None = None
+    """The value to draw around where the recipe has `auto`. With None, `auto` stays."""
 
     def draw(self, random: Random, value: Any) -> Any:
+        if value == "auto" and self.auto:
+            value = self.auto
         return value if value == "auto" else value * self.factor ** random.uniform(-1, 1)
 
     def __str__(self) -> str:

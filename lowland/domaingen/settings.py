@@ -1,11 +1,11 @@
 """The keys whose meaning, default or search range is DomainBed's. Those with no docstring keep their meaning."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lowland.common.data.settings import DataSettings, ImageSize
-from lowland.common.engine.optimizer import LrSchedule, OptimizerSettings
+from lowland.common.engine.optimizer import DecayOn, LrSchedule, OptimizerName, OptimizerSettings
 from lowland.common.models.settings import ModelSettings
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Decay, Fraction, Name, OneOf, Power, Range, Role
@@ -49,10 +49,10 @@ class DomainModel(ModelSettings):
 
 
 class DomainOptimizer(OptimizerSettings):
-    name: Literal["sgd", "adam", "adamw"] = "adam"
+    name: OptimizerName = "adam"
     lr: Annotated[PositiveFloat, Power(10, -5, -3.5)] = 5e-5
     weight_decay: Annotated[NonNegativeFloat, Power(10, -6, -2)] = 0.0
-    decay_on: Literal["kernels", "all"] = "all"
+    decay_on: DecayOn = "all"
     schedule: LrSchedule = "constant"
 
 

@@ -42,7 +42,8 @@ class MixMatch(Objective):
         targets = torch.cat([distributions(batch.labels, context), guesses, guesses])
         with context.seeded("partners"):
             partners = torch.rand(len(targets), device=targets.device).argsort()
-        targets = targets.lerp(targets[partners], context.scalars["other"])
+        shares = context.scalars["other"].expand(len(targets))
+        targets = targets.lerp(targets[partners], shares[:, None])
 
         def terms(logits: Tensor) -> Terms:
             return {
@@ -50,13 +51,17 @@ class MixMatch(Objective):
                 "unlabeled": context.scalars["weight"] * mse_loss(logits[labeled:].softmax(1), targets[labeled:]),
             }
 
-        return Goal(_blended(batch.labeled + unlabeled, partners, context), terms)
+        return Goal(blended(batch.labeled + unlabeled, partners, shares, context), terms)
 
 
-def _blended(views: list[Tensor], partners: Tensor, context: Context) -> list[Tensor]:
-    """Blends each of this process's images with its partner among those of all processes."""
+def blended(views: list[Tensor], partners: Tensor, shares: Tensor, context: Context) -> list[Tensor]:
+    """Blends each of this process's images with a share of its partner among those of all processes."""
     distributed = context.network.parallel.distributed
     everyones = [distributed.all_gather(view).flatten(0, 1) for view in views]
-    pool, by_view = torch.cat(everyones), partners.split([len(each) for each in everyones])
-    own = (each.unflatten(0, (distributed.world_size, -1))[distributed.rank] for each in by_view)
-    return [view.lerp(pool[rows], context.scalars["other"]) for view, rows in zip(views, own, strict=True)]
+    pool, sizes = torch.cat(everyones), [len(each) for each in everyones]
+
+    def own(values: Tensor) -> list[Tensor]:
+        return [each.chunk(distributed.world_size)[distributed.rank] for each in values.split(sizes)]
+
+    pieces = zip(views, own(partners), own(shares), strict=True)
+    return [view.lerp(pool[rows], share.view(-1, 1, 1, 1)) for view, rows, share in pieces]

@@ -50,7 +50,7 @@ class SimClr(Objective):
     def projector(self, features: int) -> nn.Module:
         return nn.Sequential(nn.Linear(features, features), nn.ReLU(), nn.Linear(features, EMBEDDING))
 
-    def clean_views(self, batch: Batch) -> list[Tensor]:
+    def clean_views(self, batch: Batch, context: Context) -> list[Tensor]:
         return batch.weak + batch.strong
 
     def predictions(self, outputs: Tensor) -> Tensor:

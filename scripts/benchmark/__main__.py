@@ -32,8 +32,9 @@ from tests.common.data.views.reference import pil_rand_augment, pil_shift
 METHODS: dict[str, dict[str, tuple[Callable[..., Any], list[str]]]] = {
     "ssl": {
         "fixmatch": (plain.fixmatch, []),
-        "fixmatch+iam": (partial(plain.fixmatch, iam=True), ["iam.carry=true", "iam.carry=true iam.subsample=8"]),
+        "fixmatch+iam": (partial(plain.fixmatch, iam=True), ["iam.subsample=8", "iam.carry=true iam.subsample=8"]),
     },
+    "fast": {"remixmatch": (plain.remixmatch, [])},
     "domaingen": {
         "erm": (plain.erm, []),
         "sam": (plain.sam, []),
@@ -43,8 +44,12 @@ METHODS: dict[str, dict[str, tuple[Callable[..., Any], list[str]]]] = {
 DOMAINS = ["model.pretrained=false", "data.test_domain=a", "sft.targets=projected", "sft.train_on=all"]
 SMALLER = ["model.name=resnet18.a1_in1k", "data.image_size=96", "batch_size=16", "steps=300"]  # too few to compile
 RECIPES = {
-    "cuda": {"ssl": ["ssl/cifar10"], "domaingen": ["domaingen/pacs", *DOMAINS]},
-    "cpu": {"ssl": ["ssl/cifar10", "batch_size=16"], "domaingen": ["domaingen/pacs", *DOMAINS, *SMALLER]},
+    "cuda": {"ssl": ["ssl/cifar10"], "fast": ["ssl/cifar10-fast"], "domaingen": ["domaingen/pacs", *DOMAINS]},
+    "cpu": {
+        "ssl": ["ssl/cifar10", "batch_size=16"],
+        "fast": ["ssl/cifar10-cpu"],
+        "domaingen": ["domaingen/pacs", *DOMAINS, *SMALLER],
+    },
 }
 
 
@@ -171,7 +176,7 @@ def multiply_rate(device: torch.device, precision: str) -> float:
 
 def made_up_images(root: Path, task: str) -> Path:
     random = np.random.default_rng(0)
-    domains, side, each = ([""], 32, 200) if task == "ssl" else ("abcd", 227, 45)
+    domains, side, each = ([""], 32, 200) if task != "domaingen" else ("abcd", 227, 45)
     for folder in (root / domain / str(label) for domain in domains for label in range(10)):
         folder.mkdir(parents=True)
         for index in range(each):

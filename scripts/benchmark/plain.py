@@ -29,6 +29,24 @@ def fixmatch(model: nn.Module, iam: bool = False) -> Update:
     return update
 
 
+def remixmatch(model: nn.Module) -> Update:
+    """As in `ssl/cifar10-fast`, with timm's Muon."""
+    from timm.optim import Muon
+
+    kernels, others = ([w for w in model.parameters() if (w.ndim == 4) == kind] for kind in (True, False))
+    groups = [{"params": kernels, "weight_decay": 0.1}, {"params": others, "use_fallback": True}]
+    optimizer = Muon(groups, 0.05, momentum=0.8, nesterov=True, ns_steps=3, fallback_lr_scale=0.1)
+    average, usual = deepcopy(model), others[-1].new_full((10,), 0.1)
+
+    def update(batch: Batch) -> None:
+        order, level = torch.rand(2, len(batch.labels) + len(batch.strong[0]), device=usual.device)
+        inputs = batch.labeled[0], batch.labels, batch.weak[0], batch.strong[0]
+        twins.remixmatch(model, optimizer, *inputs, usual, order.argsort(), level**2 / 2)
+        twins.update_average(average, model, 0.98)
+
+    return update
+
+
 def erm(model: nn.Module) -> Update:
     optimizer = _adam(model)
     return lambda batch: twins.descend(optimizer, cross_entropy(model(torch.cat(batch.labeled)), batch.labels))

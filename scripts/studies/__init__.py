@@ -1,4 +1,4 @@
-"""Short studies on the built-in digits and on toys. Each draws one figure of docs/measuring.md."""
+"""Short studies on the built-in digits and on toys. Each makes one figure or table of the manual."""
 
 from pathlib import Path
 

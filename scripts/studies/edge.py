@@ -10,8 +10,9 @@ from lowland.common.context import Context, Counts, Memory
 from lowland.common.curvature.formulas import stability_threshold
 from lowland.common.curvature.landscape import Landscape
 from lowland.common.curvature.operators import Curvature
+from lowland.common.engine.muon import build_optimizer
 from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import OptimizerSettings, TorchOptimizer
+from lowland.common.engine.optimizer import OptimizerSettings
 from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.methods.closure import CleanPass, LossClosure
 from lowland.common.methods.rules.vgd import Vgd
@@ -33,7 +34,7 @@ def descend(rule: Vgd, images: torch.Tensor, targets: torch.Tensor) -> np.ndarra
     goals = {"loss": Goal([images], lambda outputs: {"loss": loss(outputs, targets)})}
     closure = LossClosure(CleanPass(network, [images], 0), goals, len(images))
     settings = OptimizerSettings(lr=RATE, momentum=0.0, weight_decay=0.0, schedule="constant")
-    optimizer = TorchOptimizer(network, settings, STEPS)
+    optimizer = build_optimizer(network, settings, STEPS)
     for step in range(STEPS):
         if step % EVERY == 0:
             landscape = Landscape(model, images, targets, loss)

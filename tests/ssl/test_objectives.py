@@ -139,7 +139,7 @@ def test_uda(tsa):
 
 
 def test_mixmatch(monkeypatch):
-    blends = record_calls(monkeypatch, mixmatch, "_blended")
+    blends = record_calls(monkeypatch, mixmatch, "blended")
     step, model, (batch, *_) = start("mixmatch")
     found, own = gradients_of(step, batch, 1), 1 - step.schedule(1).contexts["mixmatch"].scalars["other"]
     (_, partners, _), _ = blends[0]

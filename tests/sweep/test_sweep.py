@@ -57,7 +57,7 @@ def test_the_search_draws_from_domainbeds_ranges_after_the_defaults():
     assert set(found.pop("model.dropout")) == {0, 0.1, 0.5}
     assert set(found.pop("sam.rho")) == {0.01, 0.02, 0.03, 0.05, 0.1}
     assert set(found.pop("batch_size")) <= set(range(8, 46))
-    ranges = {"optimizer.lr": (1e-5, 10**-3.5), "optimizer.weight_decay": (1e-6, 1e-2), "sft.alpha": (10, 1e4)}
+    ranges = {"optimizer.lr": (1e-5, 10**-3.5), "optimizer.weight_decay": (1e-6, 1e-2), "sft.alpha": (10**0.5, 1e3)}
     assert found.keys() == {*ranges, "sft.lambda1"}
     for key, (low, high) in ranges.items():
         assert low <= min(found[key]) < 1.3 * low < high / 1.3 < max(found[key]) <= high

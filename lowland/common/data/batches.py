@@ -43,6 +43,7 @@ class Batches:
     unlabeled: Sequence[InfiniteSampler]
     strong: bool
     twice: bool = False
+    strong_labeled: bool = False
 
     def __post_init__(self) -> None:
         self.preprocessing = self.view_loader.preprocessing
@@ -63,14 +64,14 @@ class Batches:
     def _batches(
         self, make: Callable[..., Iterator[StepViews]], steps: range, device: torch.device, workers: int
     ) -> Generator[Batch]:
-        samplers = [(sampler, False) for sampler in self.labeled]
+        samplers = [(sampler, self.strong_labeled) for sampler in self.labeled]
         samplers += [(sampler, self.strong) for sampler in (*self.unlabeled, *self.again)]
         for step, views in zip(steps, make(samplers, steps, device, workers), strict=True):
             labeled, rest = views[: len(self.labeled)], views[len(self.labeled) :]
             unlabeled, again = rest[: len(self.unlabeled)], rest[len(self.unlabeled) :]
             rows = _rows(self.labeled, step)
             yield Batch(
-                labeled=[weak for (weak,) in labeled],
+                labeled=[each[-1] for each in labeled],
                 labels=to_device(self.view_loader.table.labels[rows], device),
                 weak=[each[0] for each in unlabeled],
                 strong=[each[1] for each in unlabeled if self.strong],

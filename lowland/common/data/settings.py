@@ -133,8 +133,12 @@ class DataSettings(Settings):
     strong_ops: NonNegativeInt = 2
     """The number of RandAugment operations in a strong view."""
     strong: Literal["fixmatch", "torchvision"] = "fixmatch"
-    """Which RandAugment makes the strong views. `fixmatch` draws random magnitudes, and ends with a cutout.
-    `torchvision` has the magnitude 10 and no cutout, and runs only in loader workers."""
+    """Which RandAugment makes the strong views. `fixmatch` draws random magnitudes. `torchvision` has the magnitude 10
+    and no cutout, and runs only in loader workers."""
+    cutout: bool = True
+    """Whether a strong view of the kind `fixmatch` ends with a gray square."""
+    strong_labeled: bool = False
+    """Whether the labeled images are seen in strong views, in place of weak ones."""
 
     @property
     def size(self) -> Size:

@@ -74,11 +74,11 @@ def _fresh_graphs() -> Callable[[nn.Module, Tensor], Tensor]:
 
 
 class _KeepRandomDraws(CustomGraphPass):
-    """Saves the dropout masks of a checkpointed segment. Inductor may draw them again in another memory layout."""
+    """Saves every dropout mask for the backward pass. Inductor may draw one again in another memory layout."""
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         for node in graph.nodes:
-            if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
                 for output in (node, *(user for user in node.users if user.target is getitem)):
                     output.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 

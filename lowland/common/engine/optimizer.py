@@ -15,29 +15,31 @@ from lowland.common.settings import Around, Decay, Settings
 from lowland.common.utils.stateful import Stateful
 
 BETA2 = 0.999
-LrSchedule = Literal["constant", "cosine", "fixmatch", "step"]
+LrSchedule = Literal["constant", "cosine", "fixmatch", "linear", "step"]
+OptimizerName = Literal["sgd", "adam", "adamw", "muon"]
 DecayOn = Literal["kernels", "all", "usb"]
 
 
 class OptimizerSettings(Settings):
-    name: Literal["sgd", "adam", "adamw"] = "sgd"
-    """`sgd`, `adam` or `adamw`."""
+    name: OptimizerName = "sgd"
+    """`sgd`, `adam`, `adamw` or `muon`. Muon trains the hidden kernels, and leaves the other weights to Adam at a tenth
+    of the rate, with no decay."""
     lr: Annotated[PositiveFloat, Around(3)] = 0.03
     """The peak learning rate."""
     weight_decay: Annotated[NonNegativeFloat, Around(3)] = 5e-4
-    """The L2 penalty or, under `adamw`, the decoupled decay."""
+    """The L2 penalty or, under `adamw` and `muon`, the decoupled decay."""
     decay_on: DecayOn = "kernels"
     """Whether `all` weights decay, or only `kernels`, and no bias or normalization layer. `usb` is `kernels` without a
     transformer's position embedding and class token."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Each block's learning rate is this factor times that of the block after it. The head has the whole rate."""
     momentum: Decay = 0.9
-    """SGD's momentum, or Adam's β1."""
+    """The momentum of SGD or Muon, or Adam's β1."""
     nesterov: bool = True
-    """Whether SGD's momentum is Nesterov's."""
+    """Whether the momentum of SGD or Muon is Nesterov's."""
     schedule: LrSchedule = "fixmatch"
-    """`constant`, `cosine` (down to 0), `fixmatch` (cos(7πk / 16K) at step k of K) or `step` (down to a fifth at 30, 60
-    and 80% of the run)."""
+    """`constant`, `cosine` or `linear` (both down to 0), `fixmatch` (cos(7πk / 16K) at step k of K) or `step` (down to
+    a fifth at 30, 60 and 80% of the run)."""
     warmup: NonNegativeInt = 0
     """Steps over which the rate rises linearly to its schedule."""
     head_only: NonNegativeInt = 0
@@ -54,6 +56,7 @@ class OptimizerSettings(Settings):
         """The learning rate of step `step`, counted from 0, out of `steps`."""
         angle = math.pi * step / steps
         factor = {"constant": 1.0, "cosine": (1 + math.cos(angle)) / 2, "fixmatch": math.cos(7 * angle / 16)}
+        factor["linear"] = 1 - step / steps
         factor["step"] = 0.2 ** sum(10 * step >= tenths * steps for tenths in (3, 6, 8))
         return self.lr * factor[self.schedule] * min(1, (step + 1) / (self.warmup + 1))
 
@@ -129,11 +132,9 @@ def parameter_groups(network: Network, settings: OptimizerSettings, factors: lis
 
 
 class TorchOptimizer(Optimizer):
-    def __init__(
-        self, network: Network, settings: OptimizerSettings, steps: int, groups: list[ParameterGroup] | None = None
-    ) -> None:
+    def __init__(self, network: Network, settings: OptimizerSettings, steps: int, groups: list[ParameterGroup]) -> None:
         super().__init__(network, settings, steps)
-        self.groups = groups or parameter_groups(network, settings, lr_factors(network, settings))
+        self.groups = groups
         self._torch = _fused_optimizer(self.groups, settings)
         self._trunk_trains = torch.ones((), device=network.device)  # on the device, where a CUDA graph reads it
 
@@ -162,9 +163,10 @@ class TorchOptimizer(Optimizer):
         return Stability(self.lr_at(step) * (1 - beta) / (1 + beta), preconditioner)
 
     def _update(self, gradient: Tensor, lr: Tensor, skip: Tensor) -> None:
-        for weight, piece in zip(self.network.weights.values(), self.network.unflatten(gradient), strict=True):
-            weight.grad = piece
+        pieces = dict(zip(self.network.weights.values(), self.network.unflatten(gradient), strict=True))
         for group, ours in zip(self._torch.param_groups, self.groups, strict=True):
+            for weight in ours.weights:
+                weight.grad = pieces[weight]
             group["lr"] = lr if ours.lr_factor == 1 else lr * ours.lr_factor
             if ours.waits:
                 group["lr"] = group["lr"] * self._trunk_trains

@@ -51,7 +51,7 @@ class CleanPass(Pass):
 class Penalty(NamedTuple):
     """The step follows `weight` times the sum of the gradient of `loss` and `gradient`."""
 
-    weight: float
+    weight: float | Tensor
     loss: Tensor
     """A scalar, which is logged."""
     gradient: Tensor | None = None
@@ -200,9 +200,9 @@ def total(terms: Terms) -> Tensor:
     return torch.stack(list(terms.values())).sum()
 
 
-def _added(gradient: Tensor, others: list[tuple[Tensor, float]]) -> Tensor:
+def _added(gradient: Tensor, others: list[tuple[Tensor, float | Tensor]]) -> Tensor:
     for other, weight in others:
-        gradient = gradient.add(other, alpha=weight)  # a rule may keep the one that it has returned
+        gradient = gradient + weight * other  # a rule may keep the one that it has returned
     return gradient
 
 

@@ -17,6 +17,7 @@ from lowland.common.settings import Around, Fraction
 from lowland.common.utils.randomness import seed_for
 
 MOMENTUM = 0.9
+LARGEST_PENALTY = 0.005  # of iam.beta=auto. Five times as much costs FixMatch a point, by lowering its confidence.
 # Of iam.rho=auto:
 TARGET_S = 0.05  # not a share of the loss: S would raise the loss, and the loss S, until nothing is learned
 FIRST_RHO, LEAST_RHO, MOST_RHO = 0.01, 1e-4, 10.0
@@ -30,8 +31,9 @@ class Iam(Regularizer, PerturbationSettings):
 
     rho: Annotated[Literal["auto"] | NonNegativeFloat, Around(3)] = 0.1  # type: ignore[assignment]
     """The length ρ of the perturbation δ. `auto` steers ρ so that S stays at 0.05."""
-    beta: Annotated[NonNegativeFloat, Around(10)] = 1.0
-    """The weight β of S."""
+    beta: Annotated[Literal["auto"] | NonNegativeFloat, Around(10, auto=1.0)] = "auto"
+    """The weight β of S. `auto` is 1, but beside an objective that uses unlabeled images, each step lowers it as
+    far as it takes to keep β S at or below 0.005."""
     halve_rho_at: Fraction | None = None
     """The share of the run after which ρ is half as large."""
     carry: bool = False
@@ -54,7 +56,7 @@ class Iam(Regularizer, PerturbationSettings):
         return ({"sign": sign} if self.carry else {}), halved
 
     def clean_options(self, network: Network) -> ForwardOptions:
-        if not self.beta:  # S is only logged, so the loss runs as it would without this part
+        if self.beta == 0:  # S is only logged, so the loss runs as it would without this part
             return DEFAULT_OPTIONS
         # Its graph is held beside that of a perturbed pass.
         return super().clean_options(network)._replace(recompute_activations=self.subsample == 1)
@@ -84,7 +86,17 @@ class Iam(Regularizer, PerturbationSettings):
             towards = context.scalars["sign"] * unit(uphill)
             memory["direction"] = unit(torch.lerp(towards, memory["direction"], MOMENTUM))
 
-        return Penalty(self.beta, inconsistency, uphill, search.clean is clean, turn if self.carry else None)
+        beta = self._beta(inconsistency.detach(), context)
+        return Penalty(beta, inconsistency, uphill, search.clean is clean, turn if self.carry else None)
+
+    def _beta(self, inconsistency: Tensor, context: Context) -> float | Tensor:
+        if self.beta != "auto":
+            return self.beta
+        if not context.objective_uses_unlabeled:
+            return 1.0
+        beta = LARGEST_PENALTY / inconsistency.clamp(min=LARGEST_PENALTY)
+        context.meter.add("inconsistency/beta", beta)
+        return beta
 
     def _steer_rho(self, inconsistency: Tensor, network: Network, context: Context) -> None:
         rho = context.memory["rho"]

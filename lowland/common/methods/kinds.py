@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from lowland.common.context import Context, Counts, Memory
 from lowland.common.data.batches import Batch
 from lowland.common.engine.average import Average
+from lowland.common.engine.muon import build_optimizer
 from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import Optimizer, TorchOptimizer
+from lowland.common.engine.optimizer import Optimizer
 from lowland.common.methods.closure import CleanPass, LossClosure, Penalty
 from lowland.common.objective import PseudoLabels
 from lowland.common.part import Method, Part
@@ -37,7 +38,7 @@ class Rule(Part):
 
     def optimizer(self, network: Network, settings: RunSettings, memory: Memory) -> Optimizer:
         """Returns the model's optimizer. Runs once. `memory` is the one that `gradient` will find in its context."""
-        return TorchOptimizer(network, settings.optimizer, settings.steps)
+        return build_optimizer(network, settings.optimizer, settings.steps)
 
     def noise_variance(self, counts: Counts, memory: Memory) -> Tensor | float:
         """Returns the variance of each weight's random perturbation over the number of draws, for `track_curvature`."""

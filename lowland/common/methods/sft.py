@@ -16,8 +16,9 @@ from torch.nn.functional import cross_entropy
 
 from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
+from lowland.common.engine.muon import build_optimizer
 from lowland.common.engine.network import Network, unit
-from lowland.common.engine.optimizer import Optimizer, TorchOptimizer
+from lowland.common.engine.optimizer import Optimizer
 from lowland.common.engine.passes import Pass
 from lowland.common.methods.kinds import Refiner, RefinerOutput, Relabeler
 from lowland.common.methods.projection import project_logits
@@ -74,7 +75,7 @@ class Sft(Refiner):
         self, make_network: Callable[[str | None], Network], method: Method, settings: RunSettings, domains: list[str]
     ) -> "SftRelabeler":
         rho = cast(Sam, method.parts.get("sam", Sam())).rho if self.rho is None else self.rho
-        optimizer = TorchOptimizer(make_network(self.model), settings.optimizer, settings.steps)
+        optimizer = build_optimizer(make_network(self.model), settings.optimizer, settings.steps)
         sees_weak = len(domains) == 1 and (method.objective.needs_strong_views or method.objective.needs_weak_views)
         return SftRelabeler(self, rho, optimizer, domains, sees_weak)
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from lowland.common.data.preprocessing import Preprocessing, Resize, Size, sides
 from lowland.common.models.backbone import Backbone
-from lowland.common.models.cnn import mnist_cnn, small_cnn
+from lowland.common.models.cnn import mnist_cnn, small_cnn, strided_cnn
 from lowland.common.models.freezing import freeze_batchnorm, freeze_first_layers
 from lowland.common.models.heads import WithLinearHead, last_linear
 from lowland.common.models.lora import adapted_weights
@@ -102,8 +102,9 @@ def _wide_resnet(blueprint: Blueprint) -> Backbone:
 
 
 def _cnn(blueprint: Blueprint) -> Backbone:
-    width = int(_without_weights(blueprint.settings).removeprefix("cnn-"))
-    return blueprint.backbone(small_cnn(blueprint.classes, blueprint.channels, width, blueprint.settings.dropout))
+    family, _, width = _without_weights(blueprint.settings).rpartition("-")
+    build = small_cnn if family == "cnn" else strided_cnn
+    return blueprint.backbone(build(blueprint.classes, blueprint.channels, int(width), blueprint.settings.dropout))
 
 
 def _mnist_cnn(blueprint: Blueprint) -> Backbone:
@@ -165,7 +166,7 @@ def _open_clip(blueprint: Blueprint) -> Backbone:
 
 FAMILIES: dict[str, Callable[[Blueprint], Backbone]] = {
     r"wrn-\d+-[1-9]\d*(-relu)?": _wide_resnet,
-    r"cnn-[1-9]\d*": _cnn,
+    r"(strided-)?cnn-[1-9]\d*": _cnn,
     "mnist-cnn": _mnist_cnn,
     f"{OPEN_CLIP}.*": _open_clip,
     f"{PYTHON}.*": _passed_module,

@@ -25,9 +25,9 @@ def _has_place(template: str) -> str:
 
 class ModelSettings(Settings):
     name: Annotated[str, Role.SOUP] = "wrn-28-2"
-    """`wrn-DEPTH-WIDTH[-relu]`, `cnn-WIDTH`, `mnist-cnn`, a timm name, or `module:function`, called with
-    `(num_classes, in_chans)`. Or `hf-hub:OWNER/NAME` or `local-dir:PATH`, in timm's format or, with `open-clip:` in
-    front, in open_clip's."""
+    """`wrn-DEPTH-WIDTH[-relu]`, `cnn-WIDTH`, `strided-cnn-WIDTH`, `mnist-cnn`, a timm name, or `module:function`,
+    called with `(num_classes, in_chans)`. Or `hf-hub:OWNER/NAME` or `local-dir:PATH`, in timm's format or, with
+    `open-clip:` in front, in open_clip's."""
     second: Annotated[str | None, Role.SOUP] = None
     """A second backbone for a frozen model: a timm name, `hf-hub:OWNER/NAME` or `local-dir:PATH`. The head then reads
     the features of both."""
@@ -115,7 +115,7 @@ class ModelSettings(Settings):
         """These settings for any other model, less what does not apply to it."""
         if name is None:
             return self
-        if re.fullmatch(r"(wrn|cnn)-[\d-]+(relu)?|mnist-cnn", name):
+        if re.fullmatch(r"(wrn|cnn|strided-cnn)-[\d-]+(relu)?|mnist-cnn", name):
             return type(self)(name=name, dropout=self.dropout)
         fit_head = "probe" if self.fit_head == "text" and not name.startswith(OPEN_CLIP) else self.fit_head
         return self.model_copy(update={"name": name, "second": None, "start_from": None, "fit_head": fit_head})

@@ -69,7 +69,7 @@ ADDED_IN_3 = {
     "data": {"classes": None, "make": None, "no_label": [], "resize": "squash", "adapt": False, "teacher": None},
     "model": {"second": None, "find_other": True, "templates": ["a photo of a {}."]},
 }
-ADDED_IN_4 = {"fixmatch": {"passes": "one"}}
+ADDED_IN_4 = {"data": {"cutout": True, "strong_labeled": False}, "fixmatch": {"passes": "one"}}
 RENAMED_STATE = {"stretches": "segments", "h + d": "precision"}
 FIRST_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 FIRST_PIXEL_RANGE = [0.0, float(WHITE)]

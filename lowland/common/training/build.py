@@ -48,7 +48,8 @@ def unlabeled_samplers(experiment: Experiment) -> list[InfiniteSampler]:
 
 def batches_of(experiment: Experiment, loader: ViewLoader) -> Batches:
     strong, twice = (bool(experiment.method.declaring(need)) for need in ("needs_strong_views", "needs_second_views"))
-    batches = Batches(loader, labeled_samplers(experiment), unlabeled_samplers(experiment), strong, twice)
+    samplers = labeled_samplers(experiment), unlabeled_samplers(experiment)
+    batches = Batches(loader, *samplers, strong, twice, experiment.settings.data.strong_labeled)
     if experiment.settings.data.augment is not None:
         batches[0]  # a pipeline that cannot work says so before anything is written
     return batches

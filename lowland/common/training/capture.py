@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -133,7 +132,7 @@ class CapturedStep:
         for part in self.step.parts.values():
             part.memory.discard_writes()
         for tensor, value in zip(_tensors(state), _tensors(values), strict=True):
-            tensor.copy_(value)
+            tensor.copy_(value, non_blocking=True)
 
 
 def _tensors(tree: object) -> list[Tensor]:
@@ -145,18 +144,18 @@ def _addresses(state: State) -> list[int]:
 
 
 def _copied(state: State) -> State:
-    return {name: [tensor.to("cpu", copy=True) for tensor in tensors] for name, tensors in state.items()}
+    # Only the device reads these again. On a GPU that others use too, each wait for it costs milliseconds.
+    return {name: [each.to("cpu", copy=True, non_blocking=True) for each in own] for name, own in state.items()}
 
 
 def _distances(found: State, expected: State, start: State) -> dict[str, float]:
     """Compares two steps: how far apart each holder's tensors ended, over how far they went. It is from 0 to 1."""
     distances = {}
     for name in found:
-        shares = []
+        shares = []  # NaN for a tensor that stayed as it was
         for tensors in zip(found[name], expected[name], start[name], strict=True):
-            device = tensors[0].device
-            ours, theirs, before = (each.to(device).double().nan_to_num(0, 0, 0).flatten() for each in tensors)
-            if moved := float(norm(ours - before) + norm(theirs - before)):
-                shares.append(float(norm(ours - theirs)) / moved)
-        distances[name] = fmean(shares or [0])
+            moved = (each.to(tensors[0].device, non_blocking=True) for each in tensors)
+            ours, theirs, before = (each.double().nan_to_num(0, 0, 0).flatten() for each in moved)
+            shares.append(norm(ours - theirs) / (norm(ours - before) + norm(theirs - before)))
+        distances[name] = float(torch.stack(shares).nanmean().nan_to_num(0)) if shares else 0
     return distances

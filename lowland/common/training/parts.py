@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from lowland.common.context import Context, Counts, Memory
 from lowland.common.data.batches import Batch
 from lowland.common.data.views.operations import to_device
+from lowland.common.engine.muon import build_optimizer
 from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import TorchOptimizer, parameter_groups
+from lowland.common.engine.optimizer import Optimizer, parameter_groups
 from lowland.common.engine.passes import Pass
 from lowland.common.models.running import FEATURES
 from lowland.common.objective import Goal, Loss, Terms
-from lowland.common.part import Part, is_static
+from lowland.common.part import Method, is_static
 from lowland.common.run_settings import RunSettings
 from lowland.common.utils.console import warn_once
 from lowland.common.utils.errors import InputError
@@ -32,10 +33,10 @@ NO_VIEWS = (
 
 class PartRunner:
     def __init__(
-        self, name: str, part: Part, network: Network, settings: RunSettings, counts: Counts, meter: Meter
+        self, name: str, method: Method, network: Network, settings: RunSettings, counts: Counts, meter: Meter
     ) -> None:
         self.name = name
-        self.part = part
+        self.part = part = method.parts[name]
         self.network = network
         self.settings = settings
         self.memory = Memory(network.device)
@@ -44,6 +45,7 @@ class PartRunner:
         self.optimizer = None
         self._shared: dict[str, Any] = {"meter": meter, "network": network, "static": is_static(part)}
         self._shared["peak_lr"] = settings.optimizer.lr
+        self._shared["objective_uses_unlabeled"] = method.objective.uses_unlabeled
         with seeded(seed_for(settings.seed, "parts", name), network.device):
             if built := part.build(network, counts):
                 self.optimizer = self._optimizer(built)
@@ -76,7 +78,7 @@ class PartRunner:
             goal = replace(goal, terms=_repeatable(goal.terms, context))
         return goal
 
-    def _optimizer(self, built: Any) -> TorchOptimizer:
+    def _optimizer(self, built: Any) -> Optimizer:
         match built:
             case (nn.Module() as module, float() | int() as factor) if any(
                 w.requires_grad for w in module.parameters()
@@ -85,7 +87,7 @@ class PartRunner:
                     raise InputError(f"{self.name} builds a module, which only an objective or an auxiliary loss can.")
                 own, settings = Network(module.to(self.network.device)), self.settings.optimizer
                 groups = parameter_groups(own, settings, [factor] * len(own.weights))
-                return TorchOptimizer(own, settings, self.settings.steps, groups)
+                return build_optimizer(own, settings, self.settings.steps, groups)
         raise InputError(f"The build of {self.name} must return (a module with trainable weights, its lr factor).")
 
 

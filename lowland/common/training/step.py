@@ -80,9 +80,7 @@ class Step(Stateful):
         self.refiner = refiner
         self.monitor = monitor
         self.meter = Meter(network.device)
-        self.parts = {
-            name: PartRunner(name, part, network, settings, counts, self.meter) for name, part in method.parts.items()
-        }
+        self.parts = {name: PartRunner(name, method, network, settings, counts, self.meter) for name in method.parts}
         self.modules = {name: part.optimizer for name, part in self.parts.items() if part.optimizer}
         self.optimizer = (method.one(Rule) or Rule()).optimizer(network, settings, self.memory_of("rule"))
         self.optimizer.lr_factor_at = cast(Objective, method.objective).lr_factor_at
@@ -141,7 +139,7 @@ class Step(Stateful):
         if smoothing := self.settings.label_smoothing:
             labels = distributions(batch.labels, contexts[main])
             batch = batch._replace(labels=(1 - smoothing) * labels + smoothing / self.counts.classes)
-        clean = self._clean_pass(objective, batch, schedule.step)
+        clean = self._clean_pass(objective, batch, contexts[main], schedule.step)
 
         # The penalty comes first, so that the pseudo-labels can reuse its run of the clean pass.
         penalties = {name: part.penalty(clean, contexts[name]) for name, part in method.of(Regularizer).items()}
@@ -220,7 +218,7 @@ class Step(Stateful):
         several = method.objective.uses_unlabeled or method.of(AuxiliaryLoss) or method.regularizer
         return bool(several) and (step + 1) % min(max(least, self.settings.steps // 10), most) == 0
 
-    def _clean_pass(self, objective: Objective, batch: Batch, step: int) -> CleanPass:
+    def _clean_pass(self, objective: Objective, batch: Batch, context: Context, step: int) -> CleanPass:
         # Without batch statistics, separate passes give the same loss, and spare the weak views a backward pass.
         companions = objective.companions(batch) if self.network.normalizes_batches else []
         reads_features = self.method.declaring("needs_clean_features") or (
@@ -234,5 +232,5 @@ class Step(Stateful):
         )
         seed = step_seed(self.settings.seed, "step", step)
         keeps_graph = bool(companions) and not self.method.rule
-        views = objective.clean_views(batch)
+        views = objective.clean_views(batch, context)
         return CleanPass(self.network, views, seed, options, objective.predictions, companions, keeps_graph)

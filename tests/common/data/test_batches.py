@@ -119,3 +119,13 @@ def test_torchvisions_strong_views_follow_the_draws_and_have_no_cutout(channels)
     assert torch.equal(first, again)
     assert torch.equal(state, torch.get_rng_state())
     assert first.unique().tolist() == [0, 55, 140, 200, 255]  # filled, solarized, darker, as it was, and brighter
+
+
+def test_labeled_images_can_have_strong_views_and_those_can_lack_the_cutout():
+    def labeled(*keys):
+        _, batches = trial_step(make_experiment(*tiny("ssl", "erm", "batch_size=64", "data.strong_ops=0", *keys)), CPU)
+        return batches[0].labeled[0]
+
+    weak, cut, whole = labeled(), *(labeled("data.strong_labeled=true", f"data.cutout={on}") for on in (True, False))
+    assert (cut[cut != whole] == GRAY).all()
+    assert (cut == GRAY).float().mean() > 0.03 > max((each == GRAY).float().mean() for each in (weak, whole))

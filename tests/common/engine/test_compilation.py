@@ -73,3 +73,14 @@ def test_a_run_repays_by_the_mean_size_of_its_layers_outputs(monkeypatch):
     model = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 1), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(16, 4))
     monkeypatch.setattr(compilation, "VALUES_A_LAYER_TO_REPAY", {"cpu": 1000})
     assert [compilation.worth_compiling(model, (1, 2, 2), images, CPU) for images in (100, 101)] == [False, True]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.slow
+def test_a_backward_pass_that_recomputes_activations_keeps_the_dropout_masks():
+    def gradient(compiled):
+        model = "model.name=tests.common.training.test_flops:smooth_net"
+        step, (batch,) = make_step(*tiny("ssl", "fixmatch+iam", model, f"compile={compiled}"))
+        return gradients_of(step, batch).model
+
+    torch.testing.assert_close(gradient(True), gradient(False), atol=1e-5, rtol=1e-4)

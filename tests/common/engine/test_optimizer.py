@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from lowland.common.engine.loss_scale import GROWTH_INTERVAL, LossScale
+from lowland.common.engine.muon import build_optimizer
 from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import OptimizerSettings, TorchOptimizer
+from lowland.common.engine.optimizer import OptimizerSettings
 from lowland.domaingen.settings import DomainOptimizer
 from tests.helpers import backbone_of, plain_net, same_bits, snapshot
 
@@ -23,7 +24,7 @@ def test_it_follows_torchs_plain_optimizers(name, kind, bias_decay):
     torch.manual_seed(0)
     model, images = plain_net(3, 3).double().to(memory_format=torch.channels_last), torch.randn(5, 3, 8, 8).double()
     copy = deepcopy(model)
-    ours = TorchOptimizer(
+    ours = build_optimizer(
         Network(model), kind(name=name, lr=0.03, weight_decay=0.1, schedule="fixmatch", clip=0.5), steps=4
     )
     theirs = REFERENCES[name](
@@ -43,7 +44,7 @@ def test_it_follows_torchs_plain_optimizers(name, kind, bias_decay):
 
 def test_usbs_decay_also_spares_the_position_embedding_and_the_class_token():
     def decayed(decay_on):
-        groups = TorchOptimizer(network, OptimizerSettings(decay_on=decay_on), 1).groups
+        groups = build_optimizer(network, OptimizerSettings(decay_on=decay_on), 1).groups
         return {names[weight] for group in groups if group.weight_decay for weight in group.weights}
 
     network = Network(backbone_of(3, 32, name="test_vit").model)
@@ -52,6 +53,8 @@ def test_usbs_decay_also_spares_the_position_embedding_and_the_class_token():
 
 
 def test_schedules():
+    linear = OptimizerSettings(lr=2.0, schedule="linear")
+    assert [linear.lr_at(step, 100) for step in (0, 25, 100)] == pytest.approx([2, 1.5, 0])
     cosine = OptimizerSettings(lr=2.0, schedule="cosine")
     assert [cosine.lr_at(step, 100) for step in (0, 50, 100)] == pytest.approx([2, 1, 0])
     warm = OptimizerSettings(lr=2.0, schedule="constant", warmup=3)
@@ -61,7 +64,7 @@ def test_schedules():
 def test_the_iam_papers_optimizer_is_plain_sgd_under_torchs_step_schedule():
     model, images = plain_net(3, 3).double(), torch.randn(5, 3, 8, 8).double()
     copy, keys = deepcopy(model), {"nesterov": False, "decay_on": "all", "schedule": "step"}
-    ours = TorchOptimizer(Network(model), OptimizerSettings(lr=0.03, weight_decay=0.1, **keys), steps=10)
+    ours = build_optimizer(Network(model), OptimizerSettings(lr=0.03, weight_decay=0.1, **keys), steps=10)
     theirs = torch.optim.SGD(copy.parameters(), 0.03, momentum=0.9, weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.MultiStepLR(theirs, [3, 6, 8], 0.2)
     for step in range(10):
@@ -74,7 +77,7 @@ def test_the_iam_papers_optimizer_is_plain_sgd_under_torchs_step_schedule():
     torch.testing.assert_close(model.state_dict(), copy.state_dict())
 
 
-@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize("name", [*REFERENCES, "muon"])
 @pytest.mark.parametrize(
     "spoil", [lambda loss: loss + math.inf, lambda loss: (loss * 0).sqrt()], ids=["loss", "gradient"]
 )
@@ -82,7 +85,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_flagged(name, spoil):
     network = Network(plain_net(3, 1))
     before = snapshot(network.model)
     loss = spoil(network.model(torch.ones(1, 1, 8, 8)).sum())
-    TorchOptimizer(network, OptimizerSettings(name=name), steps=1).step(
+    build_optimizer(network, OptimizerSettings(name=name), steps=1).step(
         network.gradient(loss), loss, torch.tensor(0.03)
     )
     assert same_bits(before, snapshot(network.model))
@@ -105,7 +108,7 @@ def test_sgd_on_a_parabola_turns_unstable_at_its_stated_edge(momentum, nesterov)
         settings = OptimizerSettings(
             lr=0.1, momentum=momentum, nesterov=nesterov, weight_decay=0.0, schedule="constant"
         )
-        optimizer, weight = TorchOptimizer(network, settings, 1), torch.nn.init.ones_(network.model.weight)
+        optimizer, weight = build_optimizer(network, settings, 1), torch.nn.init.ones_(network.model.weight)
         curvature = share_of_edge * 2 / optimizer.stability(0).lr
         for _ in range(300):
             optimizer.step(curvature * weight.detach().flatten(), torch.zeros(()), optimizer.scheduled_lr(0))
@@ -116,7 +119,7 @@ def test_sgd_on_a_parabola_turns_unstable_at_its_stated_edge(momentum, nesterov)
 
 def test_adams_preconditioner_is_what_it_divides_by():
     network = Network(plain_net(3, 1).double())
-    optimizer = TorchOptimizer(network, DomainOptimizer(lr=0.1, momentum=0.0), 1)
+    optimizer = build_optimizer(network, DomainOptimizer(lr=0.1, momentum=0.0), 1)
     for gradient in torch.randn(3, network.size).double():
         before = network.flatten(network.weights.values())
         optimizer.step(gradient, torch.zeros(()), optimizer.scheduled_lr(0))

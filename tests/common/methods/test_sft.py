@@ -4,8 +4,9 @@ from torch.nn.functional import cross_entropy
 
 import lowland
 from lowland.common.context import Context, Counts, Memory
+from lowland.common.engine.muon import build_optimizer
 from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import OptimizerSettings, TorchOptimizer
+from lowland.common.engine.optimizer import OptimizerSettings
 from lowland.common.methods import sft as refiner_module
 from lowland.common.methods.sft import Sft, SftRelabeler
 from lowland.common.objective import PseudoLabels
@@ -22,7 +23,7 @@ def setting(task, method, **settings):
     torch.manual_seed(0)
     model, network = (Network(plain_net(10, 1).double()) for _ in range(2))
     domains = [f"domain{index}" for index in range(len(batch.labeled))]
-    optimizer = TorchOptimizer(network, OptimizerSettings(), 1)
+    optimizer = build_optimizer(network, OptimizerSettings(), 1)
     return model, SftRelabeler(Sft(**settings), RHO, optimizer, domains, bool(batch.strong)), batch
 
 

@@ -38,6 +38,7 @@ class RandAugment:
 
     kind: str
     operations: int
+    cutout: bool = True
 
     @property
     def draws(self) -> int:
@@ -47,7 +48,8 @@ class RandAugment:
         """Changes the images in place."""
         if self.kind == "fixmatch":
             operate(pixels, draws[:, CUTOUT_DRAWS:])
-            cut_out(pixels, draws[:, :CUTOUT_DRAWS])
+            if self.cutout:
+                cut_out(pixels, draws[:, :CUTOUT_DRAWS])
             return
         from torchvision import transforms  # it takes seconds to import
 

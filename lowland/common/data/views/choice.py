@@ -43,5 +43,5 @@ def view_loader(
         return WorkerViewLoader(table, preprocessing, distributed, data, crops)
     from lowland.common.data.views.augment import PipelineViewLoader, custom_views  # it takes seconds to import
 
-    pipelines = own or custom_views(data.augment or [], RandAugment(data.strong, data.strong_ops))
+    pipelines = own or custom_views(data.augment or [], RandAugment(data.strong, data.strong_ops, data.cutout))
     return PipelineViewLoader(table, preprocessing, distributed, pipelines)

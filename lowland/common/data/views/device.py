@@ -47,7 +47,7 @@ class BuiltInViewLoader(ViewLoader):
 
         All are made at once, since an operation costs the host the same for any number of images.
         """
-        rand_augment = batched.RandAugment(self.data.strong, self.data.strong_ops)
+        rand_augment = batched.RandAugment(self.data.strong, self.data.strong_ops, self.data.cutout)
         weak_draws = batched.CROP_DRAWS + batched.JITTER_DRAWS if self.crops else batched.SHIFT_DRAWS
         numbers = 2 * weak_draws + rand_augment.draws
         draws = [self.draws(sampler, step, numbers) for step in steps for sampler, _ in samplers]
