@@ -1,4 +1,4 @@
-"""Checks the CUDA graph, the device's views and embedding, and times five steps with their data. It prints Markdown.
+"""Checks the CUDA graph, the device's views and embedding, and times seven steps with their data. It prints Markdown.
 
 The quick checks share a process. Every other row has its own, so that a crash or a hang costs only that row. They warm
 up side by side, and are timed in turn. Without a GPU, they run at toy sizes, which checks only this script.
@@ -48,13 +48,16 @@ COMPARED = [
     f"{SSL} method=flexmatch+iam iam.carry=true iam.subsample=4 precision=fp16",
     f"{SSL} method=freematch+iam-s micro_batch=8",
     f"{SSL} method=softmatch+vgd vgd.degrees=5",
+    f"{SSL} method=remixmatch+iam optimizer.name=muon data.strong_labeled=true",
     f"{UNSEEN} method=coral+sft+swad",
     f"{UNSEEN} method=mixup+irm+sagm irm.from_step=9",
 ]
 TIMED = [
     ("ssl/cifar10", "method=fixmatch"),
     ("ssl/cifar10", "method=fixmatch+iam"),
+    ("ssl/cifar10", "method=fixmatch+iam iam.subsample=8"),
     ("ssl/cifar10", "method=fixmatch+iam iam.carry=true iam.subsample=8"),
+    ("ssl/cifar10-fast", "method=remixmatch"),
     ("domaingen/pacs", "method=erm"),
     ("domaingen/pacs", "method=sft"),
 ]
