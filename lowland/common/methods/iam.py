@@ -17,7 +17,7 @@ from lowland.common.settings import Around, Fraction
 from lowland.common.utils.randomness import seed_for
 
 MOMENTUM = 0.9
-LARGEST_PENALTY = 0.005  # of iam.beta=auto. Five times as much costs FixMatch a point, by lowering its confidence.
+LARGEST_PENALTY = 0.005  # of iam.beta=auto. It is about what the authors' settings give under FixMatch.
 # Of iam.rho=auto:
 TARGET_S = 0.05  # not a share of the loss: S would raise the loss, and the loss S, until nothing is learned
 FIRST_RHO, LEAST_RHO, MOST_RHO = 0.01, 1e-4, 10.0
