@@ -21,6 +21,7 @@ def test_our_step_takes_no_more_arithmetic_than_its_baseline_and_each_cheaper_fo
     monkeypatch.setattr(contender, "LOADED_BATCHES", 2)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     baseline, cheaper = METHODS[task][method]
+    task = "ssl" if task == "fast" else task
 
     def flops(form, plain=None):
         entrant = contender.Contender(tiny(task, method, "model.name=wrn-10-2", "batch_size=8", *form.split()), plain)

@@ -69,7 +69,8 @@ def test_tensorboard_has_the_logs_numbers_the_pictures_and_the_recipe(run):
     assert scalars == {
         *(f"loss/{term}" for term in ("labeled", "unlabeled", "iam", "total")),
         *(f"{weights}/{part}" for weights in ("accuracy", "raw_accuracy", "held_out_loss") for part in ("val", "test")),
-        *("inconsistency/S", "optimizer/learning_rate", "optimizer/gradient_norm", "optimizer/weight_norm", "flops"),
+        *("inconsistency/S", "inconsistency/beta"),
+        *("optimizer/learning_rate", "optimizer/gradient_norm", "optimizer/weight_norm", "flops"),
         *(f"pseudo_labels/{name}" for name in ("accepted", "accuracy", "largest_class", "confidence", "threshold")),
         *("time/seconds_per_step", "time/images_per_second", "time/share_waiting_for_data"),
     }

@@ -62,7 +62,7 @@ def test_the_loss_is_against_the_teachers_probabilities_and_the_users_own_labels
     passes = record_calls(monkeypatch, Step, "_clean_pass")
     cli("distill", teacher, *STUDENT, "steps=12", "--out", tmp_path)
     table, model = stored(tmp_path).table, lowland.load(teacher)
-    for (_, _, batch, _), _ in passes:
+    for (_, _, batch, *_), _ in passes:
         paths = [table.name_of(row) for row in batch.labeled_rows]
         expected = model(model.prepare(paths)).softmax(1).detach()
         for place, path in enumerate(paths):

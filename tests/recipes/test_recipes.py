@@ -18,6 +18,7 @@ def test_a_bundled_recipe_loads_and_its_printed_form_is_the_same_recipe(name, tm
     recipe = load_recipe(name, "data.source=digits")
     usual = {"ssl": "fixmatch+iam", "domaingen": "sft"}[name.split("/")[0]]
     usual = "iam" if name.endswith(("-full", "/iam-cpu")) else usual
+    usual = "remixmatch" if name in ("ssl/cifar10-fast", "ssl/cifar10-cpu") else usual
     assert recipe.settings.method.removesuffix("-s") == usual or re.search(
         "dinov2|photos|/clip|ermpp|usb|/images|student", name
     )

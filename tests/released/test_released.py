@@ -118,6 +118,8 @@ def test_the_same_command_goes_on_from_a_stopped_run(commit, name, unpacked, mon
     arguments = [folder / "config.yaml"] if by_config else stored("commands.json")[name].split()
     if name == "sft" and commit != "66c4b97":  # their old defaults
         arguments += ["swad.constant_rate=false", "swad.every=null", "sft.alpha=10"]
+    if name == "fixmatch":
+        arguments += ["iam.beta=1"]
     if name == "frozen":
         arguments += ["model.fit_head=propagate"]
     assert_goes_on_with_all_its_state(folder, arguments, monkeypatch, capsys)

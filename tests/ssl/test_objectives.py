@@ -142,7 +142,7 @@ def test_mixmatch(monkeypatch):
     blends = record_calls(monkeypatch, mixmatch, "blended")
     step, model, (batch, *_) = start("mixmatch")
     found, own = gradients_of(step, batch, 1), 1 - step.schedule(1).contexts["mixmatch"].scalars["other"]
-    (_, partners, _), _ = blends[0]
+    (_, partners, *_), _ = blends[0]
     assert 0.5 <= own < 1
     assert sorted(partners.tolist()) == list(range(20)) != partners.tolist()
     q = normalize(((guess(model, batch.weak) + guess(model, batch.second_weak)) / 2) ** 2, p=1)

@@ -204,4 +204,10 @@ class Network:
         if perturbation is None:
             return {} if weights is self.weights else dict(weights)
         own = list(weights.values())
-        return dict(zip(weights, torch._foreach_add(own, self.unflatten(perturbation.to(own[0].dtype))), strict=True))
+        moved = torch._foreach_add(own, self.unflatten(perturbation.to(own[0].dtype)))
+        return dict(zip(weights, map(_with_strides_of, own, moved), strict=True))
+
+
+def _with_strides_of(weight: Tensor, moved: Tensor) -> Tensor:
+    """Restores the strides of an axis of length 1. They decide the layer's layout, and with it any dropout mask."""
+    return moved if moved.stride() == weight.stride() else moved.as_strided(weight.shape, weight.stride())

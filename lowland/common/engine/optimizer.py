@@ -163,7 +163,9 @@ class TorchOptimizer(Optimizer):
         return Stability(self.lr_at(step) * (1 - beta) / (1 + beta), preconditioner)
 
     def _update(self, gradient: Tensor, lr: Tensor, skip: Tensor) -> None:
-        pieces = dict(zip(self.network.weights.values(), self.network.unflatten(gradient), strict=True))
+        pieces: dict[Tensor, Tensor] = dict(
+            zip(self.network.weights.values(), self.network.unflatten(gradient), strict=True)
+        )
         for group, ours in zip(self._torch.param_groups, self.groups, strict=True):
             for weight in ours.weights:
                 weight.grad = pieces[weight]

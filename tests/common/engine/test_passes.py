@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch import nn
 from torch.nn.functional import cross_entropy
 
 from lowland.common.engine.network import Network, ParallelConfig
@@ -56,3 +57,12 @@ def test_micro_batches_keep_no_activations():
         return sum(sizes)
 
     assert saved_values(4) < saved_values(1) / 20
+
+
+def test_a_perturbed_pass_of_a_gray_channels_last_model_has_the_clean_dropout_masks():
+    """A kernel with one input channel fits either layout, and its strides decide that of the layer's output."""
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 4, 3), nn.Dropout(0.5), nn.Flatten(), nn.Linear(144, 3)
+    network = Network(nn.Sequential(*layers).to(memory_format=torch.channels_last))
+    forward = Pass(network, [torch.randn(5, 1, 8, 8)], seed=0)
+    torch.testing.assert_close(forward.at(torch.zeros(network.size)), forward.constant)
