@@ -16,6 +16,7 @@ from lowland.common.data.table import ImageTable
 from lowland.common.models.passed_model import pickled
 from lowland.common.pipeline import run_stages
 from lowland.common.recipe import Recipe
+from lowland.common.runs.migrate import made_two_passes
 from lowland.common.runs.result import Result
 from lowland.common.runs.run_folder import RunFolder
 from lowland.common.settings import Role
@@ -152,6 +153,8 @@ def _open(
         held.enter_context(folder.claimed())
     settled = continuing(recipe, folder)
     require_same_inputs(changed(recipe, settled), folder, table, as_it_began)
+    if made_two_passes(folder.split, recipe.parts, recipe.settings.model):
+        warn(f"The run in {folder.path} began with two passes, which cost accuracy. Train again, with another --out.")
     if saves_again:
         note(f"The model or the result in {folder.path} is gone or damaged, and is made again.")
         folder.result.unlink()

@@ -81,6 +81,9 @@ class RecordedGraphs:
     def supports(device):
         return True
 
+    def has_room(self):
+        return True
+
     def warming_up(self):
         return nullcontext()
 

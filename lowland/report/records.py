@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lowland.common.methods.kinds import Averaging
+from lowland.common.runs.migrate import made_two_passes
 from lowland.common.runs.result import read_metrics
 from lowland.common.runs.run_folder import Measured, RunFolder
 from lowland.common.settings import Role
@@ -93,6 +94,7 @@ def _read_run(folder: RunFolder) -> Record | None:
     if code := (split or about).get("code"):
         protocol["code"] = ",".join(code.values())
     protocol["origins"] = "kept apart" if (split or about).get("origins_kept_apart") else "not grouped"
+    protocol["passes"] = "two" if made_two_passes(folder.split, recipe.parts, settings.model) else "as published"
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
     trial = trial * (settings.data.folds or 1) + protocol.pop("data.fold")
     for key in keys_with(Role.LOGGING):

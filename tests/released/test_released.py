@@ -220,3 +220,12 @@ def test_an_old_run_whose_copies_crossed_its_split_is_not_pooled_with_a_new_one(
     old = next((tmp_path / "runs").rglob("split.json"))
     old.write_text(json.dumps({key: value for key, value in stored(old).items() if key != "origins_kept_apart"}))
     assert [cell["runs"] for cell in json.loads(cli("report", tmp_path / "runs", "--format", "json").out)] == [1, 1]
+
+
+def test_runs_of_two_passes_are_warned_of_and_never_pooled_with_new_ones(unpacked, cli):
+    unpacked("66c4b97")
+    old = Path("runs/fixmatch/finished")
+    assert "began with two passes" in cli("train", old / "config.yaml", "--out", old).err
+    assert "two passes" not in cli("train", old / "config.yaml", "seed=1", "--out", "new").err
+    cells = json.loads(cli("report", old, "new", "--format", "json").out)
+    assert sorted(cell["settings"]["passes"] for cell in cells) == ["as published", "two"]

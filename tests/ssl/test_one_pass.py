@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network
-from lowland.common.objective import supervised
+from lowland.common.objective import AuxiliaryLoss, Goal, supervised
 from lowland.common.training import step as stepping
 from lowland.ssl.freematch import FreeMatch
 from scripts.studies import collapse
@@ -80,6 +80,23 @@ def test_each_terms_gradient_norm_is_logged_now_and_then(monkeypatch):
         assert logged[f"gradient_norm/{name}"] == pytest.approx(own.norm().item(), rel=1e-3)
         assert own.norm() > 1e-3
     assert logged["pseudo_labels/threshold"] == pytest.approx(0.16)
+
+
+class PiModel(AuxiliaryLoss):
+    needs_strong_views = True
+
+    def goal(self, batch, clean, context):
+        torch.testing.assert_close(clean.constant, context.network.model(torch.cat(batch.labeled + batch.weak)))
+        other = context.forward(batch.strong).logits
+        return Goal(batch.weak, lambda logits: {"pi": (logits - other).square().mean()})
+
+
+def test_a_users_loss_gets_unblended_views_and_may_keep_a_graph_of_its_own(monkeypatch):
+    monkeypatch.setattr(stepping, "MEASURE_EVERY", (1, 1))
+    step, (batch,) = make_step(*tiny("ssl", "remixmatch+pi", f"parts.pi={__name__}:PiModel", PLAIN))
+    step(batch, 0)
+    measured = {name for name in step.meter.read() if name.startswith("gradient_norm")}
+    assert measured == {"gradient_norm/labeled", "gradient_norm/unlabeled"}
 
 
 class WithFeatures(FreeMatch):

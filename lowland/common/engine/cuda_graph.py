@@ -20,6 +20,11 @@ class CudaGraphs:
     def supports(device: torch.device) -> bool:
         return device.type == "cuda"
 
+    def has_room(self) -> bool:
+        """Whether an eager step fits into the memory that the graphs leave free."""
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0] > torch.cuda.memory_reserved(self.device)
+
     @contextmanager
     def warming_up(self) -> Iterator[None]:
         """Runs eagerly on the stream of the capture, so that all that is set up lazily is set up for that stream."""

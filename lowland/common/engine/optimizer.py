@@ -189,7 +189,7 @@ def _fused_optimizer(ours: list[ParameterGroup], settings: OptimizerSettings) ->
         return adam(groups, settings.lr, betas=(settings.momentum, BETA2), fused=True)
     nesterov = settings.nesterov and settings.momentum > 0
     sgd = torch.optim.SGD(groups, settings.lr, momentum=settings.momentum, nesterov=nesterov, fused=True)
-    for weight in (weight for group in ours for weight in group.weights):
+    for weight in (weight for group in ours for weight in group.weights if settings.momentum):
         # Fused SGD would leave these uninitialized if its first step were skipped.
         sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
     return sgd

@@ -40,6 +40,10 @@ class CleanPass(Pass):
         self.cache: dict[Hashable, Any] = {}
         """For work that several parts want, and the first of them does."""
 
+    def on(self, views: Sequence[Tensor]) -> Pass:
+        """Returns itself if these are its views, and otherwise a pass over them that moves no statistics."""
+        return self if _same(views, self.views) else Pass(self.network, views, self.seed, False, self.options)
+
     def _find_constants(self, layers: tuple[str, ...]) -> None:
         if self.keeps_graph and set(layers) <= set(self.options.layers):
             with torch.enable_grad():
@@ -166,12 +170,18 @@ class LossClosure:
             with torch.no_grad():  # a rule that only ever perturbs would leave BatchNorm's statistics behind
                 self.forward.run(None)
         if measure:
-            self.gradient_norms |= {name: self._gradient_norm(name) for name in self.last_terms}
+            self._measure_terms()
         return gradient, weighted | self.last_terms
 
-    def _gradient_norm(self, term: str) -> Tensor:
-        loss = self.loss(self._outputs(None), [term])
-        return norm(self.network.gradient(loss)) if loss.requires_grad else torch.zeros_like(loss)
+    def _measure_terms(self) -> None:
+        for name in self.last_terms:
+            loss = self.loss(self._outputs(None), [name])
+            try:
+                self.gradient_norms[name] = norm(self.network.gradient(loss)) if loss.requires_grad else 0 * loss
+            except RuntimeError as error:
+                # A term that keeps a graph of its own has only one gradient, which the step has taken.
+                if "through the graph a second time" not in str(error):
+                    raise
 
     def _outputs(self, perturbation: Tensor | None) -> dict[Pass, Outputs]:
         if perturbation is not None:

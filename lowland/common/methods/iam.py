@@ -33,7 +33,7 @@ class Iam(Regularizer, PerturbationSettings):
     """The length ρ of the perturbation δ. `auto` steers ρ so that S stays at 0.05."""
     beta: Annotated[Literal["auto"] | NonNegativeFloat, Around(10, auto=1.0)] = "auto"
     """The weight β of S. `auto` is 1, but beside an objective that uses unlabeled images, each step lowers it as
-    far as it takes to keep β S at or below 0.005."""
+    far as it takes to keep β S at or below 0.005. A search draws fixed values around 1 in its place."""
     halve_rho_at: Fraction | None = None
     """The share of the run after which ρ is half as large."""
     carry: bool = False

@@ -6,8 +6,9 @@ Format 3 is that of commit 66c4b97.
 
 import base64
 import hashlib
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -70,6 +71,7 @@ ADDED_IN_3 = {
     "model": {"second": None, "find_other": True, "templates": ["a photo of a {}."]},
 }
 ADDED_IN_4 = {"data": {"cutout": True, "strong_labeled": False}, "fixmatch": {"passes": "one"}}
+ONE_PASS_SINCE_4 = {"fixmatch", "flexmatch", "freematch", "softmatch", "adamatch", "uda", "simmatch", "finessl"}
 RENAMED_STATE = {"stretches": "segments", "h + d": "precision"}
 FIRST_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 FIRST_PIXEL_RANGE = [0.0, float(WHITE)]
@@ -147,6 +149,14 @@ def checkpoint(content: Any, path: Path, kinds: Mapping[str, str], settings: Any
     model = settings.model
     was_rounded = model.frozen or model.lora or model.is_in_repository  # to whole patches, as any is today
     return {"trunk": None, "image_size": None if was_rounded else settings.data.size} | state
+
+
+def made_two_passes(split: Path, parts: Collection[str], model: Any) -> bool:
+    """Whether the run with this `split.json` began when FixMatch and its successors made two passes, and felt that."""
+    had_no_statistics = model.frozen or model.freeze_batchnorm
+    if had_no_statistics or ONE_PASS_SINCE_4.isdisjoint(parts) or not split.exists():
+        return False
+    return bool(json.loads(split.read_bytes())["format"] < 4)
 
 
 def held_out(content: Any, path: Path, has_validation: bool) -> dict[str, Any]:

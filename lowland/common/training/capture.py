@@ -58,6 +58,7 @@ class CapturedStep:
         """Why it has given up its graphs."""
         self._schedules: dict[Hashable, Schedule] = {}  # each phase's first, whose tensors its graph reads
         self._batch: Batch | None = None  # which all graphs read
+        step.can_measure_terms = self._can_measure_terms
 
     def __call__(self, batch: Batch, index: int) -> None:
         schedule = self.step.schedule(index)
@@ -71,6 +72,12 @@ class CapturedStep:
             self._warm_up(self.graphs, batch, schedule)
         else:
             self.step.run(batch, schedule)
+
+    def _can_measure_terms(self) -> bool:
+        """That is a phase of its own, which first runs beside the graphs. A log's figure must not end the run."""
+        if not (self.graphs and self.replays) or any(self._schedules[phase].measures_terms for phase in self.replays):
+            return True
+        return not self.distributed.any_process(not self.graphs.has_room())
 
     def _replay(self, batch: Batch, schedule: Schedule) -> None:
         inputs = _tensors((self._batch, self._schedules[schedule.phase].tensors))

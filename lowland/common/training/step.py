@@ -1,6 +1,6 @@
 """One training step, for every task and every combination of parts."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -80,6 +80,7 @@ class Step(Stateful):
         self.refiner = refiner
         self.monitor = monitor
         self.meter = Meter(network.device)
+        self.can_measure_terms: Callable[[], bool] = lambda: True
         self.parts = {name: PartRunner(name, method, network, settings, counts, self.meter) for name in method.parts}
         self.modules = {name: part.optimizer for name, part in self.parts.items() if part.optimizer}
         self.optimizer = (method.one(Rule) or Rule()).optimizer(network, settings, self.memory_of("rule"))
@@ -146,10 +147,10 @@ class Step(Stateful):
         shifts = Shifts()
         for name, adjustment in method.of(LogitAdjustment).items():
             shifts = shifts.plus(adjustment.shifts(batch, clean, contexts[name]))
-        goals = {}
+        goals, unblended = {}, clean.on(batch.labeled + batch.weak) if objective.uses_labels else clean
         for name in (main, *method.of(AuxiliaryLoss)):
             contexts[name].shifts = shifts
-            goals[name] = self.parts[name].goal(batch, clean, contexts[name])
+            goals[name] = self.parts[name].goal(batch, clean if name == main else unblended, contexts[name])
 
         modules = {name: optimizer.network for name, optimizer in self.modules.items()}
         closure = LossClosure(clean, goals, self.settings.batch_size, modules, penalties)
@@ -216,7 +217,8 @@ class Step(Stateful):
     def _measures_terms(self, step: int) -> bool:
         method, (least, most) = self.method, MEASURE_EVERY
         several = method.objective.uses_unlabeled or method.of(AuxiliaryLoss) or method.regularizer
-        return bool(several) and (step + 1) % min(max(least, self.settings.steps // 10), most) == 0
+        is_due = (step + 1) % min(max(least, self.settings.steps // 10), most) == 0
+        return bool(several) and is_due and self.can_measure_terms()
 
     def _clean_pass(self, objective: Objective, batch: Batch, context: Context, step: int) -> CleanPass:
         # Without batch statistics, separate passes give the same loss, and spare the weak views a backward pass.

@@ -26,6 +26,7 @@ CASES = [("domaingen", name, (TWO_DOMAINS,)) for name in PARTS if name not in ("
     ("domaingen", "sft", ("sft.train_on=one", "sft.every=2", "data.test_domain=[45,60,75]")),
     ("domaingen", "vrex+ivon+reversal+drift", ("vrex.from_step=7", TWO_DOMAINS)),
     ("ssl", "fixmatch+iam", ()),
+    ("ssl", "remixmatch+iam", ("optimizer.name=muon", "optimizer.head_only=5", "data.strong_labeled=true")),
     ("ssl", "iam", ("iam.halve_rho_at=0.4",)),
     ("ssl", "sam+iam", ("iam.rho=auto", "iam.carry=true")),
     ("ssl", "fixmatch+iam+sft", CHEAP),
@@ -240,3 +241,15 @@ def test_a_dry_run_times_the_graph(cli, monkeypatch, tmp_path):
     replays = record_calls(monkeypatch, CapturedStep, "_replay")
     cli("sweep", *tiny("ssl", "erm", "model.name=cnn-2"), "--dry-run", "--out", tmp_path)
     assert (len(runs), len(replays) > 20) == (4, True)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_the_terms_gradients_are_measured_in_a_graph_of_their_own_only_if_it_fits(has_room, monkeypatch):
+    monkeypatch.setattr("lowland.common.training.step.MEASURE_EVERY", (4, 4))
+    monkeypatch.setattr(RecordedGraphs, "has_room", lambda _: has_room)
+    step, batches = make_step(*tiny("ssl", "fixmatch+iam", *STEPS), count=12)
+    captured = CapturedStep(step)
+    for index, batch in enumerate(batches):
+        step.meter.read()
+        captured(batch, index)
+    assert ("gradient_norm/iam" in step.meter.read(), len(captured.replays)) == (has_room, 1 + has_room)

@@ -77,3 +77,9 @@ def test_a_run_whose_radius_is_still_rising_does_not_warn(cli, tmp_path):
 
 def test_a_run_warns_of_its_penalty(cli, tmp_path):
     assert "or set iam.rho=auto" in cli("train", *tiny("ssl", "iam", "iam.rho=1e-3"), "--out", tmp_path).err
+
+
+def test_a_capped_penalty_is_neither_too_small_nor_too_large(capsys):
+    metrics = {"loss/iam": 0.005, "loss/labeled": 2.3, "loss/total": 2.305, "inconsistency/beta": 0.2}
+    PenaltyMonitor(classes=10).check(metrics, 1)
+    assert capsys.readouterr().err == ""

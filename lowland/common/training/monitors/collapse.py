@@ -57,7 +57,8 @@ class CollapseMonitor:
         self._guessed, self._accepted, self._peak = np.array(state["shares"])
 
     def _blend(self, metrics: Metrics, done: int) -> None:
-        weight, self._done = min(1, (done - self._done) * self.images_per_step / IMAGES), done
+        remembered_steps = min(done, IMAGES / self.images_per_step)
+        weight, self._done = min(1, (done - self._done) / remembered_steps), done
         accepted = metrics["pseudo_labels/accepted"] * np.array(metrics.get("pseudo_labels/classes", 0))
         self._guessed += weight * (np.array(metrics["pseudo_labels/guesses"]) - self._guessed)
         self._accepted += weight * (accepted - self._accepted)

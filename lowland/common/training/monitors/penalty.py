@@ -23,8 +23,9 @@ class PenaltyMonitor:
         auto, late = "inconsistency/rho" in metrics, progress >= 0.5
         if auto and metrics["inconsistency/shortfall"] > RISING_SHORTFALL and penalty < LEAST_SHARE * loss:
             return
-        is_capped = metrics.get("inconsistency/beta", 1) < 1  # iam.beta=auto keeps it small on purpose
-        if late and not is_capped and penalty < LEAST_SHARE * loss:
+        if metrics.get("inconsistency/beta", 1) < 1:  # iam.beta=auto has set its size
+            return
+        if late and penalty < LEAST_SHARE * loss:
             fault = f"under {LEAST_SHARE:.0%} of the loss, which is too small to matter. Raise"
         elif penalty > MOST_SHARE * loss and loss > FITTED_LOSS:
             fault = f"{penalty / loss:,.0f} times the loss, so it may swamp the labels. Lower"
