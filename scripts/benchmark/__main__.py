@@ -88,10 +88,12 @@ def main() -> None:
 def race_steps(task: str, recipe: list[str], overrides: list[str], rounds: int) -> None:
     device = hardware.best_device()
     rates = {str(precision): 0.0 for precision in ("fp32", hardware.best_precision(device))}
+    asked = [word.removeprefix("precision=") for word in overrides if word.startswith("precision=")]
+    rates |= dict.fromkeys(asked, 0.0)
     entries = []
     for method, (baseline, cheaper) in METHODS[task].items():
         entries.append(Entry(method, "plain PyTorch", "fp32", baseline))
-        entries += [Entry(method, form, precision) for form in ["", *cheaper] for precision in rates]
+        entries += [Entry(method, form, precision) for form in ["", *cheaper] for precision in asked or rates]
         if device.type == "cuda":
             entries.append(Entry(method, "cuda_graph=false", hardware.best_precision(device)))
 
