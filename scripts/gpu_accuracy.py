@@ -14,11 +14,11 @@ from typing import Any
 from lowland.common.runs.result import METRICS, read_metrics
 from lowland.common.utils import hardware
 from lowland.common.utils.console import note
+from lowland.recipes import load_recipe
 from scripts.logged_curves import CURVES
 
 METHODS = "fixmatch", "fixmatch+iam"
-LABELS = 250
-RUN = [f"data.labels={LABELS}", "steps=6000", "evaluate_every=2000", "log_every=250", "workers=4", "compile=true"]
+RUN = ["steps=6000", "evaluate_every=2000", "log_every=250", "workers=4", "compile=true"]
 TOY = ["steps=6", "evaluate_every=2", "batch_size=8", "model.name=cnn-2", "workers=0", "compile=false"]
 STOP_AFTER = 460  # seconds
 SHARES = {"accuracy/test": "", "pseudo_labels/accepted": ", accepted", "pseudo_labels/largest_class": ", largest class"}
@@ -28,6 +28,7 @@ def check_accuracy(source: str, overrides: list[str]) -> int:
     """Prints the report, and returns 1 if a run failed, collapsed or ran out of time."""
     started, folder, device = time.monotonic(), Path(mkdtemp(prefix="lowland-")), hardware.best_device()
     keys = [f"data.source={source}", *RUN, *(TOY if device.type == "cpu" else []), *overrides]
+    labels = load_recipe("ssl/cifar10", *keys).settings.data.labels
     command = [sys.executable, "-m", "lowland", "train", "ssl/cifar10", *keys]
     note(f"Training into {folder}, which takes up to 8 minutes.")
     runs = {
@@ -41,7 +42,7 @@ def check_accuracy(source: str, overrides: list[str]) -> int:
             run.terminate()  # it saves a checkpoint first
             run.wait()
 
-    print(f"# FixMatch and IAM on {hardware.describe(device)}\n\n{_table(folder)}\n")
+    print(f"# FixMatch and IAM on {hardware.describe(device)}\n\n{_table(folder, labels)}\n")
     faults = {method: _fault(folder / method) for method in METHODS}
     for method, fault in faults.items():
         print(f"- {method}: {f'FAILED, since it {fault}' if fault else 'ok'}")
@@ -50,14 +51,14 @@ def check_accuracy(source: str, overrides: list[str]) -> int:
     return int(any(faults.values()))
 
 
-def _table(folder: Path) -> str:
+def _table(folder: Path, labels: object) -> str:
     rows: dict[str, dict[int, Any]] = {}
     for method in METHODS:
         evaluations = [line for line in read_metrics(folder / method / METRICS) if "accuracy/test" in line]
         for key, words in SHARES.items():
             rows[method + words] = {line["step"]: f"{100 * line[key]:.1f}" for line in evaluations}
     steps = sorted({step for row in rows.values() for step in row})
-    rows |= {f"FixMatch, as logged in {curve.source}": curve.accuracy for curve in CURVES if curve.labels == LABELS}
+    rows |= {f"FixMatch, as logged in {curve.source}": curve.accuracy for curve in CURVES if curve.labels == labels}
     lines = [["Test accuracy at step", *(f"{step:,}" for step in steps)], ["---"] * (len(steps) + 1)]
     lines += [[name, *(str(row.get(step, "")) for step in steps)] for name, row in rows.items() if row.keys() & steps]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -5,8 +5,6 @@ Each is one run with one pass over all views, and the start of a long schedule, 
 
 from typing import NamedTuple
 
-FLOPS_A_STEP = 0.85e12  # the least that a step of 64 labeled and 448 unlabeled images takes
-
 
 class Curve(NamedTuple):
     source: str

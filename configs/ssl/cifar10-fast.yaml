@@ -1,4 +1,4 @@
-# CIFAR-10 from few labels and from scratch, for the least arithmetic. Seconds on a GPU.
+# CIFAR-10 from few labels and from scratch, for the least arithmetic: 0.15 PFLOPs.
 task: ssl
 method: remixmatch
 steps: 8000
