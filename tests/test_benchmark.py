@@ -84,5 +84,5 @@ def test_the_accuracy_check_prints_both_curves_and_fails_with_a_run(capsys):
     assert check_accuracy("digits", []) == 0
     report = capsys.readouterr().out
     assert re.search(r"\| fixmatch\+iam( \| \d+\.\d){3} \|", report)
-    assert check_accuracy("digits", ["iam.beta=1e30", "iam.rho=1e30"]) == 1
-    assert "- fixmatch: ok\n- fixmatch+iam: FAILED" in capsys.readouterr().out
+    assert check_accuracy("digits", ["optimizer.lr=1e30"]) == 1
+    assert "- fixmatch+iam: FAILED, since it did not finish" in capsys.readouterr().out
