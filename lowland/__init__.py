@@ -7,15 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lowland.commands.evaluate import evaluate
+    from lowland.commands.export import export
+    from lowland.commands.inference.classifier import load
+    from lowland.commands.suggest import suggest
     from lowland.common.methods.inconsistency import local_inconsistency
-    from lowland.common.methods.projection import project_labels, projection_cross_entropy
-    from lowland.inference.classifier import load
-    from lowland.inference.evaluate import evaluate
-    from lowland.inference.export import export
-    from lowland.inference.suggest import suggest
-    from lowland.training import train
+    from lowland.common.methods.sft import project_labels, projection_cross_entropy
+    from lowland.heads.classifier import FewLabelClassifier
+    from lowland.run.training import train
 
 __all__ = [
+    "FewLabelClassifier",
     "evaluate",
     "export",
     "load",
@@ -26,10 +28,10 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {"train": "training", "load": "inference.classifier"}
-_HOMES |= {name: f"inference.{name}" for name in ("evaluate", "export", "suggest")}
-_HOMES |= dict.fromkeys(["project_labels", "projection_cross_entropy"], "common.methods.projection")
-_HOMES |= {"local_inconsistency": "common.methods.inconsistency"}
+_HOMES = {"train": "run.training", "load": "commands.inference.classifier"}
+_HOMES |= {name: f"commands.{name}" for name in ("evaluate", "export", "suggest")}
+_HOMES |= dict.fromkeys(["project_labels", "projection_cross_entropy"], "common.methods.sft")
+_HOMES |= {"local_inconsistency": "common.methods.inconsistency", "FewLabelClassifier": "heads.classifier"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
 import sys
 
-from lowland.cli import main
+from lowland.commands.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from lowland.common.data.sources.base import SourceSplit
-from lowland.common.data.sources.torchvision_files import from_torchvision
+from lowland.data.sources.arrays import from_torchvision
+from lowland.data.sources.base import SourceSplit
 
 CLASSES = {0: "t-shirt", 1: "trousers", 3: "dress", 4: "coat", 5: "sandal", 7: "sneaker", 8: "bag", 9: "boot"}
 IN_HEAP, LATER = 1000, 400

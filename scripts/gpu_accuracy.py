@@ -11,10 +11,10 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from lowland.common.runs.result import METRICS, read_metrics
-from lowland.common.utils import hardware
-from lowland.common.utils.console import note
-from lowland.recipes import load_recipe
+from lowland.run.folder.result import METRICS, read_metrics
+from lowland.run.recipes import load_recipe
+from lowland.utils import hardware
+from lowland.utils.messages import note
 from scripts.logged_curves import CURVES
 
 METHODS = "fixmatch", "fixmatch+iam"

@@ -22,17 +22,17 @@ from typing import Any
 
 import torch
 
-from lowland.common.evaluation.embedding import embed
-from lowland.common.evaluation.outputs import EvalLoader
-from lowland.common.experiment import draw_experiment
-from lowland.common.stages.backbone import first_backbone
-from lowland.common.stages.train import trial_step
-from lowland.common.training.capture import CapturedStep
-from lowland.common.utils import hardware
-from lowland.common.utils.console import note
-from lowland.common.utils.distributed import init_distributed
-from lowland.launch import launch
-from lowland.recipes import load_recipe
+from lowland.common.capture import CapturedStep
+from lowland.models.embedding import embed
+from lowland.models.scoring import EvalLoader
+from lowland.run.experiment import draw_experiment
+from lowland.run.launch import launch
+from lowland.run.recipes import load_recipe
+from lowland.run.stages.backbone import first_backbone
+from lowland.run.stages.train import trial_step
+from lowland.utils import hardware
+from lowland.utils.distributed import init_distributed
+from lowland.utils.messages import note
 from scripts.benchmark import contender
 from scripts.benchmark.__main__ import DOMAINS, made_up_images
 from scripts.gpu_accuracy import check_accuracy

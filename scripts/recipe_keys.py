@@ -12,9 +12,10 @@ from typing import cast
 from pydantic.fields import FieldInfo
 
 from lowland.common.part import KINDS, Part
-from lowland.common.settings import Range, Settings
-from lowland.recipes.validation import leaves
-from lowland.registry import PARTS, TASKS
+from lowland.common.settings import Range
+from lowland.run.recipes.keys import leaves
+from lowland.run.registry import PARTS, TASKS
+from lowland.utils.settings import Settings
 
 HEAD = """# Recipe keys
 
@@ -71,7 +72,7 @@ def parts() -> str:
 
 
 def page() -> str:
-    ssl, domaingen = (rows(TASKS[task].settings) for task in ("ssl", "domaingen"))
+    ssl, domaingen = (rows(TASKS[task].settings_class) for task in ("ssl", "domaingen"))
     blocks = [HEAD, "## All parts", parts(), "## Both tasks", table(ssl), "## Where `domaingen` differs"]
     blocks.append(table([line for line in domaingen if line not in ssl]))
     for name, part in PARTS.items():

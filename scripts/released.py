@@ -1,7 +1,7 @@
 """Archives tiny runs as a release stores them, for the tests of the migration: `python scripts/released.py COMMIT`.
 
 The runs are made by that commit's code, through its public API. What it refuses is left out. Names of runs after COMMIT
-keep the archive to those.
+keep the archive to those. For an earlier release, take this script from the commit that added its archive.
 """
 
 import json
@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tarfile
 from contextlib import redirect_stdout, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -24,7 +23,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import lowland
-from lowland.cli import main as command
+from lowland.__main__ import main as command
 
 ROOT = Path(__file__).parents[1]
 STORED_AT = Path("/tmp/lowland-release")
@@ -105,7 +104,7 @@ def write_clip() -> None:
 
 def write_labels() -> None:
     """Writes what the labeling page does: a label for each photo, a skipped image, and a class with no label."""
-    from lowland.labeling.labels import Decision, Labels
+    from lowland.commands.label.labels import Decision, Labels
 
     decisions = {str(path): Decision(path.parent.name, "at random") for path in sorted(STORED_AT.glob("photos/*/*"))}
     skipped = {str(STORED_AT / "rest/28.png"): Decision("", "by the model")}
@@ -117,7 +116,7 @@ def store(names: list[str]) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     write_inputs()
-    if "photos" in names and find_spec("lowland.labeling"):
+    if "photos" in names:
         write_clip()
         write_labels()
     save = torch.save

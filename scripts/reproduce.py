@@ -6,17 +6,16 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import NamedTuple
 
-from lowland.common.utils.console import duration, note
-from lowland.common.utils.errors import InputError, Stopped, TrainingError
-from lowland.common.utils.stored import read_json, write_json
-from lowland.formatting import as_lines
-from lowland.recipes import load_recipe
-from lowland.recipes.keys import split_overrides
-from lowland.report import report, tables_of
-from lowland.report.formats import FORMATS
-from lowland.sweep import Resources, sweep
-from lowland.sweep.estimate import estimate_seconds
-from lowland.sweep.plan import Job, plan
+from lowland.commands.report import report, tables_of
+from lowland.commands.report.formats import FORMATS
+from lowland.commands.sweep import Resources, sweep
+from lowland.commands.sweep.estimate import estimate_seconds
+from lowland.commands.sweep.plan import Job, plan
+from lowland.run.recipes import load_recipe
+from lowland.run.recipes.keys import split_overrides
+from lowland.utils.files import read_json, write_json
+from lowland.utils.formatting import as_lines
+from lowland.utils.messages import InputError, Stopped, TrainingError, duration, note
 
 FIXMATCH_CURVE = {16_000: 83.0, 32_000: 89.6, 65_000: 92.2, 257_000: 94.8}
 
@@ -141,7 +140,7 @@ def reproduce(arguments: Namespace) -> None:
     if table.reproduces:
         print("\n\n".join(beside_published(out / name, table.reproduces) for name in names))
     else:
-        print(report([out], table.select, metrics=table.metric, published=True))
+        print(report([out], rule=table.select, metrics=table.metric, published=True))
     if arguments.minutes and arguments.table == "iam-few-labels":
         curve = ", ".join(f"{accuracy:g} after {step:,}" for step, accuracy in FIXMATCH_CURVE.items())
         print(f"These runs have {steps:,} steps. Published for FixMatch on CIFAR-10 with 250 labels: about {curve}.")

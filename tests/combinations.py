@@ -5,9 +5,9 @@ from functools import cache
 from itertools import combinations, islice, product
 
 from lowland.common.part import KINDS, STACKING
-from lowland.common.utils.errors import InputError
-from lowland.recipes import load_recipe
-from lowland.registry import PARTS
+from lowland.run.recipes import load_recipe
+from lowland.run.registry import PARTS
+from lowland.utils.messages import InputError
 from tests.helpers import tiny
 
 
@@ -27,7 +27,8 @@ def method_of(choices):
 def parts_in(task, method):
     """With those that it implies, or None where it is refused."""
     try:
-        return set(load_recipe(*tiny(task, method)).parts)
+        (recipe := load_recipe(*tiny(task, method))).require_no_objection()
+        return set(recipe.parts)
     except InputError:
         return None
 

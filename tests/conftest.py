@@ -15,12 +15,9 @@ os.environ.update(
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-from lowland.cli import main  # noqa: E402
-from lowland.common.utils.memory import collect_garbage_seldom  # noqa: E402
+from lowland.commands.cli import main  # noqa: E402
 from tests.helpers import write_backbone, write_clip  # noqa: E402
 from tests.pretended_gpu import pretend_gpu  # noqa: E402
-
-collect_garbage_seldom()
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +25,7 @@ def on_the_cpu(request, monkeypatch):
     """Tests that compare bits run on the CPU everywhere. Those marked `cuda` need a GPU."""
     has_gpu = torch.cuda.is_available()  # asked first, because the answer is cached
     if request.node.get_closest_marker("cuda") is None:
-        monkeypatch.setattr("lowland.common.utils.hardware.best_device", lambda *_: torch.device("cpu"))
+        monkeypatch.setattr("lowland.utils.hardware.best_device", lambda *_: torch.device("cpu"))
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     elif not has_gpu:
         pytest.skip("needs a GPU")

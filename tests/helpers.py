@@ -16,24 +16,22 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+from lowland.commands.inference.classifier import load_as_trained
 from lowland.common.context import Context, Counts, Memory
-from lowland.common.data.reading import read_table
-from lowland.common.data.settings import DataSettings
-from lowland.common.data.sources.digits import BUILT_IN
-from lowland.common.data.views.choice import view_loader
-from lowland.common.experiment import draw_experiment
 from lowland.common.methods.inconsistency import PerturbationSearch
-from lowland.common.models.build import Blueprint, build_backbone
-from lowland.common.models.settings import ModelSettings
-from lowland.common.runs.run_folder import RunFolder
-from lowland.common.stages.train import trial_step
-from lowland.common.training.build import batches_of
-from lowland.common.training.step import Step
-from lowland.common.utils.distributed import SINGLE_PROCESS
-from lowland.common.utils.randomness import seeded
-from lowland.inference.classifier import load_as_trained
-from lowland.recipes import load_recipe
-from lowland.registry import PARTS, USUAL_OBJECTIVES
+from lowland.common.step import Step
+from lowland.data.reading import read_table
+from lowland.data.settings import DataSettings
+from lowland.data.sources.digits import BUILT_IN
+from lowland.models.build import Blueprint, build_backbone
+from lowland.models.settings import ModelSettings
+from lowland.run.experiment import draw_experiment
+from lowland.run.folder.run_folder import RunFolder
+from lowland.run.recipes import load_recipe
+from lowland.run.registry import PARTS
+from lowland.run.stages.train import trial_step
+from lowland.utils.distributed import SINGLE_PROCESS
+from lowland.utils.randomness import seeded
 from tests.parts import OWN
 
 ROOT = Path(__file__).parents[1]
@@ -111,7 +109,7 @@ def plain_net(num_classes, in_chans):
 def tiny(task, method, *overrides):
     """The arguments of a run that takes a moment, in which some pseudo-labels are accepted and some not."""
     few_labels = ["data.labels=20"] + ["data.test_domain=75"] * (task == "domaingen")
-    named = [*method.split("+"), USUAL_OBJECTIVES.get(PARTS.get(method))]
+    named = [*method.split("+"), getattr(PARTS.get(method), "implies", None)]
     own = [override for name in named for override in AT_ONCE.get(name, [])]
     own += [f"parts.{name}=tests.parts:{OWN[name].__name__}" for name in method.split("+") if name in OWN]
     return f"{task}/digits", *TINY, f"method={method}", *few_labels, *own, *overrides
@@ -132,9 +130,7 @@ def make_experiment(*arguments, table=None):
 
 
 def batches_for(experiment, preprocessing, distributed=SINGLE_PROCESS, gpu=False):
-    style = experiment.recipe.task.crops, experiment.objective.augmentation
-    loader = view_loader(experiment.table, preprocessing, experiment.settings.data, distributed, gpu, *style)
-    return batches_of(experiment, loader)
+    return experiment.trainer.batches(experiment.trainer.view_loader(preprocessing, distributed, gpu))
 
 
 def backbone_of(classes, size, **settings):

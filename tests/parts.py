@@ -8,8 +8,8 @@ from lowland.common.engine.average import Average
 from lowland.common.engine.network import unit
 from lowland.common.methods.closure import Penalty
 from lowland.common.methods.kinds import Averaging, Regularizer, Rule
-from lowland.common.models.running import FEATURES
 from lowland.common.objective import AuxiliaryLoss, Goal, LogitAdjustment
+from lowland.models.layers import FEATURES
 
 
 class EntMin(AuxiliaryLoss):

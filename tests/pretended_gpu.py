@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from lowland.common.data import prefetch
-from lowland.common.engine.cuda_graph import CudaGraphs
+from lowland.common.capture import CudaGraphs
+from lowland.data import loading
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 ACROSS_DEVICES = {"copy_", "_foreach_copy_", "_has_compatible_shallow_copy_type", "__set__"}
@@ -124,11 +124,9 @@ def pretend_gpu(monkeypatch):
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.setattr(
-        "lowland.common.utils.hardware.best_device", lambda asked="auto": CPU if asked == "cpu" else GPU
-    )
-    monkeypatch.setattr("lowland.common.utils.hardware.best_workers", lambda *_, **__: 0)
+    monkeypatch.setattr("lowland.utils.hardware.best_device", lambda asked="auto": CPU if asked == "cpu" else GPU)
+    monkeypatch.setattr("lowland.utils.hardware.best_workers", lambda *_, **__: 0)
     monkeypatch.setattr(CudaGraphs, "supports", staticmethod(lambda _: False))
-    loader = prefetch.DataLoader
-    monkeypatch.setattr(prefetch, "DataLoader", lambda *given, **keys: loader(*given, **keys | {"pin_memory": False}))
+    loader = loading.DataLoader
+    monkeypatch.setattr(loading, "DataLoader", lambda *given, **keys: loader(*given, **keys | {"pin_memory": False}))
     return PretendedGpu()

@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowland.common.utils.randomness import reseeded, seed_at, seeding_with
+from lowland.utils.randomness import reseeded, seed_at, seeding_with
 
 aten = torch.ops.aten
 HOST_READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.bincount}
@@ -95,4 +95,4 @@ class RecordedGraphs:
 
 
 def use_recorder(monkeypatch, graphs=RecordedGraphs):
-    monkeypatch.setattr("lowland.common.training.capture.CudaGraphs", graphs)
+    monkeypatch.setattr("lowland.common.capture.CudaGraphs", graphs)

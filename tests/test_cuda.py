@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import lowland
-from lowland.common.stages.train import trial_step
-from lowland.common.utils.distributed import SINGLE_PROCESS
-from lowland.registry import PARTS
+from lowland.run.registry import PARTS
+from lowland.run.stages.train import trial_step
+from lowland.utils.distributed import SINGLE_PROCESS
 from scripts import gpu_check
 from tests.common.engine.test_synced_batchnorm import check_batchnorm
 from tests.helpers import (

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import lowland
-from lowland.catalog import bundled
-from lowland.common.features import graph, heads
 from lowland.common.methods.rules.sam import Sam
-from lowland.common.utils import distributed
-from lowland.common.utils.errors import InputError, LostProcess
-from lowland.common.utils.hardware import best_device
-from lowland.registry import PARTS
+from lowland.heads import graph, linear
+from lowland.run.catalog import bundled
+from lowland.run.registry import PARTS
+from lowland.utils import distributed
+from lowland.utils.hardware import best_device
+from lowland.utils.messages import InputError, LostProcess
 from tests.helpers import CHEAP, CPU, domain_folders, fail_before, make_step, slow_but, tiny, write_images
 from tests.pretended_gpu import GPU, Mismatch
 
@@ -112,7 +112,7 @@ def test_a_recipe_and_each_command_on_its_run(name, gpu, backbone, cli, monkeypa
         ("soup", "runs", "--out", "soup"),
         ("measure", "runs/a", "--images", 4, "--probes", 2, "--only", "local_inconsistency,sharpness_gap"),
     ]
-    monkeypatch.setattr("lowland.sweep.estimate.TIMED_SECONDS", 0)
+    monkeypatch.setattr("lowland.commands.sweep.estimate.TIMED_SECONDS", 0)
     for command in commands:
         before = gpu.operations
         cli(*command)
@@ -126,7 +126,7 @@ def test_a_recipe_and_each_command_on_its_run(name, gpu, backbone, cli, monkeypa
 def test_a_large_pool(gpu, monkeypatch):
     monkeypatch.setattr(graph, "MOST_SEARCHED_EXACTLY", 100)
     features, labels = torch.randn(1100, 8).to(GPU), torch.tensor([0, 1] + [-1] * 1098).to(GPU)
-    assert heads.propagated_head(features, graph.smoothed_features(features, 2), labels, 2).weight.isfinite().all()
+    assert linear.propagated_head(features, graph.smoothed_features(features, 2), labels, 2).weight.isfinite().all()
 
 
 @pytest.fixture
@@ -156,7 +156,7 @@ def test_auto_passes_over_a_card_that_is_too_old_and_says_so(cards, capsys):
 
 
 def test_a_gpu_that_is_not_there_is_refused(monkeypatch, refusal, tmp_path):
-    monkeypatch.setattr("lowland.common.utils.hardware.best_device", best_device)
+    monkeypatch.setattr("lowland.utils.hardware.best_device", best_device)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "finds no CUDA GPU" in refusal("train", *tiny("ssl", "erm", "device=cuda"), "--out", tmp_path / "run")
     assert "is one GPU" in refusal(

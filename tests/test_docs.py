@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import lowland
-from lowland.registry import PARTS
+from lowland.run.registry import PARTS
 from scripts.recipe_keys import page
 from tests.helpers import PAGES, ROOT, write_files
 
@@ -25,7 +25,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_the_python_page_covers_the_public_api():
-    assert set(re.findall(r"lowland\.([a-z_]+)\(", (ROOT / "docs/python.md").read_text("utf-8"))) == set(
+    assert set(re.findall(r"lowland\.([A-Za-z_]+)\(", (ROOT / "docs/python.md").read_text("utf-8"))) == set(
         lowland.__all__
     )
 

@@ -17,11 +17,11 @@ from PIL import Image
 from torch.nn.functional import cross_entropy
 
 import lowland
-from lowland.cli import _parse
-from lowland.common.settings import Role
-from lowland.recipes import load_recipe
-from lowland.recipes.keys import keys_with, parse_value, split_overrides
-from lowland.recipes.naming import home_of, run_path
+from lowland.commands.cli import _parse
+from lowland.run.recipes import load_recipe
+from lowland.run.recipes.keys import keys_with, parse_value, split_overrides
+from lowland.run.recipes.naming import home_of, run_path
+from lowland.utils.settings import Role
 from tests.helpers import (
     PAGES,
     ROOT,
@@ -263,13 +263,23 @@ def test_the_python_page_works(backbone, capsys, tmp_path, monkeypatch):
         "unlabeled": images,
         "labels": torch.arange(4),
     }
-    first, second, third = blocks_of(ROOT / "docs/python.md")
+    first, second, embeddings, third = blocks_of(ROOT / "docs/python.md")
     exec(first + second, names)
     guesses = [
         f"{label} {confidence}" for label, confidence in lowland.load("runs/a").predict(["seven.png", "two.png"])
     ]
     assert capsys.readouterr().out.splitlines() == [str(results_in(Path("runs/a"))[0]["accuracy"]), *guesses, "1.0"]
     assert (len(names["picks"]), names["exported"].path.is_file()) == (2, True)
+    truth = torch.arange(40) % 2
+    exec(
+        embeddings,
+        own := names
+        | {
+            "features": torch.eye(2)[truth] + torch.rand(40, 2) / 9,
+            "few_labels": truth.where(torch.arange(40) < 6, -1),
+        },
+    )
+    assert own["guesses"].tolist() == truth.tolist()
     exec(third, names := names | {"model": net})
     assert names["loss"] > cross_entropy(net(images), names["labels"])
     torch.testing.assert_close(names["refiner_loss"], cross_entropy(net(images), names["soft"]))
@@ -284,12 +294,12 @@ def test_a_pages_commands_work(page, backbone, clip, cli, capsys, tmp_path, monk
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "my_parts", raising=False)  # other tests have a module of that name
     write_files(page, tmp_path)
-    monkeypatch.setattr("lowland.sweep.estimate.TIMED_SECONDS", 0)
+    monkeypatch.setattr("lowland.commands.sweep.estimate.TIMED_SECONDS", 0)
     monkeypatch.setattr("werkzeug.serving.BaseWSGIServer.serve_forever", lambda _: None)
-    monkeypatch.setattr("lowland.inference.export.LEAST_AGREEMENT", 0)  # an untrained model's logits nearly tie
+    monkeypatch.setattr("lowland.commands.export.LEAST_AGREEMENT", 0)  # an untrained model's logits nearly tie
     # Folders keep the names that the page gives them.
     unnamed = {Role.COMPUTE: [*SMALL, *BY_RECIPE]}
-    monkeypatch.setattr("lowland.recipes.naming.keys_with", lambda role: keys_with(role) + unnamed.get(role, []))
+    monkeypatch.setattr("lowland.run.recipes.naming.keys_with", lambda role: keys_with(role) + unnamed.get(role, []))
     data = tmp_path / "stand-ins"
     write_images(data / "ssl", [f"{part}/{name}" for part in ("train", "test") for name in CLASSES])
     write_images(data / "domaingen", domain_folders())

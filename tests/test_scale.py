@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import lowland
-from lowland.common.features import heads
+from lowland.heads import linear
 from tests.helpers import PLAIN, tiny, write_images
 
 
@@ -21,9 +21,9 @@ def test_nothing_that_a_run_stores_grows_with_the_square_of_its_classes(cli, tmp
 
 def test_a_head_that_is_fitted_in_chunks_is_the_same(monkeypatch):
     features, labels = torch.randn(50, 4, generator=torch.Generator().manual_seed(0)), torch.arange(50) % 7 % 4
-    whole = heads.logistic_head(features, labels, 4)
-    monkeypatch.setattr(heads, "VALUES_AT_ONCE", 256)
-    torch.testing.assert_close(heads.logistic_head(features, labels, 4).weight, whole.weight, atol=1e-3, rtol=0)
+    whole = linear.logistic_head(features, labels, 4)
+    monkeypatch.setattr(linear, "VALUES_AT_ONCE", 256)
+    torch.testing.assert_close(linear.logistic_head(features, labels, 4).weight, whole.weight, atol=1e-3, rtol=0)
 
 
 def test_check_lists_many_domains_in_rows(cli, tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""What both tasks share. Nothing here imports a task."""
+"""What both trainers share: the parts, the engine, the step and the batches. Nothing here imports a trainer."""

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 from lowland.common.engine.network import ForwardOptions, Network
 from lowland.common.engine.passes import Pass
-from lowland.common.utils.errors import InputError
-from lowland.common.utils.meter import Meter
-from lowland.common.utils.randomness import seed_for, seeded
+from lowland.utils.messages import InputError
+from lowland.utils.meter import Meter
+from lowland.utils.randomness import seed_for, seeded
 
 Scheduled = tuple[Mapping[str, float | Sequence[float]], Hashable]
 
@@ -38,8 +38,6 @@ class Counts(NamedTuple):
     """The class of each of `labeled_rows`."""
     targets: tuple[int, ...] = ()
     """Under `data.adapt`, which tensors of `batch.weak` are of a held-out domain."""
-    taught: Tensor | None = None
-    """For a student, the teacher's probabilities [rows, C], on the device."""
 
 
 class Memory(dict[str, Tensor]):

@@ -10,14 +10,14 @@ from torch.nn.functional import cross_entropy
 
 from lowland.common.context import Context, Shifts, shifted
 from lowland.common.data.batches import Batch
-from lowland.common.data.settings import DataSettings
 from lowland.common.engine.passes import Pass
 from lowland.common.part import Method, Part
 from lowland.common.run_settings import RunSettings
-from lowland.common.utils.errors import InputError
+from lowland.data.settings import DataSettings
+from lowland.utils.messages import InputError
 
 if TYPE_CHECKING:
-    from lowland.common.data.views.augment import Views
+    from lowland.common.data.augment import Views
 
 Terms = dict[str, Tensor]
 
@@ -75,7 +75,7 @@ def supervised(logits: Tensor, batch: Batch, context: Context) -> Terms:
 class Loss(Part):
     """What objectives and auxiliary losses share."""
 
-    def harm(self, method: Method, settings: RunSettings) -> str | None:
+    def objection(self, method: Method, settings: RunSettings) -> str | None:
         author = next(base for base in type(self).__mro__ if "goal" in vars(base))
         if self.needs_features and issubclass(author, Loss) and not author.needs_features:
             return (
@@ -83,7 +83,7 @@ class Loss(Part):
                 "would take the features for logits. Write a goal whose terms split each row at "
                 "context.counts.classes, or read the features in an AuxiliaryLoss."
             )
-        return super().harm(method, settings)
+        return super().objection(method, settings)
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         """Fixes the step's targets and returns its loss. Runs once a step, and may update `context.memory`.

@@ -9,7 +9,7 @@ from torch import nn
 from lowland.common.context import Counts, Scheduled
 from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network
 from lowland.common.run_settings import RunSettings
-from lowland.common.settings import Settings
+from lowland.utils.settings import Settings
 
 KINDS = ("objective", "auxiliary", "adjustment", "rule", "regularizer", "refiner", "averaging")
 STACKING = ("auxiliary", "adjustment")
@@ -54,29 +54,20 @@ class Part(Settings):
     """Whether an objective adds `context.shifts` to its logits."""
     takes_all_labeled: ClassVar[bool] = False
     """Whether each batch holds every labeled image."""
+    implies: ClassVar[str | None] = None
+    """A part that joins it unless the method has one of that kind, as in its paper. It is never inherited."""
 
-    def fitted_to(self, settings: RunSettings) -> Self:
+    @property
+    def image_stride(self) -> int:
+        """Where it reads only one in so many images, each process's share of the batch must be a multiple of that."""
+        return 1
+
+    def resolve_auto(self, settings: RunSettings) -> Self:
         """Returns itself, or a copy whose values suit the rest of the recipe. Runs when that loads."""
         return self
 
-    def adjusted(self, settings: RunSettings) -> RunSettings:
-        """Returns the recipe's settings, with any change that the part brings. Runs when the recipe loads."""
-        return settings
-
     def objection(self, method: "Method", settings: RunSettings) -> str | None:
-        """Returns why the part has no meaning in this recipe, and what to change. Runs when the recipe loads."""
-        return None
-
-    def shard_objection(self, name: str, images: int, micro_batches: int) -> str | None:
-        """Returns why a process cannot do with so few labeled `images` of a domain. `name` is the part's section."""
-        return None
-
-    def harm(self, method: "Method", settings: RunSettings) -> str | None:
-        """Returns why a new run would not give what the part's name promises. That refuses it, but no stored run."""
-        return None
-
-    def caution(self, method: "Method", settings: RunSettings) -> str | None:
-        """Returns a warning about a recipe that can run, but is seldom meant. Runs once, before training."""
+        """Returns an error that says what to change, or None. Runs before a new run starts, and for no stored one."""
         return None
 
     def build(self, network: Network, counts: Counts) -> tuple[nn.Module, float] | None:
@@ -125,13 +116,13 @@ class LatePart(Part):
     def first_step(self) -> int:
         return self.published_step if self.from_step == "auto" else self.from_step
 
-    def fitted_to(self, settings: RunSettings) -> Self:
+    def resolve_auto(self, settings: RunSettings) -> Self:
         first = min(self.published_step, int(self.share_of_run * settings.steps))
         return self.model_copy(update={"from_step": first}) if self.from_step == "auto" else self
 
-    def harm(self, method: "Method", settings: RunSettings) -> str | None:
+    def objection(self, method: "Method", settings: RunSettings) -> str | None:
         if self.first_step < settings.steps:
-            return None
+            return super().objection(method, settings)
         name = next(name for name, part in method.parts.items() if part is self)
         return f"{name}.from_step={self.from_step} is never reached in {settings.steps:,} steps. Lower it, or use auto."
 
@@ -185,15 +176,13 @@ class Method:
     def averaging(self) -> Part | None:
         return self._first("averaging")
 
-    def objection(self, settings: RunSettings) -> str | None:
-        """The first declared need that the recipe does not meet, or else the first objection of a part."""
-        unmet = (self._unmet_need(name, part, settings) for name, part in self.parts.items())
-        own = (part.objection(self, settings) for part in self.parts.values())
-        return settings.objection() or next(filter(None, unmet), None) or next(filter(None, own), None)
+    def unmet_need(self, settings: RunSettings) -> str | None:
+        """Returns an error for the first declared need that the recipe does not meet."""
+        return next(filter(None, (self._unmet_need(name, part, settings) for name, part in self.parts.items())), None)
 
     def _unmet_need(self, name: str, part: Part, settings: RunSettings) -> str | None:
         # Without domains, a refiner compares the labeled images with the pseudo-labeled ones.
-        has_domains = settings.task == "domaingen" or (part.adapts and settings.data.adapt)
+        has_domains = settings.has_domains or (part.adapts and settings.data.adapt)
         if part.compares_domains and not has_domains and part is not self.refiner:
             return (
                 f"method={settings.method} compares domains, and task={settings.task} has none. Use a domaingen recipe."

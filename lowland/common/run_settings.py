@@ -1,19 +1,22 @@
 """The keys of a recipe that belong to no method part."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
-from lowland.common.data.settings import DataSettings
 from lowland.common.engine.optimizer import OptimizerSettings
-from lowland.common.models.settings import OPEN_CLIP, ModelSettings
-from lowland.common.settings import Decay, Range, Role, Settings
-from lowland.common.utils import hardware
+from lowland.common.settings import Decay, Range
+from lowland.data.settings import DataSettings
+from lowland.models.settings import OPEN_CLIP, ModelSettings
+from lowland.utils import hardware
+from lowland.utils.settings import Role, Settings
 
 
 class RunSettings(Settings):
+    has_domains: ClassVar[bool] = False
+
     task: Annotated[str, Role.SOUP]
     """`ssl` or `domaingen`."""
     method: str = "erm"

@@ -1,39 +1,14 @@
-"""The base of every recipe section, and the ranges that a random search draws from."""
+"""The types of the parts' settings, and the ranges that a random search draws from."""
 
 from dataclasses import dataclass
-from enum import Enum
 from random import Random
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import Field
 
-
-class Settings(BaseModel):
-    """A typed section of a recipe. The docstring under each field is its entry in the manual."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
-
-
-def _number_as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
-
-
-Name = Annotated[str, BeforeValidator(_number_as_text), Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Role(Enum):
-    """Annotates a field with how runs, sweeps and reports treat it."""
-
-    COMPUTE = "says how to compute and not what, so it may change when a run resumes"
-    LOGGING = "changes what is logged, and no result"
-    SETTLED = "its `auto` is settled when a run begins, and holds on whatever hardware the run goes on"
-    LOCATION = "may change when a run resumes, if it names the same data in another place"
-    LABELS = "says which images have labels"
-    SPLIT = "says which images are held out"
-    SOUP = "must be equal in the runs of a soup"
 
 
 class Range:

@@ -1,13 +1,17 @@
-"""Trains on some domains, selects on their validation parts, and tests on a domain that it has never seen."""
+"""DomainBed's protocol: train on some domains, select on their validation parts, and test on an unseen domain."""
+
+import hashlib
+from pathlib import PurePath
 
 import numpy as np
 
-from lowland.common.data.benchmarks import recognize
-from lowland.common.data.images import UNKNOWN, Rows
-from lowland.common.data.long_tail import cut_long_tails
-from lowland.common.data.split import (
+from lowland.common.part import Method
+from lowland.data.benchmarks import BENCHMARKS, recognize
+from lowland.data.images import UNKNOWN, Rows
+from lowland.data.split import (
     Split,
     apart_from,
+    cut_long_tails,
     held_out_fold,
     hold_out,
     keep_labels,
@@ -16,14 +20,51 @@ from lowland.common.data.split import (
     with_labels,
     without,
 )
-from lowland.common.data.table import ImageTable, other_in
-from lowland.common.part import Method
-from lowland.common.recipe import Task
-from lowland.common.utils.console import warn
-from lowland.common.utils.errors import InputError, some
-from lowland.common.utils.randomness import seed_for
-from lowland.domaingen.benchmarks import in_and_out_parts, warn_if_changed
+from lowland.data.table import ImageTable, other_in
 from lowland.domaingen.settings import DomainData, DomainSettings
+from lowland.utils.messages import InputError, some, warn
+from lowland.utils.randomness import seed_for
+
+
+def warn_if_changed(name: str, table: ImageTable, rows: Rows) -> None:
+    """Warns where these `rows` cannot be split as DomainBed splits the benchmark `name`."""
+    published, images, classes = BENCHMARKS[name], len(rows), len(table.classes)
+    if (images, classes) != (published.images, published.classes):
+        today = " DomainBed's own download now gives 24,330." if name == "TerraIncognita" else ""
+        warn(
+            f"This copy of {name} has {images:,} images in {classes} classes, but the published tables used "
+            f"{published.images:,} in {published.classes}, so the results are not quite comparable.{today}"
+        )
+    has_files = not name.endswith("MNIST")
+    if has_files and not all(map(table.images.name, rows.tolist())):
+        warn(
+            f"This copy of {name} lacks its files' names, by which DomainBed orders the images. So the split has "
+            "DomainBed's sizes, but other images. For the same ones, name DomainBed's folder in data.source."
+        )
+
+
+def domain_seed(trial: int, domain: int) -> int:
+    return int(hashlib.md5(str((trial, domain)).encode(), usedforsecurity=False).hexdigest(), 16) % 2**31
+
+
+def in_and_out_parts(table: ImageTable, rows: Rows, fraction: float, trial: int) -> tuple[Rows, Rows]:
+    """Returns the "in" parts of all domains, and the "out" parts, which have this fraction of each."""
+    inside, outside = [], []
+    for index, members in enumerate(table.by_domain(rows).values()):
+        order = np.random.RandomState(domain_seed(trial, index)).permutation(len(members))
+        shuffled, cut = _in_folder_order(table, members)[order], int(len(members) * fraction)
+        inside.append(shuffled[cut:])
+        outside.append(shuffled[:cut])
+    return np.concatenate(inside), np.concatenate(outside)
+
+
+def _in_folder_order(table: ImageTable, rows: Rows) -> Rows:
+    """Sorts by class name and then by file name, as the images lie in DomainBed's folders."""
+
+    def place(row: int) -> tuple[str, str]:
+        return table.classes[table.labels[row]], PurePath(table.images.name(row)).name
+
+    return np.array(sorted(rows.tolist(), key=place), np.int64)
 
 
 def labeled_rows(table: ImageTable) -> Rows:
@@ -142,10 +183,3 @@ def _never_labeled(table: ImageTable, data: DomainData) -> Rows:
             "Put them in DOMAIN/ folders, or give them a `domain` column."
         )
     return np.concatenate([rows[:0], *(own for name, own in domains.items() if name not in data.test_domains)])
-
-
-def _dataset(table: ImageTable) -> str:
-    return recognize(table, domains_of(table)) or table.name
-
-
-DOMAINGEN = Task(DomainSettings, draw_split, by_domain, _dataset, selection="source", crops=True)

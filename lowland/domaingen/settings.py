@@ -4,11 +4,12 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lowland.common.data.settings import DataSettings, ImageSize
 from lowland.common.engine.optimizer import DecayOn, LrSchedule, OptimizerName, OptimizerSettings
-from lowland.common.models.settings import ModelSettings
 from lowland.common.run_settings import RunSettings
-from lowland.common.settings import Decay, Fraction, Name, OneOf, Power, Range, Role
+from lowland.common.settings import Decay, Fraction, OneOf, Power, Range
+from lowland.data.settings import DataSettings, ImageSize
+from lowland.models.settings import ModelSettings
+from lowland.utils.settings import Name, Role
 
 MNIST_RANGES: dict[str, Range] = {
     "optimizer.lr": Power(10, -4.5, -2.5),
@@ -57,6 +58,8 @@ class DomainOptimizer(OptimizerSettings):
 
 
 class DomainSettings(RunSettings):
+    has_domains = True
+
     steps: NonNegativeInt = 5001
     batch_size: Annotated[PositiveInt, Power(2, 3, 5.5)] = 32
     """The number of labeled images in a step, from each source domain."""

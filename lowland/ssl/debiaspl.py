@@ -18,13 +18,14 @@ class DebiasPl(LogitAdjustment):
     """Takes the model's running bias out of the pseudo-labels, and asks a wider margin of the classes it neglects."""
 
     static = True
+    implies = "fixmatch"
 
     tau: Annotated[NonNegativeFloat, Uniform(0.2, 1.5)] = 0.4
     """The weight of both shifts."""
     momentum: Annotated[Decay, OneOf((0.9, 0.99, 0.999))] = 0.999
     """The momentum of the running mean prediction. A short run needs a lower one."""
 
-    def harm(self, method: Method, settings: RunSettings) -> str | None:
+    def objection(self, method: Method, settings: RunSettings) -> str | None:
         if not method.objective.uses_unlabeled:
             return "debiaspl does nothing, since the objective makes no pseudo-labels. Name one, such as fixmatch."
         return None

@@ -1,14 +1,14 @@
 """FixMatch's protocol: a few labels for each class, and every training image in the unlabeled pool."""
 
-from operator import attrgetter
-
 import numpy as np
 
-from lowland.common.data.images import Rows
-from lowland.common.data.long_tail import cut_long_tails
-from lowland.common.data.split import (
+from lowland.common.part import Method
+from lowland.common.run_settings import RunSettings
+from lowland.data.images import Rows
+from lowland.data.split import (
     Split,
     apart_from,
+    cut_long_tails,
     held_out_fold,
     hold_out,
     keep_labels,
@@ -16,11 +16,8 @@ from lowland.common.data.split import (
     require_every_class,
     with_labels,
 )
-from lowland.common.data.table import ImageTable
-from lowland.common.part import Method
-from lowland.common.recipe import Task
-from lowland.common.run_settings import RunSettings
-from lowland.common.utils.errors import InputError, some
+from lowland.data.table import ImageTable
+from lowland.utils.messages import InputError, some
 
 
 def draw_split(table: ImageTable, settings: RunSettings, method: Method) -> Split:
@@ -65,10 +62,3 @@ def _listed_labels(table: ImageTable, train: Rows, listed: list[int]) -> Rows:
     if (counts > 1).any():
         raise InputError(f"data.labels lists {some(rows[counts > 1])} more than once. List indices, not classes.")
     return rows
-
-
-def _all_together(table: ImageTable, rows: Rows) -> dict[str, Rows]:
-    return {"": rows}
-
-
-SSL = Task(RunSettings, draw_split, _all_together, attrgetter("name"), selection="validation", crops=False)

@@ -9,15 +9,15 @@ from torch.nn.functional import cross_entropy, normalize
 
 from lowland.common.context import Context
 from lowland.common.data.batches import Batch
-from lowland.common.data.settings import DataSettings
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Objective, Terms
 from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import OneOf
+from lowland.data.settings import DataSettings
 
 if TYPE_CHECKING:
-    from lowland.common.data.views.augment import Views
+    from lowland.common.data.augment import Views
 
 EMBEDDING = 128
 NEVER = -1e4  # a logit whose probability is 0. With -inf, the KL would be NaN.
@@ -41,7 +41,7 @@ class SimClr(Objective):
 
     def augmentation(self, data: DataSettings, channels: int) -> "Views":
         """The weak and the strong view are drawn alike."""
-        from lowland.common.data.views.augment import Views, contrastive, custom_views  # it takes seconds to import
+        from lowland.common.data.augment import Views, contrastive, custom_views  # it takes seconds to import
 
         if data.augment is not None:
             return custom_views(data.augment, None)

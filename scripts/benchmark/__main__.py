@@ -22,11 +22,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lowland.common.data.views.batched import SHIFT_DRAWS, RandAugment, shifted
-from lowland.common.utils import hardware
+from lowland.common.data.batched import SHIFT_DRAWS, RandAugment, shifted
+from lowland.utils import hardware
 from scripts.benchmark import contender, plain
 from scripts.benchmark.loading import race_loading
-from tests.common.data.views.reference import pil_rand_augment, pil_shift
+from tests.common.data.reference import pil_rand_augment, pil_shift
 
 # For each method, its baseline and then the overrides of its cheaper forms.
 METHODS: dict[str, dict[str, tuple[Callable[..., Any], list[str]]]] = {

@@ -15,16 +15,16 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from lowland.common.capture import CapturedStep, runner_of
 from lowland.common.data.batches import Batch
-from lowland.common.data.views.device import DeviceViewLoader, ResidentViewLoader
-from lowland.common.experiment import draw_experiment
+from lowland.common.data.loaders import DeviceViewLoader, ResidentViewLoader
 from lowland.common.methods.sft import Sft
-from lowland.common.stages.train import trial_step
-from lowland.common.training.capture import CapturedStep, runner_of
-from lowland.common.utils import hardware
-from lowland.common.utils.distributed import DistributedContext
-from lowland.common.utils.memory import keep_freed_memory
-from lowland.recipes import load_recipe
+from lowland.run.experiment import draw_experiment
+from lowland.run.recipes import load_recipe
+from lowland.run.stages.train import trial_step
+from lowland.utils import hardware
+from lowland.utils.distributed import DistributedContext
+from lowland.utils.process import tune_process
 
 SHORTEST_SAMPLE = 0.5  # seconds
 LOADED_BATCHES = 64
@@ -65,7 +65,7 @@ class Contender:
         if baseline:
             self.update = self.eager = baseline(step.network.model.to(memory_format=torch.contiguous_format))
         else:
-            keep_freed_memory()
+            tune_process()
             self.update = lambda batch: self.runner(batch, next(numbers))
             self.eager = lambda batch: step(batch, next(numbers))
         started = time.perf_counter()

@@ -23,14 +23,14 @@ from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 
-from lowland.common.data.reading import read_table
-from lowland.common.evaluation.embedding import embed
-from lowland.common.experiment import draw_experiment
-from lowland.common.stages.backbone import first_backbone
-from lowland.common.utils import hardware
-from lowland.common.utils.console import quietly
-from lowland.common.utils.memory import keep_freed_memory
-from lowland.recipes import load_recipe
+from lowland.data.reading import read_table
+from lowland.models.embedding import embed
+from lowland.run.experiment import draw_experiment
+from lowland.run.recipes import load_recipe
+from lowland.run.stages.backbone import first_backbone
+from lowland.utils import hardware
+from lowland.utils.messages import quietly
+from lowland.utils.process import tune_process
 
 IMAGES, BATCH, SIDE, ROUNDS = 128, 32, 224, 3
 
@@ -66,7 +66,7 @@ def runtimes(model: torch.nn.Module, folder: Path) -> dict[str, Callable[[Tensor
 
 
 def main(scratch: Path) -> None:
-    keep_freed_memory()
+    tune_process()
     recipe = load_recipe("ssl/dinov2", f"data.source={sys.argv[1]}", "data.resize=squash")
     device = hardware.best_device()
     experiment = draw_experiment(recipe, table := read_table(recipe.settings.data))

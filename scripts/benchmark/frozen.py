@@ -19,15 +19,14 @@ import torch
 from huggingface_hub.constants import HF_HOME
 from PIL import Image
 
-from lowland.common.data import look_alikes
-from lowland.common.data.images import UNKNOWN
-from lowland.common.evaluation.feature_store import FeatureStore
-from lowland.common.experiment import draw_experiment
-from lowland.common.features.graph import smoothed_features
-from lowland.common.features.heads import propagated_head
-from lowland.common.stages.backbone import first_backbone
-from lowland.common.utils import hardware
-from lowland.recipes import load_recipe
+from lowland.data.images import UNKNOWN
+from lowland.heads.graph import smoothed_features
+from lowland.heads.linear import propagated_head
+from lowland.models.embedding import FeatureStore
+from lowland.run.experiment import draw_experiment
+from lowland.run.recipes import load_recipe
+from lowland.run.stages.backbone import first_backbone
+from lowland.utils import hardware
 
 ROUNDS, CLASSES, WIDTH, LABELS = 5, 10, 384, 40
 POOLS = {"all/half/few": 50_000, "all/half": 500_000, "all": 1_000_000}
@@ -100,7 +99,7 @@ def prepare(folder: Path) -> None:
         write_images(folder / name, range(start, count))
     for name in POOLS:
         recipe = load_recipe("ssl/dinov2", f"data.source={folder / 'labeled'}", f"data.unlabeled={folder / name}")
-        with patch.object(look_alikes, "look_alikes", lambda _: np.array([[0], [1], [1.0]])):
+        with patch("lowland.data.look_alikes.look_alikes", lambda _: np.array([[0], [1], [1.0]])):
             experiment = draw_experiment(recipe)
     table = experiment.table
     backbone = first_backbone(experiment, hardware.best_device())

@@ -13,20 +13,20 @@ from tempfile import TemporaryDirectory
 from scipy.stats import sem
 
 import lowland
-from lowland.common.data.sources.masks import images_in
-from lowland.common.data.table import OTHER
-from lowland.common.runs.run_folder import RunFolder
-from lowland.common.utils import hardware
-from lowland.common.utils.console import quietly
-from lowland.common.utils.memory import collect_garbage_seldom, keep_freed_memory
-from lowland.inference.classifier import load_on
-from lowland.inference.files import classified
-from lowland.labeling.heap import Heap
-from lowland.labeling.labels import Labels
-from lowland.labeling.server import page_of
-from lowland.labeling.session import REFIT_EVERY, Session
-from lowland.labeling.trainer import RECIPE, Trainer
-from lowland.recipes import load_recipe
+from lowland.commands.inference.classifier import load_on
+from lowland.commands.inference.files import classified
+from lowland.commands.label.heap import Heap
+from lowland.commands.label.labels import Labels
+from lowland.commands.label.server import page_of
+from lowland.commands.label.session import REFIT_EVERY, Session
+from lowland.commands.label.train_button import RECIPE, TrainButton
+from lowland.data.sources.listing import images_in
+from lowland.data.table import OTHER
+from lowland.run.folder.run_folder import RunFolder
+from lowland.run.recipes import load_recipe
+from lowland.utils import hardware
+from lowland.utils.messages import quietly
+from lowland.utils.process import tune_process
 
 ANSWERS, SEEDS = 60, 5
 
@@ -35,7 +35,7 @@ def session_on(folder: Path, scratch: Path, *overrides: str) -> Session:
     classes = sorted(set(map(truth, images_in(folder))) - {OTHER})
     labels = Labels(scratch / "labels.csv", classes)
     heap = Heap(images_in(folder), load_recipe(RECIPE, f"data.source={folder}", *overrides))
-    return Session(heap, labels, Trainer(folder, labels, []))
+    return Session(heap, labels, TrainButton(folder, labels, []))
 
 
 def truth(path: str) -> str:
@@ -47,8 +47,8 @@ def accuracy_after_answers(folder: Path, scratch: Path, all_at_random: bool, *ov
     session = session_on(folder, scratch, *overrides)
     list(session.heap.embed(first=()))
     for count in range(ANSWERS):
-        if not (all_at_random or count % REFIT_EVERY) and (fit := session.fitter.fit(session.labels.state)):
-            session.guesses = fit.guesses()
+        if not (all_at_random or count % REFIT_EVERY):
+            session.guesses = session.guesser.guesses(session.labels.state)
         number = session.view()["image"]["number"]
         session.decide([number], truth(session.heap.paths[number]))
     classes = {"data.classes": session.labels.state.classes}
@@ -107,6 +107,5 @@ def waits(folder: Path, *overrides: str) -> None:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()  # as the command does
-    collect_garbage_seldom()
+    tune_process()  # as the command does
     {"accuracy": accuracy, "waits": waits}[sys.argv[1]](Path(sys.argv[2]).resolve(), *sys.argv[3:])

@@ -9,11 +9,11 @@ from unittest.mock import patch
 import torch
 
 from lowland.common.data.batches import Batches
-from lowland.common.experiment import draw_experiment
-from lowland.common.stages.backbone import first_backbone
-from lowland.common.stages.train import image_batches
-from lowland.common.utils.distributed import SINGLE_PROCESS
-from lowland.recipes import load_recipe
+from lowland.run.experiment import draw_experiment
+from lowland.run.recipes import load_recipe
+from lowland.run.stages.backbone import first_backbone
+from lowland.run.stages.train import image_batches
+from lowland.utils.distributed import SINGLE_PROCESS
 from scripts.benchmark.contender import Operations
 
 BATCHES = 10

@@ -1,4 +1,4 @@
-"""Short studies on the built-in digits and on toys. Each makes one figure or table of the manual."""
+"""Studies, each of which makes one figure or table of the manual."""
 
 from pathlib import Path
 
@@ -7,10 +7,10 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from lowland.common.data.batches import Batches
-from lowland.common.experiment import Experiment, draw_experiment
-from lowland.common.stages.train import trial_step
-from lowland.common.training.step import Step
-from lowland.recipes import load_recipe
+from lowland.common.step import Step
+from lowland.run.experiment import Experiment, draw_experiment
+from lowland.run.recipes import load_recipe
+from lowland.run.stages.train import trial_step
 
 CPU = torch.device("cpu")
 FIGURES = Path(__file__).parents[2] / "docs/figures"

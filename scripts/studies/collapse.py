@@ -8,7 +8,7 @@ from torch import Tensor
 
 import lowland
 from lowland.common.data.batches import Batch
-from lowland.common.runs.result import Result
+from lowland.run.folder.result import Result
 from lowland.ssl.fixmatch import FixMatch
 
 SEEDS = 0, 1, 2

@@ -7,16 +7,15 @@ from torch import nn
 from torch.nn.functional import one_hot
 
 from lowland.common.context import Context, Counts, Memory
-from lowland.common.curvature.formulas import stability_threshold
-from lowland.common.curvature.landscape import Landscape
-from lowland.common.curvature.operators import Curvature
-from lowland.common.engine.muon import build_optimizer
 from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import OptimizerSettings
-from lowland.common.evaluation.outputs import EvalLoader
+from lowland.common.engine.optimizer import OptimizerSettings, build_optimizer
 from lowland.common.methods.closure import CleanPass, LossClosure
 from lowland.common.methods.rules.vgd import Vgd
 from lowland.common.objective import Goal
+from lowland.curvature.landscape import Landscape
+from lowland.curvature.measures import stability_threshold
+from lowland.curvature.operators import Curvature
+from lowland.models.scoring import EvalLoader
 from scripts.studies import CPU, SIDE, save, start
 
 RATE, STEPS, EVERY = 0.5, 3000, 50

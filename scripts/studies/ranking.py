@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lowland.cli import main as lowland
+from lowland.commands.cli import main as lowland
 from scripts.studies import FIGURES
 
 SWEEP = (

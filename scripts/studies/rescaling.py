@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from lowland.common.curvature.landscape import Landscape
-from lowland.common.curvature.measures import DAMPING, Measures
-from lowland.common.evaluation.outputs import EvalLoader
+from lowland.curvature.landscape import Landscape
+from lowland.curvature.measures import DAMPING, Measures
+from lowland.models.scoring import EvalLoader
 from scripts.studies import CPU, save, start
 
 FACTORS = [1 / 30, 1 / 10, 1 / 3, 1, 3, 10, 30]

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from lowland.common.curvature.formulas import end_bound
-from lowland.common.curvature.landscape import Landscape
-from lowland.common.evaluation.outputs import EvalLoader
-from lowland.common.training.monitors.curvature import CurvatureMonitor
+from lowland.curvature.landscape import Landscape
+from lowland.curvature.measures import end_bound
+from lowland.models.scoring import EvalLoader
+from lowland.run.track_curvature import CurvatureMonitor
 from scripts.studies import CPU, save, start
 
 LABELED, BATCH_SIZE, RATE, STEPS, EVERY, SEEDS = 200, 10, 0.1, 1500, 150, 3

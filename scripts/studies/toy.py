@@ -8,14 +8,12 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from lowland.common.context import Counts
-from lowland.common.curvature.landscape import Landscape
-from lowland.common.curvature.surfaces import Surfaces, losses_over, random_plane, surface_figure
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network
 from lowland.common.methods.sft import Sft, sharpness
-from lowland.common.training.monitors.pseudo_labels import PseudoLabelMonitor
-from lowland.common.training.step import Step
-from lowland.recipes import load_recipe
+from lowland.common.step import PseudoLabelMonitor, Step
+from lowland.curvature.landscape import Landscape, Surfaces, losses_over, random_plane, surface_figure
+from lowland.run.recipes import load_recipe
 from scripts.studies import save
 
 DOMAINS = ["source 1", "source 2", "source 3", "held out"]

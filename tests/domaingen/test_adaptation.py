@@ -16,7 +16,7 @@ def test_the_same_images_are_scored_and_the_whole_domain_is_the_pool():
     adapted, plain = (make_experiment(*tiny("domaingen", "dann", *keys)) for keys in (ADAPT, ADAPT[1:]))
     for role in ("labeled", "val", "test", "oracle"):
         assert np.array_equal(getattr(adapted.split, role), getattr(plain.split, role))
-    assert sorted(adapted.unlabeled) == sorted([*plain.split.test, *plain.split.oracle])
+    assert sorted(adapted.trainer.unlabeled) == sorted([*plain.split.test, *plain.split.oracle])
     assert np.array_equal(adapted.split.training, plain.split.pool)
 
 

@@ -7,12 +7,11 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import rotate
 
 import lowland
-from lowland.common.data.images import Arrays
-from lowland.common.data.sources.base import Categories, SourceSplit
-from lowland.common.data.sources.digits import digits
-from lowland.common.data.sources.mnist import DIGITS, made_from
-from lowland.recipes import load_recipe
-from lowland.sweep.search import draw_settings
+from lowland.commands.sweep.plan import draw_settings
+from lowland.data.images import Arrays
+from lowland.data.sources.base import Categories, SourceSplit
+from lowland.data.sources.digits import DIGITS, digits, made_from
+from lowland.run.recipes import load_recipe
 from tests.helpers import make_experiment, make_step, write_images, write_mnist
 
 

@@ -8,10 +8,10 @@ import torch
 from torch.nn.functional import cross_entropy, one_hot
 
 from lowland.common.engine.network import ForwardOptions
-from lowland.common.models.running import FEATURES
-from lowland.common.utils.errors import InputError
 from lowland.domaingen.objectives.mixup import Mixup
-from lowland.recipes import load_recipe
+from lowland.models.layers import FEATURES
+from lowland.run.recipes import load_recipe
+from lowland.utils.messages import InputError
 from tests.helpers import PLAIN, flat_gradient, gradients_of, make_step, record_calls, tiny
 
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import lowland
-from lowland.common.data.images import Arrays
-from lowland.common.data.joining import join
-from lowland.common.data.settings import DataSettings
-from lowland.common.data.sources.account import Account
-from lowland.common.data.sources.base import Categories, SourceSplit
-from lowland.common.stages.train import trial_step
-from lowland.common.utils.errors import InputError
-from lowland.domaingen.benchmarks import domain_seed
+from lowland.data.images import Arrays
+from lowland.data.reading import join
+from lowland.data.settings import DataSettings
+from lowland.data.sources.base import Categories, SourceSplit
+from lowland.data.sources.listing import Account
+from lowland.domaingen.protocol import domain_seed
+from lowland.run.stages.train import trial_step
+from lowland.utils.messages import InputError
 from tests.helpers import CPU, TINY, domain_folders, log_of, make_experiment, same_bits, tiny, weights_of, write_images
 
 # For trial 0: each domain's seed, its "out" and "in" sizes, and its first "out" indices.

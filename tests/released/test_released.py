@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves
 
 import lowland
-from lowland.common.runs.run_folder import RunFolder
-from lowland.common.training.step import Step
-from lowland.common.utils.sections import flatten
-from lowland.labeling.labels import Labels
-from lowland.recipes import files, load_recipe, stored_recipe
+from lowland.commands.label.labels import Labels
+from lowland.common.step import Step
+from lowland.run.folder.run_folder import RunFolder
+from lowland.run.recipes import load_recipe, read_keys, stored_recipe
+from lowland.utils.yaml_text import flatten
 from scripts.released import STORED_AT
 from tests.helpers import log_of, rows_of, save, scene, tiny, write_images
 
@@ -169,7 +169,7 @@ def test_no_key_of_a_stored_recipe_is_left_to_todays_default(commit, name, unpac
     unpacked(commit)
     folder = RunFolder(Path("runs", name, "stopped"))
     recipe = stored_recipe(folder)
-    assert flatten(recipe.sections()).keys() <= flatten(files.read(folder.config)).keys()
+    assert flatten(recipe.sections()).keys() <= flatten(read_keys(folder.config)).keys()
 
 
 def test_a_read_only_run_opens_and_is_left_as_it_is(unpacked, cli, monkeypatch):
@@ -179,7 +179,7 @@ def test_a_read_only_run_opens_and_is_left_as_it_is(unpacked, cli, monkeypatch):
     unpacked("c981911")
     run = Path("runs/manifest/finished")
     before = {path: path.read_bytes() for path in run.iterdir()}
-    monkeypatch.setattr("lowland.common.runs.stored_table.replacing", read_only)
+    monkeypatch.setattr("lowland.run.folder.stored_table.replacing", read_only)
     assert f"{stored(run / 'result.json')['accuracy']:.2%}" in cli("evaluate", run).out
     assert {path: path.read_bytes() for path in run.iterdir()} == before
 
@@ -206,10 +206,12 @@ def test_a_new_run_from_an_old_recipe_reads_by_todays_rules(unpacked):
     ] == [18, 24]
 
 
-def test_retired_keys_in_a_users_recipe_or_command_do_nothing_and_say_so(tmp_path, capsys):
+def test_retired_keys_in_a_users_recipe_do_nothing_and_say_so_and_a_command_refuses_them(tmp_path, capsys):
     (tmp_path / "mine.yaml").write_text("base: ssl/digits\ncalibrate: true\ndata: {rules: 2}")
-    assert load_recipe(str(tmp_path / "mine.yaml"), "evaluate_start=true") == load_recipe("ssl/digits")
-    assert capsys.readouterr().err.count("is no longer a key") == 3
+    assert load_recipe(str(tmp_path / "mine.yaml")) == load_recipe("ssl/digits")
+    assert capsys.readouterr().err.count("no longer does anything") == 2
+    with pytest.raises(ValueError, match="Unknown key 'calibrate'"):
+        load_recipe("ssl/digits", "calibrate=false")
 
 
 def test_an_old_run_whose_copies_crossed_its_split_is_not_pooled_with_a_new_one(cli, tmp_path):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss, normalize
 
 from lowland.common.context import Context
-from lowland.common.training.parts import PartRunner
+from lowland.common.part_runner import PartRunner
 from lowland.ssl import mixmatch
 from lowland.ssl.finessl import margin_losses
 from tests.helpers import flat_gradient, gradients_of, make_step, plain_net, record_calls, same_steps, snapshot, tiny

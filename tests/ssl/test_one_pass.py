@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from lowland.common import step as stepping
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network
 from lowland.common.objective import AuxiliaryLoss, Goal, supervised
-from lowland.common.training import step as stepping
 from lowland.ssl.freematch import FreeMatch
 from scripts.studies import collapse
 from tests.helpers import PLAIN, context_for, gradients_of, make_step, record_calls, same_bits, snapshot, tiny

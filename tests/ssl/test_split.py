@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lowland.common.utils.errors import InputError
+from lowland.utils.messages import InputError
 from tests.helpers import make_experiment, write_images
 
 

@@ -1,1 +1,1 @@
-"""From the sources that a recipe names to batches on the device."""
+"""The batches that both trainers draw, and their images' views."""

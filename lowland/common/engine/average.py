@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lowland.common.engine.network import Network
-from lowland.common.models.freezing import copy_model
-from lowland.common.utils.meter import Metrics
+from lowland.models.layers import copy_model
+from lowland.utils.meter import Metrics
 
 
 class Average(ABC):

@@ -12,8 +12,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import CheckpointPolicy
 
 from lowland.common.engine.recomputation import substituted
-from lowland.common.models.running import dry_run
-from lowland.common.utils.console import warn
+from lowland.models.layers import dry_run
+from lowland.utils.messages import warn
 
 # Compiling takes time for each layer, and then saves time for each value that a layer writes.
 VALUES_A_LAYER_TO_REPAY = {"cpu": 1e9, "cuda": 5e10}

@@ -3,7 +3,7 @@
 Gradients and perturbations are flat vectors over all trainable weights, so that a rule reads like its formula.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,16 +13,66 @@ import torch
 from torch import Tensor, nn
 
 from lowland.common.engine.compilation import Compiled
-from lowland.common.engine.loss_scale import LossScale
 from lowland.common.engine.recomputation import copies, recomputing_with, substituted
 from lowland.common.engine.synced_batchnorm import SyncedBatchNorm
-from lowland.common.models.running import FEATURES, capturing, evaluating
-from lowland.common.utils.distributed import SINGLE_PROCESS, DistributedContext
-from lowland.common.utils.errors import InputError
-from lowland.common.utils.hardware import Precision, at_least_fp32, autocast
+from lowland.models.layers import FEATURES, capturing, evaluating
+from lowland.utils.distributed import SINGLE_PROCESS, DistributedContext
+from lowland.utils.hardware import Precision, at_least_fp32, autocast
+from lowland.utils.messages import InputError
 
+FP16_SCALE = 2.0**16
+GROWTH_INTERVAL = 2000
 Outputs = list[Tensor]
 """The logits, and then the output of each layer that was asked for, in at least fp32."""
+
+
+class LossScale(nn.Module):
+    """Scales every backward pass of a step without reading the device, which `torch.amp.GradScaler` cannot."""
+
+    scale: Tensor
+    calm_steps: Tensor
+    overflowed: Tensor
+    diverged: Tensor
+
+    def __init__(self, dynamic: bool) -> None:
+        super().__init__()
+        self.ceiling = 2.0**24 if dynamic else 1.0
+        self.register_buffer("scale", torch.tensor(FP16_SCALE if dynamic else 1.0))
+        self.register_buffer("calm_steps", torch.tensor(0))
+        self.register_buffer("overflowed", torch.tensor(False))
+        self.register_buffer("diverged", torch.tensor(False), persistent=False)
+
+    def unscale(self, gradient: Tensor) -> Tensor:
+        """The true gradient. After an fp16 overflow it is zero, so that it spoils no perturbed pass."""
+        finite = self._note(gradient)
+        return torch.where(finite, gradient / self.scale, 0) if self.ceiling > 1 else gradient
+
+    def mark(self, gradient: Tensor) -> Tensor:
+        """Makes a gradient's sum over the processes NaN if this one has overflowed, so that all skip the step."""
+        gradient[:1].masked_fill_(self.overflowed, torch.nan)
+        return gradient
+
+    def check(self, gradient: Tensor) -> Tensor:
+        """Notes an overflow in a gradient that has its true size already, and under fp16 then returns zeros."""
+        finite = self._note(gradient)
+        return torch.where(finite, gradient, 0) if self.ceiling > 1 else gradient
+
+    def end_step(self, loss: Tensor) -> Tensor:
+        """Adapts the scale, and returns whether the step's update must be skipped."""
+        bad_loss = ~loss.isfinite()
+        skip = self.overflowed | bad_loss
+        # An overflow is the scale's fault only while there is a scale left to lower.
+        self.diverged |= bad_loss | (self.overflowed & (self.scale <= 1))
+        self.calm_steps.add_(1).masked_fill_(skip, 0)
+        grown = torch.where(self.calm_steps % GROWTH_INTERVAL == 0, self.scale * 2, self.scale)
+        torch.clamp(torch.where(skip, self.scale / 2, grown), 1, self.ceiling, out=self.scale)
+        self.overflowed.zero_()
+        return skip
+
+    def _note(self, gradient: Tensor) -> Tensor:
+        finite = gradient.sum().isfinite()
+        self.overflowed |= ~finite
+        return finite
 
 
 def norm(vector: Tensor) -> Tensor:
@@ -149,24 +199,23 @@ class Network:
             return weight
         return weight + self.unflatten(perturbation)[list(self.weights).index(name)]
 
-    def gradient(self, loss: Tensor, pooled: bool = True) -> Tensor:
-        """The flat gradient of `loss`, through all processes' images if `pooled`. It leaves every `.grad` alone."""
+    def gradient(self, loss: Tensor, all_reduce: bool = True) -> Tensor:
+        """Returns the flat gradient of `loss`, or this process's share of it. It leaves every `.grad` alone."""
         pieces = torch.autograd.grad(self._share_of(loss), list(self.weights.values()), materialize_grads=True)
         share = self.loss_scale.unscale(self.flatten(pieces))
-        return self.start_pooling(share)() if pooled else share
+        return self.all_reduce(share) if all_reduce else share
 
-    def start_pooling(self, share: Tensor) -> Callable[[], Tensor]:
-        """Adds up the processes' shares of a gradient in place, while other work goes on. The result waits for it."""
+    def all_reduce(self, share: Tensor) -> Tensor:
+        """Adds up the processes' shares of a gradient, in place."""
         if not self.parallel.distributed.launched:
-            return lambda: share
-        wait = self.parallel.distributed.start_all_reduce(self.loss_scale.mark(share))
-        return lambda: self.loss_scale.check(wait())
+            return share
+        return self.loss_scale.check(self.parallel.distributed.all_reduce(self.loss_scale.mark(share)))
 
     def input_gradient(self, loss: Tensor, images: Sequence[Tensor]) -> list[Tensor]:
         pieces = torch.autograd.grad(self._share_of(loss), images, materialize_grads=True)
         return [self.loss_scale.unscale(piece) for piece in pieces]
 
-    def pool_statistics(self) -> None:
+    def average_statistics(self) -> None:
         """Averages BatchNorm's running statistics, where each process has updated them from its own images."""
         distributed = self.parallel.distributed
         buffers = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network, Outputs
-from lowland.common.models.running import FEATURES
-from lowland.common.utils.randomness import seed_for, seeded
+from lowland.models.layers import FEATURES
+from lowland.utils.randomness import seed_for, seeded
 
 
 class Pass:
@@ -105,8 +105,8 @@ class Pass:
         """The gradient of `loss` of the logits, shaped as a perturbation."""
         return ascent_grad([self], lambda outputs: loss(self._without_companions(outputs[self][0])), perturbation)
 
-    def pooled(self, ascent: Tensor) -> Tensor:
-        """The whole batch's gradient, from what `ascent_grad` gave."""
+    def all_reduce(self, ascent: Tensor) -> Tensor:
+        """Returns the whole batch's gradient, from what `ascent_grad` gave."""
         parallel = self.network.parallel
         return parallel.distributed.all_reduce(ascent.sum(0)) / parallel.pieces if parallel.local else ascent
 
@@ -177,5 +177,5 @@ def ascent_grad(
     ]
     pulls = iter(torch.autograd.grad(value, [output for piece in by_piece for output in piece], materialize_grads=True))
     losses = (reduce(add, [(output * next(pulls)).sum() for output in piece]) for piece in by_piece)
-    rows = [network.gradient(of_piece, pooled=False) for of_piece in losses]
+    rows = [network.gradient(of_piece, all_reduce=False) for of_piece in losses]
     return torch.stack(rows) * network.parallel.pieces  # as if each piece were a whole batch

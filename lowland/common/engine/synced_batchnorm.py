@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import batch_norm
 from torch.overrides import TorchFunctionMode
 
-from lowland.common.utils.distributed import DistributedContext
+from lowland.utils.distributed import DistributedContext
 
 
 class SyncedBatchNorm(TorchFunctionMode):
@@ -62,10 +62,10 @@ class _Normalize(torch.autograd.Function):
         direct, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
             upstream, features, weight, mean, var, mean, scale, False, ctx.eps, [True, True, True]
         )
-        pooled = ctx.distributed.all_reduce(torch.stack([of_weight, of_bias])) * (weight * scale / ctx.count)
+        sums = ctx.distributed.all_reduce(torch.stack([of_weight, of_bias])) * (weight * scale / ctx.count)
         by_channel = [-1] + [1] * (features.ndim - 2)
-        slope = (pooled[0] * scale).view(by_channel)
-        of_features = direct - pooled[1].view(by_channel) - (features - mean.view(by_channel)) * slope
+        slope = (sums[0] * scale).view(by_channel)
+        of_features = direct - sums[1].view(by_channel) - (features - mean.view(by_channel)) * slope
         wanted = ctx.needs_input_grad
         affine = (of_weight if wanted[3] else None, of_bias if wanted[4] else None)
         return of_features.to(features.dtype), None, None, *affine, None, None, None

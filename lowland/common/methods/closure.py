@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ from torch import Tensor
 from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network, Outputs, norm
 from lowland.common.engine.passes import Pass, ascent_grad
 from lowland.common.objective import Goal, Terms
-from lowland.common.utils.errors import InputError, suggest
-from lowland.common.utils.randomness import seed_for
+from lowland.utils.messages import InputError, suggest
+from lowland.utils.randomness import seed_for
 
 Place = tuple[str, int]
 """A part's name, and 0 for its goal or 1 for that goal's `apart`."""
@@ -59,11 +59,9 @@ class Penalty(NamedTuple):
     loss: Tensor
     """A scalar, which is logged."""
     gradient: Tensor | None = None
-    """[P], a part of the gradient that has been taken already: this process's share, as with `pooled=False`."""
+    """[P], a part of the gradient that has been taken already: this process's share, as with `all_reduce=False`."""
     on_clean_pass: bool = True
     """Whether the graph of `loss` is that of `clean.logits`."""
-    then: Callable[[Tensor], None] | None = None
-    """Gets the sum of `gradient` over the processes, which travels while the loss is worked out."""
 
 
 class LossClosure:
@@ -107,7 +105,7 @@ class LossClosure:
     def ascent_grad(self, perturbation: Tensor | None = None, terms: Collection[str] | None = None) -> Tensor:
         """Returns the gradient to build a perturbation from: [P], or [micro-batches, P] under `perturbation=local`.
 
-        `forward.pooled` turns either into the whole batch's gradient.
+        `forward.all_reduce` turns either into the whole batch's gradient.
         """
         return ascent_grad(self._passes, partial(self.loss, terms=terms, perturbation=perturbation), perturbation)
 
@@ -132,37 +130,26 @@ class LossClosure:
 
         With `measure`, it also fills `gradient_norms`, which takes a forward and a backward pass for each term.
         """
-        network, penalties = self.network, self._penalties.values()
+        reuses_clean_graph = not (rule or measure) and self.forward is self.clean
         weighted = {name: penalty.weight * penalty.loss for name, penalty in self._penalties.items()}
-        with_graph = [term for term in weighted.values() if term.requires_grad]
-        taken = [(penalty.gradient, penalty.weight) for penalty in penalties if penalty.gradient is not None]
-        awaited = [
-            (penalty.then, network.start_pooling(penalty.gradient.clone()))
-            for penalty in penalties
-            if penalty.then and penalty.gradient is not None
-        ]
-        loss_reuses_clean_graph = not (rule or measure) and self.forward is self.clean
-        if not (loss_reuses_clean_graph and all(penalty.on_clean_pass for penalty in penalties)):
-            # The penalties cannot join the loss's backward pass, so they take their own now, which frees their graphs.
-            taken = [*((network.gradient(term, pooled=False), 1) for term in with_graph), *taken]
-            with_graph = []
-        if not loss_reuses_clean_graph:
+        network, joining, taken = self.network, [], []
+        for name, penalty in self._penalties.items():
+            if penalty.gradient is not None:
+                taken.append(penalty.weight * penalty.gradient)
+            if weighted[name].requires_grad and reuses_clean_graph and penalty.on_clean_pass:
+                joining.append(weighted[name])
+            elif weighted[name].requires_grad:  # it takes a backward pass of its own now, which frees its graph
+                taken = [reduce(Tensor.add_, taken, network.gradient(weighted[name], all_reduce=False))]
+            if measure and taken:
+                self.gradient_norms[name] = norm(network.all_reduce(taken[0].clone()))
+        if not reuses_clean_graph:
             self.clean.forget_graph()
-        if measure and taken:
-            (name,) = self._penalties
-            share = _added(torch.zeros_like(taken[0][0]), taken)
-            self.gradient_norms[name] = norm(network.start_pooling(share)())
 
-        if not rule:  # the shares are added up first, so one exchange serves all
-            share = network.gradient(sum(with_graph, self.loss(self._outputs(None))), pooled=False)
-            gradient = network.start_pooling(_added(share, taken))()
-        elif taken and network.parallel.distributed.launched:  # the penalty's travels while the rule works
-            of_penalty = network.start_pooling(_added(torch.zeros_like(taken[0][0]), taken))
-            gradient = rule() + of_penalty()
-        else:
-            gradient = _added(rule(), taken)
-        for then, pooled in awaited:
-            then(pooled())
+        if rule:  # which may keep the gradient that it returns, so nothing is added to that in place
+            gradient = sum(map(network.all_reduce, taken), rule())
+        else:  # the shares are added up first, so one exchange serves all
+            share = network.gradient(sum(joining, self.loss(self._outputs(None))), all_reduce=False)
+            gradient = network.all_reduce(reduce(Tensor.add_, taken, share))
 
         if not self.last_terms:  # the rule took only some of them
             self.loss(self._outputs(None))
@@ -208,12 +195,6 @@ class LossClosure:
 
 def total(terms: Terms) -> Tensor:
     return torch.stack(list(terms.values())).sum()
-
-
-def _added(gradient: Tensor, others: list[tuple[Tensor, float | Tensor]]) -> Tensor:
-    for other, weight in others:
-        gradient = gradient + weight * other  # a rule may keep the one that it has returned
-    return gradient
 
 
 def _chain(goal: Goal) -> list[Goal]:

@@ -9,12 +9,12 @@ from torch import Tensor
 from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network, unit
 from lowland.common.methods.closure import CleanPass, Penalty
-from lowland.common.methods.inconsistency import PerturbationSettings, finest_in_half_precision
+from lowland.common.methods.inconsistency import PerturbationSearch, PerturbationSettings, finest_in_half_precision
 from lowland.common.methods.kinds import Regularizer
 from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Around, Fraction
-from lowland.common.utils.randomness import seed_for
+from lowland.utils.randomness import seed_for
 
 MOMENTUM = 0.9
 LARGEST_PENALTY = 0.005  # of iam.beta=auto. It is about what the authors' settings give under FixMatch.
@@ -63,31 +63,35 @@ class Iam(Regularizer, PerturbationSettings):
 
     def penalty(self, clean: CleanPass, context: Context) -> Penalty:
         """Returns S. The perturbed side's gradient is taken at once, so memory never holds more than two passes."""
-        memory = context.memory
-        if self.rho == "auto" and "rho" not in memory:
-            first = max(FIRST_RHO, self._least_rho(clean.network))
-            memory["rho"] = torch.full((), first, dtype=clean.network.dtype, device=memory.device)
-        search = self.search(clean, memory["rho"] if self.rho == "auto" else self.rho / (2 if context.phase else 1))
+        search = self.search(clean, self._rho(clean.network, context))
         logits = search.clean.logits
-        if self.carry:
-            if "direction" not in memory:
-                memory["direction"] = unit(search.clean.noise(search.seed))
-            delta = context.scalars["sign"] * search.rho * memory["direction"]
-        else:
-            delta = search.perturbation
-        perturbed = search.clean.at(delta)
-        uphill = clean.network.gradient(search.divergence(logits.detach(), perturbed), pooled=False)
+        perturbed = search.clean.at(self._carried(search, context) if self.carry else search.perturbation)
+        uphill = clean.network.gradient(search.divergence(logits.detach(), perturbed), all_reduce=False)
         inconsistency = search.divergence(logits, perturbed.detach())
         search.log(inconsistency, context.meter)
         if self.rho == "auto":
             self._steer_rho(inconsistency.detach(), clean.network, context)
+        if self.carry:
+            self._turn(clean.network.all_reduce(uphill.clone()), context)
+        return Penalty(self._beta(inconsistency.detach(), context), inconsistency, uphill, search.clean is clean)
 
-        def turn(uphill: Tensor) -> None:  # this gradient is a power iteration that costs nothing
-            towards = context.scalars["sign"] * unit(uphill)
-            memory["direction"] = unit(torch.lerp(towards, memory["direction"], MOMENTUM))
+    def _rho(self, network: Network, context: Context) -> float | Tensor:
+        if self.rho != "auto":
+            return self.rho / (2 if context.phase else 1)
+        if "rho" not in context.memory:
+            first = max(FIRST_RHO, self._least_rho(network))
+            context.memory["rho"] = torch.full((), first, dtype=network.dtype, device=network.device)
+        return context.memory["rho"]
 
-        beta = self._beta(inconsistency.detach(), context)
-        return Penalty(beta, inconsistency, uphill, search.clean is clean, turn if self.carry else None)
+    def _carried(self, search: PerturbationSearch, context: Context) -> Tensor:
+        if "direction" not in context.memory:
+            context.memory["direction"] = unit(search.clean.noise(search.seed))
+        return context.scalars["sign"] * search.rho * context.memory["direction"]
+
+    def _turn(self, uphill: Tensor, context: Context) -> None:
+        """Turns the carried δ toward the perturbed side's gradient, which is a power iteration that costs nothing."""
+        towards = context.scalars["sign"] * unit(uphill)
+        context.memory["direction"] = unit(torch.lerp(towards, context.memory["direction"], MOMENTUM))
 
     def _beta(self, inconsistency: Tensor, context: Context) -> float | Tensor:
         if self.beta != "auto":

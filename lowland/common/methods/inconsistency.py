@@ -16,8 +16,8 @@ from lowland.common.methods.closure import CleanPass
 from lowland.common.part import Part
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Around
-from lowland.common.utils.meter import Meter
-from lowland.common.utils.randomness import seed_for
+from lowland.utils.meter import Meter
+from lowland.utils.randomness import seed_for
 
 FINEST_HALF_PRECISION_PERTURBATION = 8e-5  # for each weight; see docs/methods.md
 
@@ -54,18 +54,13 @@ class PerturbationSettings(Part):
         """Whether half precision would round δ away, or blur the gradient of S: two nearly equal ones subtracted."""
         return network.pretrained or min(self.fixed_rho, self.noise / 20) < finest_in_half_precision(network)
 
-    def fitted_to(self, settings: RunSettings) -> Self:
+    def resolve_auto(self, settings: RunSettings) -> Self:
         divisors = [each for each in range(1, settings.batch_size + 1) if settings.batch_size % each == 0]
         return self.model_copy(update={"subsample": max(each for each in divisors if each <= self.subsample)})
 
-    def shard_objection(self, name: str, images: int, micro_batches: int) -> str | None:
-        workable = [every for every in range(1, images // micro_batches + 1) if images % every == 0]
-        if self.subsample in workable:
-            return None
-        return (
-            f"{name}.subsample={self.subsample} must divide a process's {images} labeled images, and leave one for "
-            f"each micro-batch. Set {name}.subsample={max(every for every in workable if every < self.subsample)}."
-        )
+    @property
+    def image_stride(self) -> int:
+        return self.subsample
 
     def clean_options(self, network: Network) -> ForwardOptions:
         return ForwardOptions(in_fp32=self.subsample == 1 and self.needs_fp32(network))

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from lowland.common.context import Context, Counts, Memory
 from lowland.common.data.batches import Batch
 from lowland.common.engine.average import Average
-from lowland.common.engine.muon import build_optimizer
 from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import Optimizer
+from lowland.common.engine.optimizer import Optimizer, build_optimizer
 from lowland.common.methods.closure import CleanPass, LossClosure, Penalty
 from lowland.common.objective import PseudoLabels
 from lowland.common.part import Method, Part
@@ -114,6 +113,11 @@ class Averaging(Part):
     uses_labels = False
     last_step_wins: ClassVar[bool] = True
     """Whether the run's result is the average after the last step, whatever the validation accuracy."""
+
+    @property
+    def needs_constant_rate(self) -> bool:
+        """Whether it sets `optimizer.schedule=constant`, which its key `constant_rate` turns off."""
+        return False
 
     def start(self, model: nn.Module) -> Average:
         """Returns what follows `model`, which it must not change. Runs once, before training."""

@@ -49,4 +49,4 @@ class UniformAverage(Average):
         if network.keeps_statistics:
             self._network = self._network or Network(self.model, network.precision, parallel=network.parallel)
             Pass(self._network, views, seed).run(None)
-            self._network.pool_statistics()
+            self._network.average_statistics()

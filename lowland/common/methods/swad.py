@@ -12,7 +12,7 @@ from lowland.common.engine.average import Average, moving
 from lowland.common.methods.kinds import Averaging
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Uniform
-from lowland.common.utils.meter import Metrics
+from lowland.utils.meter import Metrics
 
 PLAIN_STATE = ("observed", "limit", "closed", "starts", "segments")
 
@@ -35,13 +35,13 @@ class Swad(Averaging):
     tolerance: Annotated[float, Field(ge=1), Uniform(1.1, 1.5)] = 1.3
     """A loss is too high if it exceeds this factor times the mean of the losses that opened the window."""
 
-    def fitted_to(self, settings: RunSettings) -> Self:
+    def resolve_auto(self, settings: RunSettings) -> Self:
         every = max(1, min(100, settings.steps // 20))
         return self.model_copy(update={"every": every}) if self.every == "auto" else self
 
-    def adjusted(self, settings: RunSettings) -> RunSettings:
-        constant = settings.optimizer.model_copy(update={"schedule": "constant"})
-        return settings.model_copy(update={"optimizer": constant}) if self.constant_rate else settings
+    @property
+    def needs_constant_rate(self) -> bool:
+        return self.constant_rate
 
     def start(self, model: nn.Module) -> "SwadAverage":
         return SwadAverage(model, self)

@@ -26,9 +26,6 @@ class WiseFt(Averaging):
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if not (settings.model.fit_head or settings.model.is_user_code):
             return "wiseft blends in the first weights, whose head must already work. Set model.fit_head=probe."
-        return None
-
-    def harm(self, method: Method, settings: RunSettings) -> str | None:
         if settings.model.starts_random:
             return "wiseft blends in the first weights, which are random. Use a pretrained model."
         return None

@@ -38,8 +38,8 @@ class DomainPart(Part):
     """From each domain, in a step."""
     by_length: ClassVar[ByLength | None] = None
 
-    def fitted_to(self, settings: RunSettings) -> Self:
-        part, scale = super().fitted_to(settings), self.by_length
+    def resolve_auto(self, settings: RunSettings) -> Self:
+        part, scale = super().resolve_auto(settings), self.by_length
         if scale and getattr(part, scale.key) == "auto":
             return part.model_copy(update={scale.key: scale.at(settings.steps)})
         return part
@@ -47,7 +47,7 @@ class DomainPart(Part):
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if settings.batch_size < self.fewest_images:
             return f"method={settings.method} needs a batch_size of at least {self.fewest_images}."
-        return None
+        return super().objection(method, settings)
 
 
 class DomainObjective(DomainPart, Objective):

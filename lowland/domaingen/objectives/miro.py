@@ -17,7 +17,7 @@ from lowland.common.objective import AuxiliaryLoss, Goal, Terms
 from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import OneOf
-from lowland.common.utils.errors import InputError
+from lowland.utils.messages import InputError, warn
 
 LAYERS, FIRST_VARIANCE, LEAST_VARIANCE, LR_FACTOR = 5, 0.1, 1e-5, 10.0
 
@@ -38,11 +38,8 @@ class Miro(AuxiliaryLoss):
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if settings.model.frozen:
             return "miro holds the trunk near its start, which under model.frozen it never leaves. Drop one of the two."
-        return None
-
-    def caution(self, method: Method, settings: RunSettings) -> str | None:
         if settings.model.starts_random:
-            return "miro holds the model near its first weights, which are random. Use a pretrained model."
+            warn("miro holds the model near its first weights, which are random. Use a pretrained model.")
         return None
 
     def build(self, network: Network, counts: Counts) -> tuple[nn.Module, float]:

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from lowland.common.data.preprocessing import Preprocessing
-from lowland.common.data.samplers import InfiniteSampler
-from lowland.common.data.views.augment import A, Views
-from lowland.common.data.views.batched import RandAugment
-from lowland.common.data.views.operations import GRAY
-from lowland.common.stages.train import trial_step
-from lowland.common.utils.errors import InputError
+from lowland.common.data.augment import A, Views
+from lowland.common.data.batched import RandAugment
+from lowland.common.data.batches import InfiniteSampler
+from lowland.common.data.operations import GRAY
+from lowland.data.preprocessing import Preprocessing
+from lowland.run.stages.train import trial_step
+from lowland.utils.messages import InputError
 from tests.helpers import CPU, batches_for, make_experiment, make_step, tiny, write_images
 
 PIXELS = np.random.default_rng(0).integers(0, 100, (16, 16, 3), dtype=np.uint8)

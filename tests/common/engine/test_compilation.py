@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 
 import lowland
 from lowland.common.engine import compilation
-from lowland.common.stages.train import trial_step
+from lowland.run.stages.train import trial_step
 from tests.helpers import (
     CPU,
     gradients_of,
@@ -79,7 +79,7 @@ def test_a_run_repays_by_the_mean_size_of_its_layers_outputs(monkeypatch):
 @pytest.mark.slow
 def test_a_backward_pass_that_recomputes_activations_keeps_the_dropout_masks():
     def gradient(compiled):
-        model = "model.name=tests.common.training.test_flops:smooth_net"
+        model = "model.name=tests.common.test_flops:smooth_net"
         step, (batch,) = make_step(*tiny("ssl", "fixmatch+iam", model, f"compile={compiled}"))
         return gradients_of(step, batch).model
 

@@ -6,9 +6,8 @@ from timm.optim import Muon
 from torch import nn
 
 import lowland
-from lowland.common.engine.muon import build_optimizer
 from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import OptimizerSettings
+from lowland.common.engine.optimizer import OptimizerSettings, build_optimizer
 from tests.helpers import fail_before, make_step, same_bits, snapshot, tiny, weights_of
 
 MUON = "optimizer.name=muon", "model.name=strided-cnn-2"

@@ -4,10 +4,8 @@ from copy import deepcopy
 import pytest
 import torch
 
-from lowland.common.engine.loss_scale import GROWTH_INTERVAL, LossScale
-from lowland.common.engine.muon import build_optimizer
-from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import OptimizerSettings
+from lowland.common.engine.network import GROWTH_INTERVAL, LossScale, Network
+from lowland.common.engine.optimizer import OptimizerSettings, build_optimizer
 from lowland.domaingen.settings import DomainOptimizer
 from tests.helpers import backbone_of, plain_net, same_bits, snapshot
 

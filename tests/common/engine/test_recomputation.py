@@ -16,12 +16,12 @@ from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.checkpoint import checkpoint
 
 import lowland
-from lowland.common.curvature.landscape import Landscape
-from lowland.common.curvature.measures import Measures
+from lowland.common.capture import CapturedStep
 from lowland.common.engine import compilation
 from lowland.common.engine.network import ForwardOptions, Network, ParallelConfig
 from lowland.common.engine.passes import Pass
-from lowland.common.training.capture import CapturedStep
+from lowland.curvature.landscape import Landscape
+from lowland.curvature.measures import Measures
 from tests.helpers import make_step, snapshot, tiny
 from tests.recorder import use_recorder
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lowland.common.engine.synced_batchnorm import SyncedBatchNorm
-from lowland.common.utils.distributed import SINGLE_PROCESS
+from lowland.utils.distributed import SINGLE_PROCESS
 from tests.helpers import CPU
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lowland
-from lowland.recipes import load_recipe
+from lowland.run.recipes import load_recipe
 from tests.helpers import make_step, same_bits, snapshot, tiny, weights_of
 
 

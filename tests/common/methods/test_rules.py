@@ -241,5 +241,5 @@ def test_sde_takes_every_labeled_image_or_says_why_it_cannot(refusal, tmp_path, 
     assert [len(view) for view in batch.labeled] == [20] * 5
     arguments = *tiny("ssl", "sde", "data.labels=21"), "--out", tmp_path / "run"
     assert "21 do not divide among 2 processes" in refusal("sweep", *arguments, "--nproc", 2)
-    monkeypatch.setattr("lowland.common.stages.settle.MOST_IN_A_STEP", 20)
+    monkeypatch.setattr("lowland.run.stages.settle.MOST_IN_A_STEP", 20)
     assert "Keep at most 20" in refusal("train", *arguments)

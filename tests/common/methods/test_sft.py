@@ -4,13 +4,12 @@ from torch.nn.functional import cross_entropy
 
 import lowland
 from lowland.common.context import Context, Counts, Memory
-from lowland.common.engine.muon import build_optimizer
 from lowland.common.engine.network import Network
-from lowland.common.engine.optimizer import OptimizerSettings
+from lowland.common.engine.optimizer import OptimizerSettings, build_optimizer
 from lowland.common.methods import sft as refiner_module
 from lowland.common.methods.sft import Sft, SftRelabeler
 from lowland.common.objective import PseudoLabels
-from lowland.common.utils.meter import Meter
+from lowland.utils.meter import Meter
 from tests.helpers import CPU, flat_gradient, make_step, moved, plain_net, same_bits, snapshot, tiny
 
 RHO, ALPHA = 0.2, 90

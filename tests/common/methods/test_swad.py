@@ -7,10 +7,10 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import lowland
-from lowland.common.curvature.landscape import Landscape
-from lowland.common.evaluation.outputs import EvalLoader
 from lowland.common.methods.swad import Swad, SwadAverage
-from lowland.common.training.step import Step
+from lowland.common.step import Step
+from lowland.curvature.landscape import Landscape
+from lowland.models.scoring import EvalLoader
 from tests.helpers import log_of, make_experiment, same_bits, snapshot, tiny, trained_weights_of, weights_of
 
 EVERY = 4

@@ -26,4 +26,4 @@ class Fad(Rule):
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         g, g1, g2, g3 = four_gradients(closure, self.rho, self.rho)
-        return closure.forward.pooled(g + self.beta * (g3 - g2).lerp(g1 - g, self.alpha))
+        return closure.forward.all_reduce(g + self.beta * (g3 - g2).lerp(g1 - g, self.alpha))

@@ -16,6 +16,7 @@ class FlatMatch(Rule):
     """Adds to the labeled gradient that of the whole loss, taken uphill of the labeled loss alone."""
 
     static = True
+    implies = "freematch"
     uses_labels = True
 
     rho: Annotated[NonNegativeFloat, Around(3)] = 0.05
@@ -23,4 +24,4 @@ class FlatMatch(Rule):
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         labeled = closure.ascent_grad(terms=["labeled"])
-        return closure.forward.pooled(labeled) + closure.gradient(self.rho * unit(labeled))
+        return closure.forward.all_reduce(labeled) + closure.gradient(self.rho * unit(labeled))

@@ -30,8 +30,8 @@ class Gam(Rule):
 
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         g, g1, g2, g3 = four_gradients(closure, self.rho, self.r)
-        uphill = closure.forward.pooled(g3.lerp(g1, self.alpha))
-        plain = closure.forward.pooled(g + (1 - self.beta) * g2)
+        uphill = closure.forward.all_reduce(g3.lerp(g1, self.alpha))
+        plain = closure.forward.all_reduce(g + (1 - self.beta) * g2)
         return uphill - self.gamma * orthogonal(plain - uphill, uphill)
 
 

@@ -31,4 +31,4 @@ class Gsam(Rule):
         ascent_grad = closure.ascent_grad()
         uphill = closure.gradient(rho * unit(ascent_grad))
         # The difference has the same orthogonal part as the gradient, and less to cancel.
-        return uphill - self.alpha * orthogonal(closure.forward.pooled(ascent_grad) - uphill, uphill)
+        return uphill - self.alpha * orthogonal(closure.forward.all_reduce(ascent_grad) - uphill, uphill)

@@ -13,7 +13,8 @@ from lowland.common.methods.closure import LossClosure
 from lowland.common.methods.kinds import Rule
 from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
-from lowland.common.settings import Around, Decay, Role
+from lowland.common.settings import Around, Decay
+from lowland.utils.settings import Role
 
 LEAST_RATE = 0.3
 

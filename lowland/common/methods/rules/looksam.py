@@ -34,7 +34,7 @@ class LookSam(Rule):
             alpha = context.memory["ratio"] if self.alpha == "auto" else self.alpha
             return plain + alpha * norm(plain) * context.memory["direction"]
         ascent_grad = closure.ascent_grad()
-        plain, uphill = closure.forward.pooled(ascent_grad), closure.gradient(self.rho * unit(ascent_grad))
+        plain, uphill = closure.forward.all_reduce(ascent_grad), closure.gradient(self.rho * unit(ascent_grad))
         across = orthogonal(uphill - plain, plain)
         context.memory["direction"] = unit(across).nan_to_num(0)
         if self.alpha == "auto":

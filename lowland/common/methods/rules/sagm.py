@@ -25,4 +25,4 @@ class Sagm(Rule):
     def gradient(self, closure: LossClosure, context: Context) -> Tensor:
         ascent_grad = closure.ascent_grad()
         uphill = closure.gradient(self.rho * unit(ascent_grad) - self.alpha * ascent_grad)
-        return (closure.forward.pooled(ascent_grad) + uphill) / 2
+        return (closure.forward.all_reduce(ascent_grad) + uphill) / 2

@@ -11,7 +11,7 @@ from lowland.common.methods.kinds import Rule
 from lowland.common.objective import AuxiliaryLoss, Objective
 from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
-from lowland.common.utils.randomness import seeded
+from lowland.utils.randomness import seeded
 
 
 class Sde(Rule):

@@ -1,0 +1,1 @@
+"""The command line, with a module or a package for each command."""

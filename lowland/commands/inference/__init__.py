@@ -1,0 +1,1 @@
+"""What the commands that use a finished run's model share."""

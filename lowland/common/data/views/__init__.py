@@ -1,1 +1,0 @@
-"""Augmentation: the weak and strong views of an image."""

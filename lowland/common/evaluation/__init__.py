@@ -1,1 +1,0 @@
-"""A model's outputs on stored images, and their scores."""

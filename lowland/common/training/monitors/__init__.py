@@ -1,1 +1,0 @@
-"""What is logged about a run and never changes it."""

@@ -1,0 +1,1 @@
+"""From disk to a table of images, and its split."""

@@ -1,0 +1,1 @@
+"""Classifiers on arrays of features. None of this knows of a run."""

@@ -1,1 +1,0 @@
-"""Using a trained model: loading, evaluating, predicting and exporting."""

@@ -1,0 +1,1 @@
+"""Backbones, and their features and scores on a table of images."""

@@ -1,0 +1,1 @@
+"""A run's folder: what it holds, and how a released format is read."""

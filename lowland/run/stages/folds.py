@@ -1,0 +1,97 @@
+"""Cross-validates a frozen model, by fitting and training its head without each fold in turn."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lowland.data.images import Mask, Rows
+from lowland.data.split import without
+from lowland.heads.linear import linear
+from lowland.models.backbone import Backbone
+from lowland.models.embedding import Features
+from lowland.models.scoring import largest_class, scores_of
+from lowland.run.experiment import Experiment
+from lowland.run.folder.journal import Journal
+from lowland.run.folder.result import CrossValidation
+from lowland.run.stages.head import fit_classifier
+from lowland.run.stages.train import build_loop, train
+from lowland.utils.distributed import SINGLE_PROCESS
+from lowland.utils.messages import some, warn
+
+if TYPE_CHECKING:
+    from lowland.heads.classifier import FewLabelClassifier
+
+
+class FoldPredictions(NamedTuple):
+    """The logits of labeled images, each by a head that was fitted without its fold."""
+
+    rows: Rows
+    logits: Tensor
+    counted: Rows
+    """The places of those that the score is about."""
+    score: CrossValidation
+
+    def fair(self) -> tuple[Rows, Tensor]:
+        return self.rows[self.counted], self.logits[self.counted]
+
+
+def cross_validate(
+    experiment: Experiment, backbone: Backbone, features: Features, classifier: "FewLabelClassifier | None" = None
+) -> FoldPredictions | None:
+    """Cross-validates as far as the labels allow. `classifier` is the run's, if this process has fitted it."""
+    table, split, pool = experiment.table, experiment.split, experiment.head_pool
+    classifier = classifier or fit_classifier(experiment, backbone, features)
+    sorted_classes = np.argsort(table.classes)  # the classifier's order
+    order = np.argsort(sorted_classes)
+
+    def trained(head: nn.Linear, kept: Mask) -> nn.Linear:
+        labeled, none = without(split.labeled, pool[~kept]), pool[:0]
+        fold = replace(experiment, split=replace(split, labeled=labeled, pool=pool[kept], test=none, oracle=none))
+        fold = fold.with_settings(compile=False, cuda_graph=False, track_curvature=False)
+        own = backbone.with_own_head()
+        own.take_head(linear(head.weight[order], head.bias[order]))
+        train(build_loop(fold, own, features, SINGLE_PROCESS), own, Journal())
+        return linear(own.linear.weight[sorted_classes], own.linear.bias[sorted_classes])
+
+    found = classifier.cross_validate(np.isin(pool, table.at_random), trained if experiment.settings.steps else None)
+    _warn_of_unscored(experiment, len(found.rows) if found else 0)
+    lacking = experiment.classes_without_label
+    if lacking and experiment.settings.data.classes and not (found and found.only_random):
+        warn(f"The accuracy is unknown, since no image is labeled as {some(lacking)}. Label some of each class.")
+        return None
+    if not found:
+        return None
+
+    rows, logits, counted = pool[found.rows], found.logits[:, order], np.flatnonzero(found.counted[found.rows])
+    images, places = int(found.counted.sum()), experiment.place_of(rows[counted])
+    if found.only_random:
+        places.append(f"{images:,} random images")
+    if experiment.has_several_sources:  # each was new to the head that predicted it
+        places = ["new domains", *places[1:]]
+    answers = torch.stack([torch.from_numpy(table.labels[rows]), logits.argmax(1)])[:, counted]
+    score = CrossValidation(
+        accuracy=found.accuracy,
+        interval=list(found.interval),
+        labels_alone=found.labels_alone,
+        images=images,
+        folds=found.folds,
+        by_domain=experiment.has_several_sources,
+        tested_on=" of ".join(places),
+        balanced_accuracy=scores_of({"": answers}, table.classes)["balanced_accuracy"] or 0.0,
+        largest_class=largest_class(table.labels[rows[counted]]),
+    )
+    return FoldPredictions(rows, logits, counted, score)
+
+
+def _warn_of_unscored(experiment: Experiment, scored: int) -> None:
+    labeled = experiment.split.labeled
+    cause = "a class would be left with none. Label at least two of each class that share no origin"
+    if experiment.has_several_sources:
+        cause = "no other domain has their class. Label each class in at least two"
+    if np.isin(labeled, experiment.table.seen).any():
+        cause = f"{experiment.settings.model.start_from} has trained on them. Label other images"
+    if unscored := len(labeled) - scored:
+        warn(f"Cross-validation cannot score {unscored:,} of the {len(labeled):,} labeled images, since {cause}.")
