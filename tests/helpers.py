@@ -295,10 +295,10 @@ def board_of(run):
 def fail_before(step, error, monkeypatch):
     schedule = Step.schedule
 
-    def failing(self, index):
+    def failing(self, index, *rest):
         if index == step:
             raise error
-        return schedule(self, index)
+        return schedule(self, index, *rest)
 
     monkeypatch.setattr(Step, "schedule", failing)
 

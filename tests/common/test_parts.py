@@ -246,7 +246,7 @@ def test_a_checkpoint_holds_frozen_weights_once_also_after_a_resume(tmp_path, mo
         torch.manual_seed(0)
         return build(*_)
 
-    build = lowland.common.stages.backbone.build_backbone
+    build = lowland.run.stages.backbone.build_backbone
     monkeypatch.setattr("lowland.run.stages.backbone.build_backbone", same_start)  # as pretrained ones have
     arguments = tiny("ssl", "sft+drift", "model.name=cnn-4", "model.freeze_share=0.5", "data.val=0.05", "steps=3")
     with monkeypatch.context() as patch:
@@ -290,9 +290,9 @@ def test_a_users_average_is_the_runs_result(tmp_path, monkeypatch):
         ("domaingen", "sam+labeled-sam", [], "has one rule"),
     ],
 )
-def test_a_need_that_is_not_met_is_refused_when_the_recipe_loads(task, method, overrides, message):
+def test_a_need_that_is_not_met_is_refused_before_any_data_is_read(task, method, overrides, message):
     with pytest.raises(InputError, match=message):
-        load_recipe(*tiny(task, method, *overrides))
+        load_recipe(*tiny(task, method, *overrides)).require_no_objection()
 
 
 @pytest.mark.parametrize(

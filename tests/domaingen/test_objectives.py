@@ -126,9 +126,9 @@ def test_mixup_blends_images_and_labels_alike_in_proportions_from_beta(soft, mon
     ("overrides", "message"),
     [("method=coral batch_size=1", "batch_size of at least 2"), ("method=vrex+sft", "Set sft.train_on=all")],
 )
-def test_a_combination_with_no_meaning_is_refused_when_the_recipe_loads(overrides, message):
+def test_a_combination_with_no_meaning_is_refused_before_any_data_is_read(overrides, message):
     with pytest.raises(InputError, match=message):
-        load_recipe("domaingen/pacs", *overrides.split())
+        load_recipe("domaingen/pacs", *overrides.split()).require_no_objection()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from torch import nn
 import lowland
 from lowland.curvature.landscape import Landscape
 from lowland.curvature.operators import Curvature
-from lowland.run.folder import tracking
 from lowland.utils.randomness import seeded
 from tests.helpers import fail_before, make_step, tiny, write_images
 
@@ -82,8 +81,8 @@ def test_a_disk_that_fills_under_tensorboards_thread_gives_one_message(room, cli
         write(self, data)
 
     monkeypatch.setattr(RecordWriter, "write", filling)
-    monkeypatch.setattr(threading, "excepthook", tracking._excepthook)  # pytest has put its own there
-    monkeypatch.setattr(tracking, "_usual_excepthook", tracebacks.append)
+    monkeypatch.setattr(threading, "excepthook", threading.excepthook)  # so that pytest gets its own back
+    monkeypatch.setattr(threading, "__excepthook__", tracebacks.append)
     assert cli("train", *tiny("ssl", "erm", "steps=6"), "--out", tmp_path, code=1).err.count("No space left") == 1
     for thread in threads:
         thread.join(10)

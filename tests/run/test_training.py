@@ -144,7 +144,7 @@ def test_data_may_move_between_resumes_but_not_change(tmp_path, monkeypatch):
     interrupt(monkeypatch, on("first"), tmp_path / "run", before_step=3)
     shutil.move(tmp_path / "first", tmp_path / "moved")
     for _ in ("unfinished", "finished"):
-        with pytest.raises(InputError, match="fingerprint"):
+        with pytest.raises(InputError, match="12 images added, 12 images gone"):
             lowland.train(*on("changed"), out=tmp_path / "run")
         assert lowland.train(*on("moved"), out=tmp_path / "run").step == 4
     write_images(tmp_path / "moved", ["eel"])

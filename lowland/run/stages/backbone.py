@@ -15,8 +15,8 @@ from lowland.models.layers import has_added_head
 from lowland.models.settings import ModelSettings
 from lowland.run.experiment import Experiment, Recipe
 from lowland.run.folder.run_folder import RunFolder, SavedModel
+from lowland.utils import hardware
 from lowland.utils.distributed import SINGLE_PROCESS, DistributedContext
-from lowland.utils.hardware import best_device
 from lowland.utils.messages import InputError, warn
 from lowland.utils.randomness import seed_for, seeded
 
@@ -55,7 +55,7 @@ def embedder(recipe: Recipe, channels: int) -> Backbone:
     if model.starts_random:
         raise InputError(f"'{model.name}' is untrained, and tells no images apart. Use ssl/dinov2, or a finished run.")
     blueprint = Blueprint(model, 2, channels, settings.data.size, settings.data.resize, linear_head=True)
-    backbone = _built(settings, blueprint, "model", best_device(settings.device))
+    backbone = _built(settings, blueprint, "model", hardware.best_device(settings.device))
     backbone.require_head("Choosing images to label")
     return backbone
 

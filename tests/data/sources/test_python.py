@@ -89,7 +89,7 @@ def test_a_module_is_copied_gets_a_head_and_is_code_to_another_process(root, tmp
     assert lowland.load(result.path).features([pets[0][0]]).shape == (1, 7)
     with pytest.raises(ValueError, match="holds a run of another recipe"):
         lowland.train(*keys, **arguments | {"model": Encoder()}, out=tmp_path / "one")
-    program = f"from lowland.cli import main; a = ['predict', '{result.path}', '{root}/test/emu']\n"
+    program = f"from lowland.commands.cli import main; a = ['predict', '{result.path}', '{root}/test/emu']\n"
     program += "print(main(a), main([*a, '--trust-code']))"
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (printed.stdout.count(",emu,"), printed.stdout[-4:], "model.pkl" in printed.stderr) == (6, "2 0\n", True)

@@ -132,7 +132,7 @@ def test_parts_come_in_any_order_and_imply_others():
 )
 def test_a_bad_override_gets_its_cause_and_fix(overrides, message):
     with pytest.raises(InputError) as refusal:
-        load_recipe("ssl/digits", *overrides.split())
+        load_recipe("ssl/digits", *overrides.split()).require_no_objection()
     assert message in str(refusal.value)
 
 

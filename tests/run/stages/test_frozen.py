@@ -10,9 +10,9 @@ from PIL import Image
 import lowland
 from lowland.common.engine.optimizer import Optimizer
 from lowland.heads import graph
+from lowland.heads.classifier import FewLabelClassifier
 from lowland.models.scoring import EvalLoader
 from lowland.run.registry import PARTS
-from lowland.run.stages import folds as folds_stage
 from lowland.run.stages.train import trial_step
 from tests.helpers import (
     CPU,
@@ -122,12 +122,12 @@ def test_copies_and_groups_do_not_cross_folds(alike, backbone, cli, tmp_path, mo
         patient = {"patient": index} if alike == "group" else {}
         rows += [{"path": each, "label": index % 3} | patient for each in (path, twin)]
     keys = "ssl/dinov2", f"data.source={write_manifest(tmp_path / 'all.csv', rows)}", *backbone
-    folds = record_calls(monkeypatch, folds_stage, "fit_head")
+    fits = record_calls(monkeypatch, FewLabelClassifier, "_fit_to")
     score = lowland.train(*keys, out=tmp_path / "run").cross_validation
+    folds = [kept for (_, kept), _ in fits if not kept.all()]
     assert (score["accuracy"] < 0.5, score["images"], len(folds)) == (True, 60, 5)
-    for (fold, *_), _ in folds:
-        assert set(np.unique(fold.split.pool // 2, return_counts=True)[1].tolist()) == {2}
-    assert sum(len(fold.split.pool) for (fold, *_), _ in folds) == 4 * 60
+    assert all((kept[::2] == kept[1::2]).all() for kept in folds)
+    assert np.sum(folds) == 4 * 60
 
     cli("sweep", *keys, "--folds", 3, "--out", tmp_path / "folds")
     (cell,) = json.loads(cli("report", tmp_path / "folds", "--format", "json").out)
