@@ -5,10 +5,12 @@ from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+from torch import nn
 
 from lowland.common.engine.optimizer import OptimizerSettings
 from lowland.common.settings import Decay, Range
 from lowland.data.settings import DataSettings
+from lowland.models.int8 import quantizable_layers
 from lowland.models.settings import OPEN_CLIP, ModelSettings
 from lowland.utils import hardware
 from lowland.utils.settings import Role, Settings
@@ -43,9 +45,9 @@ class RunSettings(Settings):
     """The decay of the weight average that is evaluated and saved. `null` uses the raw weights."""
     device: Annotated[str, AfterValidator(hardware.checked_device), Role.COMPUTE] = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` is a GPU where there is one that torch can run on."""
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Role.SETTLED] = "auto"
-    """`fp32`, `bf16` or `fp16`, for training, embedding and prediction. `auto` is bf16 where the hardware has
-    instructions for it, and otherwise fp32."""
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "int8"], Role.SETTLED] = "auto"
+    """`fp32`, `bf16` or `fp16`, for training, embedding and prediction, or `int8`, in which an x86 CPU embeds with a
+    frozen ViT. `auto` is bf16 where the hardware has instructions for it, or else int8 if that applies, or fp32."""
     compile: Annotated[Literal["auto"] | bool, Role.COMPUTE] = "auto"
     """Whether to use `torch.compile`. `auto` does when the run is long enough to repay it, and on a GPU
     only within a CUDA graph."""
@@ -79,6 +81,8 @@ class RunSettings(Settings):
             return f"{ways[0]} and {ways[1]} each say which weights train. Turn one of them off."
         if model.frozen and data.augment is not None:
             return "Under model.frozen, each image is embedded once, so data.augment would do nothing. Drop one."
+        if self.precision == "int8" and not model.frozen:
+            return "No gradient passes through int8. Choose another precision, or set model.frozen=true."
         if model.second and (not model.frozen or model.start_from):
             return "model.second is for a frozen model with its published weights. Set model.second=null."
         if model.second and (model.is_user_code or model.named(model.second).is_user_code):
@@ -121,8 +125,11 @@ class RunSettings(Settings):
     def logs_after(self, done: int) -> bool:
         return done % self.log_every == 0 or self.evaluates_after(done)
 
-    def precision_on(self, device: torch.device) -> hardware.Precision:
-        return hardware.best_precision(device) if self.precision == "auto" else self.precision
+    def precision_on(self, device: torch.device, model: nn.Module) -> hardware.Precision:
+        precision = hardware.best_precision(device) if self.precision == "auto" else self.precision
+        if precision != "int8" and (self.precision, precision) != ("auto", "fp32"):
+            return precision
+        return hardware.native_precision("int8", device) if self.model.frozen and quantizable_layers(model) else "fp32"
 
     def workers_on(self, device: torch.device) -> int:
         return hardware.best_workers(device) if self.workers == "auto" else self.workers

@@ -14,10 +14,13 @@ from torch.nn.functional import interpolate, normalize
 
 from lowland.data.decoding import DECODING
 from lowland.data.preprocessing import Preprocessing
-from lowland.models.layers import FEATURES, WithLinearHead, capturing, copy_model, evaluating
+from lowland.models.int8 import quantize
+from lowland.models.layers import FEATURES, WithLinearHead, capturing, copy_model, evaluating, with_head
 from lowland.models.settings import ModelSettings
 from lowland.utils.hardware import Precision, at_least_fp32, autocast
 from lowland.utils.messages import InputError
+
+INT8_BATCH = 4  # so that a layer's activations stay in the cache
 
 
 @dataclass(frozen=True)
@@ -79,11 +82,21 @@ class Backbone:
         """Returns the logits and the features from one pass. A model with no linear head has features of width 0."""
         if not self.head:
             return self._run(images), images.new_empty(len(images), 0)
-        with capturing(self.model, [FEATURES], self.head, len(images)) as outputs:
-            logits = self._run(images)
-        features = at_least_fp32(outputs[FEATURES])
+        if self.precision == "int8" and images.is_cpu:
+            with torch.no_grad():
+                features = torch.cat([self._int8_trunk(some) for some in images.split(INT8_BATCH)])
+        else:
+            with capturing(self.model, [FEATURES], self.head, len(images)) as outputs:
+                logits = self._run(images)
+            features = at_least_fp32(outputs[FEATURES])
         # A frozen model's head runs in fp32, as it does on stored features.
         return self.linear(features).detach() if self.settings.frozen else logits, features
+
+    @cached_property
+    def _int8_trunk(self) -> nn.Module:
+        trunk = with_head(self.model, self.head, nn.Identity()).eval()
+        quantize(trunk)
+        return trunk
 
     def _run(self, images: Tensor) -> Tensor:
         with evaluating([self.model]), autocast(images.device, self.precision):

@@ -1,15 +1,20 @@
-"""Vision-language models, read through open_clip. Their image encoder becomes a timm ViT.
+"""Vision-language models, read through open_clip. Their image encoder, CLIP's or SigLIP's, becomes a timm ViT.
 
 So a saved model needs neither open_clip nor the text encoder, and all that works on timm's models works on it.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import open_clip
 import torch
+from huggingface_hub import hf_hub_download
+from open_clip.tokenizer import get_clean_fn
 from timm.models.vision_transformer import checkpoint_filter_fn
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from lowland.models.settings import HUB, LOCAL, OPEN_CLIP
@@ -34,6 +39,8 @@ class Clip:
     def timm_args(self) -> dict[str, Any]:
         """Returns what `timm_model` needs to build the image encoder."""
         vision = open_clip.CLIPVisionCfg(**self.config["vision_cfg"])
+        if vision.timm_model_name:
+            return {"architecture": vision.timm_model_name}
         model_args = {
             "patch_size": vision.patch_size,
             "embed_dim": vision.width,
@@ -47,8 +54,11 @@ class Clip:
 
     def move_image_encoder(self, into: nn.Module) -> None:
         """Moves the image encoder's weights into a model that was built by `timm_args`. The text encoder stays."""
-        weights = checkpoint_filter_fn(self.model.state_dict(), into)  # type: ignore[arg-type]
-        weights["fc_norm.weight"] = weights["head.weight"]  # timm takes the projection for a head
+        if trunk := getattr(self.model.visual, "trunk", None):  # SigLIP's, which is timm's already
+            weights = checkpoint_filter_fn(trunk.state_dict(), into)  # type: ignore[arg-type]
+        else:
+            weights = checkpoint_filter_fn(self.model.state_dict(), into)  # type: ignore[arg-type]
+            weights["fc_norm.weight"] = weights["head.weight"]  # timm takes the projection for a head
         into.load_state_dict(weights | into.get_submodule("head").state_dict(prefix="head."))
         del self.model.visual
 
@@ -85,18 +95,38 @@ def _load(name: str) -> tuple[dict[str, Any], Any, Any]:
     place = name.removeprefix(OPEN_CLIP)
     try:
         config = open_clip.get_model_config(place)
-        _require_plain_vit(name, config["vision_cfg"])
-        return config, open_clip.create_model(place, require_pretrained=True).eval(), open_clip.get_tokenizer(place)
+        _require_known_vit(name, config["vision_cfg"])
+        tokenizer = _tokenizer(place, config["text_cfg"])
+        return config, open_clip.create_model(place, require_pretrained=True).eval(), tokenizer
     except InputError:
         raise
     except Exception as error:  # open_clip has errors of many kinds for files that are missing or damaged
         raise OSError(str(error)) from error
 
 
-def _require_plain_vit(name: str, vision: dict[str, Any]) -> None:
+def _tokenizer(place: str, config: dict[str, Any]) -> Callable[[list[str]], Tensor]:
+    """Returns the function from texts to tokens. For SigLIP's, open_clip would need all of `transformers`."""
+    if not (repository := config.get("hf_tokenizer_name")):
+        return open_clip.get_tokenizer(place)
+
+    def read(name: str) -> str:
+        file = Path(place.removeprefix(LOCAL), name) if place.startswith(LOCAL) else hf_hub_download(repository, name)
+        return Path(file).read_text("utf-8")
+
+    tokenizer, length = Tokenizer.from_str(read("tokenizer.json")), config["context_length"]
+    padding = json.loads(read("tokenizer_config.json"))["pad_token"]
+    tokenizer.enable_padding(pad_id=tokenizer.token_to_id(padding), length=length)
+    tokenizer.enable_truncation(length)
+    clean = get_clean_fn(config.get("tokenizer_kwargs", {}).get("clean", "whitespace"))
+    return lambda texts: torch.tensor([tokenizer.encode(clean(text)).ids for text in texts])
+
+
+def _require_known_vit(name: str, vision: dict[str, Any]) -> None:
     plain = open_clip.CLIPVisionCfg(**{key: vision[key] for key in PLAIN_VIT if key in vision})
-    if open_clip.CLIPVisionCfg(**vision) != plain or not isinstance(plain.layers, int):
+    own = open_clip.CLIPVisionCfg(**vision)
+    is_siglip = (own.timm_model_name or "").startswith("vit_") and (own.timm_pool, own.timm_proj) == ("map", "none")
+    if not (is_siglip or (own == plain and isinstance(plain.layers, int))):
         raise InputError(
-            f"The image encoder of '{name}' is no vision transformer of CLIP's own design. "
-            "Choose one that is, such as a ViT-B/16 or ViT-L/14 of OpenAI, LAION, DataComp or MetaCLIP."
+            f"The image encoder of '{name}' is no vision transformer of CLIP's or SigLIP's design. "
+            "Choose one that is, such as a ViT-B/16 or ViT-L/14 of SigLIP 2, OpenAI, LAION, DataComp or MetaCLIP."
         )

@@ -12,7 +12,7 @@ import torch
 
 from lowland.utils.messages import InputError, note
 
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16", "int8"]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -52,7 +52,7 @@ def _fault_of_gpu(index: int) -> str | None:
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:
-    return nullcontext() if precision == "fp32" else torch.autocast(device.type, HALVES[precision])
+    return torch.autocast(device.type, HALVES[precision]) if precision in HALVES else nullcontext()
 
 
 def at_least_fp32(tensor: torch.Tensor) -> torch.Tensor:
@@ -74,6 +74,8 @@ def best_precision(device: torch.device) -> Precision:
 
 def native_precision(wanted: Precision, device: torch.device) -> Precision:
     """Returns `wanted` if the device has instructions for it, and otherwise fp32."""
+    if wanted == "int8":
+        return wanted if device.type == "cpu" and torch.cpu.get_capabilities().get("avx2") else "fp32"
     is_native = wanted == best_precision(device) or (wanted == "fp16" and device.type == "cuda")
     return wanted if is_native else "fp32"
 

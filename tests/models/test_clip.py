@@ -152,7 +152,7 @@ def test_what_cannot_give_a_text_head_is_refused(clip, backbone, photos, refusal
     assert "always comes with its weights" in refused("model.pretrained=false")
     assert "as open-clip:hf-hub:OWNER/NAME" in refused("model.name=open-clip:ViT-B/16")
     assert "Cannot reach the hub" in refused("model.name=open-clip:hf-hub:some/clip")
-    assert "CLIP's own design" in refused(write_clip(tmp_path / "pooled", pool_type="avg"))
+    assert "CLIP's or SigLIP's design" in refused(write_clip(tmp_path / "pooled", pool_type="avg"))
     model = write_clip(tmp_path / "bare")
     (tmp_path / "bare/open_clip_model.safetensors").unlink()  # open_clip would go on with random weights
     assert "Name a folder with" in refused(model)

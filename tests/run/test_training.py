@@ -148,7 +148,7 @@ def test_data_may_move_between_resumes_but_not_change(tmp_path, monkeypatch):
             lowland.train(*on("changed"), out=tmp_path / "run")
         assert lowland.train(*on("moved"), out=tmp_path / "run").step == 4
     write_images(tmp_path / "moved", ["eel"])
-    with pytest.raises(InputError, match="fingerprint"):
+    with pytest.raises(InputError, match="added"):
         lowland.train(*on("moved"), out=tmp_path / "run")
     shutil.rmtree(tmp_path / "moved")
     with pytest.raises(InputError, match=r"There is no folder.*config\.yaml"):

@@ -102,7 +102,7 @@ def _built(settings: RunSettings, blueprint: Blueprint, purpose: str, device: to
             probe += backbone.encode_texts(["a photo"])[0, :PROBED_VALUES].tolist()
         backbone = replace(backbone, first_probe=probe)
     backbone.model.to(device)
-    return replace(backbone, precision=settings.precision_on(device))
+    return replace(backbone, precision=settings.precision_on(device, backbone.model))
 
 
 def _head_needed_by(experiment: Experiment) -> str | None:

@@ -123,5 +123,5 @@ def _trainable(experiment: Experiment, backbone: Backbone, purpose: str, distrib
     parallel = ParallelConfig(
         distributed, pieces, run.perturbation == "local", bool(run.sync_batchnorm) and processes > 1
     )
-    precision, compiled = cast(Precision, run.precision), bool(run.compile)
-    return Network(model.to(backbone.device), precision, compiled, parallel, head, shape, settings.pretrained)
+    precision = "fp32" if run.precision == "int8" else cast(Precision, run.precision)  # int8 is for embedding alone
+    return Network(model.to(backbone.device), precision, bool(run.compile), parallel, head, shape, settings.pretrained)
