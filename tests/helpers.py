@@ -211,6 +211,30 @@ def write_clip(folder, **vision):
     return f"model.name=open-clip:local-dir:{folder}"
 
 
+def write_siglip(folder):
+    """A small model of SigLIP's design in open_clip's format, with random weights and a tokenizer of a few words."""
+    import open_clip
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+    words = ["<unk>", "<eos>", "<pad>", "a", "the", "big", "red", "fox", "sea", "lion", "yak"]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing("$A <eos>", special_tokens=[("<eos>", 1)])
+    vision = {"image_size": 160, "timm_model_name": "test_vit3", "timm_pool": "map", "timm_proj": "none"}
+    text = {"context_length": 8, "vocab_size": len(words), "width": 8, "heads": 2, "layers": 1, "pool_type": "last"}
+    text |= {"no_causal_mask": True, "hf_tokenizer_name": "some/siglip", "tokenizer_kwargs": {"clean": "canonicalize"}}
+    config = {"embed_dim": 96, "vision_cfg": vision, "text_cfg": text}
+    preprocessing = {"mean": [0.5] * 3, "std": [0.5] * 3, "resize_mode": "squash"}
+    folder.mkdir()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"pad_token": "<pad>"}))
+    stored = {"model_cfg": config | {"custom_text": True}, "preprocess_cfg": preprocessing}
+    (folder / "open_clip_config.json").write_text(json.dumps(stored))
+    with seeded(0):
+        save_file(open_clip.CustomTextCLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    return f"model.name=open-clip:local-dir:{folder}"
+
+
 def write_mnist(root, count=3):
     """Some of the built-in digits, in MNIST's folders."""
     digits = BUILT_IN["digits"]()["train"].images

@@ -126,7 +126,7 @@ def test_a_recipe_and_each_command_on_its_run(name, gpu, backbone, cli, monkeypa
 def test_a_large_pool(gpu, monkeypatch):
     monkeypatch.setattr(graph, "MOST_SEARCHED_EXACTLY", 100)
     features, labels = torch.randn(1100, 8).to(GPU), torch.tensor([0, 1] + [-1] * 1098).to(GPU)
-    assert linear.propagated_head(features, graph.smoothed_features(features, 2), labels, 2).weight.isfinite().all()
+    assert linear.propagated_head(features, graph.Pool.of(features, 2), labels, 2).weight.isfinite().all()
 
 
 @pytest.fixture

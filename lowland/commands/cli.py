@@ -142,6 +142,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     predict.add_argument("--top", type=_count, default=1, metavar="K", help="rows for each image, likeliest first")
     predict.add_argument("--accuracy", type=_share, metavar="A", help="abstain where unsure, to reach accuracy A")
     predict.add_argument("--sort", type=Path, metavar="DIR", help="also copy each image into DIR/LABEL, or DIR/unsure")
+    predict.add_argument("--heatmaps", type=Path, metavar="DIR", help="also draw where each label's evidence lies")
     device_argument(predict)
 
     distill = run_command("distill", "distill:distill", "teach a small model what a run knows")

@@ -1,6 +1,7 @@
 """`lowland predict`: rows of CSV for files and folders of images, and copies of them in the folders of their labels."""
 
 import filecmp
+import os
 import re
 import shutil
 import sys
@@ -10,17 +11,19 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
-from lowland.commands.inference.classifier import load_on
+from lowland.commands.inference.classifier import Classifier, load_on
 from lowland.commands.inference.files import Classified, classified
 from lowland.commands.inference.summary import least_confidence
+from lowland.data.decoding import open_image
 from lowland.data.sources.listing import images_in
 from lowland.run.folder.run_folder import RunFolder
 from lowland.utils import hardware
-from lowland.utils.files import PARTIAL, expanded
+from lowland.utils.files import PARTIAL, expanded, replacing
 from lowland.utils.formatting import csv_row, for_csv, path_for_csv
 from lowland.utils.messages import InputError, counted, note, progress, some
 
 UNSURE = "unsure"
+HEATMAP_SIDE = 448
 NOT_IN_A_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^\.|[. ]$')
 """What would lead out of the folder, hide it, or be refused by Windows."""
 
@@ -69,6 +72,25 @@ def folder_name(label: str) -> str:
     return NOT_IN_A_NAME.sub(lambda match: f"%{ord(match[0]):02X}", label)
 
 
+class Painter:
+    """Writes heat maps into a new folder, in which they lie as the images do in theirs."""
+
+    def __init__(self, model: Classifier, root: Path, paths: list[str]) -> None:
+        if root.exists() and (root.is_file() or any(root.iterdir())):
+            raise InputError(f"{root} exists already. Name a new folder in --heatmaps.")
+        self.model, self.root = model, root
+        self.source = os.path.commonpath([Path(path).parent.resolve() for path in paths])
+
+    def draw(self, path: str, label: int) -> None:
+        from lowland.models.heatmaps import heatmap  # timm and matplotlib take seconds to import
+
+        picture = heatmap(self.model.backbone, open_image(path, self.model.pixel_range), label, HEATMAP_SIDE)
+        folder = self.root / Path(path).parent.resolve().relative_to(self.source)
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(folder / f"{Path(path).name}.jpg") as file:
+            picture.save(file, "JPEG", quality=90)
+
+
 class _Row(NamedTuple):
     path: str
     label: int
@@ -79,7 +101,14 @@ class _Row(NamedTuple):
 
 
 def predict(
-    run: Path, places: list[Path], top: int, accuracy: float | None, sort: Path | None, device: str, trust_code: bool
+    run: Path,
+    places: list[Path],
+    top: int,
+    accuracy: float | None,
+    sort: Path | None,
+    heatmaps: Path | None,
+    device: str,
+    trust_code: bool,
 ) -> None:
     """Prints each image's rows, and then a summary. An image that is too unsure for `accuracy` gets no label."""
     model = load_on(hardware.best_device(device), RunFolder(expanded(run)), trust_code)
@@ -88,6 +117,7 @@ def predict(
     paths, faults = [path for place in places for path in images_in(place)], dict[str, str]()
     if sorter:
         paths = sorter.without_copies(paths, places)
+    painter = Painter(model, expanded(heatmaps), paths) if heatmaps else None
     summary, waiting = model.summary(), list[_Row]()
 
     def print_waiting() -> None:
@@ -96,6 +126,8 @@ def predict(
             print(csv_row([path_for_csv(row.path), for_csv(label or ""), f"{row.confidence:.6f}"]))
             if sorter and not row.rank:
                 sorter.copy(row.path, label)
+            if painter and not row.rank:
+                painter.draw(row.path, row.label)
         waiting.clear()
         sys.stdout.flush()
 

@@ -17,7 +17,7 @@ from lowland.data.sources.base import Categories
 from lowland.data.sources.names import SUGGESTION_COLUMNS
 from lowland.data.split import MOST_UNLABELED, fair_sample, with_labels
 from lowland.data.table import ImageTable, other_in
-from lowland.heads.graph import smoothed_features
+from lowland.heads.graph import Pool
 from lowland.heads.what_to_label import most_useful
 from lowland.models.backbone import Backbone
 from lowland.models.embedding import embed
@@ -98,7 +98,7 @@ def _columns(recipe: str, overrides: Sequence[Override], count: int, trust_code:
         kept = _of_the_classes(probabilities, other, is_labeled, count)
         rows, features, probabilities, is_labeled = rows[kept], features[kept], probabilities[kept], is_labeled[kept]
     order = np.random.default_rng(settings.seed).permutation(len(rows))  # of many, the seed says which are candidates
-    points = smoothed_features(features, len(classes) or max(2, (count + len(labeled)) // 4))[order]
+    points = Pool.of(features, len(classes) or max(2, (count + len(labeled)) // 4)).points[order]
     shuffled = None if probabilities is None else probabilities[order]
     chosen = order[most_useful(points, is_labeled.numpy()[order], count, shuffled)]
 

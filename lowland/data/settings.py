@@ -119,7 +119,7 @@ class DataSettings(Settings):
     """What images are resized to: the side of a square, or `[H, W]`."""
     resize: Annotated[Literal["auto", "squash", "crop", "pad"], Role.SETTLED, Role.SOUP] = "auto"
     """How an image of another shape gets that size: `squash` distorts it, `crop` keeps its middle, and `pad` adds
-    borders. `auto` is what the model's weights were trained on, or `squash` where that is unknown."""
+    borders. `auto` is `squash`, but on a benchmark it is what the model's weights were trained on."""
     balanced: bool = False
     """Whether labeled batches draw every class equally often, however rare it is."""
     augment: list[str | dict[str, Any]] | None = None

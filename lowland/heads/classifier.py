@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from lowland.data.images import UNKNOWN, Mask, Rows
-from lowland.heads.auto import AutoHead, Blend, Names
-from lowland.heads.graph import equal_spreads, smoothed_features
+from lowland.heads.auto import AutoHead, Blend
+from lowland.heads.graph import Pool, equal_spreads
 from lowland.heads.linear import linear, logistic_head, propagated_head, validated_head
 from lowland.heads.parameters import HeadParameters
 from lowland.heads.validation import CrossValidated, assign_folds, cross_validate, with_near_copies_joined
@@ -39,7 +39,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         other: The label for rows of no class, which `y` may also have. With None, there are none.
         find_other: Whether `auto` searches the unlabeled rows for such rows.
         adapt: Whether the unlabeled rows are of a new domain, which is then not searched.
-        widths: The number of features of each embedding model, where those of several stand side by side.
+        widths: The number of features in each block, where those of several models or layers stand side by side.
         join_near_copies: Whether labeled rows that are nearly alike count as one group.
         random_state: Seeds the folds.
 
@@ -63,10 +63,9 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         *,
         classes: Sequence[Any] | None = None,
         texts: ArrayLike | Tensor | None = None,
-        general_texts: ArrayLike | Tensor | None = None,
         seen: Mask | None = None,
         validation: tuple[ArrayLike | Tensor, ArrayLike] | None = None,
-        smoothed: Tensor | None = None,
+        pool: Pool | None = None,
     ) -> Self:
         """Fits the head to features [N, D], on their device. A label of -1 is none.
 
@@ -74,18 +73,17 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
             groups: For each row, such as its patient. A group stays on one side of each fold.
             domains: For each row, or -1. Where the labels are of several domains, the folds are whole domains.
             classes: All the labels, if some have no row or `texts` are given.
-            texts: A row for each of `classes`, whose inner product with the first model's features is a logit.
-            general_texts: The same for words such as "object". A row that these fit better may be of no class.
+            texts: A row for each of `classes`, whose inner product with the first block is a logit.
             seen: A mask of the rows that the embedding model was trained on, which no fold may hold out.
             validation: Features and labels that choose the probe's penalty, where the labels are many.
-            smoothed: The `smoothed_` of an earlier fit to the same X, which saves the search for neighbors.
+            pool: The `pool_` of an earlier fit to the same X, which saves the search for neighbors.
         """
         device = X.device if isinstance(X, Tensor) else torch.device("cpu")
         array, y = validate_data(self, _on_host(X), y, dtype=np.float32)
         check_consistent_length(array, groups, domains, seen)
         self._features = X.detach().float() if isinstance(X, Tensor) else torch.tensor(array)
         self._read_labels(np.asarray(y), classes, has_texts=texts is not None)
-        self._texts, self._general_texts = (self._text_head(each, device) for each in (texts, general_texts))
+        self._texts = None if texts is None else self._text_head(_tensor(texts, device))
         if self._texts and self._texts.out_features != len(self._classes):
             raise InputError(f"`texts` needs a row for each of the {len(self._classes)} classes.")
         if self._texts:
@@ -104,7 +102,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         if ends[-1] != array.shape[1]:
             raise InputError(f"The widths add up to {ends[-1]}, but X has {array.shape[1]} features.")
         self._blocks = list(map(slice, ends, ends[1:]))
-        self._scales, self._smoothed = equal_spreads(self._features, self._blocks), smoothed
+        self._scales, self._pool = equal_spreads(self._features, self._blocks), pool
         has_choice = UNKNOWN in self._labels or by_name or len(self._blocks) > 1
         self._auto = self._auto_head() if self.kind == "auto" and has_choice else None
         self.blend_, self.is_other_ = Blend(), np.zeros(len(array), bool)
@@ -149,12 +147,12 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         return cross_validate(head_of, probe_of, features, truth, folds, sample)
 
     @property
-    def smoothed_(self) -> Tensor:
-        """The features, smoothed over their neighbor graph. That takes no label, so all folds share it."""
-        if self._smoothed is None:
+    def pool_(self) -> Pool:
+        """The features' principal components and neighbor graph. Those take no label, so all folds share them."""
+        if self._pool is None:
             named = sum(label != self.other for label in self._classes)
-            self._smoothed = smoothed_features(self._features * self._scales, named, self)
-        return self._smoothed
+            self._pool = Pool.of(self._features * self._scales, named, self)
+        return self._pool
 
     def _read_labels(self, y: NDArray[Any], classes: Sequence[Any] | None, has_texts: bool) -> None:
         """Numbers the classes, with `other` last. Beside one class alone, `other` is a class like any."""
@@ -178,25 +176,20 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         numbers = {label: number for number, label in enumerate(self._classes)}
         return np.array([numbers.get(label, UNKNOWN) for label in y.tolist()], np.int64)
 
-    def _text_head(self, texts: ArrayLike | Tensor | None, device: torch.device) -> nn.Linear | None:
-        if texts is None:
-            return None
-        weight = _tensor(texts, device)
-        return linear(pad(weight, (0, self.n_features_in_ - weight.shape[1])))
+    def _text_head(self, texts: Tensor) -> nn.Linear:
+        return linear(pad(texts, (0, self.n_features_in_ - texts.shape[1])))
 
     def _auto_head(self) -> AutoHead:
         features, named, known = self._features * self._scales, len(self._classes) - self._has_other, self._labels >= 0
-        names = Names(linear(self._texts.weight[:named]), self._general_texts) if self._texts else None
+        names = linear(self._texts.weight[:named]) if self._texts else None
         # A domain that has no labels is not searched, since its rows look strange for that reason alone.
         is_familiar = np.isin(self._domains, [*self._domains[known], UNKNOWN]) | ~known.any()
         can_name_other = self._has_other or self.other not in (None, *self._classes)
         searched = ~known & is_familiar & (self.find_other and can_name_other and not self.adapt)
         labels, may_be_other = (torch.from_numpy(each).to(features.device) for each in (self._labels, searched))
-        points = features if known.all() else self.smoothed_
+        pool = None if known.all() else self.pool_
         new_domain = np.flatnonzero((self.folds_.numbers == UNKNOWN) & (self.adapt and self.folds_.by_domain))
-        return AutoHead(
-            features, points, labels, may_be_other, self.folds_, named, self._blocks, names, new_domain, self
-        )
+        return AutoHead(features, pool, labels, may_be_other, self.folds_, named, self._blocks, names, new_domain, self)
 
     def _choose(self, auto: AutoHead) -> nn.Linear:
         """Fits the blend to all rows, and notes what it chose."""
@@ -222,8 +215,10 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         if self._texts and self.kind == "text":
             return self._texts
         if self.kind == "propagate" and UNKNOWN in labels:
-            rows, on_device = np.flatnonzero(kept), torch.from_numpy(labels).to(self._features.device)
-            return propagated_head(self._features[rows], self.smoothed_[rows], on_device, len(self._classes), self)
+            rows, own = (torch.from_numpy(each).to(self._scales.device) for each in (np.flatnonzero(kept), labels))
+            features = self._features[rows] * self._scales
+            head = propagated_head(features, self.pool_.of_rows(rows), own, len(self._classes), self)
+            return linear(head.weight * self._scales, head.bias)
         return self._probe(kept, validated=True)
 
     def _probe(self, kept: Mask, validated: bool) -> nn.Linear:

@@ -2,15 +2,18 @@
 
 import math
 import warnings
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, normalize
+from torch.nn.functional import embedding_bag, normalize, pad
 
 from lowland.heads.parameters import DEFAULTS, HeadParameters
 
 BLOCK = 2048
 MOST_SEARCHED_EXACTLY, MOST_TO_WHITEN_BY = 20_000, 10_000
+SMOOTHING_STEPS, COMPONENTS_PER_CLASS = 10, 3
+AVERAGING = 0.8  # the neighbors' share in each step of an average
 CELL, CELLS_SEARCHED = 256, 16  # of the approximate search
 
 
@@ -61,7 +64,7 @@ def neighbor_graph(points: Tensor, count: int) -> Tensor:
         return torch.sparse_coo_tensor(pairs, weights, (len(points),) * 2, check_invariants=False).to_sparse_csr()
 
 
-def smoothed(graph: Tensor, values: Tensor, alpha: float, steps: int) -> Tensor:
+def smoothed(graph: Tensor, values: Tensor, alpha: float, steps: int = SMOOTHING_STEPS) -> Tensor:
     """Approaches the Z with (I - α S) Z = (1 - α) `values`."""
     result = values
     for _ in range(steps):
@@ -69,21 +72,53 @@ def smoothed(graph: Tensor, values: Tensor, alpha: float, steps: int) -> Tensor:
     return result
 
 
-def smoothed_features(features: Tensor, classes: int, params: HeadParameters = DEFAULTS) -> Tensor:
-    """Returns unit vectors in which the images of a class lie closer together. It needs no label."""
-    if len(features) < 2:  # which has no neighbor
-        return normalize(features)
-    count = max(1, min(params.neighbors, round(len(features) / classes / 4)))  # more would reach into other classes
-    points = normalize(features - features.mean(0))
-    # Neighbors are mostly of one class, so the directions in which they differ say little, and are scaled down.
-    sample = points[:: math.ceil(len(points) / MOST_TO_WHITEN_BY)].contiguous()
-    differences = sample - embedding_bag(nearest(sample, count)[1], sample, mode="mean")
-    variances, axes = torch.linalg.eigh((differences.T @ differences).double())
-    points = normalize(points @ (axes * (variances + params.shrinkage * variances.mean() + 1e-12).rsqrt()).float())
-    return normalize(smoothed(neighbor_graph(points, count), points, params.smoothing, params.smoothing_steps))
+class Pool(NamedTuple):
+    """What the features of N rows show without any label."""
+
+    axes: Tensor
+    """[D, K], their first principal axes."""
+    components: Tensor
+    """[N, K], the features along those axes."""
+    graph: Tensor
+    points: Tensor
+    """[N, K], smoothed over the graph. These are unit vectors, in which the rows of a class lie closer together."""
+
+    @classmethod
+    def of(cls, features: Tensor, classes: int, params: HeadParameters = DEFAULTS) -> Self:
+        every = math.ceil(len(features) / MOST_TO_WHITEN_BY)
+        axes = principal_axes(features[::every], max(params.components, COMPONENTS_PER_CLASS * classes))
+        components = features @ axes
+        if len(features) < 2:  # which has no neighbor
+            return cls(axes, components, features.new_ones(1, 1), normalize(components))
+        count = max(1, min(params.neighbors, round(len(features) / classes / 4)))  # more would reach other classes
+        points = normalize(components - components.mean(0))
+        # Neighbors are mostly of one class, so the directions in which they differ say little, and are scaled down.
+        sample = points[::every].contiguous()
+        differences = sample - embedding_bag(nearest(sample, count)[1], sample, mode="mean")
+        variances, turn = torch.linalg.eigh((differences.T @ differences).double())
+        points = normalize(points @ (turn * (variances + params.shrinkage * variances.mean() + 1e-12).rsqrt()).float())
+        graph = neighbor_graph(points, count)
+        return cls(axes, components, graph, normalize(smoothed(graph, points, params.smoothing)))
+
+    def of_rows(self, rows: Tensor) -> Self:
+        """Returns the components and points of some rows. The graph stays that of all."""
+        return self._replace(components=self.components[rows], points=self.points[rows])
+
+    def averaged(self, values: Tensor, steps: int) -> Tensor:
+        """Returns each row's weighted mean of `values` [N, C], over itself and the rows so many `steps` away."""
+        sums = smoothed(self.graph, pad(values, (0, 1), value=1), AVERAGING, steps)
+        return sums[:, :-1] / sums[:, -1:]
+
+
+def principal_axes(features: Tensor, count: int) -> Tensor:
+    """Returns the orthonormal [D, count] along which the rows vary most, or fewer if the rows span fewer."""
+    deviations = features - features.mean(0)
+    if len(features) < features.shape[1]:
+        return torch.linalg.svd(deviations.T, full_matrices=False).U[:, :count]
+    return torch.linalg.eigh(deviations.T @ deviations).eigenvectors[:, -count:]
 
 
 def equal_spreads(features: Tensor, blocks: list[slice]) -> Tensor:
-    """Returns the factor for each feature that gives every backbone's block the spread of the first."""
+    """Returns the factor for each feature that gives every block the spread of the first."""
     spreads = [features[:, block].var(0, correction=0).sum().sqrt().clamp(min=1e-6) for block in blocks]
     return torch.cat([(spreads[0] / each).expand(b.stop - b.start) for each, b in zip(spreads, blocks, strict=True)])

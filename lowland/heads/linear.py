@@ -1,12 +1,13 @@
 """Linear heads on features: from the labels alone, or also from how the unlabeled images cluster."""
 
-import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from lowland.data.images import UNKNOWN, Rows
+from lowland.heads.graph import Pool
 from lowland.heads.parameters import DEFAULTS, HeadParameters
 
 VALUES_AT_ONCE = 2**23
@@ -71,39 +72,36 @@ def validated_head(
 
 @torch.no_grad()
 def propagated_head(
-    features: Tensor, points: Tensor, labels: Tensor, classes: int, params: HeadParameters = DEFAULTS
+    features: Tensor, pool: Pool, labels: Tensor, classes: int, params: HeadParameters = DEFAULTS
 ) -> nn.Linear:
-    """Fits a head to all rows. `points` are their smoothed features, and `labels` is UNKNOWN for the unlabeled ones.
+    """Fits a head to all rows, of which the unlabeled ones have the label UNKNOWN.
 
-    It is the mean of `pool_head` and the probe of the labels alone, which weighs as much as the labeled rows' share.
+    It is the mean of a `pool_head` and the probe of the labels alone, which weighs as much as the labeled rows' share.
     """
-    known, guessed = labels != UNKNOWN, pool_head(features, points, labels, classes, params)
-    head, share = logistic_head(features[known], labels[known], classes, params), known.float().mean().item()
-    spreads = [spread_of(each, features) for each in (head, guessed)]
-    for own, other in zip(head.parameters(), guessed.parameters(), strict=True):
-        own.lerp_(other * spreads[0] / spreads[1], 1 - share)
-    return head
-
-
-@torch.no_grad()
-def pool_head(features: Tensor, points: Tensor, labels: Tensor, classes: int, params: HeadParameters) -> nn.Linear:
-    """Labels all rows by a probe of the `points`, and fits a discriminant to those labels."""
     known = labels != UNKNOWN
-    probabilities = logistic_head(points[known], labels[known], classes, params)(points).softmax(1)
-    certainty = (1 - torch.special.entr(probabilities).sum(1) / math.log(classes)).clamp(min=0)
-    guesses = labels.where(known, probabilities.argmax(1))
-    return discriminant(features, guesses, certainty.where(~known, 1), classes, params.shrinkage)
+    logits = logistic_head(pool.points[known], labels[known], classes, params)(pool.points)
+    guessed = pool_head(pool, logits.softmax(1), labels, params)
+    head, share = logistic_head(features[known], labels[known], classes, params), known.float().mean().item()
+    return summed([head, guessed], [share, (1 - share) * spread_of(head, features) / spread_of(guessed, features)])
 
 
-def regressed(features: Tensor, targets: Tensor, weights: Tensor, shrinkage: float) -> nn.Linear:
-    """Fits a weighted ridge regression, whose penalty is `shrinkage` times the mean variance of a feature."""
+def pool_head(pool: Pool, probabilities: Tensor, labels: Tensor, params: HeadParameters) -> nn.Linear:
+    """Fits a discriminant to the labels and, in the unlabeled rows, to the likeliest class. Sure rows count more."""
+    known, (confidence, guesses) = labels != UNKNOWN, probabilities.max(1)
+    guesses, weights = labels.where(known, guesses), confidence.square().where(~known, 1)
+    head = discriminant(pool.components, guesses, weights, probabilities.shape[1], params.shrinkage)
+    return linear(head.weight @ pool.axes.T, head.bias)
+
+
+def regressed(features: Tensor, targets: Tensor, weights: Tensor, penalty: float) -> nn.Linear:
+    """Fits a ridge regression. It minimizes the weighted mean squared error plus `penalty` ‖W‖² times the variance."""
     shares = weights / weights.sum()
     mean, mean_target = shares @ features, shares @ targets
-    deviations = (features - mean) * shares.sqrt()[:, None]
-    covariance = deviations.T @ deviations
-    covariance.diagonal().add_(shrinkage * covariance.diagonal().mean() + 1e-12)
-    products = deviations.T @ ((targets - mean_target) * shares.sqrt()[:, None])
-    weight = _solved(covariance, products).T
+    inputs, outputs = (features - mean) * shares.sqrt()[:, None], (targets - mean_target) * shares.sqrt()[:, None]
+    is_wide = len(inputs) < len(mean)  # then the same solution takes a smaller matrix
+    gram = inputs @ inputs.T if is_wide else inputs.T @ inputs
+    gram.diagonal().add_(penalty * gram.trace() + 1e-12)
+    weight = (inputs.T @ _solved(gram, outputs) if is_wide else _solved(gram, inputs.T @ outputs)).T
     return linear(weight, mean_target - weight @ mean)
 
 
@@ -128,6 +126,12 @@ def _solved(covariance: Tensor, values: Tensor) -> Tensor:
 def spread_of(head: nn.Linear, features: Tensor) -> float:
     """Returns the typical standard deviation of an image's logits."""
     return max(1e-12, head(features).var(1).mean().sqrt().item())
+
+
+def summed(heads: Sequence[nn.Linear], factors: Sequence[float]) -> nn.Linear:
+    """Returns the head whose logits are the sum of these heads' logits, each times its factor."""
+    weight = torch.stack([factor * head.weight for head, factor in zip(heads, factors, strict=True)]).sum(0)
+    return linear(weight, torch.stack([factor * head.bias for head, factor in zip(heads, factors, strict=True)]).sum(0))
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:

@@ -16,6 +16,7 @@ from lowland.heads.parameters import HeadParameters
 from lowland.utils.messages import progress
 
 FOLD_DEPENDENCE = 1.3  # folds share training images, so their mean varies more (Bates et al., arXiv 2104.00673)
+MOST_DOMAIN_FOLDS = 10
 FEWEST_AT_RANDOM = 10  # labeled images that no model picked, for a head to be scored on those alone
 MOST_NEAR_COPIES, FARTHEST_NEAR_COPY = 4, 0.15  # of a row; one less the cosine
 Fit = Callable[[Mask], nn.Linear]
@@ -65,7 +66,7 @@ def assign_folds(
             folds = np.where(np.isin(units, units[known & (folds == UNKNOWN) & ~seen]), units % params.folds, folds)
         return Folds(folds, origins, units, known & (folds != UNKNOWN))
     units, scored = np.searchsorted(sources, domains), known & ~seen
-    folds = np.where(np.isin(domains, sources), units % params.max_domain_folds, UNKNOWN)
+    folds = np.where(np.isin(domains, sources), units % MOST_DOMAIN_FOLDS, UNKNOWN)
     for fold in np.unique(folds[scored]):  # a class that no other domain has cannot be learned from them
         rest = known & ~np.isin(origins, origins[folds == fold])
         scored &= (folds != fold) | (np.isin(labels, labels[rest]) & (len(np.unique(labels[rest])) > 1))

@@ -15,7 +15,7 @@ from torch.nn.functional import interpolate, normalize
 from lowland.data.decoding import DECODING
 from lowland.data.preprocessing import Preprocessing
 from lowland.models.int8 import quantize
-from lowland.models.layers import FEATURES, WithLinearHead, capturing, copy_model, evaluating, with_head
+from lowland.models.layers import FEATURES, WithLinearHead, WithPatches, capturing, copy_model, evaluating, with_head
 from lowland.models.settings import ModelSettings
 from lowland.utils.hardware import Precision, at_least_fp32, autocast
 from lowland.utils.messages import InputError
@@ -55,9 +55,19 @@ class Backbone:
         return cast(nn.Linear, self.model.get_submodule(self.head))
 
     @property
+    def blocks(self) -> list[tuple[str, int]]:
+        """The blocks of features that the head reads: each one's name, and how many features it has."""
+        if isinstance(self.model, Pair):
+            return self.model.blocks
+        if isinstance(self.model, WithPatches):
+            return list(
+                zip([self.settings.name, f"the patches of {self.settings.name}"], self.model.widths, strict=True)
+            )
+        return [(self.settings.name, self.linear.in_features)]
+
+    @property
     def widths(self) -> list[int]:
-        """How many of the head's inputs each member of a pair gives."""
-        return cast(list[int], self.model.widths) if self.members else [self.linear.in_features]
+        return [width for _, width in self.blocks]
 
     @property
     def timm_args(self) -> dict[str, Any]:
@@ -115,8 +125,8 @@ class Backbone:
 
     @cached_property
     def typical_length(self) -> float:
-        """Of the first backbone's features."""
-        return 1 if self.members else float(np.linalg.norm(self.probe()))
+        """Of the first block of features."""
+        return float(np.linalg.norm(self.probe()[: self.widths[0]]))
 
     def probe(self) -> np.ndarray:
         """Returns the features of one fixed picture, or else its logits. They change if the weights or the code do."""
@@ -167,10 +177,11 @@ class Pair(nn.Module):
 
     def __init__(self, first: Backbone, second: Backbone, classes: int) -> None:
         super().__init__()
-        self.widths = [each.linear.in_features for each in (first, second)]
+        self.blocks = [*first.blocks, *second.blocks]
+        width = first.linear.in_features + second.linear.in_features
         for each in (first, second):
             each.model.set_submodule(each.head, nn.Identity())
-        self.first, self.second, self.head = first.model, second.model, nn.Linear(sum(self.widths), classes)
+        self.first, self.second, self.head = first.model, second.model, nn.Linear(width, classes)
         self.timm_args = {
             "members": [
                 {"timm": each.timm_args, "mean": each.preprocessing.mean, "std": each.preprocessing.std}

@@ -12,7 +12,14 @@ from lowland.data.preprocessing import Preprocessing, Resize, Size, sides
 from lowland.models.adapters import adapted_weights
 from lowland.models.backbone import Backbone, paired
 from lowland.models.cnn import mnist_cnn, small_cnn, strided_cnn, wide_resnet
-from lowland.models.layers import WithLinearHead, dry_run, freeze_batchnorm, freeze_first_layers, last_linear
+from lowland.models.layers import (
+    WithLinearHead,
+    WithPatches,
+    dry_run,
+    freeze_batchnorm,
+    freeze_first_layers,
+    last_linear,
+)
 from lowland.models.passed_model import passed_model
 from lowland.models.settings import OPEN_CLIP, ModelSettings
 from lowland.utils.messages import InputError
@@ -32,6 +39,8 @@ class Blueprint:
     """The images' channels. A pretrained or passed model keeps its own number."""
     size: Size
     resize: Resize | Literal["auto"] = "auto"
+    is_benchmark: bool = False
+    """Whether `auto` resizes as the weights were trained, so that figures compare. Other images are seen whole."""
     keeps_size: bool = False
     """Whether `size` stays as it is, where it would be rounded to whole patches."""
     linear_head: bool = False
@@ -41,13 +50,14 @@ class Blueprint:
     passed: Passed = field(default_factory=dict)
 
     def backbone(self, model: nn.Module) -> Backbone:
-        """Pairs a model with the preprocessing that it asks for, or else with squashed images from -1 to 1."""
+        """Pairs a model with the normalization that it asks for, or else with images from -1 to 1."""
         published = getattr(model, "pretrained_cfg", {})
         mean, std = (tuple(published.get(key, ())) for key in ("mean", "std"))
         if not len(mean) == len(std) == self.channels:
             mean = std = (0.5,) * self.channels
-        trained_on = CROP_MODES.get("" if self.settings.starts_random else published.get("crop_mode", ""), "squash")
-        resize = trained_on if self.resize == "auto" else self.resize
+        as_trained = self.is_benchmark and not self.settings.starts_random
+        usual = CROP_MODES.get(published.get("crop_mode", "") if as_trained else "", "squash")
+        resize = usual if self.resize == "auto" else self.resize
         return Backbone(model, Preprocessing(self.size, mean, std, resize), self.settings)
 
 
@@ -65,9 +75,12 @@ def build_backbone(blueprint: Blueprint) -> Backbone:
     backbone = replace(backbone, head=_checked_head(backbone, blueprint.classes))
 
     needs_linear = backbone.timm_args and (blueprint.linear_head or settings.head_needed_by)
-    if needs_linear and (not backbone.head or backbone.linear.bias is None):
-        model = WithLinearHead(backbone.model, backbone.preprocessing.shape, blueprint.classes)
+    if _reads_patches(backbone):
+        model = WithPatches(backbone.model, backbone.preprocessing.shape, blueprint.classes)
         backbone = replace(backbone, model=model, head="head")
+    elif needs_linear and (not backbone.head or backbone.linear.bias is None):
+        with_head = WithLinearHead(backbone.model, backbone.preprocessing.shape, blueprint.classes)
+        backbone = replace(backbone, model=with_head, head="head")
     _freeze(backbone)
     if not settings.is_user_code:  # where `Tensor.view` is common, and fails on this layout
         backbone.model.to(memory_format=torch.channels_last)
@@ -75,6 +88,15 @@ def build_backbone(blueprint: Blueprint) -> Backbone:
     if settings.freeze_batchnorm:
         freeze_batchnorm(backbone.model)
     return backbone
+
+
+def _reads_patches(backbone: Backbone) -> bool:
+    settings = backbone.settings
+    if not (settings.patches and settings.frozen and backbone.timm_args) or settings.start_from:
+        return False
+    from timm.models import VisionTransformer
+
+    return type(backbone.model) is VisionTransformer
 
 
 def _pair(blueprint: Blueprint, second_name: str) -> Backbone:

@@ -13,6 +13,7 @@ import open_clip
 import torch
 from huggingface_hub import hf_hub_download
 from open_clip.tokenizer import get_clean_fn
+from timm.models import is_model_in_modules
 from timm.models.vision_transformer import checkpoint_filter_fn
 from tokenizers import Tokenizer
 from torch import Tensor, nn
@@ -124,7 +125,8 @@ def _tokenizer(place: str, config: dict[str, Any]) -> Callable[[list[str]], Tens
 def _require_known_vit(name: str, vision: dict[str, Any]) -> None:
     plain = open_clip.CLIPVisionCfg(**{key: vision[key] for key in PLAIN_VIT if key in vision})
     own = open_clip.CLIPVisionCfg(**vision)
-    is_siglip = (own.timm_model_name or "").startswith("vit_") and (own.timm_pool, own.timm_proj) == ("map", "none")
+    is_timms_vit = is_model_in_modules(own.timm_model_name or "", ["vision_transformer"])
+    is_siglip = is_timms_vit and (own.timm_pool, own.timm_proj) == ("map", "none")
     if not (is_siglip or (own == plain and isinstance(plain.layers, int))):
         raise InputError(
             f"The image encoder of '{name}' is no vision transformer of CLIP's or SigLIP's design. "

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from lowland.utils.messages import InputError, suggest
 
@@ -117,6 +118,27 @@ class WithLinearHead(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.trunk(images))
+
+
+class WithPatches(WithLinearHead):
+    """A timm ViT whose head reads its usual features, and each channel's maximum over the patches of a late block.
+
+    A small defect hardly moves the usual features, but stands out in its patch. Each half has unit length.
+    """
+
+    trunk: Any
+
+    def __init__(self, trunk: Any, image_shape: tuple[int, int, int], classes: int) -> None:
+        super().__init__(trunk, image_shape, classes)
+        self.block = (3 * len(trunk.blocks) - 1) // 4
+        self.widths = [self.head.in_features, trunk.embed_dim]
+        self.patch_norm = nn.LayerNorm(trunk.embed_dim, elementwise_affine=False)
+        self.head = nn.Linear(sum(self.widths), classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens, (patches,) = self.trunk.forward_intermediates(images, [self.block], output_fmt="NLC")
+        halves = self.trunk.forward_head(tokens, pre_logits=True), self.patch_norm(patches).amax(1)
+        return self.head(torch.cat([normalize(each.float()) for each in halves], 1))
 
 
 def last_linear(model: nn.Module, logits: Tensor, outputs: dict[nn.Module, Any]) -> str:

@@ -32,6 +32,9 @@ class ModelSettings(Settings):
     second: Annotated[str | None, Role.SOUP] = None
     """A second backbone for a frozen model: a timm name, `hf-hub:OWNER/NAME` or `local-dir:PATH`. The head then reads
     the features of both."""
+    patches: Annotated[bool, Role.SOUP] = False
+    """Whether the head of a frozen timm ViT also reads each channel's maximum over the patches, which shows small
+    defects. Under `start_from`, and for any other model, it does nothing."""
     pretrained: Annotated[bool, Role.SOUP] = False
     """Whether a timm model starts from its published weights, with a fresh head. For a model from `hf-hub:` or
     `local-dir:`, the default is `true`."""

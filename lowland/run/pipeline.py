@@ -37,5 +37,5 @@ def run_stages(recipe: Recipe, run: Run) -> Result:
                 with each_warning_once():
                     folds = distributed.run_on_main(lambda: cross_validate(experiment, backbone, features, classifier))
             calibration = calibrate(experiment, backbone, features, folds, distributed)
-            chosen = chosen_head(classifier, experiment)
+            chosen = chosen_head(classifier, experiment, backbone)
             return finish(experiment, backbone, outcome, folds, calibration, run, journal, chosen)

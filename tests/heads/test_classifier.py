@@ -13,9 +13,7 @@ from torch.nn.functional import normalize
 
 from lowland import FewLabelClassifier
 from lowland.heads import auto as auto_module
-from lowland.heads import other
 from lowland.heads.linear import regressed
-from lowland.heads.parameters import DEFAULTS
 from tests.helpers import record_calls
 
 WIDTH, CLASSES = 48, 4
@@ -33,9 +31,8 @@ def clusters(kinds, each=100, noise=0.2):
 
 
 def names(order=range(CLASSES), error=0.0):
-    """The general word fits every image a little."""
     texts = torch.eye(WIDTH)[list(order)] + error * torch.randn(CLASSES, WIDTH)
-    return {"classes": range(CLASSES), "texts": 10 * texts, "general_texts": 2 * torch.eye(WIDTH)[None, :7].sum(1)}
+    return {"classes": range(CLASSES), "texts": 10 * texts}
 
 
 def few(truth, per_class, labeled=range(CLASSES)):
@@ -102,17 +99,19 @@ def test_a_group_is_never_scored_by_its_own_rows():
     assert classifier.fit(features, labels, groups=[f"p{each}" for each in patients]).cross_validate().accuracy < 0.75
 
 
-def test_the_regression_is_that_of_scikit_learn():
-    features, targets, weights = torch.randn(30, 5) * 3 + 1, torch.randn(30, 2), torch.rand(30)
-    variance = np.cov(features.T, aweights=weights, ddof=0).diagonal().mean()
-    expected = Ridge(0.4 * variance * weights.sum().item()).fit(features, targets, weights).predict(features)
-    np.testing.assert_allclose(regressed(features, targets, weights, 0.4)(features).detach(), expected, atol=1e-5)
+@pytest.mark.parametrize("width", [5, 50])
+def test_the_regression_is_that_of_scikit_learn(width):
+    features, targets, weights = torch.randn(30, width) * 3 + 1, torch.randn(30, 2), torch.rand(30)
+    variance = np.cov(features.T, aweights=weights, ddof=0).trace()
+    expected = Ridge(0.04 * variance * weights.sum().item()).fit(features, targets, weights).predict(features)
+    np.testing.assert_allclose(regressed(features, targets, weights, 0.04)(features).detach(), expected, atol=1e-4)
 
 
 def test_evidence_is_a_bayes_factor_in_which_classes_count_equally():
     logits, labels = torch.randn(6, 3), torch.tensor([0, 0, 0, 0, 2, 2])
     chances = [
-        0.98 * softmax(each * logits.numpy(), 1)[range(6), labels] + 0.02 / 3 for each in DEFAULTS.inverse_temperatures
+        0.98 * softmax(each * logits.numpy(), 1)[range(6), labels] + 0.02 / 3
+        for each in auto_module.INVERSE_TEMPERATURES
     ]
     likelihoods = [3 * np.log(each[:4]).mean() + 3 * np.log(each[4:]).mean() for each in chances]
     expected = logsumexp(likelihoods, b=1 / len(likelihoods)) - 6 * np.log(1 / 3)
@@ -158,7 +157,7 @@ def test_a_backbone_that_sees_only_noise_is_left_out():
     features, truth = clusters(range(CLASSES), noise=0.25)
     features = torch.cat([features, torch.randn(len(truth), 4)], 1)
     blend = auto(features, truth, 10, widths=[WIDTH, 4]).blend_
-    assert sum(each for (_, backbone), each in blend.items() if backbone == 0) > 0.8
+    assert blend[auto_module.LABELS, 0] > 4 * (blend[auto_module.LABELS, None] + blend[auto_module.LABELS, 1])
 
 
 def domains(new=300):
@@ -184,10 +183,9 @@ def test_a_fold_has_no_part_in_the_choice_that_it_scores(adapt):
 @pytest.mark.parametrize(("adapt", "without", "rows"), [(False, [], 940), (True, [], 40), (True, [1], 40)])
 def test_adapting_corrects_the_names_on_the_new_domain_or_on_as_much_of_a_fold(adapt, without, rows, monkeypatch):
     features, labels, places = domains(new=40)
-    calls = record_calls(monkeypatch, auto_module, "discriminant")
+    calls = record_calls(monkeypatch, auto_module.AutoHead, "_from_names")
     FewLabelClassifier(adapt=adapt).fit(features, labels, domains=places, **names(error=0.1))
-    fitted_to = calls[2 if without else 0][0][0]  # all rows come first, and then each fold in turn
-    own = places[torch.cdist(fitted_to, features).argmin(1)]
+    own = places[calls[2 if without else 0][0][1]]  # all rows come first, and then each fold in turn
     assert (len(own), set(own)) == (rows, set(without or ([3] if adapt else range(4))))
 
 
@@ -219,13 +217,3 @@ def test_labels_of_other_find_junk_that_is_too_near_to_be_found_unasked():
     features[:, 20] += 3
     assert not auto(features, truth, 5).is_other_.any()
     assert auto(features, truth, 5, labeled=range(5)).score(features, truth) > 0.97
-
-
-def test_an_outlier_is_junk_unless_a_labeled_image_lies_as_far_out():
-    features, guesses = clusters([0, 1, 2], 30, noise=0.05)
-    is_other, labeled = guesses == 2, (torch.arange(90) < 12) & (guesses < 2)
-    features[is_other] = normalize(torch.randn(30, WIDTH))
-    features[[30, 40]] = torch.eye(WIDTH)[[8, 9]]
-    assert (other.outliers(features, guesses, is_other, labeled) & ~is_other).nonzero()[:, 0].tolist() == [30, 40]
-    labeled[30] = True
-    assert not (other.outliers(features, guesses, is_other, labeled) & ~is_other).any()

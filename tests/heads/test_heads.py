@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import normalize
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowland.heads import graph
-from lowland.heads.graph import nearest, neighbor_graph, smoothed, smoothed_features
+from lowland.heads.graph import Pool, nearest, neighbor_graph, principal_axes, smoothed
 from lowland.heads.linear import discriminant, logistic_head, propagated_head, validated_head
 from lowland.heads.what_to_label import most_useful
 
@@ -17,7 +18,7 @@ def points_of(count, width=6, seed=0):
 
 
 def propagated(features, labels, classes):
-    return propagated_head(features, smoothed_features(features, classes), labels, classes)
+    return propagated_head(features, Pool.of(features, classes), labels, classes)
 
 
 def clusters(sizes, seed, spread=0.25, width=32):
@@ -46,6 +47,21 @@ def test_smoothing_solves_the_dense_system():
     dense = weights / np.sqrt(np.outer(weights.sum(1), weights.sum(1)))
     expected = np.linalg.solve(np.eye(40) - 0.9 * dense, 0.1 * values.numpy())
     np.testing.assert_allclose(smoothed(neighbor_graph(points, 4), values, 0.9, steps=200), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [10, 100])
+def test_the_principal_axes_are_scikit_learns(rows):
+    features = clusters([rows] * 2, seed=0)[0] + 3
+    ours, theirs = principal_axes(features, 4).numpy(), PCA(4, svd_solver="full").fit(features.numpy()).components_
+    np.testing.assert_allclose(ours @ ours.T, theirs.T @ theirs, atol=1e-3)
+
+
+def test_an_average_over_neighbors_keeps_a_constant_and_mends_a_lone_mistake():
+    features, labels = clusters([40, 40], seed=0, spread=0.1)
+    pool, values = Pool.of(features[:, :-3], 2), labels[:, None].float()
+    torch.testing.assert_close(pool.averaged(torch.full((80, 1), 3.0), steps=2), torch.full((80, 1), 3.0))
+    values[0] = 1
+    assert torch.equal(pool.averaged(values, steps=1)[:, 0].round().long(), labels)
 
 
 def test_no_tensor_grows_faster_than_the_images(monkeypatch):
@@ -97,14 +113,14 @@ def test_unlabeled_images_help_with_even_and_uneven_classes(sizes):
 def test_few_or_equal_images_give_a_finite_head_and_distinct_picks(features):
     labels = torch.tensor([0, 1] + [-1] * (len(features) - 2))
     assert propagated(features, labels, 2)(features).isfinite().all()
-    picks = most_useful(smoothed_features(features, 2), labels.numpy() >= 0, len(features))
+    picks = most_useful(Pool.of(features, 2).points, labels.numpy() >= 0, len(features))
     assert sorted(picks) == list(range(2, len(features)))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_first_picks_reach_every_class_and_the_next_those_without_a_label(seed):
     features, labels = clusters([200, 100, 50, 25, 25], seed, spread=0.1)
-    points = smoothed_features(features[:, :-3], 5)
+    points = Pool.of(features[:, :-3], 5).points
     assert set(labels[most_useful(points, np.zeros(400, bool), 10)].tolist()) == set(range(5))
     labeled = (labels < 2) & (torch.arange(400) % 25 == 0)
     picks = most_useful(points, labeled.numpy(), 6, torch.where(labels[:, None] < 2, torch.eye(2)[0], 0.5))

@@ -20,7 +20,17 @@ from lowland.run.stages.head import fit_head
 from lowland.run.stages.settle import settle
 from lowland.run.stages.train import build_step
 from lowland.utils.distributed import SINGLE_PROCESS
-from tests.helpers import CPU, domain_folders, record_calls, rows_of, save, scene, write_clip, write_images
+from tests.helpers import (
+    CPU,
+    domain_folders,
+    record_calls,
+    rows_of,
+    save,
+    scene,
+    write_clip,
+    write_images,
+    write_siglip,
+)
 
 CLASSES = ("red_fox", "sea {lion}", "yak")
 TEMPLATES = 'model.templates=["a {}", "the big {}."]'
@@ -49,7 +59,9 @@ def zero_shot(clip, paths):
 
 @pytest.fixture(scope="module")
 def run(clip, photos, tmp_path_factory):
-    return lowland.train("ssl/clip", *clip, TEMPLATES, f"data.source={photos}", out=tmp_path_factory.mktemp("run")).path
+    return lowland.train(
+        "ssl/clip", *clip, TEMPLATES, "data.resize=crop", f"data.source={photos}", out=tmp_path_factory.mktemp("run")
+    ).path
 
 
 def test_features_and_logits_are_those_of_open_clip(clip, photos, run):
@@ -58,6 +70,16 @@ def test_features_and_logits_are_those_of_open_clip(clip, photos, run):
     torch.testing.assert_close(model.features(paths), features, atol=5e-3, rtol=0)  # a pixel may round otherwise
     ours = model(model.prepare(paths)).detach() / features.norm(dim=1, keepdim=True)
     torch.testing.assert_close(ours / ours.norm(), logits / logits.norm(), atol=1e-3, rtol=0)
+
+
+def test_siglip_gives_open_clips_features_and_reads_padded_names(photos, tmp_path):
+    keys = write_siglip(tmp_path / "siglip"), "data.image_size=160", "precision=fp32", 'model.templates=["A {}!"]'
+    model = lowland.load(lowland.train("ssl/clip", *keys, f"data.source={photos}", out=tmp_path / "run").path)
+    theirs, paths = open_clip.create_model(f"local-dir:{tmp_path / 'siglip'}").eval(), sorted(photos.rglob("*.png"))
+    tokens = torch.tensor([[3, 6, 7, 1, 2, 2, 2, 2], [3, 8, 9, 1, 2, 2, 2, 2], [3, 10, 1, 2, 2, 2, 2, 2]])
+    with torch.no_grad():
+        torch.testing.assert_close(model.features(paths), theirs.encode_image(2 * model.prepare(paths) - 1))
+        torch.testing.assert_close(normalize(model.backbone.linear.weight), theirs.encode_text(tokens, normalize=True))
 
 
 def test_the_logits_start_at_about_the_scale_of_clips(clip, photos):
@@ -75,7 +97,9 @@ def test_zero_shot_embeds_only_the_test_images(photos, tmp_path, monkeypatch):
 
 
 def test_without_test_images_zero_shot_is_scored_on_every_label(clip, photos, tmp_path):
-    result = lowland.train("ssl/clip", *clip, TEMPLATES, f"data.source={photos / 'train'}", out=tmp_path)
+    result = lowland.train(
+        "ssl/clip", *clip, TEMPLATES, "data.resize=crop", f"data.source={photos / 'train'}", out=tmp_path
+    )
     paths = sorted(photos.glob("train/*/*.png"))
     guesses = zero_shot(clip, paths)[1].argmax(1)
     right = [CLASSES[guess] == path.parent.name for guess, path in zip(guesses, paths, strict=True)]
@@ -94,7 +118,16 @@ def test_zero_shot_is_scored_with_one_image_of_each_class(clip, tmp_path):
 def test_both_exports_match_predict_and_need_no_text_encoder(clip, photos, cli, tmp_path, monkeypatch):
     model = write_clip(tmp_path / "clip")
     cli(
-        "train", "ssl/clip", *clip, model, f"data.source={photos}", "steps=3", "batch_size=4", "--out", tmp_path / "run"
+        "train",
+        "ssl/clip",
+        *clip,
+        model,
+        f"data.source={photos}",
+        "data.resize=crop",
+        "steps=3",
+        "batch_size=4",
+        "--out",
+        tmp_path / "run",
     )
     shutil.rmtree(tmp_path / "clip")
     monkeypatch.setitem(sys.modules, "open_clip", None)

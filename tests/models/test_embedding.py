@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch import nn
 
+import lowland
 from lowland.data.preprocessing import Preprocessing
 from lowland.models.backbone import Backbone
-from lowland.models.embedding import embed
+from lowland.models.embedding import FeatureStore, embed
 from lowland.models.scoring import EvalLoader
 from lowland.models.settings import ModelSettings
-from tests.helpers import CPU, make_experiment, record_calls
+from tests.helpers import CPU, make_experiment, paint, record_calls
 
 PREPROCESSING = Preprocessing(8, (0.5,), (0.5,))
 
@@ -63,3 +64,12 @@ def test_a_damaged_entry_costs_only_its_own_image(embedded, tmp_path):
 def test_it_works_where_no_cache_can_be_written(embedded, tmp_path):
     (tmp_path / "lowland").write_text("a file")
     assert embedded(trunk_of(), [1]) == embedded(trunk_of(), [1]) == 1
+
+
+def test_pythons_predict_finds_the_features_that_training_stored(backbone, tmp_path, monkeypatch):
+    photos = paint(tmp_path / "photos", ["red", "green"], 3, seed=0)
+    model = lowland.load(lowland.train("ssl/dinov2", *backbone, f"data.source={photos}", out=tmp_path / "run").path)
+    added, paths = record_calls(monkeypatch, FeatureStore, "add"), sorted(photos.glob("*/*"))
+    monkeypatch.setattr(model, "prepare", None)
+    assert [each.label for each in model.predict(paths)] == ["green"] * 3 + ["red"] * 3
+    assert not added

@@ -84,7 +84,7 @@ def show(run: Path, overrides: list[str], trust_code: bool, page: Path | None) -
     if page:
         from lowland.commands.evaluate.page import write_page
 
-        write_page(page, str(run), tested, held_out, pool)
+        write_page(page, str(run), model.backbone, tested, held_out, pool)
         note(f"Wrote {page}")
     if tested:
         stdout.print(f"{tested.summary()}\n", _grid(tested))

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 from lowland.commands.inference.predictions import Predictions
 from lowland.data.images import Rows
 from lowland.data.table import other_in
 from lowland.heads.calibration import likely_wrong
+from lowland.models.backbone import Backbone
+from lowland.models.heatmaps import heatmap
 from lowland.utils.files import replacing
 from lowland.utils.messages import InputError
 
@@ -48,10 +51,17 @@ class Picture(NamedTuple):
     predicted: str
     confidence: float
     role: str
+    heatmap: str = ""
+    """Of the predicted class, in base64."""
 
 
 def write_page(
-    path: Path, run: str, tested: Predictions | None, others: Predictions | None, pool: Predictions | None
+    path: Path,
+    run: str,
+    backbone: Backbone,
+    tested: Predictions | None,
+    others: Predictions | None,
+    pool: Predictions | None,
 ) -> None:
     """Writes the page about `tested` and the unlabeled `pool`. Wrong labels are sought in `tested` and in `others`."""
     environment = jinja2.Environment(
@@ -61,7 +71,7 @@ def write_page(
         lstrip_blocks=True,
     )
     environment.filters["percent"] = lambda share: "n/a" if np.isnan(share) else f"{share:.1%}"
-    content = (_of_labeled(tested, others) if tested else {}) | (_of_pool(pool) if pool else {})
+    content = (_of_labeled(backbone, tested, others) if tested else {}) | (_of_pool(pool) if pool else {})
     text = environment.get_template("page.html").render(run=run, tested=tested, pool=pool, **content)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,7 +81,7 @@ def write_page(
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --html.") from error
 
 
-def _of_labeled(tested: Predictions, others: Predictions | None) -> dict[str, Any]:
+def _of_labeled(backbone: Backbone, tested: Predictions, others: Predictions | None) -> dict[str, Any]:
     classes, labels, predicted = tested.table.classes, tested.labels, tested.predicted
     wrong, bins = predicted != labels, reliability(tested)
     mistakes_by_class = np.bincount(np.concatenate([labels[wrong], predicted[wrong]]), minlength=len(classes))
@@ -88,7 +98,7 @@ def _of_labeled(tested: Predictions, others: Predictions | None) -> dict[str, An
         ],
         "bins": bins,
         "calibration_error": sum(each.images * abs(each.accuracy - each.confidence) for each in bins) / len(wrong),
-        "mistakes": _surest(tested, wrong),
+        "mistakes": _surest(tested, wrong, backbone),
         "mistake_count": wrong.sum(),
         "doubted": sorted((one for each in doubted for one in _surest(*each)), key=lambda one: -one.confidence),
         "doubted_count": sum(mask.sum() for _, mask in doubted),
@@ -122,21 +132,28 @@ def reliability(predictions: Predictions) -> list[Bin]:
     return [Bin(confidence[own].mean(), right[own].mean(), own.sum()) for own in members]
 
 
-def _surest(predictions: Predictions, mask: NDArray[np.bool_]) -> list[Picture]:
+def _surest(predictions: Predictions, mask: NDArray[np.bool_], explained_by: Backbone | None = None) -> list[Picture]:
     """Returns pictures of the masked images, the most confident first."""
     places = np.flatnonzero(mask)
-    return _pictures(predictions, places[np.argsort(-predictions.confidence[places], kind="stable")[:MOST_PICTURES]])
+    places = places[np.argsort(-predictions.confidence[places], kind="stable")[:MOST_PICTURES]]
+    return _pictures(predictions, places, explained_by)
 
 
-def _pictures(predictions: Predictions, places: Rows) -> list[Picture]:
+def _pictures(predictions: Predictions, places: Rows, explained_by: Backbone | None = None) -> list[Picture]:
     table, pictures = predictions.table, []
-    for place in places:
-        row, jpeg = predictions.rows[place], BytesIO()
-        image = table.images.open(row, at_least=PICTURE_SIDE).convert("RGB")
-        image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-        image.save(jpeg, "JPEG", quality=90)
+    for row, predicted, confidence in zip(
+        predictions.rows[places], predictions.predicted[places], predictions.confidence[places], strict=True
+    ):
+        image = table.images.open(row, at_least=4 * PICTURE_SIDE)
+        heat = _encoded(heatmap(explained_by, image, predicted, PICTURE_SIDE)) if explained_by else ""
         label = "" if predictions.role == "unlabeled" else table.classes[table.labels[row]]
-        predicted = table.classes[predictions.predicted[place]]
-        about = table.name_of(row), label, predicted, predictions.confidence[place], predictions.role
-        pictures.append(Picture(base64.b64encode(jpeg.getvalue()).decode(), *about))
+        about = table.name_of(row), label, table.classes[predicted], confidence, predictions.role
+        pictures.append(Picture(_encoded(image), *about, heat))
     return pictures
+
+
+def _encoded(image: Image.Image) -> str:
+    small, jpeg = image.convert("RGB"), BytesIO()
+    small.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+    small.save(jpeg, "JPEG", quality=90)
+    return base64.b64encode(jpeg.getvalue()).decode()

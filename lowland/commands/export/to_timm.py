@@ -14,7 +14,7 @@ from lowland.commands.inference.summary import thresholds
 from lowland.data.decoding import WHITE
 from lowland.data.preprocessing import INTERPOLATION
 from lowland.models.build import CROP_MODES
-from lowland.models.layers import WithLinearHead
+from lowland.models.layers import WithLinearHead, WithPatches
 from lowland.utils.messages import InputError
 from lowland.utils.randomness import seeded
 
@@ -34,6 +34,8 @@ def files_of(model: Classifier) -> dict[str, bytes]:
     if not timm_args or settings.is_user_code or settings.prompts:
         what = "has prompt tokens, which timm lacks" if settings.prompts else "is not one of timm's models"
         raise InputError(f"'{settings.name}' {what}. Use --format onnx.")
+    if isinstance(model.backbone.model, WithPatches):
+        raise InputError("timm's head cannot read patches. Use --format onnx, or train with model.patches=false.")
     if isinstance(model.backbone.model, WithLinearHead):
         raise InputError(f"{model.run.path} gave '{settings.name}' a linear head, which timm lacks. Use --format onnx.")
     published = cast(dict[str, Any], model.backbone.model.pretrained_cfg)

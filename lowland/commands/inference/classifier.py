@@ -1,10 +1,9 @@
 """A run's selected model, with its class names and preprocessing."""
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -13,10 +12,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from lowland.commands.inference.files import checked_pixels, classified
 from lowland.commands.inference.summary import Summary, least_confidence
-from lowland.data.decoding import DEPTH, PixelRange, open_image, require_contrast
+from lowland.data.decoding import PixelRange, open_image
 from lowland.data.images import Pixels
-from lowland.data.preprocessing import Preprocessing
 from lowland.data.sources.columns import ReaderOptions
 from lowland.data.sources.listing import images_in
 from lowland.models.backbone import Backbone
@@ -84,8 +83,8 @@ class Classifier(nn.Module):
         least = 0.0 if accuracy is None else least_confidence(self.run, accuracy)
         summary = self.summary() if accuracy else Summary(self.classes, None, None)
         paths = list[str | None]()
-        for batch, own_paths in self._batches(images):
-            summary.add(*self.backbone.logits_and_features(self.normalized(batch)))
+        for logits, features, own_paths in self._outputs(images):
+            summary.add(logits, features)
             paths += own_paths
         if accuracy:
             least = summary.still_least(least, accuracy)
@@ -102,29 +101,26 @@ class Classifier(nn.Module):
     def features(self, images: Iterable[ImageLike] | ImageLike | Tensor) -> Tensor:
         """Returns the head's input for each image, as [N, D]. `images` is what `predict` takes."""
         none = self._mean.new_empty(0, self.backbone.linear.in_features)
-        batches = (self.normalized(batch) for batch, _ in self._batches(images))
-        return torch.cat([none, *map(self.backbone.features, batches)])
+        return torch.cat([none, *(features for _, features, _ in self._outputs(images))])
 
     def normalized(self, images: Tensor) -> Tensor:
         return (images - self._mean) / self._std
 
-    def _batches(self, images: Any) -> Iterator[tuple[Tensor, list[str | None]]]:
-        """Yields the prepared images a chunk at a time, with the path of each that has one."""
+    def _outputs(self, images: Any) -> Iterator[tuple[Tensor, Tensor, Sequence[str | None]]]:
+        """Yields the logits and the features a chunk at a time, with the path of each image that has one."""
         if isinstance(images, Tensor) and images.ndim == 4 and images.is_floating_point():
             if images.numel() and not -0.1 <= images.min() <= images.max() <= 1.1:
                 raise InputError("The model takes values from 0 to 1, and normalizes them itself. Drop Normalize.")
-            yield images.to(self._mean), [None] * len(images)
+            yield *self.backbone.logits_and_features(self.normalized(images.to(self._mean))), [None] * len(images)
             return
-        rest = _each_image(images)
-        while chunk := list(islice(rest, chunk_size(self.backbone.preprocessing))):
-            yield self.prepare(chunk), [os.fspath(each) if isinstance(each, str | PathLike) else None for each in chunk]
-
-
-def checked_pixels(preprocessing: Preprocessing, image: Image.Image, name: object) -> Pixels:
-    """Resizes a decoded image. An image that has lost its contrast is refused, by its `name` if that is a path."""
-    if DEPTH in image.info:
-        require_contrast([image.info[DEPTH]], str(name) if isinstance(name, str | PathLike) else "an image")
-    return preprocessing.pixels(image)
+        for are_files, rest in groupby(_each_image(images), lambda each: isinstance(each, str)):
+            if are_files:
+                for files in classified(self.backbone, self.pixel_range, list(map(str, rest))):
+                    if files.faults:
+                        raise InputError(next(iter(files.faults.values())))
+                    yield files.logits, files.features, files.paths
+            while chunk := list(islice(rest, chunk_size(self.backbone.preprocessing))):
+                yield *self.backbone.logits_and_features(self.normalized(self.prepare(chunk))), [None] * len(chunk)
 
 
 def load(run: str | PathLike[str], *, trust_code: bool = False) -> Classifier:

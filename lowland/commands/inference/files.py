@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from lowland.commands.inference.classifier import checked_pixels
-from lowland.data.decoding import PixelRange, decode, fault_of, may_be_deep
+from lowland.data.decoding import DEPTH, PixelRange, decode, fault_of, may_be_deep, require_contrast
 from lowland.data.images import Pixels, content_hash
 from lowland.data.loading import in_threads
 from lowland.data.preprocessing import Preprocessing
@@ -55,6 +56,13 @@ def classified(backbone: Backbone, pixel_range: PixelRange, paths: list[str]) ->
             logits, features = backbone.logits_and_features(_inputs(backbone, readable))
         faults = {file.path: file.fault for file in chunk if file.fault}
         yield Classified([file.path for file in readable], [file.hash for file in readable], logits, features, faults)
+
+
+def checked_pixels(preprocessing: Preprocessing, image: Image.Image, name: object) -> Pixels:
+    """Resizes a decoded image. An image that has lost its contrast is refused, by its `name` if that is a path."""
+    if DEPTH in image.info:
+        require_contrast([image.info[DEPTH]], str(name) if isinstance(name, str | PathLike) else "an image")
+    return preprocessing.pixels(image)
 
 
 def _features(backbone: Backbone, store: FeatureStore | PairStore, files: list[_File]) -> Tensor:

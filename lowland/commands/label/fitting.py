@@ -13,6 +13,7 @@ from lowland.data.split import Split
 from lowland.data.table import OTHER
 from lowland.heads.calibration import confidence_of, fit_temperature, likely_wrong
 from lowland.heads.classifier import FewLabelClassifier, UselessNames
+from lowland.heads.graph import Pool
 from lowland.heads.what_to_label import most_useful
 from lowland.models.embedding import Features
 from lowland.run.experiment import Recipe, draw_experiment
@@ -45,7 +46,7 @@ class Guesser:
     def __init__(self, heap: Heap) -> None:
         self.heap = heap
         self._images: Chunk | None = None
-        self._smoothed: dict[int, torch.Tensor] = {}  # by the number of classes
+        self._pools: dict[int, Pool] = {}  # by the number of classes
 
     @property
     def is_behind(self) -> bool:
@@ -55,7 +56,7 @@ class Guesser:
 
     def guesses(self, state: State) -> Guesses:
         if self.is_behind:
-            self._images, self._smoothed = self.heap.so_far(), {}
+            self._images, self._pools = self.heap.so_far(), {}
         assert self._images is not None
         paths, _, features = self._images
         try:
@@ -72,7 +73,7 @@ class Guesser:
         by_path = {paths[row]: (labels[row], confidences[row]) for row in np.argsort(confidences, kind="stable")[::-1]}
         decided = np.array([path in state.decisions for path in paths])
         return Guesses(
-            by_path, [paths[row] for row in most_useful(classifier.smoothed_, decided, QUEUE, probabilities)]
+            by_path, [paths[row] for row in most_useful(classifier.pool_.points, decided, QUEUE, probabilities)]
         )
 
     def _fit(self, images: Chunk, state: State, reads_names: bool) -> FewLabelClassifier | None:
@@ -84,9 +85,9 @@ class Guesser:
             return None
         kind, find_other = settings.model.fit_head, settings.model.find_other
         classifier = FewLabelClassifier(kind=kind, other=OTHER, find_other=find_other, widths=backbone.widths)  # type: ignore[arg-type]
-        texts, smoothed = texts_of(backbone, classes, {}) if reads_names else {}, self._smoothed.get(len(classes))
-        classifier.fit(images.features, labels, images.hashes, classes=classes, smoothed=smoothed, **texts)
-        self._smoothed = {len(classes): classifier.smoothed_}
+        texts, pool = texts_of(backbone, classes, {}) if reads_names else {}, self._pools.get(len(classes))
+        classifier.fit(images.features, labels, images.hashes, classes=classes, pool=pool, **texts)
+        self._pools = {len(classes): classifier.pool_}
         return classifier
 
 

@@ -61,7 +61,11 @@ ADDED_IN_3 = {
     "data": {"classes": None, "make": None, "no_label": [], "resize": "squash", "adapt": False, "teacher": None},
     "model": {"second": None, "find_other": True, "templates": ["a photo of a {}."]},
 }
-ADDED_IN_4 = {"data": {"cutout": True, "strong_labeled": False}, "fixmatch": {"passes": "one"}}
+ADDED_IN_4 = {
+    "data": {"cutout": True, "strong_labeled": False},
+    "model": {"patches": False},
+    "fixmatch": {"passes": "one"},
+}
 ONE_PASS_SINCE_4 = {"fixmatch", "flexmatch", "freematch", "softmatch", "adamatch", "uda", "simmatch", "finessl"}
 RENAMED_STATE = {"stretches": "segments", "h + d": "precision"}
 FIRST_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")

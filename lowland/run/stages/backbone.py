@@ -79,7 +79,8 @@ def _blueprint(experiment: Experiment, model: ModelSettings, channels: int, exac
     settings, classes = experiment.settings, len(experiment.table.classes)
     linear_head = bool(_head_needed_by(experiment) or settings.model.start_from)
     size, resize, passed = exact_size or settings.data.size, settings.data.resize, experiment.recipe.passed
-    return Blueprint(model, classes, channels, size, resize, bool(exact_size), linear_head, passed=passed)
+    is_benchmark = experiment.table.is_benchmark
+    return Blueprint(model, classes, channels, size, resize, is_benchmark, bool(exact_size), linear_head, passed=passed)
 
 
 def _built(settings: RunSettings, blueprint: Blueprint, purpose: str, device: torch.device) -> Backbone:

@@ -17,7 +17,7 @@ from lowland.run.experiment import Experiment, Recipe
 from lowland.run.folder.journal import Journal
 from lowland.run.folder.run_folder import RunFolder, StoredData
 from lowland.run.stages.provenance import provenance
-from lowland.run.stages.settle import tell_of_cropping, warn_of_doubts
+from lowland.run.stages.settle import warn_of_doubts
 from lowland.utils import hardware
 from lowland.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.utils.messages import InputError, Stopped, TrainingError, note, some
@@ -81,8 +81,6 @@ def announce(experiment: Experiment, asked: Recipe, run: Run) -> None:
         f"  {models}{work} on {where}"
     )
     explain_eager(asked.settings, asked.method, run.device)
-    if asked.settings.data.resize == "auto":
-        tell_of_cropping(experiment)
     if run.checkpoint:
         note(f"Resuming at step {run.checkpoint['done']:,}.")
     warn_of_doubts(experiment)

@@ -13,7 +13,6 @@ from torch import nn
 from lowland.data.images import UNKNOWN, Rows
 from lowland.data.table import OTHER, other_in
 from lowland.heads.linear import linear
-from lowland.heads.other import GENERAL_WORDS
 from lowland.models.backbone import Backbone
 from lowland.models.embedding import Features, embed
 from lowland.run.experiment import Experiment
@@ -108,18 +107,18 @@ def texts_of(backbone: Backbone, classes: list[str], words: dict[str, str]) -> d
     """Returns the texts' features as a classifier's `fit` takes them, or none for a model that reads no names."""
     if not backbone.settings.reads_names:
         return {}
-    own = backbone.text_features([words.get(name, name) for name in classes])
-    return {"texts": own, "general_texts": backbone.text_features(GENERAL_WORDS)}
+    return {"texts": backbone.text_features([words.get(name, name) for name in classes])}
 
 
-def chosen_head(classifier: "FewLabelClassifier | None", experiment: Experiment) -> ChosenHead | None:
+def chosen_head(
+    classifier: "FewLabelClassifier | None", experiment: Experiment, backbone: Backbone
+) -> ChosenHead | None:
     """Returns what `fit_head=auto` chose, if that head is the run's result."""
     if not (classifier and classifier.blend_) or experiment.settings.steps:
         return None
-    backbones = experiment.settings.model.name, experiment.settings.model.second
     shares = {
-        source if backbone is None else f"{source}, by {backbones[backbone]} only": round(share, 3)
-        for (source, backbone), share in classifier.blend_.items()
+        source if block is None else f"{source}, by {backbone.blocks[block][0]} only": round(share, 3)
+        for (source, block), share in classifier.blend_.items()
         if round(share, 3)
     }
     unlabeled = ~np.isin(experiment.head_pool, experiment.split.labeled)

@@ -1,14 +1,11 @@
 """Settles every `auto` of a recipe's own keys, refuses what cannot run, and warns of what is seldom meant."""
 
-import math
 from importlib.util import find_spec
-from statistics import median
 
 from lowland.common.capture import why_eager
 from lowland.common.engine.compilation import worth_compiling
 from lowland.data.mirroring import mirroring_swaps_classes
 from lowland.data.origins import tell_of_origins
-from lowland.data.preprocessing import sides
 from lowland.data.split import without
 from lowland.data.table import other_in
 from lowland.models.backbone import Backbone
@@ -18,7 +15,6 @@ from lowland.utils.messages import InputError, needs_extra, note, warn
 
 MOST_IN_A_STEP = 10_000
 FEW_TEST_IMAGES = 100
-MUCH_CROPPED = 0.3
 
 
 def settle(experiment: Experiment, backbone: Backbone, distributed: DistributedContext) -> Experiment:
@@ -83,18 +79,6 @@ def require_workable(experiment: Experiment, processes: int) -> None:
             )
         if uneven := [size for size in sizes if size % processes]:
             raise InputError(f"{whole}, but {uneven[0]} do not divide among {processes} processes. Set data.labels.")
-
-
-def tell_of_cropping(experiment: Experiment) -> None:
-    """Says so if the model will not see much of a typical training image."""
-    data, pool = experiment.settings.data, experiment.split.pool
-    if data.resize != "crop":
-        return
-    height, width = sides(data.size)
-    images = (experiment.table.images.open(row, at_least=64) for row in pool[:: math.ceil(len(pool) / 9)])
-    ratios = (image.width / image.height * height / width for image in images)
-    if (lost := 1 - median(min(ratio, 1 / ratio) for ratio in ratios)) > MUCH_CROPPED:
-        note(f"Cropping leaves out {lost:.0%} of a typical image. If its edges matter, set data.resize=pad.")
 
 
 def warn_of_doubts(experiment: Experiment) -> None:

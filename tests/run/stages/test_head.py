@@ -42,8 +42,8 @@ def command(pair, data):
 @pytest.fixture(scope="module")
 def result(command, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:  # an untrained backbone puts all images near each other
-        for rule in ("strange", "loose"):
-            patch.setattr(other.Ties, rule, lambda ties, _: ties.raw < 0.9)
+        patch.setattr(other, "closeness", lambda _, points, rows: other.nearest_cosine(points, rows) - 0.5)
+        patch.setattr(auto.ZeroShot, "fall", property(lambda own: torch.full([len(own.logits)], torch.inf)))
         return lowland.train(*command, out=tmp_path_factory.mktemp("run"))
 
 
@@ -78,7 +78,9 @@ def test_a_pair_has_the_features_of_both_and_shares_their_store(
 ):
     added, paths, source = record_calls(monkeypatch, FeatureStore, "add"), sorted(data.glob("like/*")), data / "labeled"
     alone = [
-        lowland.train("ssl/dinov2", *keys, "data.resize=crop", f"data.source={source}", out=tmp_path / str(place)).path
+        lowland.train(
+            "ssl/dinov2", *keys, "model.patches=true", f"data.source={source}", out=tmp_path / str(place)
+        ).path
         for place, keys in enumerate((clip, backbone))
     ]
     cli("predict", result.path, source)

@@ -1,0 +1,1 @@
+"""The benchmark of the photos recipe, on twelve data sets."""
