@@ -20,7 +20,7 @@ from lowland.models.settings import ModelSettings
 from lowland.utils.hardware import Precision, at_least_fp32, autocast
 from lowland.utils.messages import InputError
 
-INT8_BATCH = 4  # so that a layer's activations stay in the cache
+INT8_BATCH = 8  # so that a layer's activations stay in the cache
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from timm.models import is_model_in_modules
 from timm.models.vision_transformer import checkpoint_filter_fn
 from tokenizers import Tokenizer
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lowland.models.settings import HUB, LOCAL, OPEN_CLIP
 from lowland.utils.hub import from_hub
@@ -98,11 +99,21 @@ def _load(name: str) -> tuple[dict[str, Any], Any, Any]:
         config = open_clip.get_model_config(place)
         _require_known_vit(name, config["vision_cfg"])
         tokenizer = _tokenizer(place, config["text_cfg"])
-        return config, open_clip.create_model(place, require_pretrained=True).eval(), tokenizer
+        with _WithoutRandomWeights():
+            return config, open_clip.create_model(place, require_pretrained=True).eval(), tokenizer
     except InputError:
         raise
     except Exception as error:  # open_clip has errors of many kinds for files that are missing or damaged
         raise OSError(str(error)) from error
+
+
+class _WithoutRandomWeights(TorchFunctionMode):
+    """Skips the draws of first weights, which take seconds, where all weights are then read from a file."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ in ("normal_", "uniform_", "kaiming_uniform_"):
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **kwargs or {})
 
 
 def _tokenizer(place: str, config: dict[str, Any]) -> Callable[[list[str]], Tensor]:

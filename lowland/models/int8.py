@@ -29,8 +29,8 @@ class Int8Linear(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         rows = _rotated(tokens)
         scales = torch.maximum(rows.amax(1), -rows.amin(1)).clamp(min=1e-12)[:, None] / LARGEST
-        # The cast rounds down, hence the half. oneDNN has fast kernels only for unsigned inputs.
-        levels = torch.addcmul(torch.tensor(ZERO + 0.5), rows, 1 / scales, out=rows).to(torch.uint8)
+        # oneDNN has fast kernels only for unsigned inputs, and torch a fast cast only to signed ones.
+        levels = rows.mul_(1 / scales).round_().to(torch.int8).view(torch.uint8).add_(ZERO)
         weight, output = (self.packed, self.scales, self.zeros), (1.0, 0, torch.float32)
         products = torch.ops.onednn.qlinear_pointwise(levels, 1.0, ZERO, *weight, None, *output, "none", [], "")
         return torch.addcmul(self.bias, products, scales, out=products).view(*tokens.shape[:-1], -1)
