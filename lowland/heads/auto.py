@@ -241,11 +241,13 @@ class AutoHead:
             return is_other
 
         features, labeled = self.features[rows, self.blocks[0]], (known & ~is_other).nonzero()[:, 0]
+        has_examples = len(labeled) > 1 and not (lacking and self.guesses)
         if self.guesses:
-            strange = searched & (self.guesses.fall[rows] > self.params.names_fall)
+            least_fall = self.params.names_fall if has_examples else self.params.names_fall_alone
+            strange = searched & (self.guesses.fall[rows] > least_fall)
         else:  # only names can tell junk from another camera, but a camera seldom moves an image far
             strange = searched & (other.nearest_cosine(features, labeled) < SAME_KIND)
-        if len(labeled) > 1 and not (lacking and self.guesses):
+        if has_examples:
             strange &= other.closeness(features, points, labeled) < self.params.min_closeness
         return is_other | strange if self.params.min_junk <= strange.sum() / searched.sum() <= MOST_JUNK else is_other
 

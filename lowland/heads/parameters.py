@@ -27,6 +27,7 @@ class HeadParameters:
     # When a row is strange, by its looks or by its names' logits, and the share of such rows that shows junk.
     min_closeness: float = 0.2
     names_fall: float = 6.0
+    names_fall_alone: float = 7.0
     min_junk: float = 0.05
     folds: int = 5
 
