@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         tune_process()
         result = resolve_name(arguments.pop("function"))(**arguments)
         if result is not None and _speaks():
-            print(result)
+            print(result, flush=True)
     except (InputError, TrainingError) as error:
         if _speaks() or not isinstance(error, InputError | Stopped):
             print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr)
@@ -33,10 +33,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:  # a place that cannot even be looked up, or a disk that is full
-        if not error.filename:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if not (error.filename or is_full):
             raise
-        print(f"error: Cannot use {error.filename}: {error.strerror}. Choose another place.", file=sys.stderr)
-        return 1 if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else 2
+        if not error.filename:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        place, advice = error.filename or "the output", "Make room on the disk" if is_full else "Choose another place"
+        print(f"error: Cannot {'write' if is_full else 'use'} {place}: {error.strerror}. {advice}.", file=sys.stderr)
+        return 1 if is_full or error.errno == errno.EIO else 2
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
         return 1
@@ -140,7 +144,9 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     predict = run_command("predict", "predict:predict", "classify images, as CSV on stdout")
     predict.add_argument("places", nargs="+", type=Path, metavar="PATH", help="image files, or folders of them")
     predict.add_argument("--top", type=_count, default=1, metavar="K", help="rows for each image, likeliest first")
-    predict.add_argument("--accuracy", type=_share, metavar="A", help="abstain where unsure, to reach accuracy A")
+    aims = predict.add_mutually_exclusive_group()
+    aims.add_argument("--recall", type=_recall, metavar="CLASS=R", help="find at least the share R of that class")
+    aims.add_argument("--accuracy", type=_share, metavar="A", help="abstain where unsure, to reach accuracy A")
     predict.add_argument("--sort", type=Path, metavar="DIR", help="also copy each image into DIR/LABEL, or DIR/unsure")
     predict.add_argument("--heatmaps", type=Path, metavar="DIR", help="also draw where each label's evidence lies")
     device_argument(predict)
@@ -191,6 +197,13 @@ def _share(text: str) -> float:
         if 0 < float(text) < 1:
             return float(text)
     raise ArgumentTypeError(f"must lie between 0 and 1, as 0.95 does, but is '{text}'")
+
+
+def _recall(text: str) -> tuple[str, float]:
+    name, _, share = text.rpartition("=")
+    if not name:
+        raise ArgumentTypeError(f"must name a class and a share, as defect=0.95 does, but is '{text}'")
+    return name, _share(share)
 
 
 def _train(recipe: str, overrides: list[str], out: Path | None, nproc: int) -> object:

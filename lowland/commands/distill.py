@@ -1,5 +1,6 @@
 """`lowland distill`: a finished run labels its own training images, and a small model learns from those answers."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,14 @@ import numpy as np
 from lowland.commands.inference.classifier import Classifier, load_on
 from lowland.commands.inference.predictions import ON_THIS_MACHINE, experiment_of, logits_of, with_images
 from lowland.data.images import UNKNOWN, Rows
+from lowland.data.preprocessing import Size, sides
 from lowland.data.reading import read_table
 from lowland.data.split import apart_from, without
 from lowland.data.table import SPLITS, ImageTable, other_in
 from lowland.run.experiment import Experiment, Recipe
 from lowland.run.folder.result import Result
 from lowland.run.folder.run_folder import RunFolder
-from lowland.run.recipes import load_recipe, stored_recipe
+from lowland.run.recipes import changed, load_recipe, stored_recipe
 from lowland.run.recipes.keys import parse_overrides
 from lowland.run.stages.provenance import draw_split, labels_seen_by
 from lowland.run.training import run as run_recipe
@@ -39,6 +41,7 @@ def distill(run: Path, overrides: list[str], out: Path, trust_code: bool) -> Res
     places = {key: keys.pop(key) for key in list(keys) if key.removeprefix("data.") in ("source", *MORE_IMAGES)}
     teachers_recipe = stored_recipe(folder, *ON_THIS_MACHINE, places)
     recipe = load_recipe("ssl/student", _inherited(teachers_recipe, folder), keys)
+    recipe = _with_the_teachers_shape(recipe, teachers_recipe.settings.data.size, "data.image_size" in keys)
     if recipe.settings.model.fit_head in ("text", "auto"):
         raise InputError("A student learns its classes from the teacher. Set model.fit_head to probe, or to false.")
 
@@ -69,6 +72,20 @@ def _inherited(teacher: Recipe, folder: RunFolder) -> dict[str, Any]:
     if data.flip is False:
         keys["flip"] = False
     return {"data": keys | {"teacher": str(folder.path)}}
+
+
+def _with_the_teachers_shape(student: Recipe, teachers_size: Size, is_given: bool) -> Recipe:
+    """Returns the recipe with images of its own area, but of the teacher's shape, so that it sees as much of them."""
+    (height, width), own = sides(teachers_size), sides(student.settings.data.size)
+    if is_given:
+        if student.settings.data.resize == "crop" and not 0.9 < (own[0] / own[1]) / (height / width) < 1.1:
+            raise InputError(
+                f"Cropped to data.image_size, the student would not see what its teacher saw at [{height},{width}]. "
+                "Give it that shape, or set data.resize=squash."
+            )
+        return student
+    factor = math.sqrt(own[0] * own[1] / (height * width))
+    return changed(student, {"data.image_size": [max(8, round(factor * side)) for side in (height, width)]})
 
 
 def _teachers_images(recipe: Recipe, folder: RunFolder, drawn_anew: bool) -> Experiment:

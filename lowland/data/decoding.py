@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from io import BytesIO
 from os import PathLike
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageOps, TiffImagePlugin
+from PIL import Image, ImageCms, ImageOps, JpegImagePlugin, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
@@ -19,9 +19,10 @@ from lowland.utils.messages import InputError
 pillow_heif.register_heif_opener()
 
 MAX_PIXELS = 175_000_000
-TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels"
+MAX_JPEG_PIXELS = 260_000_000  # a JPEG of more than MAX_PIXELS is decoded at a quarter of its sides
+TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} for a JPEG"
 USUAL_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
-DECODING = 1  # raise it whenever an image would decode to other pixels, so that the store forgets the old ones
+DECODING = 2  # raise it whenever an image would decode to other pixels, so that the store forgets the old ones
 # Pillow knows these, but has no decoder for them, or would run another program.
 UNDECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 ICONS = {".ico", ".icns", ".cur"}
@@ -69,26 +70,34 @@ def image_suffixes() -> set[str]:
     return {suffix for suffix, name in Image.registered_extensions().items() if name in known} - ICONS
 
 
-def decode(content: bytes, pixel_range: PixelRange, at_least: int | None = None) -> Image.Image:
+def decode(content: bytes, pixel_range: PixelRange, at_least: int | None = None, in_srgb: bool = True) -> Image.Image:
     """Decodes a file. Given `at_least`, a JPEG may come out smaller, down to that side, which is faster."""
     if content[:4] in TiffImagePlugin.PREFIXES and (deep := _deep_tiff(content, pixel_range)):
         return deep
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        try:
-            image: Image.Image = Image.open(BytesIO(content), formats=image_formats())
-        except Image.UnidentifiedImageError:
-            raise ValueError("not an image in a format that can be read") from None
-        except Image.DecompressionBombError:
-            raise ValueError(TOO_LARGE) from None
+        image = _opened(content)
         if image.width * image.height > MAX_PIXELS:
-            raise ValueError(TOO_LARGE)
+            if image.format not in ("JPEG", "MPO") or image.width * image.height > MAX_JPEG_PIXELS:
+                raise ValueError(TOO_LARGE)
+            at_least = at_least or min(image.size) // 4
         # A phone's JPEG is an MPO, whose further frames are previews.
         pages = image.format != "MPO" and getattr(image, "is_animated", False)
         if image.format == "PNG" and content[24] == 16 and not image.mode.startswith("I"):
             image = _noted(from_deep(_all_bits(content), pixel_range), "exif", image.getexif().tobytes())
         elif at_least:
             image.draft(None, (at_least, at_least))
-        return _noted(plain(image, pixel_range), PAGES, pages)
+        return _noted(plain(image, pixel_range, in_srgb), PAGES, pages)
+
+
+def _opened(content: bytes) -> Image.Image:
+    try:
+        return Image.open(BytesIO(content), formats=image_formats())
+    except Image.UnidentifiedImageError:
+        raise ValueError("not an image in a format that can be read") from None
+    except Image.DecompressionBombError:
+        if content.startswith(b"\xff\xd8"):  # a phone's largest photos are over Pillow's own limit
+            return JpegImagePlugin.jpeg_factory(BytesIO(content))
+        raise ValueError(TOO_LARGE) from None
 
 
 def may_be_deep(content: bytes) -> bool:
@@ -97,12 +106,14 @@ def may_be_deep(content: bytes) -> bool:
     return is_deep_png or content[:4] in TiffImagePlugin.PREFIXES or content.startswith(b"P")
 
 
-def plain(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
-    """The image as a viewer shows it: upright, in 8-bit gray or RGB, and on white where it is transparent."""
+def plain(image: Image.Image, pixel_range: PixelRange, in_srgb: bool = True) -> Image.Image:
+    """Returns the image as a viewer shows it: upright, in 8-bit gray or sRGB, and on white where it is transparent."""
     holds_16_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")
     is_tiff, image = image.format == "TIFF", ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip them, not scale them
         return from_deep(np.asarray(image, np.uint16 if holds_16_bits and image.mode != "F" else None), pixel_range)
+    if in_srgb and (profile := image.info.get("icc_profile")):
+        image = _in_srgb(image.convert("RGBA") if image.mode == "P" else image, profile)
     if image.mode == "RGBA" and _is_a_band(np.asarray(image.getchannel("A"))):
         image = _noted(image.convert("RGB") if is_tiff else image, FOURTH_BAND, True)
     if image.has_transparency_data:
@@ -110,6 +121,30 @@ def plain(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
         flat.info = {key: image.info[key] for key in (DEPTH, FOURTH_BAND) if key in image.info}
         image = flat
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    if not (transform := _to_srgb(profile, image.mode)):
+        return image
+    converted = transform.apply(image)
+    converted.info = {key: value for key, value in image.info.items() if key != "icc_profile"}
+    return converted
+
+
+@lru_cache
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Returns None where the profile is sRGB's, or is broken. A viewer ignores it then too."""
+    try:
+        source = ImageCms.ImageCmsProfile(BytesIO(profile))
+        wanted = "RGB" if mode in ("L", "CMYK") else mode
+        transform = ImageCms.buildTransform(
+            source, ImageCms.createProfile("sRGB"), mode, wanted, flags=ImageCms.Flags.NOCACHE
+        )
+    except (OSError, ImageCms.PyCMSError):
+        return None
+    colors = Image.frombytes(mode, (64, 64), np.random.default_rng(0).bytes(4 * 64 * 64))
+    change = np.asarray(transform.apply(colors), int) - np.asarray(colors.convert(wanted))
+    return transform if np.abs(change).max() > 2 else None
 
 
 def from_deep(values: np.ndarray, pixel_range: PixelRange, bits: int = 16) -> Image.Image:

@@ -71,7 +71,7 @@ def scan_files(read: Callable[[int], bytes], stamps: Sequence[str], pixel_range:
         content = None
         try:
             content = read(row)
-            return scan_image(content, decode(content, pixel_range))
+            return scan_image(content, decode(content, pixel_range, in_srgb=False))  # runs store these hashes
         except Exception as error:  # a decoder may raise anything at a damaged file
             return Scanned(0 if content is None else content_hash(content), keys[row], fault=fault_of(error))
 

@@ -16,6 +16,7 @@ from lowland.utils.settings import Name, Role, Settings
 from lowland.utils.user_code import PYTHON
 from lowland.utils.yaml_text import flatten
 
+MOST_CLASSES = 50_000
 ON_THE_HUB = {
     "cifar10": "uoft-cs/cifar10",
     "cifar100": "uoft-cs/cifar100",
@@ -181,6 +182,8 @@ class DataSettings(Settings):
             lines = expanded(value).read_text("utf-8-sig").splitlines()
         except (OSError, UnicodeDecodeError):
             raise ValueError("must be a list such as [cat,dog], or a text file in UTF-8 that exists") from None
+        if len(lines) > MOST_CLASSES:
+            raise ValueError(f"may name {MOST_CLASSES:,} classes at most, but its file has {len(lines):,} lines")
         return [line.strip() for line in lines if line.strip()]
 
     @field_validator("labels", mode="before")

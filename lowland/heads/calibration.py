@@ -1,25 +1,21 @@
-"""What held-out images say of a model: how far to trust its confidence, and what images it can vouch for."""
+"""What held-out images say of a model: how far to trust its confidence, and where to put thresholds."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import cross_entropy
 
 from lowland.data.images import Rows
 
 Floats = NDArray[np.float64]
 WILSON_Z = 0.5  # a larger one gives up many images for little accuracy
 VALUES_TO_FIT_TO = 2**22  # one number needs no more, and 10,000 classes would give far more
-MOST_SHIFT = 0.03  # of the variance within a class
-MOST_Z = 4
-FEWEST_OF_A_DOMAIN, MOST_DOMAINS = 20, 10
-REACH = 2  # times the largest shift between the run's own domains
+LEAST_TO_BELIEVE = 0.8  # a model that is right less often is not believed against a label
+RECALL_RISK = 0.2  # how often a recall may fall short of its target
 
 
 @dataclass(frozen=True)
@@ -45,22 +41,41 @@ class HeldOut:
     def right(self) -> NDArray[np.bool_]:
         return self.predicted == self.labels
 
-    @property
-    def of_classes(self) -> NDArray[np.bool_]:
-        """A mask of the images that the model gave a class. Easy images of `other` must not vouch for those."""
-        return self.predicted != self.other
+    def thresholds(self, accuracy: float, classes: int) -> Floats:
+        """Returns for each class the lowest confidence above which its predictions are so accurate, or infinity.
 
-    def least_confidence(self, accuracy: float) -> float | None:
-        """Returns the lowest confidence above which the accuracy is met in each new domain, also without `other`."""
+        Each class must show that itself, in each new domain, since a batch may hold any shares of them.
+        """
         domains = np.zeros_like(self.rows) if self.new_domains is None else self.new_domains
-        thresholds = np.unique(self.confidence)
-        holds = np.ones(len(thresholds), bool)
-        for own in (mask & (domains == each) for each in np.unique(domains) for mask in (True, self.of_classes)):
-            meets = _meets(self.confidence[own], self.right[own], thresholds, accuracy)
-            if not meets.any():
-                return None
-            holds &= meets | (thresholds > self.confidence[own].max())
-        return float(thresholds[holds][0]) if holds.any() else None
+        found = np.full(classes, np.inf)
+        for label in np.unique(self.predicted):
+            confidence, right, places = (
+                each[self.predicted == label] for each in (self.confidence, self.right, domains)
+            )
+            candidates = np.unique(confidence)
+            holds = np.ones(len(candidates), bool)
+            for own in (places == each for each in np.unique(places)):
+                meets = _meets(confidence[own], right[own], candidates, accuracy)
+                holds &= meets.any() & (meets | (candidates > confidence[own].max()))
+            found[label] = candidates[holds].min(initial=np.inf)
+        # A few lucky images must not admit labels that the model itself thinks twice as often wrong as is allowed.
+        return found.clip(min=2 * accuracy - 1)
+
+
+def recall_threshold(scores: Floats, recall: float) -> float:
+    """Returns the highest of a class's held-out `scores` that so many new images of it should reach.
+
+    The k-th lowest of n scores falls short of the recall as often as a binomial count of misses stays under k.
+    """
+    from scipy.special import bdtr  # the binomial distribution; it takes a second to import
+
+    allowed = int((bdtr(np.arange(len(scores)), len(scores), 1 - recall) <= RECALL_RISK).sum())
+    return float(np.sort(scores)[max(0, allowed - 1)])
+
+
+def fewest_for_recall(recall: float) -> int:
+    """Returns how many held-out images of a class it takes for the lowest score to be a `recall_threshold`."""
+    return math.ceil(math.log(RECALL_RISK) / math.log(recall))
 
 
 def _meets(confidence: Floats, right: NDArray[np.bool_], thresholds: Floats, accuracy: float) -> NDArray[np.bool_]:
@@ -81,6 +96,8 @@ def likely_wrong(labels: Rows, predicted: Rows, confidence: Floats) -> NDArray[n
     After confident learning (Northcutt et al., arXiv 1911.00068).
     """
     right = predicted == labels
+    if right.mean() < LEAST_TO_BELIEVE:
+        return np.zeros_like(right)
     sums, sizes = (np.bincount(predicted, weights) for weights in (confidence * right, right))
     return ~right & (sizes[predicted] > 0) & (confidence * sizes[predicted] >= sums[predicted])
 
@@ -104,69 +121,3 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
         return cross_entropy(logits.double() / math.exp(log), labels, label_smoothing=1 / (len(labels) + 2)).item()
 
     return math.exp(minimize_scalar(loss, bounds=(-8, 8), method="bounded").x)
-
-
-class Appearance(NamedTuple):
-    """Moments of unit features. They are kept by predicted class, so the classes' shares in a batch do not matter."""
-
-    sums: Tensor
-    """[G, C, D]. The first of the G groups has all images, and each further one those of a domain."""
-    counts: Tensor
-    """[G, C]."""
-    variance: Tensor
-    """The trace of the covariance Σ within a class."""
-    squared_variance: Tensor
-    """The trace of Σ²."""
-
-    @classmethod
-    def of(cls, features: Tensor, predicted: Tensor, classes: int, domains: Tensor) -> Self | None:
-        """Returns the images' appearance, or None where too few images share a class to show how a class varies."""
-        sums, counts = class_sums(features, predicted, classes)
-        sizes = counts[predicted, None]
-        residuals = (normalize(features.double()) - sums[predicted] / sizes) * (sizes / (sizes - 1)).sqrt()
-        residuals = residuals[sizes[:, 0] > 1]
-        if len(residuals) < 4:
-            return None
-        products = residuals @ residuals.T
-        pairs = ~torch.eye(len(products), dtype=torch.bool)
-        groups = [(sums, counts)]
-        for domain, count in Counter(domains.tolist()).most_common(MOST_DOMAINS):
-            if FEWEST_OF_A_DOMAIN <= count < len(domains):
-                groups.append(class_sums(features[domains == domain], predicted[domains == domain], classes))
-        sums, counts = (torch.stack(each) for each in zip(*groups, strict=True))
-        return cls(sums, counts, products.diagonal().mean(), products[pairs].square().mean())
-
-    def differs(self, sums: Tensor, counts: Tensor) -> bool:
-        """Whether images with these `class_sums` are clearly unlike the run's, and unlike each of its domains."""
-        return all(self._shift(*own, sums, counts) > MOST_SHIFT for own in zip(self.sums, self.counts, strict=True))
-
-    def is_out_of_reach(self, sums: Tensor, counts: Tensor) -> bool:
-        """Whether some images lie much further from the run's than any of the run's domains lies from the others."""
-        between = [
-            self._shift(self.sums[0] - own_sums, self.counts[0] - own_counts, own_sums, own_counts, z=0)
-            for own_sums, own_counts in zip(self.sums[1:], self.counts[1:], strict=True)
-        ]
-        reach = REACH * max(filter(math.isfinite, between), default=0)
-        return self.differs(sums, counts) and self._shift(self.sums[0], self.counts[0], sums, counts) > reach
-
-    def _shift(self, own_sums: Tensor, own_counts: Tensor, sums: Tensor, counts: Tensor, z: float = MOST_Z) -> float:
-        """Returns how far some images lie off the class means of others, or 0 if `z` standard deviations explain it.
-
-        This is the two-sample test of Bai and Saranadasa (1996), on each image's difference from its class's mean.
-        The result is the squared shift, as a share of the variance within a class.
-        """
-        known = own_counts > 0
-        if counts[known].sum() < counts.sum() / 2:
-            return math.inf
-        total, own = counts[known].sum(), own_counts[known]
-        shares = counts[known] / total
-        shift = sums[known].sum(0) / total - (shares / own) @ own_sums[known]
-        noise = 1 / total + (shares.square() / own).sum()
-        excess = shift @ shift - noise * self.variance
-        return float(excess / self.variance) if excess > z * noise * (2 * self.squared_variance).sqrt() else 0.0
-
-
-def class_sums(features: Tensor, predicted: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Returns the sum of each class's unit features, and their count."""
-    sums = torch.zeros(classes, features.shape[1], dtype=torch.float64)
-    return sums.index_add(0, predicted, normalize(features.double())), predicted.bincount(minlength=classes).double()

@@ -115,13 +115,16 @@ def held_out_logits(fit: Fit, features: Tensor, folds: Folds) -> Tensor:
     return torch.cat(logits)[np.concatenate(places).argsort()]
 
 
-def accuracy_interval(right: Mask, units: Rows) -> tuple[float, float]:
+def accuracy_interval(right: Mask, units: Rows, weights: np.ndarray | None = None) -> tuple[float, float]:
     """Returns Clopper and Pearson's 95% interval. A unit's images that are right or wrong together count as fewer."""
     from scipy.special import betaincinv  # the quantile of a beta distribution
 
-    share, sizes = right.mean(), np.bincount(units)
-    variance = np.square(np.bincount(units, right - share)).sum() / len(right) ** 2
-    count = min(len(right), share * (1 - share) / variance) if variance > 1e-12 else len(right) ** 2 / (sizes @ sizes)
+    shares = np.full(len(right), 1 / len(right)) if weights is None else weights / weights.sum()
+    share = float(np.average(right, weights=shares))
+    variance = np.square(np.bincount(units, shares * (right - share))).sum()
+    count = 1 / np.square(np.bincount(units, shares)).sum()
+    if variance > 1e-12:
+        count = min(1 / (shares @ shares), share * (1 - share) / variance)
     hits, misses = share * count / FOLD_DEPENDENCE, (1 - share) * count / FOLD_DEPENDENCE
     low = betaincinv(hits, misses + 1, 0.025) if hits else 0
     return float(low), float(betaincinv(hits + 1, misses, 0.975) if misses else 1)

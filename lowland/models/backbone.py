@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, normalize
 
-from lowland.data.decoding import DECODING
 from lowland.data.preprocessing import Preprocessing
 from lowland.models.int8 import quantize
 from lowland.models.layers import FEATURES, WithLinearHead, WithPatches, capturing, copy_model, evaluating, with_head
@@ -37,6 +36,7 @@ class Backbone:
     """The first values of `probe`, from before any training. Only a model whose weights or code may change has them."""
     encode_texts: Callable[[Sequence[str]], Tensor] | None = None
     """A vision-language model's text encoder. A text's logit is its inner product with an image's unit features."""
+    reads_only_english: bool = False
     members: tuple["Backbone", ...] = ()
     """The two backbones that a pair is made of."""
 
@@ -77,7 +77,7 @@ class Backbone:
     @property
     def fingerprint(self) -> str:
         """A hash of the preprocessing, and of every weight but the head's."""
-        digest = hashlib.sha256(repr((DECODING, self.preprocessing)).encode())
+        digest = hashlib.sha256(repr((1, self.preprocessing)).encode())  # checkpoints hold hashes of this form
         for name, weight in sorted(self.model.state_dict().items()):
             if not name.startswith(f"{self.head}."):
                 digest.update(name.encode())

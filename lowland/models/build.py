@@ -178,7 +178,7 @@ def _open_clip(blueprint: Blueprint) -> Backbone:
     clip.move_image_encoder(empty.model)
     cast(dict[str, Any], empty.model.pretrained_cfg).update(clip.preprocessing)
     backbone = replace(blueprint, channels=3, size=empty.preprocessing.size).backbone(empty.model)
-    return replace(backbone, encode_texts=clip.encode)
+    return replace(backbone, encode_texts=clip.encode, reads_only_english=clip.reads_only_english)
 
 
 FAMILIES: dict[str, Callable[[Blueprint], Backbone]] = {

@@ -38,6 +38,11 @@ class Clip:
         """As keys of timm's `pretrained_cfg`."""
         self._encoded: dict[str, Tensor] = {}
 
+    @property
+    def reads_only_english(self) -> bool:
+        """A model of many languages has a far larger vocabulary."""
+        return bool(open_clip.CLIPTextCfg(**self.config["text_cfg"]).vocab_size < 100_000)
+
     def timm_args(self) -> dict[str, Any]:
         """Returns what `timm_model` needs to build the image encoder."""
         vision = open_clip.CLIPVisionCfg(**self.config["vision_cfg"])

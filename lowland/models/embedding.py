@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowland.data.decoding import PixelRange
+from lowland.data.decoding import DECODING, PixelRange
 from lowland.data.images import Rows
 from lowland.data.preprocessing import Preprocessing
 from lowland.data.table import ImageTable
@@ -33,7 +33,7 @@ class FeatureStore:
         self.backbone = backbone
         made_with = backbone.fingerprint, code_digest(backbone.settings.name), backbone.precision, backbone.device.type
         resize = images.pad_color if images.resize == "pad" else images.resize
-        self.store = Store("features", *made_with, pixel_range, resize)
+        self.store = Store("features", DECODING, *made_with, pixel_range, resize)
         self.paths = (self.store.path,)
         # The same weights may run through other code, as after a library's upgrade. One fixed image shows that.
         sample, stored = backbone.probe(), self.read([SAMPLE]).get(SAMPLE)

@@ -7,6 +7,7 @@ from lowland.run.stages.begin import Run, announce, explaining_faults, open_run,
 from lowland.run.stages.finish import calibrate, finish, score
 from lowland.run.stages.folds import cross_validate
 from lowland.run.stages.head import chosen_head, embed_images, fit_head
+from lowland.run.stages.names import require_readable_names
 from lowland.run.stages.provenance import draw_split
 from lowland.run.stages.settle import settle
 from lowland.run.stages.train import build_loop, train
@@ -19,6 +20,8 @@ def run_stages(recipe: Recipe, run: Run) -> Result:
     table = read(recipe, run)
     experiment = Experiment(recipe, table, run.stored.split) if run.stored else draw_split(recipe, table)
     backbone = first_backbone(experiment, run.device, distributed, run.checkpoint)
+    if not run.stored:
+        require_readable_names(experiment, backbone)
     experiment = settle(experiment, backbone, distributed)
     announce(experiment, recipe, run)
 

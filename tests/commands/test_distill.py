@@ -132,3 +132,14 @@ def test_a_run_with_no_labels_or_for_a_new_domain_teaches_too(data, clip, cli, t
     (theirs, given), (ours, split) = stored(tmp_path / "c"), stored(tmp_path / "d")
     assert list(ours.hashes[split.test]) == list(theirs.hashes[given.test])
     assert ours.domain_names.index("75") not in ours.domains[split.pool]
+
+
+def test_a_student_sees_images_of_its_teachers_shape(backbone, cli, refusal, tmp_path):
+    keys = *backbone, "data.image_size=[8,32]", "data.resize=crop"
+    teacher = lowland.train(
+        "ssl/dinov2", *keys, labeled=paint(tmp_path / "data", ["red", "green"], 4, 0), out=tmp_path / "a"
+    ).path
+    small = "model.name=cnn-4", "model.pretrained=false", "steps=1", "batch_size=2", "--out", tmp_path / "b"
+    assert "would not see" in refusal("distill", teacher, "data.image_size=16", *small)
+    cli("distill", teacher, *small)
+    assert lowland.load(tmp_path / "b").backbone.preprocessing.size == (48, 192)

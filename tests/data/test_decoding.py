@@ -2,17 +2,18 @@
 
 import re
 import struct
+from io import BytesIO
 
 import cv2
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 
 import lowland
-from lowland.data.decoding import open_image
+from lowland.data.decoding import decode, open_image
 from lowland.utils.messages import InputError
-from tests.helpers import table_of, tiny
+from tests.helpers import table_of, tiny, wide_profile
 
 GRAY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 RGB = np.stack([GRAY, 255 - GRAY, GRAY // 2], axis=2)
@@ -177,3 +178,21 @@ def test_pixels_that_would_be_all_one_shade_are_refused_with_the_range_that_keep
         table_of(tmp_path, pixel_range=pixel_range)
     advised = [float(each) for each in re.search(r"pixel_range=\[(\d+),(\d+)\]", str(refusal.value)).groups()]
     assert np.ptp(table_of(tmp_path, pixel_range=advised).thumbnails) > 128
+
+
+@pytest.mark.parametrize(("form", "mode"), [("JPEG", "RGB"), ("PNG", "RGBA"), ("WEBP", "RGB"), ("TIFF", "RGB")])
+def test_a_color_profile_is_applied_and_a_broken_one_ignored(form, mode):
+    ripe, srgb = Image.new(mode, (8, 8), (205, 45, 55)), ImageCms.createProfile("sRGB")
+    dull = ImageCms.profileToProfile(ripe, srgb, BytesIO(wide_profile()))
+    for profile, expected in ((wide_profile(), ripe), (b"broken", dull)):
+        dull.save(file := BytesIO(), form, icc_profile=profile)
+        np.testing.assert_allclose(
+            decode(file.getvalue(), None).getpixel((0, 0)), expected.getpixel((0, 0))[:3], atol=8
+        )
+    assert dull.getpixel((0, 0))[0] < 190
+
+
+def test_a_phones_largest_photo_is_read_at_a_quarter_of_its_sides():
+    Image.new("L", (16320, 12240), 99).save(file := BytesIO(), "JPEG")
+    image = decode(file.getvalue(), None)
+    assert (image.size, image.getpixel((0, 0))) == ((4080, 3060), 99)

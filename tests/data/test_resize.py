@@ -9,7 +9,8 @@ from lowland.data.preprocessing import Preprocessing
 from lowland.models.build import CROP_MODES
 from lowland.run.folder.run_folder import RunFolder
 from lowland.run.recipes import stored_recipe
-from tests.helpers import make_step, rows_of, save, scene, write_images
+from lowland.run.stages.backbone import first_backbone
+from tests.helpers import CPU, make_experiment, make_step, rows_of, save, scene, write_images
 
 MEAN = (0.4, 0.5, 0.6)
 
@@ -47,7 +48,7 @@ def test_training_sees_the_borders_that_scoring_does(keys, tmp_path):
     assert spread("crop") < 0.01 < 0.1 < spread("pad")
 
 
-def test_auto_follows_the_weights_and_each_way_has_its_own_features(backbone, cli, tmp_path):
+def test_auto_shows_ones_own_images_whole_and_each_way_has_its_own_features(backbone, cli, tmp_path):
     source = write_images(tmp_path / "data", ["cat", "dog"])
     wide = [save(scene(seed).resize((60, 20)), tmp_path / f"wide/{seed}.png") for seed in range(2)]
 
@@ -55,19 +56,14 @@ def test_auto_follows_the_weights_and_each_way_has_its_own_features(backbone, cl
         run = lowland.train("ssl/dinov2", *backbone, f"data.source={source}", *keys, out=tmp_path / name).path
         return stored_recipe(RunFolder(run)).settings.data.resize, run
 
-    (auto, cropping), (_, padding) = train("auto"), train("pad", "data.resize=pad")
-    assert auto == "crop"
-    assert train("random", "model.pretrained=false")[0] == "squash"
+    (_, cropping), (_, padding) = train("crop", "data.resize=crop"), train("pad", "data.resize=pad")
+    assert train("auto")[0] == "squash"
+    assert (
+        first_backbone(make_experiment("ssl/dinov2", *backbone, "data.source=digits"), CPU).preprocessing.resize
+        == "crop"
+    )
     assert train("next", f"model.start_from={padding}")[0] == "pad"
     for run in (cropping, padding):
         confidences = [float(row["confidence"]) for row in rows_of(cli("predict", run, tmp_path / "wide").out)]
         assert confidences == pytest.approx([each.confidence for each in lowland.load(run).predict(wide)], abs=1e-5)
     assert not torch.allclose(lowland.load(cropping).features(wide), lowland.load(padding).features(wide))
-
-
-def test_a_run_says_when_its_default_crops_much_away(backbone, cli, tmp_path):
-    for seed in range(8):
-        save(scene(seed).resize((48, 16)), tmp_path / f"data/{seed % 2}/{seed}.png")
-    train = "train", "ssl/dinov2", *backbone, f"data.source={tmp_path / 'data'}"
-    assert "leaves out 67% of a typical image" in cli(*train, "--out", tmp_path / "square").err
-    assert "Cropping" not in cli(*train, "data.image_size=[16,48]", "--out", tmp_path / "wide").err

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lowland.heads.calibration import Appearance, class_sums
+from lowland.heads.appearance import Appearance, class_sums
 from tests.heads.test_classifier import CLASSES, WIDTH, clusters, seeded  # noqa: F401
 
 

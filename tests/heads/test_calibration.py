@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from lowland.heads import validation
-from lowland.heads.calibration import HeldOut, confidence_of, fit_temperature
+from lowland.heads.calibration import HeldOut, confidence_of, fit_temperature, recall_threshold
 from lowland.heads.validation import Folds, accuracy_interval, held_out_logits
 
 
@@ -27,10 +27,18 @@ def test_the_temperature_is_the_one_that_the_labels_were_drawn_with(temperature)
     assert fit_temperature(*drawn(20_000, 0, temperature)) == pytest.approx(temperature, rel=0.03)
 
 
+@pytest.mark.parametrize(("count", "recall"), [(16, 0.9), (100, 0.9), (400, 0.99)])
+def test_a_recall_falls_short_in_at_most_one_run_of_five(count, recall):
+    """On uniform scores, the recall of a threshold is one less the threshold."""
+    random = np.random.default_rng(0)
+    short = np.mean([1 - recall_threshold(random.random(count), recall) < recall for _ in range(2000)])
+    assert 0.07 < short < 0.22
+
+
 def test_a_few_right_answers_do_not_make_a_model_certain():
     held_out = calibrated(torch.eye(2).repeat(4, 1), torch.arange(8) % 2)
     np.testing.assert_allclose(held_out.confidence, 1 - 1 / 20, atol=1e-4)
-    assert held_out.least_confidence(0.99) is None
+    assert np.isinf(held_out.thresholds(0.99, 2)).all()
 
 
 def test_abstaining_keeps_its_promise_on_fresh_images():
@@ -40,11 +48,11 @@ def test_abstaining_keeps_its_promise_on_fresh_images():
         held_out = calibrated(logits, labels)
         logits, labels = drawn(5000, 100 + seed, temperature=3)
         confidence, predicted = (logits / held_out.temperature).softmax(1).max(1)
-        keeps = confidence >= held_out.least_confidence(0.95)
+        keeps = confidence >= torch.from_numpy(held_out.thresholds(0.95, 5))[predicted]
         right.append((predicted == labels)[keeps].double().mean())
         kept.append(keeps.double().mean())
-    assert 0.95 < np.mean(right) < 0.975
-    assert np.mean(kept) > 0.4
+    assert 0.95 < np.mean(right) < 0.985
+    assert np.mean(kept) > 0.3
 
 
 @pytest.mark.parametrize("hits", [0, 1, 31, 40])

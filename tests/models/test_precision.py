@@ -42,7 +42,7 @@ def test_each_follows_the_precision(keys, photos, dtypes, backbone, cli, tmp_pat
         lambda: lowland.train(*keys, f"data.source={photos}", *backbone, "precision=auto", "data.test=0.3", out=run),
         lambda: cli("predict", run, new / "cat"),
         lambda: lowland.evaluate(run, new),
-        lambda: lowland.load(run).predict(sorted(new.rglob("*.png"))),
+        lambda: lowland.load(run).predict([scene(0)]),
     ):
         dtypes.clear(), use()
         assert dtypes == {torch.bfloat16}

@@ -25,7 +25,7 @@ from lowland.data.split import fair_sample, with_labels, without
 from lowland.data.table import ImageTable
 from lowland.models.scoring import accuracy, largest_class, scores_of
 from lowland.run.experiment import Recipe
-from lowland.run.folder.result import Result, as_fields
+from lowland.run.folder.result import Result, as_fields, in_words
 from lowland.run.folder.run_folder import RunFolder
 from lowland.run.folder.stored_table import read_stored_table
 from lowland.run.recipes import stored_recipe
@@ -110,7 +110,9 @@ def own_predictions(
     if stored and stored.role != "test":
         held_out = Predictions(stored.role, experiment.table, {"": stored.rows}, stored.predicted, stored.confidence)
         place = ["new domains"] if stored.new_domains is not None else experiment.place_of(stored.rows)
-        held_out = replace(held_out, place=" of ".join(place))
+        folds = folder.read_result().cross_validation if stored.role == "cross-validated" else None
+        held_out = replace(held_out, place=" of ".join(place), stated=in_words(folds) if folds else "")
+        held_out = replace(held_out, logits=folder.read_held_out_logits() if shown else None)
     return tested, held_out
 
 

@@ -11,12 +11,13 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
+from sklearn.metrics import confusion_matrix, precision_recall_curve, precision_recall_fscore_support
+from torch import Tensor
 
 from lowland.commands.inference.predictions import Predictions
 from lowland.data.images import Rows
 from lowland.data.table import other_in
-from lowland.heads.calibration import likely_wrong
+from lowland.heads.calibration import LEAST_TO_BELIEVE, likely_wrong
 from lowland.models.backbone import Backbone
 from lowland.models.heatmaps import heatmap
 from lowland.utils.files import replacing
@@ -35,6 +36,17 @@ class ClassScores(NamedTuple):
     """NaN where the model never names the class."""
     recall: float
     f1: float
+
+
+class Curve(NamedTuple):
+    """Precision against recall, as the class's threshold moves."""
+
+    name: str
+    points: str
+    """In a square of 100, as SVG takes them."""
+    average_precision: float
+    now: tuple[float, float] | None
+    """The recall and the precision of naming the likeliest class."""
 
 
 class Bin(NamedTuple):
@@ -96,6 +108,10 @@ def _of_labeled(backbone: Backbone, tested: Predictions, others: Predictions | N
             (classes[label], row.tolist(), max(1, scores[label].images))
             for label, row in zip(shown, matrix, strict=True)
         ],
+        "curves": [
+            _curve(tested, tested.logits, label) for label in shown if tested.logits is not None and label in labels
+        ],
+        "is_believable": (~wrong).mean() >= LEAST_TO_BELIEVE,
         "bins": bins,
         "calibration_error": sum(each.images * abs(each.accuracy - each.confidence) for each in bins) / len(wrong),
         "mistakes": _surest(tested, wrong, backbone),
@@ -103,6 +119,16 @@ def _of_labeled(backbone: Backbone, tested: Predictions, others: Predictions | N
         "doubted": sorted((one for each in doubted for one in _surest(*each)), key=lambda one: -one.confidence),
         "doubted_count": sum(mask.sum() for _, mask in doubted),
     }
+
+
+def _curve(tested: Predictions, logits: Tensor, label: int) -> Curve:
+    is_own, chosen = tested.labels == label, tested.predicted == label
+    # A test image can be labeled `other` in a run whose model has no such class.
+    scores = logits.log_softmax(1)[:, label].numpy() if label < logits.shape[1] else np.zeros(len(is_own))
+    precision, recall, _ = precision_recall_curve(is_own, scores)
+    points = dict.fromkeys(f"{round(100 * x)},{round(100 - 100 * y)}" for x, y in zip(recall, precision, strict=True))
+    now = (chosen[is_own].mean(), is_own[chosen].mean()) if chosen.any() else None
+    return Curve(tested.table.classes[label], " ".join(points), float(-np.diff(recall) @ precision[:-1]), now)
 
 
 def _of_pool(pool: Predictions) -> dict[str, Any]:

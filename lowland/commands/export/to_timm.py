@@ -10,7 +10,6 @@ import timm
 from torch import Tensor
 
 from lowland.commands.inference.classifier import Classifier
-from lowland.commands.inference.summary import thresholds
 from lowland.data.decoding import WHITE
 from lowland.data.preprocessing import INTERPOLATION
 from lowland.models.build import CROP_MODES
@@ -19,14 +18,24 @@ from lowland.utils.messages import InputError
 from lowland.utils.randomness import seeded
 
 
-def runner(folder: Path, model: Classifier) -> Callable[[Tensor], Tensor]:
-    """Returns a function that runs the exported folder on images from 0 to 1."""
-    with seeded(0):
-        exported = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    return lambda images: exported(model.normalized(images))
+class Timm:
+    def __init__(self, model: Classifier) -> None:
+        self.model, (self.config, self.weights) = model, _config_and_weights(model)
+
+    def files(self, thresholds: dict[str, Any]) -> dict[str, bytes]:
+        return {
+            "config.json": json.dumps(self.config | thresholds, indent=2).encode(),
+            "model.safetensors": self.weights,
+        }
+
+    def runner(self, folder: Path) -> Callable[[Tensor], Tensor]:
+        """Returns a function that runs the exported folder on images from 0 to 1."""
+        with seeded(0):
+            exported = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+        return lambda images: exported(self.model.normalized(images))
 
 
-def files_of(model: Classifier) -> dict[str, bytes]:
+def _config_and_weights(model: Classifier) -> tuple[dict[str, Any], bytes]:
     settings, preprocessing = model.backbone.settings, model.backbone.preprocessing
     timm_args = model.backbone.timm_args
     if settings.second:
@@ -45,7 +54,6 @@ def files_of(model: Classifier) -> dict[str, bytes]:
         "label_names": model.classes,
         "model_args": timm_args["model_args"],
         "pixel_range": model.pixel_range or (0, WHITE),
-        "thresholds": thresholds(model.run),
         "pretrained_cfg": {
             "input_size": preprocessing.shape,
             "interpolation": INTERPOLATION[preprocessing.resize],
@@ -61,4 +69,4 @@ def files_of(model: Classifier) -> dict[str, bytes]:
     weights = {name: tensor.contiguous() for name, tensor in model.backbone.model.state_dict().items()}
     if "projection" in timm_args:  # timm's model has no layer for it, so it becomes part of the head
         weights["head.weight"] = weights["head.weight"] @ weights.pop("fc_norm.weight")
-    return {"config.json": json.dumps(config, indent=2).encode(), "model.safetensors": safetensors.torch.save(weights)}
+    return config, safetensors.torch.save(weights)

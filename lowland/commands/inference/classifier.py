@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from lowland.commands.inference.files import checked_pixels, classified
-from lowland.commands.inference.summary import Summary, least_confidence
+from lowland.commands.inference.summary import Summary, thresholds_for
 from lowland.data.decoding import PixelRange, open_image
 from lowland.data.images import Pixels
 from lowland.data.sources.columns import ReaderOptions
@@ -80,17 +80,16 @@ class Classifier(nn.Module):
         A tensor of floats [N, C, H, W] is taken to be prepared already. With an `accuracy`, the least sure images get
         no label, so that the labels left are that often right.
         """
-        least = 0.0 if accuracy is None else least_confidence(self.run, accuracy)
+        thresholds = None if accuracy is None else thresholds_for(self.run, self.classes, accuracy)
         summary = self.summary() if accuracy else Summary(self.classes, None, None)
         paths = list[str | None]()
         for logits, features, own_paths in self._outputs(images):
             summary.add(logits, features)
             paths += own_paths
-        if accuracy:
-            least = summary.still_least(least, accuracy)
+        kept = summary.vouched_for(thresholds, accuracy) if accuracy and thresholds is not None else [True] * len(paths)
         predictions = []
-        for label, confidence, path in zip(summary.predicted, summary.confidence, paths, strict=True):
-            predictions.append(Prediction(self.classes[label] if confidence >= least else None, confidence))
+        for label, confidence, is_kept, path in zip(summary.predicted, summary.confidence, kept, paths, strict=True):
+            predictions.append(Prediction(self.classes[label] if is_kept else None, confidence))
             predictions[-1].path = path
         return predictions
 

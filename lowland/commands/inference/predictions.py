@@ -11,6 +11,7 @@ from torch import Tensor
 from lowland.data.images import Rows
 from lowland.data.reading import find_images
 from lowland.data.table import ImageTable
+from lowland.heads.calibration import confidence_of
 from lowland.models.backbone import Backbone
 from lowland.models.embedding import embed, model_and_inputs
 from lowland.models.scoring import Answers, scores_of, shared_outputs
@@ -56,6 +57,9 @@ class Predictions:
     """Whether the model trained on these images, without their labels."""
     place: str = ""
     """What these images are, where their role does not say enough."""
+    logits: Tensor | None = None
+    stated: str = ""
+    """What the run says of these predictions, if it has scored them itself."""
 
     @property
     def rows(self) -> Rows:
@@ -70,6 +74,8 @@ class Predictions:
         return dict(zip(self.sets, pairs.split(list(map(len, self.sets.values())), dim=1), strict=True))
 
     def summary(self) -> str:
+        if self.stated:
+            return self.stated
         scores = scores_of(self.answers(), self.table.classes)
         over = " (the mean over domains)" if len(self.sets) > 1 else ""
         after = ", after adapting to these images without their labels" if self.adapted else ""
@@ -80,7 +86,7 @@ class Predictions:
 
 def predictions_of(backbone: Backbone, table: ImageTable, sets: dict[str, Rows], workers: int) -> Predictions:
     logits = logits_of(backbone, table, np.concatenate(list(sets.values())), workers)
-    return Predictions("test", table, sets, logits.argmax(1).numpy(), logits.double().softmax(1).amax(1).numpy())
+    return Predictions("test", table, sets, logits.argmax(1).numpy(), confidence_of(logits, 1), logits=logits)
 
 
 def logits_of(backbone: Backbone, table: ImageTable, rows: Rows, workers: int) -> Tensor:

@@ -36,7 +36,13 @@ def label(folder: Path, overrides: list[str], classes: str, out: Path, port: int
         raise InputError("`label` fits a frozen model's head. Drop model.frozen and steps, and give them to `train`.")
 
     with Labels.opened(out, _names(classes)) as labels, listening(port) as server:
-        session = Session(Heap(_listed(folder, labels), recipe), labels, TrainButton(folder, labels, overrides))
+        paths = _listed(folder, labels)
+        missing = labels.follow(paths)
+        session = Session(Heap(paths, recipe), labels, TrainButton(folder, labels, overrides))
+        if missing:
+            names = some(Path(path).name for path in missing)
+            session.faults["missing"] = f"{counted(len(missing), 'labeled image')} cannot be found: {names}."
+            warn(f"{session.faults['missing']} A run leaves them out.")
         token = secrets.token_urlsafe()
         server.app = page_of(session, token)
         print(f"http://{LOOPBACK}:{server.port}/?token={token}", flush=True)

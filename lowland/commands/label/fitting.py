@@ -118,4 +118,7 @@ def verdict_of(recipe: Recipe, heap: Heap) -> Verdict:
     if table.are_suggested(folds.rows[folds.counted]) or score["images"] < FEWEST_TO_SCORE:
         return Verdict(None, doubts)
     low, high = score["interval"]
-    return Verdict({"share": score["accuracy"], "low": low, "high": high, "images": score["images"]}, doubts)
+    scored_on = score.get("tested_on") or f"{score['images']:,} labeled images"
+    return Verdict(
+        {"share": score["accuracy"], "low": low, "high": high, "images": score["images"], "on": scored_on}, doubts
+    )

@@ -1,16 +1,18 @@
 """What the user has decided: the classes, and a label or a skip for some images. Each change is on disk at once."""
 
 import os
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import filelock
 
-from lowland.data.images import stamp_of
+from lowland.commands.label.history import Changes, Decision, Decisions, History, Photo, changes_between, with_changes
+from lowland.data.images import content_hash, stamp_of
 from lowland.data.sources.columns import ReaderOptions
 from lowland.data.sources.manifest import path_from, plain_name
 from lowland.data.sources.names import PICKED, require_one_spelling
@@ -18,17 +20,11 @@ from lowland.data.sources.sheets import read_sheet
 from lowland.data.table import OTHER
 from lowland.utils.files import read_json, replacing, write_json
 from lowland.utils.formatting import csv_row, for_csv, path_for_csv
-from lowland.utils.messages import InputError, some
+from lowland.utils.messages import InputError, counted, some
 
 COLUMNS = "path", "label", PICKED
 LONGEST_NAME = 100
 MOST_UNDONE = 100
-
-
-class Decision(NamedTuple):
-    label: str
-    """Empty for an image that was skipped."""
-    picked: str
 
 
 class State(NamedTuple):
@@ -38,14 +34,22 @@ class State(NamedTuple):
     """By absolute path, the latest last. The dict is replaced and never changed, so another thread may read it."""
 
 
+class Undoable(NamedTuple):
+    tab: str
+    classes: list[str] | None
+    """As they were, if the change was to the classes."""
+    before: Changes
+    after: Changes
+
+
 class Labels:
     """Reads and writes the manifest. A second file keeps the classes, since a class may have no label yet."""
 
     def __init__(self, path: Path, given: list[str]) -> None:
         self.path, self.classes_file, self.given = path, path.with_suffix(".classes.json"), given
-        self.history = list[State]()
-        self._stamp = stamp_of(str(path))
-        self.state = self._read()
+        self.history, self.undoable, self.notice = History(path), list[Undoable](), ""
+        self._stamp, self._logged = stamp_of(str(path)), self.history.after()
+        self.state = self._merged()
 
     @classmethod
     @contextmanager
@@ -70,66 +74,117 @@ class Labels:
         written = self._written(path)
         return written.isprintable() and path_from(self.path.parent, written.strip()) == path
 
-    def decide(self, decisions: Mapping[str, Decision]) -> None:
+    def follow(self, files: list[str]) -> list[str]:
+        """Moves each decision to the file that holds its photo now. Returns the labeled photos that are not found."""
+        decisions, known = self.state.decisions, self.history.photos
+        hashes = {path: _hash_of(path) for path in decisions}
+        lost = {path for path, own in hashes.items() if own is None or (path in known and own != known[path].hash)}
+        free = [file for file in files if file not in decisions or file in lost] if lost else []
+        by_content = {_hash_of(file): file for file in free} if lost & known.keys() else {}
+        names = Counter(Path(file).name for file in free)
+        by_name = {Path(file).name: file for file in free if names[Path(file).name] == 1}
+        targets = {path: by_content.pop(known[path].hash, None) for path in lost & known.keys()}
+        for path in sorted(path for path in lost if not targets.get(path)):  # edited, or listed by hand
+            file = path if hashes[path] else by_name.get(Path(path).name)
+            photo = Photo.at(file) if file and file not in targets.values() else None
+            targets[path] = file if photo and (path not in known or photo.is_like(known[path])) else None
+        # A label must not stay with a file that holds another photo now.
+        changes: Changes = dict.fromkeys(path for path in lost if targets[path] or hashes[path])
+        changes |= {file: decisions[path] for path, file in targets.items() if file}
+        if self.path.exists():
+            self._write(State(self.state.classes, with_changes(decisions, changes)), changed=changes.keys())
+        return sorted(path for path in lost if decisions[path].label and not targets[path])
+
+    def decide(self, decisions: Mapping[str, Decision], tab: str = "") -> None:
         classes, before = self.refreshed()
         if unknown := {each.label for each in decisions.values()} - {*classes, OTHER, ""}:
             raise InputError(f"There is no class '{min(unknown)}'. Reload the page.")
-        kept = {path: each for path, each in before.items() if path not in decisions}
-        self._change(State(classes, kept | dict(decisions)))
+        self._change(State(classes, with_changes(before, dict(decisions))), tab)
 
-    def add_class(self, name: str) -> None:
+    def add_class(self, name: str, tab: str = "") -> None:
         classes, decisions = self.refreshed()
-        self._change(State(_distinct([*classes, class_name(name)]), decisions))
+        self._change(State(_distinct([*classes, class_name(name)]), decisions), tab)
 
-    def rename_class(self, old: str, new: str) -> None:
-        (classes, decisions), new = self.refreshed(), class_name(new)
+    def rename_class(self, old: str, new: str, tab: str = "") -> None:
+        """Renames a class. The name of another class merges the two, and no name removes a class that has no label."""
+        (classes, decisions), new = self.refreshed(), new and class_name(new)
         if old not in classes:
             raise InputError(f"There is no class '{old}'. Reload the page.")
         renamed = {path: each._replace(label=new) for path, each in decisions.items() if each.label == old}
-        self._change(State(_distinct([new if name == old else name for name in classes]), decisions | renamed))
+        if renamed and not new:
+            raise InputError(
+                f"'{old}' has {counted(len(renamed), 'label')}. Merge it into another class, or relabel those."
+            )
+        names = dict.fromkeys(new if name == old else name for name in classes)
+        self._change(State(_distinct([name for name in names if name not in ("", OTHER)]), decisions | renamed), tab)
 
-    def undo(self) -> list[str]:
-        """Takes back the last change, and returns the images that are left with no decision."""
-        now = self.refreshed()
-        if self.history:
-            self._write(self.history[-1])
-            self.history.pop()
-        return [path for path in now.decisions if path not in self.state.decisions]
+    def can_undo(self, tab: str) -> bool:
+        return any(each.tab == tab for each in self.undoable)
+
+    def undo(self, tab: str = "") -> Changes:
+        """Takes back a tab's last change, except where another came later. Returns the decisions that it removes."""
+        classes, now = self.refreshed()
+        if not (last := next((each for each in reversed(self.undoable) if each.tab == tab), None)):
+            return {}
+        undone = {path: each for path, each in last.after.items() if _label_of(now.get(path)) == _label_of(each)}
+        decisions = with_changes(now, {path: last.before[path] for path in undone})
+        self._write(State(_with_labels(classes if last.classes is None else last.classes, decisions), decisions))
+        self.undoable = [each for each in self.undoable if each is not last]
+        return {path: each for path, each in undone.items() if _label_of(each) != _label_of(last.before[path])}
 
     def refreshed(self) -> State:
-        """Returns the state, with any edit that the user has made to the manifest meanwhile.
-
-        Rows that are gone come back, since a spreadsheet that was open saves the file without the latest labels.
-        """
-        if stamp_of(str(self.path)) != self._stamp and self.path.exists():
-            classes, edited = self._read()
-            decisions = self.state.decisions | edited
-            merged = State(_with_labels(classes, decisions), decisions)
-            if len(edited) < len(decisions):
-                self._write(merged)
-            self.state, self.history, self._stamp = merged, [], stamp_of(str(self.path))
+        """Returns the state, with any edit that the user has made to the manifest meanwhile."""
+        if stamp_of(str(self.path)) != self._stamp:
+            self._write(self._merged() if self.path.exists() else self.state)
         return self.state
 
-    def _change(self, state: State) -> None:
-        before = self.state
-        self._write(state)
-        self.history = [*self.history, before][-MOST_UNDONE:]
+    def _merged(self) -> State:
+        """Returns the decisions so far, with the rows that the user has edited in the manifest.
 
-    def _write(self, state: State) -> None:
+        A spreadsheet saves the version that it opened. So a row counts only where it differs from that version.
+        """
+        classes, rows = self._read()
+        spelled = {_as_a_number(name): name for name in classes}
+        for path, row in rows.items():  # a spreadsheet writes 007 as 7
+            if row.label not in classes:
+                rows[path] = row._replace(label=spelled.get(_as_a_number(row.label), row.label))
+        opened = self.history.version_behind(rows)
+        edits: Changes = {path: row for path, row in rows.items() if row.label != _label_of(opened.get(path))}
+        decisions = with_changes(self._logged, edits)
+        if stale := sum(_label_of(rows.get(path)) != each.label for path, each in decisions.items()):
+            self.notice = (
+                f"{self.path.name} was saved without {counted(stale, 'decision')} of this page. They are back."
+            )
+        return State(_with_labels(classes, decisions), decisions)
+
+    def _change(self, state: State, tab: str) -> None:
+        classes, decisions = self.state
+        after = changes_between(decisions, state.decisions)
+        self._write(state)
+        before = {path: decisions.get(path) for path in after}
+        change = Undoable(tab, None if classes == state.classes else classes, before, after)
+        self.undoable, self.notice = [*self.undoable, change][-MOST_UNDONE:], ""
+
+    def _write(self, state: State, changed: Container[str] = ()) -> None:
         rows = [(self._written(path), for_csv(each.label), each.picked) for path, each in state.decisions.items()]
+        known = self.history.photos
+        new = (path for path in state.decisions if path in changed or path not in self._logged or path not in known)
+        photos = {path: photo for path in new if (photo := Photo.at(path))}
         try:
             with replacing(self.path) as file:  # with a byte order mark, by which Excel knows UTF-8
                 file.write("".join(f"{csv_row(row)}\n" for row in [COLUMNS, *rows]).encode("utf-8-sig"))
-            if state.classes != self.state.classes or not self.history:
+            if state.classes != self.state.classes or not self.undoable:
                 write_json(self.classes_file, {"classes": state.classes, "given": self.given})
+            self.history.add(changes_between(self._logged, state.decisions), photos)
         except OSError as error:
             raise InputError(f"Not saved, since {self.path} cannot be written: {error.strerror}.") from error
-        self.state, self._stamp = state, stamp_of(str(self.path))
+        self.state, self._logged, self._stamp = state, state.decisions, stamp_of(str(self.path))
 
     def _written(self, path: str) -> str:
         return path_for_csv(path.removeprefix(f"{self.path.parent}{os.sep}").replace(os.sep, "/"))
 
-    def _read(self) -> State:
+    def _read(self) -> tuple[list[str], Decisions]:
+        """Returns the known classes, and the manifest's rows."""
         decisions = dict[str, Decision]()
         stored = read_json(self.classes_file) if self.classes_file.exists() and self.path.exists() else {}
         given_before = stored.get("given", [])  # which may have been renamed since
@@ -149,7 +204,23 @@ class Labels:
                 decision = Decision(label and class_name(label), row.get(PICKED, ""))
                 if decisions.setdefault(path_from(self.path.parent, row["path"]), decision) != decision:
                     raise InputError(f"{self.path}, line {line} lists {row['path']} again. Keep one of the lines.")
-        return State(_with_labels(classes, decisions), decisions)
+        return classes, decisions
+
+
+def _label_of(decision: Decision | None) -> str | None:
+    return decision.label if decision else None
+
+
+def _as_a_number(name: str) -> float | str:
+    """Returns what a spreadsheet keeps of a name: its value if it is a number, and otherwise its letters."""
+    return float(name) if re.fullmatch(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", name, re.IGNORECASE) else name.casefold()
+
+
+def _hash_of(path: str) -> int | None:
+    try:
+        return content_hash(Path(path).read_bytes())
+    except OSError:
+        return None
 
 
 def _with_labels(classes: list[str], decisions: dict[str, Decision]) -> list[str]:

@@ -21,6 +21,8 @@ SIDES = {"large": 1024, "small": 256}
 class Decided(BaseModel):
     images: list[NonNegativeInt]
     label: str
+    seen: dict[int, str] = {}
+    """The labels that the page showed, of the images that had one."""
 
 
 class Named(BaseModel):
@@ -45,6 +47,12 @@ def page_of(session: Session, token: str) -> Flask:
     app = Flask(__name__, static_folder=None, template_folder="page")
     app.config.update(TRUSTED_HOSTS=[LOOPBACK, "localhost"], MAX_CONTENT_LENGTH=2**20)
     nonce = secrets.token_urlsafe()
+
+    def tab() -> str:
+        return request.args.get("tab", "")
+
+    def answer(notice: str = "") -> dict[str, Any]:
+        return session.view(tab()) | {"notice": notice}
 
     @app.before_request
     def require_own_page() -> None:
@@ -79,7 +87,7 @@ def page_of(session: Session, token: str) -> Flask:
 
     @app.get("/state")
     def state() -> dict[str, Any]:
-        return session.view()
+        return answer()
 
     @app.get("/grid")
     def grid() -> dict[str, Any]:
@@ -94,23 +102,21 @@ def page_of(session: Session, token: str) -> Flask:
     @app.post("/label")
     def label() -> dict[str, Any]:
         decided = Decided.model_validate(request.json)
-        session.decide(decided.images, decided.label)
-        return session.view()
+        return answer(session.decide(decided.images, decided.label, decided.seen, tab()))
 
     @app.post("/class")
     def name_class() -> dict[str, Any]:
         named = Named.model_validate(request.json)
-        session.name_class(named.name, named.old)
-        return session.view()
+        session.name_class(named.name, named.old, tab())
+        return answer()
 
     @app.post("/undo")
     def undo() -> dict[str, Any]:
-        session.undo()
-        return session.view()
+        return answer(session.undo(tab()))
 
     @app.post("/train")
     def train() -> dict[str, Any]:
         session.train()
-        return session.view()
+        return answer()
 
     return app

@@ -1,7 +1,7 @@
 """What the page shows and does. Embedding, fitting and scoring go on in threads, so that no key press waits."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -10,11 +10,12 @@ from typing import Any
 
 from lowland.commands.label.fitting import Guesser, Guesses, Verdict, verdict_of
 from lowland.commands.label.heap import Heap
-from lowland.commands.label.labels import Decision, Labels, State
+from lowland.commands.label.history import Decision
+from lowland.commands.label.labels import Labels, State
 from lowland.commands.label.train_button import RECIPE, TrainButton
 from lowland.data.sources.names import AT_RANDOM, BY_THE_MODEL
 from lowland.run.recipes import load_recipe
-from lowland.utils.messages import InputError
+from lowland.utils.messages import InputError, counted, some
 
 RANDOM_EVERY = 3  # one image in this many is picked at random
 REFIT_EVERY = 3  # the head is fitted again after this many decisions, or after a pause
@@ -34,7 +35,7 @@ class Session:
         self._changed_at = time.monotonic()
         self._lock, self._ending = RLock(), Event()
 
-    def view(self) -> dict[str, Any]:
+    def view(self, tab: str = "") -> dict[str, Any]:
         with self._lock:
             state, shown, heap = self.labels.refreshed(), self._next(), self.heap
             doubted = [
@@ -52,14 +53,18 @@ class Session:
                 "fitting": bool(heap.embedded) and (self._is_stale() or self._scored is not self.guesses),
                 "accuracy": self.verdict.accuracy,
                 "doubted": doubted[:DOUBTS],
-                "can_undo": bool(self.labels.history),
+                "can_undo": self.labels.can_undo(tab),
                 "training": self.trainer.status,
+                "runs": self.trainer.finished(),
                 "manifest": str(self.labels.path),
-                "fault": " ".join(self.faults.values()),
+                "fault": " ".join([*self.faults.values(), self.labels.notice]).strip(),
             }
 
     def grid(self, name: str, labeled: bool) -> dict[str, Any]:
-        """Returns the model's surest guesses of the class `name` or, if `labeled`, the images that have that label."""
+        """Returns the model's surest guesses of the class `name` or, if `labeled`, the images that have that label.
+
+        Skipped images have the empty label.
+        """
         decisions = self.labels.state.decisions
         if labeled:
             paths = [
@@ -82,16 +87,21 @@ class Session:
             self.heap.unreadable = self.heap.unreadable | {self.heap.paths[number]: str(error)}
             return None
 
-    def decide(self, numbers: list[int], label: str) -> None:
-        """Gives images a label. An empty label skips them."""
+    def decide(self, numbers: list[int], label: str, seen: Mapping[int, str] | None = None, tab: str = "") -> str:
+        """Gives images a label, or skips them with the empty one. Returns what to tell the user.
+
+        `seen` has the labels that the page showed. An image that has another by now keeps it.
+        """
         if not numbers or max(numbers) >= len(self.heap.paths):
             raise InputError("There is no such image. Reload the page.")
         with self._changing():
-            before = self.labels.refreshed().decisions
-            decisions = {
-                path: Decision(label, before[path].picked if path in before else BY_THE_MODEL)
-                for path in (self.heap.paths[number] for number in numbers)
-            }
+            before, decisions, taken = self.labels.refreshed().decisions, {}, []
+            for number in numbers:
+                earlier = before.get(path := self.heap.paths[number])
+                if earlier and earlier.label not in (label, (seen or {}).get(number)):
+                    taken.append(f"{Path(path).name} as {earlier.label or 'skipped'}")
+                else:
+                    decisions[path] = Decision(label, earlier.picked if earlier else BY_THE_MODEL)
             # Up to the first open image, the random order is a fair sample of the heap, whoever picked its images.
             for path in self.heap.paths:
                 decision = decisions.get(path) or before.get(path)
@@ -99,20 +109,29 @@ class Session:
                     break
                 if decision and decision.picked != AT_RANDOM:
                     decisions[path] = decision._replace(picked=AT_RANDOM)
-            self.labels.decide(decisions)
+            if decisions:
+                self.labels.decide(decisions, tab)
+        return (
+            f"Left {some(taken)}, as it was decided elsewhere meanwhile. To change that, use the grid." if taken else ""
+        )
 
-    def name_class(self, name: str, old: str | None) -> None:
+    def name_class(self, name: str, old: str | None, tab: str = "") -> None:
         with self._changing():
             if old is None:
-                self.labels.add_class(name)
+                self.labels.add_class(name, tab)
             else:
-                self.labels.rename_class(old, name)
+                self.labels.rename_class(old, name, tab)
 
-    def undo(self) -> None:
+    def undo(self, tab: str = "") -> str:
+        """Takes back the tab's last change, and returns what to tell the user."""
         with self._changing():
-            before = self.labels.refreshed().decisions
-            if len(reopened := self.labels.undo()) == 1:
-                self._shown = reopened[0], before[reopened[0]].picked
+            undone = {path: each for path, each in self.labels.undo(tab).items() if each}
+            if len(undone) != 1:
+                return f"Took back {counted(len(undone), 'label')}." if undone else "No label was taken back."
+            ((path, decision),) = undone.items()
+            if self._is_open(path) and path in self.heap.numbers:
+                self._shown = path, decision.picked
+            return f"Took back {decision.label or 'the skip'} for {Path(path).name}."
 
     def train(self) -> None:
         with self._lock:

@@ -4,12 +4,14 @@ import json
 import shlex
 import subprocess
 import sys
-from itertools import count
+from collections.abc import Iterator
+from itertools import count, takewhile
 from pathlib import Path
 from threading import Thread
 
 from lowland.commands.label.labels import Labels
-from lowland.utils.messages import InputError
+from lowland.run.folder.run_folder import RunFolder
+from lowland.utils.messages import InputError, counted, some
 
 RECIPE = "ssl/photos"
 
@@ -51,8 +53,24 @@ class TrainButton:
     def _wait(self, process: subprocess.Popen[str]) -> None:
         result, notes = process.communicate()
         last_words = notes.strip().rpartition("\n")[2].removeprefix("error: ")
-        state, text = ("failed", last_words) if process.returncode else ("done", result.strip())
+        state, text = (
+            ("failed", last_words) if process.returncode else ("done", "\n".join([result.strip(), *self._left_out()]))
+        )
         self.status = self.status | {"state": state, "text": text}
+
+    def _left_out(self) -> list[str]:
+        skipped = (RunFolder(Path(self.status["run"])).read_split() or {}).get("skipped")
+        return (
+            [f"It left out {counted(len(skipped), 'image')} that it could not read: {some(skipped, 3)}."]
+            if skipped
+            else []
+        )
+
+    def finished(self) -> list[str]:
+        """Returns the folders of the finished runs on this manifest, the latest first."""
+        return [folder.name for folder in takewhile(Path.exists, self._folders()) if RunFolder(folder).result.exists()][
+            ::-1
+        ]
 
     def keys(self, with_folder: bool = True) -> list[str]:
         """Returns the run's overrides. Without the folder, it reads the manifest's images alone."""
@@ -66,5 +84,7 @@ class TrainButton:
         return ["train", RECIPE, *self.keys(), "--out", str(self._new_folder())]
 
     def _new_folder(self) -> Path:
-        folders = (self.labels.path.with_name(f"{self.labels.path.stem}-run-{number}") for number in count(1))
-        return next(folder for folder in folders if not folder.exists())
+        return next(folder for folder in self._folders() if not folder.exists())
+
+    def _folders(self) -> Iterator[Path]:
+        return (self.labels.path.with_name(f"{self.labels.path.stem}-run-{number}") for number in count(1))

@@ -24,7 +24,10 @@ def grid_of(table: Table, escape: Callable[[str], str], plus_minus: str = "±", 
         scale, decimals = _units(table, metric)
         text = "n/a" if cell.mean is None else f"{scale * cell.mean:{sign}.{decimals}f}"
         text = bold.format(text) if best else text
-        text += "" if cell.stderr is None else f" {plus_minus} {scale * cell.stderr:.{decimals}f}"
+        if cell.interval:
+            text += f" ({' to '.join(f'{scale * each:.{decimals}f}' for each in cell.interval)})"
+        elif cell.stderr is not None:
+            text += f" {plus_minus} {scale * cell.stderr:.{decimals}f}"
         text += "" if cell.complete else escape("*")
         return f"{text} (collapsed)" if cell.collapsed else text
 
@@ -96,8 +99,10 @@ def caption_of(table: Table) -> str:
     if table.keys:
         what += f" for each {' and '.join(table.keys)}"
     adapted = ", adapted (trained on the held-out domain's images, without their labels)" if table.adapted else ""
-    over = "images" if by_folds or metric == CROSS_VALIDATED else "seeds"
-    return f"{table.dataset}{adapted}: {what}, with its standard error over {over}; {DESCRIPTIONS[table.selection]}."
+    error = f"standard error over {'images' if by_folds else 'seeds'}"
+    if metric == CROSS_VALIDATED:
+        error = "95% interval"
+    return f"{table.dataset}{adapted}: {what}, with its {error}; {DESCRIPTIONS[table.selection]}."
 
 
 def notes_of(table: Table) -> list[str]:

@@ -52,6 +52,8 @@ class Record:
     flops: int | None = None
     collapsed: bool = False
     cross_validated: float | None = None
+    interval: list[float] | None = None
+    """Of the cross-validated accuracy, at 95%."""
     measures: dict[str, Measured] = field(default_factory=dict)
     images: int = 0
     """How many it was scored on, if that was by folds. Other seeds only deal the same images anew."""
@@ -148,6 +150,7 @@ def _read_run(folder: RunFolder) -> Record | None:
         flops=result.flops if result else None,
         collapsed=bool(result and result.collapsed),
         cross_validated=folds["accuracy"] if folds else None,
+        interval=folds["interval"] if folds else None,
         measures=folder.read_measures(),
         images=len(split.get("test", ())) if settings.data.folds else folds["images"] if folds else 0,
     )

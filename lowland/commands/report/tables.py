@@ -86,6 +86,8 @@ class Cell:
     """How many images all seeds share, where the scores are shares of them that are right or wrong."""
     collapsed: frozenset[int] = frozenset()
     """The trials in which a run behind the score ended with collapsed pseudo-labels."""
+    interval: tuple[float, ...] = ()
+    """Of a cross-validated accuracy, as its runs state it."""
 
     @property
     def mean(self) -> float | None:
@@ -219,7 +221,9 @@ def _cells(runs: list[Record], domains: list[str], rule: str, metric: str) -> di
         is_of_folds = metric == CROSS_VALIDATED or (folds > 1 and metric in PERCENTAGES and metric != "val_accuracy")
         shared = round(folds * fmean(images)) if images and is_of_folds else 0
         collapsed = frozenset(trial for trial in scores if selected[trial][0].collapsed)
-        return Cell(scores, whole and len(scores) == len(trials), folds, shared, collapsed)
+        stated = (selected[trial][0].interval or () for trial in scores if metric == CROSS_VALIDATED)
+        interval = tuple(map(fmean, zip(*stated, strict=True)))
+        return Cell(scores, whole and len(scores) == len(trials), folds, shared, collapsed, interval)
 
     if not domains:
         return {None: cell(())}

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowland.data.decoding import DEPTH, FOURTH_BAND, WHITE
+from lowland.data.decoding import DEPTH, FOURTH_BAND, WHITE, decode
 from lowland.data.images import Encoded, Files, Joined, Rows, content_hash
 from lowland.data.origins import Traces, origins_of
 from lowland.data.readers import read_source
@@ -254,7 +254,7 @@ def _old_pixel_hash(table: ImageTable, row: int) -> int:
     images, place = table.images.locate(row) if isinstance(table.images, Joined) else (table.images, row)
     if not isinstance(images, Encoded):
         return _old_hash(table, row)
-    image = images.open(place, at_least=32)
+    image = decode(images.content(place), images.pixel_range, at_least=32, in_srgb=False)
     return content_hash(repr(image.size).encode() + image.tobytes())
 
 

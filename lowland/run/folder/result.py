@@ -14,6 +14,7 @@ from lowland.utils.messages import duration, warn
 from lowland.utils.meter import Metrics
 
 METRICS = "metrics.jsonl"
+MOST_RECALLS = 12
 
 
 class CrossValidation(TypedDict):
@@ -30,6 +31,7 @@ class CrossValidation(TypedDict):
     tested_on: NotRequired[str]
     """What the images are, where they are not simply like those to come."""
     balanced_accuracy: NotRequired[float]
+    class_accuracy: NotRequired[dict[str, float]]
     largest_class: NotRequired[float]
     """The accuracy of always naming the commonest class of those images."""
 
@@ -43,6 +45,7 @@ class ChosenHead(TypedDict):
     """How many unlabeled images it saw."""
     other: int
     """How many of them it took to be of no class."""
+    labeled_other: NotRequired[int]
 
 
 class Agreement(TypedDict):
@@ -110,10 +113,20 @@ class Result:
         return {name: score for name, score in named.items() if score is not None}
 
     def __str__(self) -> str:
-        lines = [self._headline(), *self._of_a_student(), *([] if self.step else self._explanation())]
+        lines = [self._headline(), *self._recalls(), *self._of_a_student(), *([] if self.step else self._explanation())]
         if self.collapsed:
             lines.append("The run ended with its pseudo-labels collapsed onto one class. TensorBoard shows when.")
         return "\n".join(lines)
+
+    @property
+    def recalls(self) -> dict[str, float]:
+        """The share of each class's test images, or else of its cross-validated ones, that the model finds."""
+        return self.class_accuracy or (self.cross_validation.get("class_accuracy", {}) if self.cross_validation else {})
+
+    def _recalls(self) -> Iterator[str]:
+        if lowest := sorted(self.recalls.items(), key=lambda pair: pair[1])[:MOST_RECALLS]:
+            which = "each class" if len(lowest) == len(self.recalls) else f"the {len(lowest)} hardest classes"
+            yield f"Recall of {which}: {', '.join(f'{name} {share:.0%}' for name, share in lowest)}."
 
     def _of_a_student(self) -> Iterator[str]:
         if agreement := self.agreement:
@@ -148,9 +161,10 @@ class Result:
             parts = ", ".join(f"{name} {share:.0%}" for name, share in shares if share >= 0.05)
             yield f"What the head rests on, by weight: {parts}."
         if head and head["other"]:
+            advice = " To test that, label some junk `other`."
             yield (
                 f"{head['other']:,} of the {head['unlabeled']:,} unlabeled images seem to be of no class, and the "
-                "model predicts `other` for similar images. To test that, label some junk `other`."
+                f"model predicts `other` for similar images.{'' if head.get('labeled_other') else advice}"
             )
 
     def _headline(self) -> str:
@@ -159,17 +173,21 @@ class Result:
         if self.tested_on and words:
             words = [f"{', '.join(words).replace('test accuracy', 'accuracy')} on {self.tested_on}"]
         if folds := self.cross_validation:
-            where = f" on {place}" if (place := folds.get("tested_on")) else ""
-            words.append(
-                f"cross-validated accuracy{where} {folds['accuracy']:.1%} (95% interval {folds['interval'][0]:.1%} to "
-                f"{folds['interval'][1]:.1%}; labels alone {folds['labels_alone']:.1%})"
-            )
+            words.append(in_words(folds))
         if self.adapted_to:
             words.append(f"after adapting to {' and '.join(self.adapted_to)},")
         said = ", ".join(words) or "not scored"
         if not self.step:
             return f"The fitted head: {said.rstrip(',')}, in {duration(self.seconds)}"
         return f"{self.method}: {said} at step {self.step:,} (selection: {self.selection}), in {duration(self.seconds)}"
+
+
+def in_words(folds: CrossValidation) -> str:
+    where = f" on {place}" if (place := folds.get("tested_on")) else ""
+    return (
+        f"cross-validated accuracy{where} {folds['accuracy']:.1%} (95% interval {folds['interval'][0]:.1%} to "
+        f"{folds['interval'][1]:.1%}; labels alone {folds['labels_alone']:.1%})"
+    )
 
 
 def as_fields(stored: Mapping[str, Any]) -> dict[str, Any]:

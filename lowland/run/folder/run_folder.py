@@ -28,7 +28,8 @@ from lowland.data.reading import read_table
 from lowland.data.settings import DataSettings
 from lowland.data.split import Split
 from lowland.data.table import ImageTable
-from lowland.heads.calibration import Appearance, HeldOut
+from lowland.heads.appearance import Appearance
+from lowland.heads.calibration import HeldOut
 from lowland.run.folder import migrate
 from lowland.run.folder.result import METRICS, Result, as_fields
 from lowland.run.folder.stored_table import ROLES, read_stored_table, write_table
@@ -151,6 +152,7 @@ class RunFolder:
         self.pickle = path / "model.pkl"
         self.result = path / "result.json"
         self.held_out = path / "held_out.json"
+        self.held_out_logits = path / "held_out.safetensors"
         self.appearance = path / "appearance.safetensors"
         self.measures = path / "measures.json"
         self.checkpoints = Checkpoints(path)
@@ -258,7 +260,12 @@ class RunFolder:
             raise InputError(f"{self.split} is damaged. Restore it from a copy.") from error
 
     def finish(
-        self, model: SavedModel, result: Result, held_out: HeldOut | None, appearance: Appearance | None
+        self,
+        model: SavedModel,
+        result: Result,
+        held_out: HeldOut | None,
+        logits: Tensor | None,
+        appearance: Appearance | None,
     ) -> None:
         weights, addresses = {}, set()
         for name, each in model.weights.items():  # safetensors refuses tensors that share memory
@@ -275,6 +282,9 @@ class RunFolder:
         self.checkpoints.previous.unlink(missing_ok=True)
         if held_out:
             _write(self.held_out, {key: np.asarray(value).tolist() for key, value in vars(held_out).items()})
+        if logits is not None:
+            with replacing(self.held_out_logits) as file:
+                file.write(safetensors.torch.save({"logits": logits.half().contiguous()}))
         if appearance:
             with replacing(self.appearance) as file:
                 file.write(safetensors.torch.save(appearance._asdict()))
@@ -332,6 +342,14 @@ class RunFolder:
         stored = migrate.held_out(read_json(self.held_out), self.held_out, bool((self.read_split() or {}).get("val")))
         arrays: dict[str, Any] = {key: np.array(each) for key, each in stored.items() if isinstance(each, list)}
         return HeldOut(**stored | arrays)
+
+    def read_held_out_logits(self) -> Tensor | None:
+        """Returns the calibrated logits of the held-out images, if the run stored them."""
+        try:
+            path = self.held_out_logits
+            return safetensors.torch.load_file(path)["logits"].double() if path.exists() else None
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise InputError(f"{self.held_out_logits} is damaged. Restore it from a copy.") from error
 
     def read_appearance(self) -> Appearance | None:
         try:

@@ -12,7 +12,8 @@ from torch import Tensor
 from lowland.data.images import Rows
 from lowland.data.split import fair_sample
 from lowland.data.table import other_in
-from lowland.heads.calibration import Appearance, HeldOut, confidence_of, fit_temperature
+from lowland.heads.appearance import Appearance
+from lowland.heads.calibration import HeldOut, confidence_of, fit_temperature
 from lowland.models.backbone import Backbone
 from lowland.models.embedding import Features, model_and_inputs
 from lowland.models.scoring import (
@@ -44,6 +45,8 @@ class Calibration(NamedTuple):
     held_out: HeldOut | None
     appearance: Appearance | None
     agreement: Agreement | None = None
+    logits: Tensor | None = None
+    """Of the held-out images."""
 
 
 def calibrate(
@@ -55,9 +58,9 @@ def calibrate(
 ) -> Calibration:
     model, inputs = model_and_inputs(backbone, experiment.table, features)
     predict = partial(shared_outputs, model, inputs, workers=int(experiment.settings.workers), distributed=distributed)
-    held_out = _held_out(experiment, backbone, predict, folds)
+    held_out, logits = _held_out(experiment, backbone, predict, folds) or (None, None)
     agreement = _agreement(experiment, backbone, predict, calibrates=not held_out)
-    return Calibration(held_out, _appearance(experiment, backbone, features, held_out, distributed), agreement)
+    return Calibration(held_out, _appearance(experiment, backbone, features, held_out, distributed), agreement, logits)
 
 
 def _agreement(experiment: Experiment, backbone: Backbone, predict: Predict, calibrates: bool) -> Agreement | None:
@@ -73,10 +76,10 @@ def _agreement(experiment: Experiment, backbone: Backbone, predict: Predict, cal
 
 def _held_out(
     experiment: Experiment, backbone: Backbone, predict: Predict, folds: FoldPredictions | None
-) -> HeldOut | None:
+) -> tuple[HeldOut, Tensor] | None:
     """Fits a temperature to held-out images, and divides the backbone's head by it. That changes no predicted class.
 
-    Returns the predictions that the model abstains by, which are of whole held-out domains where there are any.
+    Returns the predictions that the model abstains by, and their logits. Held-out domains go first.
     """
     table, split, data = experiment.table, experiment.split, experiment.settings.data
     by_domain = bool(folds and folds.score["by_domain"])
@@ -100,7 +103,8 @@ def _held_out(
     domains, predicted = table.domains[rows] if by_domain else None, logits.argmax(1).numpy()
     labels, confidence = table.labels[rows], confidence_of(logits, temperature)
     other = other_in(table.classes) if len(table.classes) > 2 else None
-    return HeldOut(temperature, role, domains, rows, labels, predicted, confidence, table.are_suggested(rows), other)
+    found = HeldOut(temperature, role, domains, rows, labels, predicted, confidence, table.are_suggested(rows), other)
+    return found, logits.log_softmax(1) / temperature
 
 
 def _appearance(
@@ -186,7 +190,7 @@ def finish(
         timm_args = backbone.timm_args if settings.model.is_in_repository or settings.model.second else None
         weights = backbone.model.state_dict()
         model = SavedModel(weights, backbone.preprocessing, table.pixel_range, backbone.precision, timm_args)
-        folder.finish(model, result, calibration.held_out, calibration.appearance)
+        folder.finish(model, result, calibration.held_out, calibration.logits, calibration.appearance)
     return run.distributed.run_on_main(folder.read_result)
 
 

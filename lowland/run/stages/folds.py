@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from lowland.data.images import Mask, Rows
-from lowland.data.split import without
+from lowland.data.split import fair_sample, without
+from lowland.heads.appearance import Appearance
 from lowland.heads.linear import linear
 from lowland.models.backbone import Backbone
 from lowland.models.embedding import Features
@@ -23,6 +25,8 @@ from lowland.utils.messages import some, warn
 
 if TYPE_CHECKING:
     from lowland.heads.classifier import FewLabelClassifier
+
+MOST_COMPARED = 1000
 
 
 class FoldPredictions(NamedTuple):
@@ -44,8 +48,8 @@ def cross_validate(
     """Cross-validates as far as the labels allow. `classifier` is the run's, if this process has fitted it."""
     table, split, pool = experiment.table, experiment.split, experiment.head_pool
     classifier = classifier or fit_classifier(experiment, backbone, features)
-    sorted_classes = np.argsort(table.classes)  # the classifier's order
-    order = np.argsort(sorted_classes)
+    # The classifier's classes are sorted. On the labeling page, they may include an `other` that the table lacks.
+    order, sorted_classes = np.searchsorted(classifier.classes_, table.classes), np.argsort(table.classes)
 
     def trained(head: nn.Linear, kept: Mask) -> nn.Linear:
         labeled, none = without(split.labeled, pool[~kept]), pool[:0]
@@ -71,7 +75,14 @@ def cross_validate(
         places.append(f"{images:,} random images")
     if experiment.has_several_sources:  # each was new to the head that predicted it
         places = ["new domains", *places[1:]]
+    elif not places and _misses_the_pool(experiment, features):
+        places = ["images like the labeled ones"]
+        warn(
+            "Many unlabeled images look unlike all labeled ones, and the accuracy says nothing of them. "
+            "For a figure about all images, label random ones, as `lowland label` lets you."
+        )
     answers = torch.stack([torch.from_numpy(table.labels[rows]), logits.argmax(1)])[:, counted]
+    scores = scores_of({"": answers}, table.classes)
     score = CrossValidation(
         accuracy=found.accuracy,
         interval=list(found.interval),
@@ -80,10 +91,25 @@ def cross_validate(
         folds=found.folds,
         by_domain=experiment.has_several_sources,
         tested_on=" of ".join(places),
-        balanced_accuracy=scores_of({"": answers}, table.classes)["balanced_accuracy"] or 0.0,
+        balanced_accuracy=scores["balanced_accuracy"] or 0.0,
+        class_accuracy=scores["class_accuracy"],
         largest_class=largest_class(table.labels[rows[counted]]),
     )
     return FoldPredictions(rows, logits, counted, score)
+
+
+def _misses_the_pool(experiment: Experiment, features: Features) -> bool:
+    """Whether many of the unlabeled images lie far from the labeled ones, which are then no sample of them."""
+    table, labeled = experiment.table, experiment.split.labeled
+    rest = fair_sample(table, without(experiment.head_pool, labeled), MOST_COMPARED)
+    labeled = fair_sample(table, labeled, MOST_COMPARED)
+    own, others = features[labeled].cpu(), features[rest].cpu()
+    labels = torch.from_numpy(table.labels[labeled])
+    appearance = Appearance.of(own, labels, len(table.classes), torch.zeros_like(labels))
+    if not (appearance and len(rest)):
+        return False
+    nearest = (others.double() @ normalize(appearance.sums[0]).T).argmax(1)
+    return appearance.has_many_far(appearance.distances_of(others, nearest), nearest.numpy())
 
 
 def _warn_of_unscored(experiment: Experiment, scored: int) -> None:

@@ -122,4 +122,5 @@ def chosen_head(
         if round(share, 3)
     }
     unlabeled = ~np.isin(experiment.head_pool, experiment.split.labeled)
-    return ChosenHead(shares=shares, unlabeled=int(unlabeled.sum()), other=int(classifier.is_other_[unlabeled].sum()))
+    other, labeled_other = (int(classifier.is_other_[each].sum()) for each in (unlabeled, ~unlabeled))
+    return ChosenHead(shares=shares, unlabeled=int(unlabeled.sum()), other=other, labeled_other=labeled_other)

@@ -45,7 +45,7 @@ def predictions(heap: Heap, **parameters: Any) -> np.ndarray:
 
 
 def by_set(sets: dict[str, Embedded], scenario: str, seeds: range, score: Callable[[Heap], float]) -> dict[str, float]:
-    scores = {name: list(map(score, heaps(sets, name, scenario, seeds))) for name in sets}
+    scores = {name: list(map(score, heaps(sets, name, SCENARIOS[scenario], seeds))) for name in sets}
     return {name: 100 * float(np.mean(own)) for name, own in scores.items() if own}
 
 

@@ -50,12 +50,12 @@ SCENARIOS = {
 """Each has a kind of pool, and so many labels for each class."""
 
 
-def heaps(sets: dict[str, Embedded], name: str, scenario: str, seeds: range) -> Iterator[Heap]:
-    (kind, count), (features, labels, texts, widths) = SCENARIOS[scenario], sets[name]
+def heaps(sets: dict[str, Embedded], name: str, scenario: tuple[str, int], seeds: range) -> Iterator[Heap]:
+    (kind, count), (features, labels, texts, widths) = scenario, sets[name]
     classes = len(texts["texts"])
     if kind in ("absent", "unnamed") and classes < 3:
         return
-    for seed in seeds[:1] if scenario == "names" else seeds:
+    for seed in seeds[:1] if scenario == ("even", 0) else seeds:
         generator = np.random.default_rng(seed)
         rows = [generator.permutation(np.flatnonzero(labels == label)) for label in range(classes)]
         if kind == "uneven":

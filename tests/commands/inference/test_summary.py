@@ -5,7 +5,8 @@ import torch
 from scipy.stats import binomtest
 
 from lowland.commands.inference.summary import Summary
-from lowland.heads.calibration import Appearance, HeldOut
+from lowland.heads.appearance import Appearance
+from lowland.heads.calibration import HeldOut
 
 CLASSES = ["cat", "dog", "other"]
 
@@ -32,11 +33,11 @@ def summary_of(batch, right, predicted, shifts=(0.0,), new_domains=None):
 
 
 def test_easy_junk_raises_neither_the_estimate_nor_the_promise():
-    predicted = np.array([0] * 130 + [2] * 870)
+    predicted = np.array([0, 1] * 65 + [2] * 870)
     summary = summary_of(images(10_000), np.arange(1000) >= 39, predicted)
     np.testing.assert_allclose(summary.estimate(), binomtest(70, 100).proportion_ci(), atol=0.012)
     assert summary.held_out.right.mean() > 0.95
-    assert summary.held_out.least_confidence(0.9) is None
+    assert summary.held_out.thresholds(0.9, 3).tolist() == [math.inf, math.inf, 0.99]
 
 
 def test_one_of_the_runs_own_sites_looks_alike():
@@ -51,10 +52,10 @@ def test_one_of_the_runs_own_sites_looks_alike():
 def test_a_promise_for_new_domains_reaches_only_about_as_far_as_the_runs_own_lie_apart():
     right, predicted = np.ones(50, bool), np.zeros(50, int)
     summaries = [summary_of(images(200, shift), right, predicted, (-0.3, 0.3), np.arange(50) % 2) for shift in (0.7, 3)]
-    assert [(each.differs(), each.still_least(0.5, 0.9)) for each in summaries] == [(True, 0.5), (True, math.inf)]
+    assert [(each.differs(), each.breaks_promises()) for each in summaries] == [(True, False), (True, True)]
 
 
 def test_a_promise_for_new_domains_ends_where_the_model_is_less_sure_than_in_each_of_them():
     right, predicted, (logits, features) = np.ones(50, bool), np.zeros(50, int), images(200, 0.7)
     summaries = [summary_of((logits / k, features), right, predicted, (-0.3, 0.3), np.arange(50) % 2) for k in (1, 2)]
-    assert [each.still_least(0.5, 0.9) for each in summaries] == [0.5, math.inf]
+    assert [each.breaks_promises() for each in summaries] == [False, True]

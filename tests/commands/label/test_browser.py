@@ -42,7 +42,7 @@ class Page:
         self.until(lambda: self["#name"].text)
 
     def settle(self):
-        self.until(lambda: not self.browser.execute_script("return busy"))
+        self.until(lambda: not self.browser.execute_script("return busy || unseen"))
 
     def press(self, key):
         ActionChains(self.browser).send_keys(key).perform()
@@ -117,6 +117,7 @@ def test_a_heap_is_labeled_by_keyboard_through_a_reload_and_a_kill_and_then_trai
         page.until(lambda: page.tiles("#tiles") and page.tiles("#tiles")[0].get_attribute("title").startswith("red"))
         first, *rest = [tile.get_attribute("title") for tile in page.tiles("#tiles")]
         assert len(page.stored()) == 34
+        page.settle()
         page.tiles("#tiles")[0].click()
         page.press("1")
         page["#confirm"].click()
@@ -135,12 +136,14 @@ def test_a_heap_is_labeled_by_keyboard_through_a_reload_and_a_kill_and_then_trai
         page["#train"].click()
         page.until(lambda: "The run is in" in page["#training"].text or "failed" in page["#training"].text, 120)
         assert "random images 100.0%" in page["#training"].text
+        assert "labels-run-1" in page["#runs"].text
         assert (browser.title, browser.find_elements("css selector", "b")) == ("Lowland: label images", [])
 
         # A new class takes the place of `other` in the list, but not in the grid.
         Select(page["#grid-class"]).select_by_visible_text("other")
         page["#new-class"].send_keys("zebra", Keys.ENTER)
         page.until(lambda: "zebra" in page["#classes"].text and page.tiles("#tiles"))
+        page.settle()
         page.press(Keys.ENTER)
         assert "zebra" not in page.stored().values()
         server.terminate()

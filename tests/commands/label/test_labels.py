@@ -1,4 +1,5 @@
 import random
+from pathlib import Path
 
 import pytest
 
@@ -57,6 +58,55 @@ def test_a_spreadsheet_that_saves_an_old_copy_loses_no_label(tmp_path):
         labels.refreshed()
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_an_old_copy_changes_only_the_rows_that_were_edited_in_it(restarts, tmp_path):
+    labels = Labels(manifest := tmp_path / "labels.csv", ["cta", "007"])
+    labels.decide({str(tmp_path / f"{place}.png"): Decision(name, "") for place, name in enumerate(["cta", "007"] * 3)})
+    old = manifest.read_text("utf-8-sig")
+    labels.decide({str(tmp_path / "1.png"): Decision("other", "")})
+    labels.rename_class("cta", "cat")
+    manifest.write_text(old.replace("007", "7").replace("5.png,7", "5.png,fox"))
+    state = Labels(manifest, []).state if restarts else labels.refreshed()
+    assert [state.decisions[str(tmp_path / f"{place}.png")].label for place in range(6)] == [
+        "cat",
+        "other",
+        "cat",
+        "007",
+        "cat",
+        "fox",
+    ]
+    assert state.classes == ["cat", "007", "fox"]
+
+
+def test_labels_follow_their_photos_and_never_reach_another(tmp_path):
+    files = [save(scene(seed), tmp_path / f"heap/{seed}.png") for seed in range(6)]
+    labels = Labels(manifest := tmp_path / "labels.csv", list("abcdef"))
+    labels.decide({str(file): Decision(name, "") for file, name in zip(files, "abcdef", strict=True)})
+    files[0].rename(tmp_path / "heap/moved.png")
+    save(scene(2), files[1]), save(scene(1), files[2])
+    save(scene(3).rotate(90), files[3])
+    save(scene(99), files[4])
+    files[5].unlink()
+    labels = Labels(manifest, [])
+    assert labels.follow(list(map(str, (tmp_path / "heap").iterdir()))) == list(map(str, files[4:]))
+    found = {Path(path).stem: each.label for path, each in Labels(manifest, []).state.decisions.items()}
+    assert found == {"moved": "a", "2": "b", "1": "c", "3": "d", "5": "f"}
+
+
+def test_a_manifest_of_bare_names_is_read_as_train_reads_it(tmp_path):
+    file = save(scene(0), tmp_path / "heap/1.png")
+    (manifest := tmp_path / "labels.csv").write_text("path,label\n1.png,cat\n")
+    assert Labels(manifest, []).follow([str(file)]) == []
+    assert "heap/1.png,cat" in manifest.read_text()
+
+
+def test_a_class_with_labels_is_not_removed(tmp_path):
+    labels = Labels(tmp_path / "labels.csv", ["cat"])
+    labels.decide({str(tmp_path / "1.png"): Decision("cat", "")})
+    with pytest.raises(InputError, match="has 1 label"):
+        labels.rename_class("cat", "")
+
+
 def test_a_class_that_is_given_later_is_added_and_all_labels_can_be_undone(tmp_path):
     labels = Labels(manifest := tmp_path / "labels.csv", ["cat"])
     labels.decide({str(tmp_path / "1.png"): Decision("cat", "at random")})
@@ -89,4 +139,4 @@ def test_a_label_that_cannot_be_written_does_not_count(tmp_path):
     labels = Labels(tmp_path / "gone/labels.csv", ["cat"])
     with pytest.raises(InputError, match="Not saved"):
         labels.decide({"/1.png": Decision("cat", "at random")})
-    assert (labels.state.decisions, labels.history) == ({}, [])
+    assert (labels.state.decisions, labels.undoable) == ({}, [])

@@ -1,5 +1,6 @@
 import random
 import socket
+import time
 from io import BytesIO
 from pathlib import Path
 
@@ -150,3 +151,13 @@ def test_a_damaged_image_is_passed_over(session):
     Path(session.heap.paths[first]).write_bytes(b"no image")
     assert session.picture(first, 256) is None
     assert (session.view()["image"]["number"], session.view()["unreadable"]) == (first + 1, 1)
+
+
+def test_the_page_says_what_a_run_left_out(session):
+    answer(session, 12)
+    Path(session.heap.paths[50]).write_bytes(b"no image")
+    session.train()
+    while session.trainer.is_running:
+        time.sleep(0.1)
+    assert "left out 1 image" in session.view()["training"]["text"]
+    assert Path(session.heap.paths[50]).name in session.view()["training"]["text"]

@@ -109,7 +109,7 @@ def test_parts_come_in_any_order_and_imply_others():
         ("steps=true", "steps must be a whole number"),
         ("batch_size=0", "batch_size must be greater than 0, but is 0."),
         ("iam.rho=-1", "iam.rho must be 'auto', or greater than or equal to 0"),
-        ("precision=fp8", "precision must be 'auto', 'fp32', 'bf16' or 'fp16', but is 'fp8'."),
+        ("precision=fp8", "precision must be 'auto', 'fp32', 'bf16', 'fp16' or 'int8', but is 'fp8'."),
         ("data.val=1.5", "data.val must be less than 1"),
         ("data.labels=few", "data.labels must be a count, a list of indices, or a file"),
         ("model=resnet18", "model is a section, not a value. Set one of its keys: model.name"),

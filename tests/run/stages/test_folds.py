@@ -95,7 +95,7 @@ def test_a_threshold_holds_in_each_domain():
     confidence = np.concatenate([np.linspace(0.9, 0.95, 95), [0.99] * 5, [0.96] * 30, [0.98] * 20])
     wrong, domains = np.array([0] * 98 + [1] * 32 + [0] * 20), np.array([0] * 100 + [1] * 50)
     rows = np.arange(150)
-    assert HeldOut(1.0, "test", domains, rows, 0 * rows, wrong, confidence).least_confidence(0.9) is None
+    assert HeldOut(1.0, "test", domains, rows, wrong, 0 * rows, confidence).thresholds(0.9, 1) == np.inf
 
 
 def test_the_picks_of_suggest_are_not_passed_off_as_a_fair_sample(cli, refusal, tmp_path):

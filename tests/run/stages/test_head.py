@@ -133,7 +133,8 @@ def test_a_heap_may_hold_some_class_folders(pair, data, tmp_path, cli, refusal, 
 
 def test_predict_estimates_the_accuracy_only_on_like_images(result, data, cli):
     like = cli("predict", result.path, data / "like", "--accuracy", 0.8)
-    assert "30 images: 10 green, 10 red, 10 tan." in like.err
+    assert "30 images: 10 green, 10 red, 10 tan." in cli("predict", result.path, data / "like").err
+    assert sum(row["label"] != "" for row in rows_of(like.out)) > 15
     assert "should be right" in like.err
     bright = cli("predict", result.path, data / "bright", "--accuracy", 0.8)
     assert "look unlike" in bright.err

@@ -4,17 +4,21 @@
 const OTHER = "other";
 const CLASS_KEYS = "1234567890abcdefghijklmnpqrtvwxyz"; // o, s and u are taken
 const token = new URLSearchParams(location.search).get("token");
+const tab = String(Math.random()); // by which the server knows whose change to undo
+const TIME_TO_SEE = 700; // ms, for what appears while the user may be about to press a key or click again
 const $ = id => document.getElementById(id);
 
 let view = null; // what the server said last
-let grid = { name: "", labeled: false, tiles: [] }; // the images in the grid, and what they were loaded for
+let grid = { name: "", labeled: false, tiles: [], count: 0 }; // the images in the grid, and what they were loaded for
 let pollFailed = false;
 let busy = false; // a change is on its way, so the next image has not been seen yet
 let changes = 0;
+let unseen = 0; // how many newly shown images the user cannot have seen yet
+let noticeTimer;
 const selected = new Set();
 
 function address(path, parameters = {}) {
-  return `${path}?${new URLSearchParams({ ...parameters, token })}`;
+  return `${path}?${new URLSearchParams({ ...parameters, token, tab })}`;
 }
 
 function element(tag, properties = {}, ...children) {
@@ -32,6 +36,25 @@ function showError(text) {
   $("error").hidden = !text;
 }
 
+function tell(text) {
+  $("notice").textContent = text;
+  $("notice").hidden = !text;
+  clearTimeout(noticeTimer);
+  noticeTimer = setTimeout(() => ($("notice").hidden = true), 6000);
+}
+
+// Keeps labels from these images until they have been on screen for a moment.
+async function letSee(images) {
+  unseen += 1;
+  await Promise.allSettled(images.map(image => image.decode()));
+  setTimeout(() => (unseen -= 1), TIME_TO_SEE);
+}
+
+function isTooEarly() {
+  if (busy || unseen) tell("That came before the images were shown, and was ignored.");
+  return busy || unseen;
+}
+
 async function ask(url, body) {
   const options = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   const response = await fetch(url, options).catch(() => null);
@@ -41,12 +64,13 @@ async function ask(url, body) {
 }
 
 async function change(path, body = {}) {
-  if (busy) return false;
+  if (busy) return !isTooEarly();
   busy = true;
   changes += 1;
   try {
     render(await ask(address(path), body));
     showError(view.fault);
+    if (view.notice) tell(view.notice);
     await ($("grid").hidden ? $("image").decode().catch(() => {}) : null);
     return true;
   } catch (error) {
@@ -61,8 +85,13 @@ async function poll() {
   const before = changes;
   try {
     const latest = await ask(address("/state"));
-    if (!busy && changes === before) render(latest); // or it would be older than what is shown
-    if (latest.fault || pollFailed) showError(latest.fault);
+    const fault = view?.fault;
+    if (!busy && changes === before) { // or it would be older than what is shown
+      const movesOn = view && $("grid").hidden && view.image?.number !== latest.image?.number;
+      render(latest);
+      if (movesOn) letSee([$("image")]);
+    }
+    if (latest.fault !== fault || pollFailed) showError(latest.fault);
     pollFailed = false;
   } catch (error) {
     pollFailed = true;
@@ -75,31 +104,36 @@ async function poll() {
 async function label(name) {
   const large = $("grid").hidden && view.image ? [view.image.number] : [];
   const images = selected.size ? [...selected] : large;
-  if (!images.length || !(await change("/label", { images, label: name }))) return;
+  if (!images.length || isTooEarly()) return;
+  const labeled = [...view.doubted, ...($("grid").hidden ? [] : grid.tiles)].filter(each => each.label !== null);
+  const seen = Object.fromEntries(labeled.filter(each => selected.has(each.number)).map(each => [each.number, each.label]));
+  if (!(await change("/label", { images, label: name, seen }))) return;
   selected.clear();
-  if (!(grid.labeled && name === grid.name)) grid.tiles = grid.tiles.filter(tile => !images.includes(tile.number));
+  const left = grid.tiles.filter(tile => !images.includes(tile.number) || tile.label === name);
+  grid.count -= grid.tiles.length - left.length;
+  grid.tiles = left;
   if ($("grid").hidden || grid.tiles.length) render(view);
   else await loadGrid();
 }
 
 async function confirmGrid() {
-  if (grid.labeled || selected.size || !grid.tiles.length) return;
+  if (grid.labeled || selected.size || isTooEarly() || !grid.tiles.length) return;
   if (await change("/label", { images: grid.tiles.map(tile => tile.number), label: grid.name })) await loadGrid();
 }
 
 async function loadGrid(name = grid.name) {
   const names = view.classes.map(each => each.name);
-  const asked = { name: names.includes(name) ? name : names[0], labeled: $("grid-kind").value === "true", tiles: [] };
+  const kind = $("grid-kind").value;
+  const asked = { name: names.includes(name) ? name : names[0], labeled: kind !== "false", skipped: kind === "skipped", tiles: [], count: 0 };
   grid = asked;
   selected.clear();
   render(view);
   try {
-    const found = await ask(address("/grid", { name: asked.name, labeled: asked.labeled }));
+    const found = await ask(address("/grid", { name: asked.skipped ? "" : asked.name, labeled: asked.labeled }));
     if (grid !== asked) return; // the user has chosen another class since
-    grid.tiles = found.images;
-    const count = grid.labeled ? `Images that you gave this label: ${found.count}.` : `Unlabeled images that the model takes for this class: ${found.count}.`;
-    $("grid-note").textContent = `${count} Click any that are wrong, and press their class, or S to skip them.`;
+    Object.assign(grid, { tiles: found.images, count: found.count });
     render(view);
+    if (!grid.labeled) letSee([...$("tiles").querySelectorAll("img")]);
   } catch (error) {
     showError(error.message);
   }
@@ -110,8 +144,14 @@ async function undo() {
 }
 
 async function rename(old) {
-  const name = prompt(`A new name for ${old}`, old);
-  if (name && name !== old && await change("/class", { name, old }) && !$("grid").hidden) await loadGrid(name);
+  const name = prompt(`A new name for ${old}. The name of another class merges the two.`, old)?.trim();
+  if (!name || name === old) return;
+  if (view.classes.some(each => each.name === name) && !confirm(`Give all images of ${old} the label ${name}?`)) return;
+  if (await change("/class", { name, old }) && !$("grid").hidden) await loadGrid(name);
+}
+
+async function remove(old) {
+  if (await change("/class", { name: "", old }) && !$("grid").hidden) await loadGrid();
 }
 
 function accept() {
@@ -140,8 +180,8 @@ function fill(id, content, make) {
   $(id).replaceChildren(...content.map(make));
 }
 
-function tile({ number, name, caption }) {
-  const image = element("img", { src: address(`/image/small/${number}`), alt: name, loading: "lazy" });
+function tile({ number, name, caption, isGuess }) {
+  const image = element("img", { src: address(`/image/small/${number}`), alt: name, loading: isGuess ? "eager" : "lazy" });
   const button = element("button", { className: "tile", title: name }, image, element("small", { textContent: caption }));
   button.dataset.number = number;
   button.onclick = () => {
@@ -156,8 +196,10 @@ function classRow({ name, count, guessed }, place) {
   const button = element("button", { className: guessed ? "class guessed" : "class", onclick: () => label(name) });
   button.append(key, element("span", { textContent: name }), element("small", { textContent: count }));
   const renaming = element("button", { className: "rename", textContent: "Rename", onclick: () => rename(name) });
+  const removing = element("button", { className: "remove", textContent: "Remove", onclick: () => remove(name) });
   renaming.style.visibility = name === OTHER ? "hidden" : "";
-  return element("li", {}, button, renaming);
+  removing.style.visibility = name === OTHER || count ? "hidden" : "";
+  return element("li", {}, button, renaming, removing);
 }
 
 function renderImage({ image, classes }) {
@@ -179,7 +221,11 @@ function renderTiles({ classes, doubted }) {
   const { tiles } = grid;
   fill("grid-class", classes.map(each => each.name), name => element("option", { value: name, textContent: name }));
   if (document.activeElement !== $("grid-class")) $("grid-class").value = grid.name;
-  fill("tiles", tiles.map(({ number, name }) => ({ number, name, caption: "" })), tile);
+  fill("tiles", tiles.map(({ number, name }) => ({ number, name, caption: "", isGuess: !grid.labeled })), tile);
+  const kind = grid.skipped ? "Images that you skipped" : grid.labeled ? "Images that you gave this label" : "Unlabeled images that the model takes for this class";
+  $("grid-note").textContent = `${kind}: ${grid.count}. To change some, click them, and press their class.`;
+  $("grid-class").hidden = Boolean(grid.skipped);
+  $("skip-tiles").disabled = !selected.size;
   $("confirm").hidden = grid.labeled;
   $("confirm").disabled = !tiles.length || selected.size > 0;
   $("confirm").textContent = `Confirm these ${tiles.length} as ${grid.name}`;
@@ -192,10 +238,10 @@ function renderTiles({ classes, doubted }) {
   for (const each of document.querySelectorAll(".tile")) each.setAttribute("aria-pressed", selected.has(Number(each.dataset.number)));
 }
 
-function renderStatus({ accuracy, classes, skipped, images, embedded, unreadable, fitting, training, can_undo }) {
+function renderStatus({ accuracy, classes, skipped, images, embedded, unreadable, fitting, training, runs, can_undo }) {
   $("undo").disabled = !can_undo;
   $("accuracy").textContent = accuracy
-    ? `${percent(accuracy.share)}, on ${accuracy.images} random images. Its 95% interval is ${percent(accuracy.low)} to ${percent(accuracy.high)}.`
+    ? `${percent(accuracy.share)}, on ${accuracy.on}. Its 95% interval is ${percent(accuracy.low)} to ${percent(accuracy.high)}.`
     : "Unknown until more of the random images have a label.";
   const labeled = classes.reduce((sum, each) => sum + each.count, 0);
   $("progress").textContent = [
@@ -211,6 +257,7 @@ function renderStatus({ accuracy, classes, skipped, images, embedded, unreadable
     done: `The run is in ${training.run}\n${training.text}`,
     failed: `Training failed. ${training.text}`,
   }[training.state];
+  $("runs").textContent = runs.length ? `Runs on these labels, the latest first: ${runs.join(", ")}.` : "";
 }
 
 function render(latest) {
@@ -237,7 +284,7 @@ document.addEventListener("keydown", event => {
 document.addEventListener("click", event => event.detail && event.target.closest("button")?.blur());
 
 $("accept").onclick = $("confirm").onclick = accept;
-$("skip").onclick = () => label("");
+$("skip").onclick = $("skip-tiles").onclick = () => label("");
 $("undo").onclick = undo;
 $("train").onclick = () => change("/train");
 $("show-one").onclick = () => show(false);
