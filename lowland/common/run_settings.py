@@ -47,7 +47,7 @@ class RunSettings(Settings):
     """`cpu`, `cuda` or `cuda:N`. `auto` is a GPU where there is one that torch can run on."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "int8"], Role.SETTLED] = "auto"
     """`fp32`, `bf16` or `fp16`, for training, embedding and prediction, or `int8`, in which an x86 CPU embeds with a
-    frozen ViT. `auto` is bf16 where the hardware has instructions for it, or else int8 if that applies, or fp32."""
+    frozen ViT. `auto` is int8 for that on a CPU without AMX. Else it is bf16 where that is native, or fp32."""
     compile: Annotated[Literal["auto"] | bool, Role.COMPUTE] = "auto"
     """Whether to use `torch.compile`. `auto` does when the run is long enough to repay it, and on a GPU
     only within a CUDA graph."""
@@ -126,10 +126,12 @@ class RunSettings(Settings):
         return done % self.log_every == 0 or self.evaluates_after(done)
 
     def precision_on(self, device: torch.device, model: nn.Module) -> hardware.Precision:
-        precision = hardware.best_precision(device) if self.precision == "auto" else self.precision
-        if precision != "int8" and (self.precision, precision) != ("auto", "fp32"):
-            return precision
-        return hardware.native_precision("int8", device) if self.model.frozen and quantizable_layers(model) else "fp32"
+        if self.precision not in ("auto", "int8"):
+            return self.precision
+        int8 = hardware.native_precision("int8", device) if self.model.frozen and quantizable_layers(model) else "fp32"
+        if self.precision == "int8" or (int8 == "int8" and not hardware.has_amx()):
+            return int8
+        return hardware.best_precision(device)
 
     def workers_on(self, device: torch.device) -> int:
         return hardware.best_workers(device) if self.workers == "auto" else self.workers

@@ -17,7 +17,7 @@ MOST_Z = 4
 FEWEST_OF_A_DOMAIN, MOST_DOMAINS = 20, 10
 REACH = 2  # times the largest shift between the run's own domains
 FAMILIAR = 0.95  # the share of the held-out images that lie near enough to their class
-SIGNIFICANCE, LEAST_AUC = 0.1, 0.62  # of the test that a class's new images lie further out than its held-out ones
+SIGNIFICANCE = 0.01  # of the test that a class's new images have another mean than its held-out ones
 
 
 class Appearance(NamedTuple):
@@ -35,6 +35,8 @@ class Appearance(NamedTuple):
     """Each image's distance from the mean of the other images of its class."""
     classes: Tensor = torch.zeros(0, dtype=torch.long)
     """Each of those images' class."""
+    dimensions: Tensor = torch.zeros(0)
+    """[C], in how many directions each class varies, which is tr(Σ)² / tr(Σ²). It is 0 for too small a class."""
 
     @classmethod
     def of(cls, features: Tensor, predicted: Tensor, classes: int, domains: Tensor) -> Self | None:
@@ -55,7 +57,10 @@ class Appearance(NamedTuple):
                 groups.append(class_sums(features[domains == domain], predicted[domains == domain], classes))
         sums, counts = (torch.stack(each) for each in zip(*groups, strict=True))
         variances = products.diagonal().mean(), products[pairs].square().mean()
-        return cls(sums, counts, *variances, distances[has_others], predicted[has_others])
+        dimensions = torch.zeros(classes, dtype=torch.float64)
+        for label in torch.where(counts[0] > 2)[0]:
+            dimensions[label] = _dimensions(units[predicted == label])
+        return cls(sums, counts, *variances, distances[has_others], predicted[has_others], dimensions)
 
     def distances_of(self, features: Tensor, predicted: Tensor) -> Floats:
         """Returns each new image's distance from the mean of its predicted class, which is one less their cosine."""
@@ -74,17 +79,21 @@ class Appearance(NamedTuple):
         fewest = max(1, min(len(distances), len(self.distances)))
         return bool(self.are_far(distances, predicted).mean() > 1 - FAMILIAR + max(0.1, 1 / math.sqrt(fewest)))
 
-    def mixed_classes(self, distances: Floats, predicted: Rows) -> list[int]:
-        """Returns the classes whose new images lie further out as a whole, as when a new kind hides among them."""
-        from scipy.stats import mannwhitneyu  # it takes a second to import
+    def mixed_classes(self, sums: Tensor, counts: Tensor) -> Rows:
+        """Returns the classes whose new images, with these `class_sums`, lie elsewhere, as when a new kind hides there.
 
-        mixed = []
-        for label in np.intersect1d(predicted, self.classes.numpy()).tolist():
-            new, old = distances[predicted == label], self.distances[self.classes == label].numpy()
-            test = mannwhitneyu(new, old, alternative="greater")
-            if test.pvalue < SIGNIFICANCE and test.statistic > LEAST_AUC * len(new) * len(old):
-                mixed.append(label)
-        return mixed
+        This is the test of Dempster (1958): the squared shift of the mean, over what chance gives, has an F law.
+        """
+        from scipy.special import fdtrc  # it takes a second to import
+
+        tested = torch.where(self.dimensions * (counts[: len(self.dimensions)] > 1) > 0)[0]
+        sizes = torch.stack([self.counts[0], counts])[:, tested]
+        means = torch.stack([self.sums[0], sums])[:, tested] / sizes[..., None]
+        variances = (1 - means.square().sum(2)) * sizes / (sizes - 1)
+        shift, by_chance = (means[0] - means[1]).square().sum(1), (variances / sizes).sum(0)
+        dimensions = self.dimensions[tested].numpy()
+        p = fdtrc(dimensions, dimensions * (sizes[0].numpy() - 1), (shift / by_chance).numpy())
+        return tested.numpy()[(p < SIGNIFICANCE) & (shift - by_chance > MOST_SHIFT * variances[0]).numpy()]
 
     def differs(self, sums: Tensor, counts: Tensor) -> bool:
         """Whether images with these `class_sums` are clearly unlike the run's, and unlike each of its domains."""
@@ -114,6 +123,14 @@ class Appearance(NamedTuple):
         noise = 1 / total + (shares.square() / own).sum()
         excess = shift @ shift - noise * self.variance
         return float(excess / self.variance) if excess > z * noise * (2 * self.squared_variance).sqrt() else 0.0
+
+
+def _dimensions(rows: Tensor) -> Tensor:
+    """Estimates tr(Σ)² / tr(Σ²), with Bai and Saranadasa's unbiased tr(Σ²)."""
+    deviations, n = rows - rows.mean(0), len(rows) - 1
+    products = deviations @ deviations.T / n
+    squared = n**2 / ((n + 2) * (n - 1)) * (products.square().sum() - products.trace() ** 2 / n)
+    return (products.trace() ** 2 / squared.clamp(min=1e-24)).clamp(max=rows.shape[1])
 
 
 def class_sums(features: Tensor, predicted: Tensor, classes: int) -> tuple[Tensor, Tensor]:

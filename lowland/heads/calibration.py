@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 WILSON_Z = 0.5  # a larger one gives up many images for little accuracy
 VALUES_TO_FIT_TO = 2**22  # one number needs no more, and 10,000 classes would give far more
 LEAST_TO_BELIEVE = 0.8  # a model that is right less often is not believed against a label
-RECALL_RISK = 0.2  # how often a recall may fall short of its target
+RECALL_RISK = 0.1  # how often a recall may fall short of its target
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class HeldOut:
                 meets = _meets(confidence[own], right[own], candidates, accuracy)
                 holds &= meets.any() & (meets | (candidates > confidence[own].max()))
             found[label] = candidates[holds].min(initial=np.inf)
-        # A few lucky images must not admit labels that the model itself thinks twice as often wrong as is allowed.
-        return found.clip(min=2 * accuracy - 1)
+        # A few lucky images must not admit labels that the model itself thinks far more often wrong than is allowed.
+        return found.clip(min=1 - 1.5 * (1 - accuracy))
 
 
 def recall_threshold(scores: Floats, recall: float) -> float:

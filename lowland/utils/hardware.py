@@ -72,6 +72,11 @@ def best_precision(device: torch.device) -> Precision:
     return "bf16" if native else "fp32"
 
 
+def has_amx() -> bool:
+    """Whether the CPU has Intel's matrix units. Without them, int8 is faster than bf16."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
 def native_precision(wanted: Precision, device: torch.device) -> Precision:
     """Returns `wanted` if the device has instructions for it, and otherwise fp32."""
     if wanted == "int8":

@@ -27,12 +27,12 @@ def test_the_temperature_is_the_one_that_the_labels_were_drawn_with(temperature)
     assert fit_temperature(*drawn(20_000, 0, temperature)) == pytest.approx(temperature, rel=0.03)
 
 
-@pytest.mark.parametrize(("count", "recall"), [(16, 0.9), (100, 0.9), (400, 0.99)])
-def test_a_recall_falls_short_in_at_most_one_run_of_five(count, recall):
+@pytest.mark.parametrize(("count", "recall"), [(22, 0.9), (100, 0.9), (400, 0.99)])
+def test_a_recall_falls_short_in_at_most_one_run_of_ten(count, recall):
     """On uniform scores, the recall of a threshold is one less the threshold."""
     random = np.random.default_rng(0)
     short = np.mean([1 - recall_threshold(random.random(count), recall) < recall for _ in range(2000)])
-    assert 0.07 < short < 0.22
+    assert 0.04 < short < 0.115
 
 
 def test_a_few_right_answers_do_not_make_a_model_certain():

@@ -41,8 +41,8 @@ def test_no_sum_overflows_on_a_processor_without_vnni():
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
 
 
-def test_a_cpu_without_bf16_embeds_a_frozen_vit_in_int8_and_trains_its_head(backbone, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "best_precision", lambda _: "fp32")
+def test_a_cpu_without_amx_embeds_a_frozen_vit_in_int8_and_trains_its_head(backbone, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "has_amx", lambda: False)
     photos, calls = (
         paint(tmp_path / "photos", ["red", "green"], 6, seed=0),
         record_calls(monkeypatch, Int8Linear, "forward"),

@@ -38,11 +38,12 @@ def dtypes(monkeypatch):
 def test_each_follows_the_precision(keys, photos, dtypes, backbone, cli, tmp_path, monkeypatch):
     new, run = write_images(tmp_path / "new", ["cat", "dog"], seed=1), tmp_path / "run"
     monkeypatch.setattr(hardware, "best_precision", lambda _: "bf16")
+    monkeypatch.setattr(hardware, "has_amx", lambda: True)
     for use in (
         lambda: lowland.train(*keys, f"data.source={photos}", *backbone, "precision=auto", "data.test=0.3", out=run),
         lambda: cli("predict", run, new / "cat"),
         lambda: lowland.evaluate(run, new),
-        lambda: lowland.load(run).predict([scene(0)]),
+        lambda: lowland.load(run).predict(map(scene, range(3))),
     ):
         dtypes.clear(), use()
         assert dtypes == {torch.bfloat16}

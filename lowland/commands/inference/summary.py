@@ -154,7 +154,7 @@ class Summary:
             warn(f"One image cannot show a new camera, and the accuracy of {accuracy} holds only for the old ones.")
         if not self.appearance or self._is_for_new_domains:
             return kept
-        mixed = np.intersect1d(self.appearance.mixed_classes(distances, predicted), predicted[kept]).astype(int)
+        mixed = np.intersect1d(self.appearance.mixed_classes(*self._class_sums()), predicted[kept])
         if len(mixed):
             warn(
                 f"Keeping no label of {some([self.classes[label] for label in mixed])}, since many of the images taken "

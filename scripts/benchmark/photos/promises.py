@@ -1,7 +1,7 @@
-"""How often `--accuracy` and `--recall` hold: `python -m scripts.benchmark.photos.promises SETS`.
+"""How often `--accuracy` and `--recall` hold: `python -m scripts.benchmark.photos.promises SETS [KEY=VALUE ...]`.
 
 Each run has 16 labels for each class, and predicts its other images. A shifted batch has the hardest quarter of the
-classes ten times as often. A new class has neither a name nor a label.
+classes ten times as often. A new class has neither a name nor a label. A recall takes 32 labels for each class.
 """
 
 import sys
@@ -20,6 +20,7 @@ from scripts.benchmark.photos.__main__ import embedded
 from scripts.benchmark.photos.heaps import Heap, fitted, heaps
 
 SEEDS, LABELS, ACCURACY, LEAST_ACCURACY, RECALL, LEAST_RECALL = range(10), 16, 0.95, 0.93, 0.9, 0.87
+FOR_A_RECALL = 32
 WANTED = {"elpv": 0, "malaria": 0}  # the defective cells, and the parasitized ones
 
 
@@ -55,22 +56,23 @@ def holds(right: np.ndarray, kept: np.ndarray, weights: np.ndarray | int = 1) ->
 
 def main() -> None:
     tune_process()
-    sets = embedded(Path(sys.argv[1]), [])
+    sets = embedded(Path(sys.argv[1]), sys.argv[2:])
     for name in sets:
         figures = defaultdict(list)
         for heap in heaps(sets, name, ("even", LABELS), SEEDS):
-            (right, kept, flagged), truth = promised(heap, WANTED.get(name)), heap.truth[heap.given < 0]
+            (right, kept, _), truth = promised(heap, None), heap.truth[heap.given < 0]
             recalls = np.bincount(truth, right) / np.bincount(truth)
             is_hard = np.isin(truth, recalls.argsort(kind="stable")[: max(1, len(recalls) // 4)])
             found = {"accuracy": right.mean(), "kept": kept.mean(), "holds": holds(right, kept)}
             found["holds when shifted"] = holds(right, kept, np.where(is_hard, 10, 1))
-            if name in WANTED:
-                found["recall holds"] = flagged[truth == WANTED[name]].mean() >= LEAST_RECALL
-                found["false alarms"] = flagged[truth != WANTED[name]].mean()
             for key, value in found.items():
                 figures[key].append(value)
         for heap in heaps(sets, name, ("unnamed", LABELS), SEEDS):
             figures["holds with a new class"].append(holds(*promised(heap, None)[:2]))
+        for heap in heaps(sets, name, ("even", FOR_A_RECALL), SEEDS if name in WANTED else SEEDS[:0]):
+            flagged, is_wanted = promised(heap, WANTED[name])[2], heap.truth[heap.given < 0] == WANTED[name]
+            figures["recall holds"].append(flagged[is_wanted].mean() >= LEAST_RECALL)
+            figures["false alarms"].append(flagged[~is_wanted].mean())
         print(f"{name}:", ", ".join(f"{key} {np.mean(values):.0%}" for key, values in figures.items()), flush=True)
 
 

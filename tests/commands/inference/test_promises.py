@@ -70,7 +70,7 @@ def test_a_kind_that_no_label_shows_gets_no_label_under_a_promise(is_in_the_pool
     result = train(tmp_path)
     assert ("other" in lowland.load(result.path).classes) == is_in_the_pool
     kept = kept_labels(result, cats + strangers, 0.9)
-    assert (set(kept), 45 < len(kept) <= 60) == ({"cat"}, True)
+    assert (set(kept), 30 < len(kept) <= 60) == ({"cat"}, True)
 
 
 def test_a_class_in_which_many_of_a_new_kind_hide_keeps_no_label(paint, random, tmp_path, cli):
@@ -96,7 +96,7 @@ def test_labels_that_are_no_sample_of_the_pool_are_not_scored_as_one(days, paint
 def test_a_recall_is_reached_at_a_stated_cost(paint, random, tmp_path, cli, refusal):
     sound = random.normal(size=WIDTH)
     defect = sound + 0.15 * random.normal(size=WIDTH)
-    paint("labeled/sound/a", sound, 60), paint("labeled/a=b/a", defect, 40)
+    paint("labeled/sound/a", sound, 60), paint("labeled/a=b/a", defect, 60)
     paint("new/sound", sound, 200), paint("new/defect", defect, 200)
     run = train(tmp_path).path
 
@@ -108,7 +108,7 @@ def test_a_recall_is_reached_at_a_stated_cost(paint, random, tmp_path, cli, refu
     assert usual[0] < 0.9 < 0.93 < asked[0]
     alarms, others = map(int, re.search(r"false alarms on (\d+) of the other (\d+)", said).groups())
     assert (others, alarms / others) == (60, pytest.approx(asked[1], abs=0.15))
-    assert "takes 161 held-out images" in refusal("predict", run, tmp_path / "new", "--recall", "a=b=0.99")
+    assert "takes 230 held-out images" in refusal("predict", run, tmp_path / "new", "--recall", "a=b=0.99")
     assert "has no class 'sond'" in refusal("predict", run, tmp_path / "new", "--recall", "sond=0.9")
 
 
