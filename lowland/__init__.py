@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from lowland.commands.export import export
     from lowland.commands.inference.classifier import load
     from lowland.commands.suggest import suggest
-    from lowland.common.methods.inconsistency import local_inconsistency
     from lowland.common.methods.sft import project_labels, projection_cross_entropy
+    from lowland.common.own_loop import IAM, SFT, local_inconsistency
     from lowland.heads.classifier import FewLabelClassifier
     from lowland.run.training import train
 
 __all__ = [
+    "IAM",
+    "SFT",
     "FewLabelClassifier",
     "evaluate",
     "export",
@@ -31,7 +33,8 @@ __all__ = [
 _HOMES = {"train": "run.training", "load": "commands.inference.classifier"}
 _HOMES |= {name: f"commands.{name}" for name in ("evaluate", "export", "suggest")}
 _HOMES |= dict.fromkeys(["project_labels", "projection_cross_entropy"], "common.methods.sft")
-_HOMES |= {"local_inconsistency": "common.methods.inconsistency", "FewLabelClassifier": "heads.classifier"}
+_HOMES |= dict.fromkeys(["IAM", "SFT", "local_inconsistency"], "common.own_loop")
+_HOMES |= {"FewLabelClassifier": "heads.classifier"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lowland.commands.report import report, tables_of
-from lowland.commands.report.formats import FORMATS
+from lowland.commands.report.formats import as_text, caption_of, grid_of, notes_of
 from lowland.commands.sweep import Resources, sweep
 from lowland.commands.sweep.estimate import estimate_seconds
 from lowland.commands.sweep.plan import Job, plan
@@ -107,7 +107,7 @@ def beside_published(out: Path, reproduces: str) -> str:
     ours, *others = table.rows
     theirs = next((row for row in others if f"{row.method}, {row.published}".startswith(reproduces)), None)
     if theirs is None or not all(row.published for row in others):
-        return FORMATS["text"]([table])
+        return as_text(caption_of(table), grid_of(table, str), notes_of(table))
     grid = [[table.dataset], ["Lowland"], [f"{theirs.method}, published ({theirs.published})"], ["difference"]]
     for column in table.columns:
         own, published = (row.cells["accuracy"][column].mean for row in (ours, theirs))

@@ -25,9 +25,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_the_python_page_covers_the_public_api():
-    assert set(re.findall(r"lowland\.([A-Za-z_]+)\(", (ROOT / "docs/python.md").read_text("utf-8"))) == set(
-        lowland.__all__
-    )
+    text = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("python", "own-loop"))
+    assert set(re.findall(r"lowland\.([A-Za-z_]+)\(", text)) == set(lowland.__all__)
 
 
 def test_the_tutorials_own_test_passes(tmp_path):

@@ -12,6 +12,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import lowland
+from lowland.utils.launcher import launched_ranks
 from lowland.utils.messages import InputError, Stopped, TrainingError
 from lowland.utils.process import tune_process
 
@@ -48,8 +49,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _speaks() -> bool:
-    """Under torchrun, one process of each node reports what all of them know."""
-    return os.environ.get("LOCAL_RANK", "0") == "0"
+    """Under a launcher, one process of each node reports what all of them know."""
+    with suppress(InputError):
+        return not ((ranks := launched_ranks()) and ranks.local_rank)
+    return True
 
 
 def _parse(argv: Sequence[str] | None) -> Namespace:
@@ -122,7 +125,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
 
     report = command("report", "report:report", "print tables of Lowland's runs and DomainBed's logs")
     report.add_argument("folders", nargs="+", type=Path, metavar="DIR")
-    rules, forms = ["source", "cross-domain", "oracle"], ["text", "markdown", "latex", "csv", "json"]
+    rules, forms = ["source", "cross-domain", "oracle"], ["text", "markdown", "latex", "latex-document", "csv", "json"]
     report.add_argument("--select", dest="rule", choices=rules, default="source", help="how a step is picked")
     report.add_argument("--format", dest="form", choices=forms, default="text")
     report.add_argument("--baseline", default="erm", metavar="ROW", help="a method or 'METHOD KEY=VALUE'; default: erm")
@@ -130,6 +133,8 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     report.add_argument("--metric", dest="metrics", default="accuracy", metavar="A,B", help=metrics)
     report.add_argument("--columns", metavar="A,B", help="recipe keys, or `dataset`, whose values become the columns")
     report.add_argument("--published", action="store_true", help="add the papers' rows, marked as theirs")
+    report.add_argument("--runs", action="store_true", help="list each seed's figure, and what its search picked")
+    report.add_argument("--curves", type=Path, metavar="FILE.pdf", help="draw learning curves; by any --metric pflops")
 
     def run_command(name: str, function: str, summary: str) -> ArgumentParser:
         sub = command(name, function, summary)

@@ -49,6 +49,10 @@ class Goal:
     apart: "Goal | None" = None
     """More terms, on views that take a pass of their own, which leaves BatchNorm's statistics alone."""
 
+    combine: Callable[[Tensor], Tensor] | None = None
+    """For an objective that `combines_gradients`: the gradient [P] to follow, from each view's share [V, P] of the
+    loss's gradient. The shares add up to the usual gradient. A rule gets the result wherever it asks for a gradient."""
+
     def __post_init__(self) -> None:
         if isinstance(self.views, Tensor) or isinstance(self.layers, str):
             raise InputError("A Goal takes lists, as in Goal([images], terms, layers=['layer3']).")
@@ -106,6 +110,13 @@ class Objective(Loss):
     kind = "objective"
     loss_per_image: ClassVar[bool] = False
     """Whether its loss is the mean of one for each labeled image."""
+    combines_gradients: ClassVar[bool] = False
+    """Whether its goal has `combine`. Each view then runs apart, so BatchNorm normalizes it by itself."""
+
+    def objection(self, method: Method, settings: RunSettings) -> str | None:
+        if self.combines_gradients and settings.perturbation == "local":
+            return f"method={settings.method} combines the whole batch's gradients. Set perturbation=shared."
+        return super().objection(method, settings)
 
     def clean_views(self, batch: Batch, context: Context) -> list[Tensor]:
         """Returns the images of the clean pass, which local inconsistency covers."""

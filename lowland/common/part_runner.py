@@ -63,6 +63,8 @@ class PartRunner:
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         goal = cast(Loss, self.part).goal(batch, clean, context)
+        if goal.combine and not getattr(self.part, "combines_gradients", False):
+            raise InputError(f"For a goal with `combine`, {self.name} must be an Objective that combines_gradients.")
         if not goal.views:
             warn_once(self._warned, "views", NO_VIEWS.format(self.name))
         return self._completed(goal, context)

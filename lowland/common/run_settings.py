@@ -1,7 +1,7 @@
 """The keys of a recipe that belong to no method part."""
 
 import math
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
@@ -66,6 +66,10 @@ class RunSettings(Settings):
     track_curvature: Annotated[bool, Role.LOGGING] = False
     """Whether each evaluation also logs the Hessian's top eigenvalue, its stability threshold and the trajectory
     bound. It changes no result, and needs the `measure` extra."""
+    search: dict[str, Any] = Field(default={}, exclude=True)
+    """The ranges that `sweep --search` draws from, in place of those beside the keys, as in `{optimizer.lr: [1e-3,
+    1e-1]}`. Two numbers are the ends of a range, which is logarithmic if both are positive. Any other list holds the
+    choices, and `null` keeps a key as it is."""
     data: DataSettings
     model: ModelSettings = ModelSettings()
     optimizer: OptimizerSettings = OptimizerSettings()

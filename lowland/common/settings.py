@@ -49,6 +49,21 @@ class Power(Range):
 
 
 @dataclass(frozen=True)
+class Between(Range):
+    """A recipe's own range, which is logarithmic where it can be."""
+
+    low: float
+    high: float
+
+    def draw(self, random: Random, value: Any) -> float:
+        share = random.random()
+        drawn = (
+            self.low * (self.high / self.low) ** share if self.low > 0 else self.low + share * (self.high - self.low)
+        )
+        return round(drawn) if type(value) is int else drawn
+
+
+@dataclass(frozen=True)
 class Around(Range):
     """Within a factor of the recipe's value, for a field whose scale depends on other choices."""
 
@@ -67,9 +82,9 @@ class Around(Range):
 
 @dataclass(frozen=True)
 class OneOf(Range):
-    choices: tuple[float, ...]
+    choices: tuple[Any, ...]
 
-    def draw(self, random: Random, value: Any) -> float:
+    def draw(self, random: Random, value: Any) -> Any:
         return random.choice(self.choices)
 
     def __str__(self) -> str:

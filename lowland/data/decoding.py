@@ -14,6 +14,7 @@ from PIL import Image, ImageCms, ImageOps, JpegImagePlugin, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
+from lowland.utils.files import LFS_POINTER
 from lowland.utils.messages import InputError
 
 pillow_heif.register_heif_opener()
@@ -93,6 +94,8 @@ def _opened(content: bytes) -> Image.Image:
     try:
         return Image.open(BytesIO(content), formats=image_formats())
     except Image.UnidentifiedImageError:
+        if content.startswith(LFS_POINTER):
+            raise ValueError("a Git LFS pointer, which `git lfs pull` replaces with the image") from None
         raise ValueError("not an image in a format that can be read") from None
     except Image.DecompressionBombError:
         if content.startswith(b"\xff\xd8"):  # a phone's largest photos are over Pillow's own limit

@@ -15,13 +15,14 @@ import PIL
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, get_worker_info
 
 from lowland.data.decoding import DECODING
 from lowland.data.images import Rows
 from lowland.data.preprocessing import Preprocessing, sides, to_image
 from lowland.data.table import ImageTable
-from lowland.utils.messages import InputError
+from lowland.utils.messages import InputError, TrainingError
 from lowland.utils.process import ignore_signals
 from lowland.utils.store import Store
 
@@ -38,9 +39,16 @@ class _ReturningErrors:
 
     def __getitem__(self, key: Any) -> Any:
         try:
-            return self.make(key)
+            result = self.make(key)
         except InputError as error:
             return error
+        try:  # the queue would do this in a thread, whose failure leaves the run waiting for ever
+            return tree_map_only(Tensor, Tensor.share_memory_, result) if get_worker_info() else result
+        except RuntimeError:
+            return TrainingError(
+                "The shared memory in /dev/shm is too small for the loader workers' batches. Give the container more, "
+                "as with --shm-size=8g, or add workers=0 to the same command."
+            )
 
 
 def prefetch(make: Callable[[K], T], keys: Iterable[K], device: torch.device, workers: int) -> Generator[T]:
@@ -61,7 +69,7 @@ def prefetch(make: Callable[[K], T], keys: Iterable[K], device: torch.device, wo
     results: Any = iter(loader)
     try:
         for result in results:
-            if isinstance(result, InputError):
+            if isinstance(result, InputError | TrainingError):
                 raise result
             yield result
     except (ConnectionError, EOFError) as error:  # it died while handing a batch over, before torch could notice

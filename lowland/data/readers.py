@@ -16,11 +16,14 @@ from lowland.data.sources.listing import Account, walk
 from lowland.data.sources.manifest import from_manifest
 from lowland.data.sources.names import without_no_label
 from lowland.data.sources.python import from_python
+from lowland.utils.files import require_no_lfs_pointer
 from lowland.utils.messages import InputError, suggest
 from lowland.utils.user_code import NOTHING, PYTHON, Passed, passed_object
 
 FILES = (*sheets.SUFFIXES, ".npz", ".parquet")
 STL10 = "airplane", "bird", "car", "cat", "deer", "dog", "horse", "monkey", "ship", "truck"
+CLASS_NAMES = {"stl10": {str(number): word for number, word in enumerate(STL10, 1)}, "cifar100": {"cra": "crab"}}
+"""Where the hub has a number for a class's name, or misspells it."""
 
 
 def read_source(
@@ -47,8 +50,8 @@ def _read(location: str, data: DataSettings, reading: ReaderOptions, passed: Pas
 
         name = ON_THE_HUB.get(location) or location.removeprefix("hf:")
         source = from_tables(hub_tables(name), name, reading)
-        if location == "stl10" and reading.account.strict:
-            source = {split: replace(each, labels=_in_words(each.labels)) for split, each in source.items()}
+        if (words := CLASS_NAMES.get(location)) and reading.account.strict:
+            source = {split: replace(each, labels=_renamed(each.labels, words)) for split, each in source.items()}
         return {split: replace(each, gray=location == "fashion-mnist") for split, each in source.items()}
 
     path = Path(location)
@@ -63,6 +66,8 @@ def _read(location: str, data: DataSettings, reading: ReaderOptions, passed: Pas
             f"There is no folder or file {path}. Give a folder, a manifest, hf:OWNER/NAME, or a known name. "
             f"{suggest(path.name, get_close_matches(path.name, siblings) or [*BUILT_IN, *ON_THE_HUB])}"
         )
+    if suffix:
+        require_no_lfs_pointer(path)
     if suffix in sheets.SUFFIXES or (suffix == ".parquet" and _lists_paths(path)):
         return from_manifest(path, reading)
     if suffix == ".npz":
@@ -78,10 +83,8 @@ def _read(location: str, data: DataSettings, reading: ReaderOptions, passed: Pas
     return FolderReader(data.layout or data.usual_layout, data.layout is not None, trusts_folders, reading).read(path)
 
 
-def _in_words(stl10: Categories) -> Categories:
-    """Names the classes of the hub's STL-10, which has their numbers for names."""
-    words = {str(number): word for number, word in enumerate(STL10, 1)}
-    return Categories.named([words.get(name, name) for name in stl10.texts()])
+def _renamed(labels: Categories, words: dict[str, str]) -> Categories:
+    return Categories.named([words.get(name, name) for name in labels.texts()])
 
 
 def _is_parquet_folder(folder: Path, account: Account) -> bool:

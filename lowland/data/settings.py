@@ -86,7 +86,7 @@ class DataSettings(Settings):
     states."""
     labels: Annotated[NonNegativeInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None, Role.LABELS] = None
     """Keeps this many labels, and hides the rest. `null` keeps all labels. To choose the labeled images yourself, give
-    their indices as a list, or as a `.npy` or text file."""
+    their indices as a list, or as a `.npy` or text file, in whose name `{seed}` stands for the run's seed."""
     imbalance: Annotated[Annotated[float, Field(ge=1)] | None, Role.LABELS] = None
     """Makes the classes uneven, so that the first has this many times the labels of the last. `data.labels` then counts
     the labels of the first class alone. With `data.labels=null`, that class keeps as many as it can."""

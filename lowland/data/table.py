@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -129,7 +130,7 @@ class ImageTable:
             changes += [f"the class '{name}' {verb}" for name in first.classes if name not in (*second.classes, OTHER)]
         return some(changes) or "the same images have other labels, domains, groups or places"
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """A hash of every image, label, domain and stated origin, but of no path."""
         was_found = self.classes[-1:] == [OTHER] and len(self.classes) - 1 not in self.labels  # by the run, in its pool

@@ -1,7 +1,6 @@
 """DomainBed's protocol: train on some domains, select on their validation parts, and test on an unseen domain."""
 
 import hashlib
-from pathlib import PurePath
 
 import numpy as np
 
@@ -62,7 +61,7 @@ def _in_folder_order(table: ImageTable, rows: Rows) -> Rows:
     """Sorts by class name and then by file name, as the images lie in DomainBed's folders."""
 
     def place(row: int) -> tuple[str, str]:
-        return table.classes[table.labels[row]], PurePath(table.images.name(row)).name
+        return table.classes[table.labels[row]], table.images.name(row).rpartition("/")[2]
 
     return np.array(sorted(rows.tolist(), key=place), np.int64)
 

@@ -1,16 +1,18 @@
 """The keys whose meaning, default or search range is DomainBed's. Those with no docstring keep their meaning."""
 
+import math
 from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lowland.common.engine.optimizer import DecayOn, LrSchedule, OptimizerName, OptimizerSettings
 from lowland.common.run_settings import RunSettings
-from lowland.common.settings import Decay, Fraction, OneOf, Power, Range
+from lowland.common.settings import Around, Decay, Fraction, OneOf, Power, Range
 from lowland.data.settings import DataSettings, ImageSize
 from lowland.models.settings import ModelSettings
 from lowland.utils.settings import Name, Role
 
+LR_RANGE = Power(10, -5, -3.5)
 MNIST_RANGES: dict[str, Range] = {
     "optimizer.lr": Power(10, -4.5, -2.5),
     "optimizer.weight_decay": OneOf((0.0,)),
@@ -51,7 +53,7 @@ class DomainModel(ModelSettings):
 
 class DomainOptimizer(OptimizerSettings):
     name: OptimizerName = "adam"
-    lr: Annotated[PositiveFloat, Power(10, -5, -3.5)] = 5e-5
+    lr: Annotated[PositiveFloat, LR_RANGE] = 5e-5
     weight_decay: Annotated[NonNegativeFloat, Power(10, -6, -2)] = 0.0
     decay_on: DecayOn = "all"
     schedule: LrSchedule = "constant"
@@ -70,7 +72,10 @@ class DomainSettings(RunSettings):
     optimizer: DomainOptimizer = DomainOptimizer()
 
     def search_ranges(self) -> dict[str, Range]:
-        return MNIST_RANGES if self.data.make else {}
+        if self.data.make:
+            return MNIST_RANGES
+        # DomainBed's rates suit a pretrained ResNet-50 under Adam, and would all be far too low for some recipes.
+        return {} if LR_RANGE.low <= math.log10(self.optimizer.lr) <= LR_RANGE.high else {"optimizer.lr": Around(3)}
 
     def objection(self) -> str | None:
         if self.data.folds and self.data.test_domains:

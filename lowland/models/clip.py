@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lowland.models.settings import HUB, LOCAL, OPEN_CLIP
+from lowland.utils.files import require_no_lfs_pointer
 from lowland.utils.hub import from_hub
 from lowland.utils.messages import InputError, progress
 
@@ -92,6 +93,7 @@ def _read(name: str) -> tuple[dict[str, Any], Any, Any]:
     try:
         return _load(name)
     except OSError as error:
+        require_no_lfs_pointer(Path(place.removeprefix(LOCAL)))
         raise InputError(
             f"Cannot read '{name}': {str(error).splitlines()[0]:.200}. "
             "Name a folder with open_clip_config.json and open_clip_model.safetensors."

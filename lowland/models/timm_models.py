@@ -13,6 +13,7 @@ from torch import nn
 
 from lowland.data.preprocessing import Size
 from lowland.models.settings import HUB, LOCAL, ModelSettings
+from lowland.utils.files import require_no_lfs_pointer
 from lowland.utils.hub import from_hub, offline
 from lowland.utils.messages import InputError, suggest
 
@@ -102,7 +103,7 @@ def _from_repository(name: str) -> Published:
 
 def _read(name: str, what: str, read: Callable[[], T]) -> T:
     if not name.startswith((HUB, LOCAL)):  # a tag of timm's always means the same weights, so the hub need not be asked
-        with suppress(OSError, ValueError), offline():
+        with suppress(Exception), offline():  # the second try says what is wrong
             return read()
     if not name.startswith(LOCAL):
         otherwise = "change model.name" if name.startswith(HUB) else "set model.pretrained=false"
@@ -112,6 +113,7 @@ def _read(name: str, what: str, read: Callable[[], T]) -> T:
     except KeyError:
         raise
     except Exception as error:  # each kind of file has errors of its own
+        require_no_lfs_pointer(Path(name.removeprefix(LOCAL)))
         raise InputError(
             f"Cannot read the {what} of '{name}': {str(error).splitlines()[0]:.200}. "
             "Name a folder with timm's config.json and model.safetensors."

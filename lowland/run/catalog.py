@@ -30,7 +30,7 @@ BUILT_IN_PARTS = {
     **_parts("auxiliary", "domaingen.objectives", "coral mmd"),
     **_parts("objective", "domaingen.objectives", "groupdro"),
     **_parts("auxiliary", "domaingen.objectives", "irm vrex"),
-    **_parts("objective", "domaingen.objectives", "mixup"),
+    **_parts("objective", "domaingen.objectives", "mixup andmask"),
     **_parts("auxiliary", "ssl", "vat"),
     **_parts("auxiliary", "domaingen.objectives", "miro dann cdann fishr selfreg"),
     **_parts("adjustment", "common.methods", "logitadjust"),

@@ -27,6 +27,7 @@ from lowland.run.stages.provenance import changed_inputs
 from lowland.utils import hardware
 from lowland.utils.distributed import init_distributed, require_gpus
 from lowland.utils.files import expanded
+from lowland.utils.launcher import launched_ranks
 from lowland.utils.messages import InputError, note, warn
 from lowland.utils.settings import Role
 from lowland.utils.user_code import PYTHON
@@ -80,6 +81,11 @@ def run(
     if nproc > 1 and not folder.is_whole():
         from lowland.run.launch import launch
 
+        if (ranks := launched_ranks()) and ranks.world_size > 1:
+            raise InputError(
+                f"This is one of {ranks.world_size} processes of a launcher, and --nproc would make each train alone. "
+                "Drop it, and start a process for each GPU, as torchrun does."
+            )
         recipe.require_divisible(nproc)
         require_gpus(nproc, recipe.settings.device)
         launch(partial(_run_launched, cloudpickle.dumps(recipe), path, use_stored_table), nproc)

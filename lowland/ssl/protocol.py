@@ -5,6 +5,7 @@ import numpy as np
 from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.data.images import Rows
+from lowland.data.sources.digits import BUILT_IN
 from lowland.data.split import (
     Split,
     apart_from,
@@ -25,6 +26,8 @@ def draw_split(table: ImageTable, settings: RunSettings, method: Method) -> Spli
     train, further = table.rows("train"), table.rows("unlabeled")
     given = _listed_labels(table, train, data.labels) if isinstance(data.labels, list) else train[:0]
 
+    if len(given) and table.is_benchmark and data.source not in BUILT_IN:
+        _require_even(table, given)
     if not (settings.model.reads_names or data.teacher):
         require_every_class(table, given if len(given) else with_labels(table, train))
 
@@ -62,3 +65,13 @@ def _listed_labels(table: ImageTable, train: Rows, listed: list[int]) -> Rows:
     if (counts > 1).any():
         raise InputError(f"data.labels lists {some(rows[counts > 1])} more than once. List indices, not classes.")
     return rows
+
+
+def _require_even(table: ImageTable, rows: Rows) -> None:
+    counts = np.bincount(table.labels[rows], minlength=len(table.classes))
+    if counts.max() - counts.min() > 1:
+        raise InputError(
+            f"The indices in data.labels give the classes {counts.min():,} to {counts.max():,} labels, so they were "
+            f"probably made for a copy of {table.name} in another order. USB's follow torchvision's copy, so name that "
+            "folder in data.source. For uneven classes, use data.imbalance."
+        )

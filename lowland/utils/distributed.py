@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lowland.utils import hardware
+from lowland.utils.launcher import launched_ranks
 from lowland.utils.messages import InputError, LostProcess, quietly
 
 T = TypeVar("T")
@@ -108,17 +109,24 @@ SINGLE_PROCESS = DistributedContext()
 
 @contextmanager
 def init_distributed(device: str = "auto") -> Iterator[DistributedContext]:
-    """The process group that torch's launcher started this process in, if it did. `device` is the recipe's key."""
-    if "LOCAL_RANK" not in os.environ:
+    """The process group that a launcher started this process in, if one did. `device` is the recipe's key."""
+    if not (ranks := launched_ranks()):
         with torch.cuda.device(hardware.best_device(device)) if ":" in device else nullcontext():
             yield SINGLE_PROCESS
         return
-    local_rank, on_gpus = int(os.environ["LOCAL_RANK"]), hardware.best_device(device).type == "cuda"
-    require_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)), device)
+    local_rank, on_gpus = ranks.local_rank, hardware.best_device(device).type == "cuda"
+    # Under `srun --gpus-per-task`, each task sees only its own GPU.
+    has_own_gpu = "SLURM_GPUS_PER_TASK" in os.environ and "LOCAL_RANK" not in os.environ
+    require_gpus(1 if has_own_gpu else ranks.local_world_size, device)
     if on_gpus:
-        torch.cuda.set_device(device if ":" in device else local_rank)
+        torch.cuda.set_device(device if ":" in device else 0 if has_own_gpu else local_rank)
     if not dist.is_initialized():  # a script may call `train` several times
-        dist.init_process_group("nccl" if on_gpus else "gloo", device_id=hardware.best_device() if on_gpus else None)
+        dist.init_process_group(
+            "nccl" if on_gpus else "gloo",
+            rank=ranks.rank,
+            world_size=ranks.world_size,
+            device_id=hardware.best_device() if on_gpus else None,
+        )
     groups = dist.new_group(backend="gloo"), dist.new_group(backend="gloo", timeout=timedelta(days=1))
     distributed = DistributedContext(dist.get_rank(), dist.get_world_size(), local_rank, *groups)
     atexit.unregister(_leave_group)  # after a fault, that would wait for processes that are gone

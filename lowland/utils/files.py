@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from lowland.utils.messages import InputError
 
+LFS_POINTER = b"version https://git-lfs"
 PARTIAL = ".partial"
 
 
@@ -43,3 +44,11 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"Cannot read {path}: {error}. Restore it from a copy, or train again.") from error
+
+
+def require_no_lfs_pointer(place: Path) -> None:
+    """Refuses a file, or a folder with one, in whose place git has left only a pointer."""
+    for path in filter(Path.is_file, [place, *place.glob("*"), *place.glob("*/*")]):
+        with path.open("rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise InputError(f"{path} is a Git LFS pointer, and not the file itself. Run `git lfs pull`.")

@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch
 
+from lowland.utils.launcher import launched_ranks
 from lowland.utils.messages import InputError, note
 
 Precision = Literal["fp32", "bf16", "fp16", "int8"]
@@ -87,7 +88,7 @@ def native_precision(wanted: Precision, device: torch.device) -> Precision:
 
 def best_workers(device: torch.device, runs: int = 1) -> int:
     """Loader processes: the spare cores of a GPU machine, but few where the cores do the training."""
-    share = cores() // runs // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = cores() // runs // (ranks.local_world_size if (ranks := launched_ranks()) else 1)
     return max(0, min(share - 1, 16)) if device.type == "cuda" else min(share // 4, 4)
 
 

@@ -25,6 +25,10 @@ class Meter:
         self._sums[name][0].add_(total)
         self._sums[name][1].add_(count)
 
+    def means(self) -> dict[str, Tensor]:
+        """Returns the means so far, on the device."""
+        return {name: total / count for name, (total, count) in self._sums.items()}
+
     def read(self) -> Metrics:
         """The mean of everything that was observed since the last reading."""
         means = {name: (total / count).tolist() for name, (total, count) in self._sums.items() if count}

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,19 +46,38 @@ def import_reference(reference: str) -> Any:
 
 
 def code_digest(name: str) -> str | None:
-    """Hashes the file that a `module:name` is defined in, and the user's own files that it imports.
+    """Hashes the code of `code_files`, without its comments and its layout. Returns None where there are none."""
+    files = code_files(name)
+    return hashlib.sha256(b"".join(map(_bare, files))).hexdigest()[:16] if files else None
 
-    Returns None for any other name, or where that is gone.
+
+def code_files(name: str) -> list[bytes]:
+    """Returns the file that a `module:name` is defined in, and the user's own files that it imports.
+
+    There are none for any other name, or where that is gone.
     """
     if not is_reference(name):
-        return None
+        return []
     try:
         module = inspect.getmodule(import_reference(name)) or sys.modules[name.partition(":")[0]]
         files = _own_files(Path(inspect.getfile(module)), {})
     except (ImportError, AttributeError, TypeError, OSError):
-        return None
-    _require_as_imported(files)
-    return hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
+        return []
+    _require_as_imported({path: _bare(content) for path, content in files.items()})
+    return list(files.values())
+
+
+class _WithoutDocstrings(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+
+@cache
+def _bare(source: bytes) -> bytes:
+    try:
+        return ast.unparse(_WithoutDocstrings().visit(ast.parse(source))).encode()
+    except (SyntaxError, ValueError):  # it is compiled, or is never run
+        return source
 
 
 def _require_as_imported(files: dict[Path, bytes]) -> None:

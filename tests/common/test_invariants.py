@@ -62,7 +62,7 @@ PASSES = {
     "wiseft coral+mmd+irm+vrex+dann+cdann+fishr+selfreg fixmatch flexmatch freematch softmatch uda adamatch "
     "simmatch finessl debiaspl fixmatch+coral",
     (2, 1): "mixmatch remixmatch miro vgd ivon sma fixmatch+vgd",
-    (2, 2): "sam asam fishersam sagm gsam looksam",
+    (2, 2): "sam asam fishersam sagm gsam looksam andmask",  # the last for each of two domains, on half the images
     (3, 2): "pseudolabel meanteacher flatmatch fixmatch+sam groupdro+sam rsc+sam fishr+sam",
     (3, 3): "simclr+iam fixmatch+iam",
     (4, 2): "iam-s fixmatch+iam-s pseudolabel+debiaspl",
@@ -79,7 +79,7 @@ PASSES_WITH_IAM = {
     (4, 3): "sma",
     (4, 4): "coral mmd mixup dann cdann selfreg vgd ivon sde",
     (5, 4): "miro",
-    (5, 5): "sam asam fishersam sagm gsam looksam",
+    (5, 5): "andmask sam asam fishersam sagm gsam looksam",
     (7, 7): "gam fad",
     (10, 8): "sft",
 }

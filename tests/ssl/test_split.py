@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from lowland.utils.messages import InputError
-from tests.helpers import make_experiment, write_images
+from tests.helpers import make_experiment, table_of, write_images
 
 
 def split_of(*overrides):
@@ -63,3 +65,11 @@ def test_an_empty_class_is_named(tmp_path):
     (write_images(tmp_path, ["cat", "dog"]) / "eel").mkdir()
     with pytest.raises(InputError, match="class 'eel'"):
         split_of(f"data.source={tmp_path}", "data.labels=null")
+
+
+def test_indices_that_give_a_benchmark_uneven_classes_are_of_another_order(tmp_path):
+    source = write_images(tmp_path / "cifar10", ["cat", "dog"], count=10)
+    table, keys = replace(table_of(source), is_benchmark=True), ("ssl/cifar10", f"data.source={source}")
+    assert len(make_experiment(*keys, "data.labels=[0,1,10,11]", table=table).split.labeled) == 4
+    with pytest.raises(ValueError, match="another order"):
+        make_experiment(*keys, "data.labels=[0,1,2,11]", table=table)

@@ -1,17 +1,23 @@
 """The real hub client, against a stand-in for the hub on this machine."""
 
 import os
+import ssl
 import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
 import pytest
+from huggingface_hub.utils import httpx
+
+from lowland.utils import hub
+from lowland.utils.messages import InputError
+from tests.helpers import write_backbone, write_images
 
 
 @pytest.mark.parametrize(
     ("status", "message"),
-    [(503, "Cannot reach the hub"), (404, "did not give the data set"), (429, "limits your requests")],
+    [(503, "Cannot reach the hub"), (404, "Check the name"), (429, "limits your requests")],
 )
 def test_a_hub_that_fails_gets_one_message_and_no_retries(status, message, tmp_path):
     asked = []
@@ -35,3 +41,39 @@ def test_a_hub_that_fails_gets_one_message_and_no_retries(status, message, tmp_p
     assert "data.source=FOLDER" in line
     assert len(asked) == len(set(asked))
     assert not (tmp_path / "run").exists()
+
+
+def caused(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "proxy", "cause"),
+    [
+        (caused(httpx.ConnectError(""), ssl.SSLCertVerificationError()), "", "SSL_CERT_FILE"),
+        (httpx.ProxyError("403"), "", "The proxy"),
+        (httpx.ConnectError(""), "http://127.0.0.1:1", "The proxy"),
+        (httpx.ConnectError(""), "", "Check the connection"),
+        (caused(RuntimeError(), httpx.RemoteProtocolError("")), "", "broke off"),
+        (caused(OSError(), httpx.HTTPStatusError("", request=None, response=httpx.Response(503))), "", "error 503"),
+        (Exception("incomplete metadata"), "", "damaged copy"),
+    ],
+)
+def test_a_failed_download_names_its_cause(error, proxy, cause, monkeypatch):
+    def fetch():
+        raise error
+
+    monkeypatch.setattr(hub, "_outage", lambda: None)
+    monkeypatch.setattr(hub, "getproxies", lambda: {"all": proxy} if proxy else {})
+    monkeypatch.setattr(hub, "proxy_bypass", lambda _: False)
+    with pytest.raises(InputError, match=cause):
+        hub.from_hub(fetch, "the model", "name another")
+
+
+@pytest.mark.parametrize("file", ["model/model.safetensors", "photos/cat/new.png", "photos.npz"])
+def test_a_git_lfs_pointer_is_named(file, refusal, tmp_path):
+    model, photos = write_backbone(tmp_path / "model"), write_images(tmp_path / "photos", ["cat", "dog"])
+    (tmp_path / file).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 40000\n")
+    keys = model, f"data.source={tmp_path / file if file == 'photos.npz' else photos}"
+    assert "git lfs pull" in refusal("train", "ssl/dinov2", *keys, "--out", tmp_path / "run")

@@ -24,12 +24,16 @@ from lowland.utils.messages import InputError, needs_extra
 if TYPE_CHECKING:
     import onnx
 
+LARGEST_FILE = 2**31
+
 
 class Onnx:
     def __init__(self, model: Classifier, quantize_by: Tensor | None) -> None:
         """Given images to `quantize_by`, the model is in int8."""
         if not (find_spec("onnxscript") and find_spec("onnxruntime")):
             raise InputError(needs_extra("Export to ONNX", "onnx"))
+        if sum(each.nbytes for each in model.state_dict().values()) > LARGEST_FILE:
+            raise InputError("An ONNX file holds 2 GB at most. Use --format timm, or export a student of `distill`.")
         images = model.backbone.preprocessing
         channels, height, width = images.shape
         with _quiet_logs():

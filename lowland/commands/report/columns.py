@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 def side_by_side(tables: list[Table], keys: tuple[str, ...], baseline: Baseline) -> list[Table]:
     """A table for each metric. Generalization, adaptation and runs with no held-out domain stay apart."""
     rows = [row for table in tables for row in table.rows]
-    known = {DATASET, *(key for row in rows for key in row.protocol)} - {"method", "data"}
+    known = {DATASET, *(key for row in rows for key in row.protocol)} - {"method", "data", "labels"}
     if unknown := [key for key in keys if key not in known]:
         varied = sorted({DATASET, *(key for row in rows for key in row.settings)} & known)
         raise InputError(f"'{unknown[0]}' cannot make the --columns. The runs offer: {', '.join(varied)}.")

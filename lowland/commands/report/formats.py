@@ -1,4 +1,4 @@
-"""The words and figures of a table, in five forms. Accuracies are fractions in JSON and CSV, and otherwise in %."""
+"""The words and figures of a table, in each form. Accuracies are fractions in JSON and CSV, and otherwise in %."""
 
 import json
 import math
@@ -9,15 +9,20 @@ from rich.cells import cell_len
 
 from lowland.commands.report.metrics import CROSS_VALIDATED, DESCRIPTIONS, ERROR, PERCENTAGES, WORST
 from lowland.commands.report.tables import MEAN, SAME_PROBLEM, Cell, Row, Table
-from lowland.utils.formatting import Grid, aligned, as_lines, csv_row, for_csv, for_latex, for_markdown
+from lowland.utils.formatting import Grid, aligned, as_lines, csv_row, for_csv, for_markdown
 
 INCOMPLETE = "* Incomplete: some of its runs are missing, unfinished or without this figure."
 COLLAPSED = "(collapsed): some of its runs ended with their pseudo-labels collapsed onto one class."
 PUBLISHED = "Published rows are their authors' figures, with their own models and protocols. They were not run here."
+MARKS = {0.01: "‡", 0.05: "†"}
+TESTED = "† p < 0.05, ‡ p < 0.01, by a paired two-sided t-test, with no correction for the number of comparisons."
 
 
-def grid_of(table: Table, escape: Callable[[str], str], plus_minus: str = "±", bold: str = "{}") -> Grid:
-    """Lays out the table's cells: the first metric in full, and each other one by its headline."""
+def grid_of(table: Table, escape: Callable[[str], str], bold: str = "{}", spell: Callable[[str], str] = str) -> Grid:
+    """Lays out the table's cells: the first metric in full, and each other one by its headline.
+
+    `spell` turns the name of a method, a domain or a metric into its heading.
+    """
     rows, headline, (first, *others) = table.rows, table.columns[-1], table.metrics
 
     def figure(cell: Cell, metric: str, sign: str = "", best: bool = False) -> str:
@@ -27,8 +32,8 @@ def grid_of(table: Table, escape: Callable[[str], str], plus_minus: str = "±", 
         if cell.interval:
             text += f" ({' to '.join(f'{scale * each:.{decimals}f}' for each in cell.interval)})"
         elif cell.stderr is not None:
-            text += f" {plus_minus} {scale * cell.stderr:.{decimals}f}"
-        text += "" if cell.complete else escape("*")
+            text += f" ± {scale * cell.stderr:.{decimals}f}"
+        text += (_mark_of(cell) if sign else "") + ("" if cell.complete else escape("*"))
         return f"{text} (collapsed)" if cell.collapsed else text
 
     def column(title: str, metric: str, name: str | None) -> list[str]:
@@ -37,26 +42,38 @@ def grid_of(table: Table, escape: Callable[[str], str], plus_minus: str = "±", 
             figure(cell, metric, best=_is_best(row, rows, metric, name)) if cell.scores or not row.published else ""
             for row, cell in cells
         ]
-        return [escape("worst" if title == MEAN and metric == WORST and not table.keys else title), *texts]
+        return [escape(spell("worst" if title == MEAN and metric == WORST and not table.keys else title)), *texts]
 
     def seeds(row: Row) -> str:
         cells = row.cells[first].values() if table.keys else [row.cells[first][headline]]
         counts = sorted({cell.seeds for cell in cells if cell.scores}) or [0]
         return "" if row.published else "-".join(map(str, sorted({counts[0], counts[-1]})))
 
-    baseline = next((row.baseline.method for row in rows if row.baseline), "")
-    differences = [row.difference(first, headline) if headline == MEAN or not table.keys else None for row in rows]
+    def versus(name: str | None) -> list[str]:
+        """Gives the headline its differences from the baseline. Columns with no mean are each a headline."""
+        baseline = next((row.baseline.method for row in rows if row.baseline), "")
+        differences = [row.difference(first, name) if name in _compared(table) else None for row in rows]
+        return [escape(f"vs {spell(baseline)}"), *(figure(each, first, "+") if each else "" for each in differences)]
+
     searched = any(row.draws > 1 for row in rows)
     columns = [
-        ["method", *(escape(f"{row.method} (published)" if row.published else row.method) for row in rows)],
+        ["method", *(escape(f"{row.method} (published)" if row.published else spell(row.method)) for row in rows)],
         ["settings", *(escape(f"{settings_of(row.settings)} {row.published or ''}".strip()) for row in rows)],
-        *(column(name or first, first, name) for name in table.columns),
-        [escape(f"vs {baseline}"), *(figure(cell, first, "+") if cell else "" for cell in differences)],
+        *(each for name in table.columns for each in (column(name or first, first, name), versus(name))),
         *(column(metric, metric, headline) for metric in others),
-        ["seeds", *map(seeds, rows)],
+        [table.unit, *map(seeds, rows)],
         ["draws", *(str(row.draws) if searched and not row.published else "" for row in rows)],
     ]
     return [list(row) for row in zip(*(column for column in columns if any(column[1:])), strict=True)]
+
+
+def _compared(table: Table) -> list[str | None]:
+    return table.columns if table.keys and MEAN not in table.columns else table.columns[-1:]
+
+
+def _mark_of(difference: Cell) -> str:
+    p_value = difference.p_value
+    return next((mark for level, mark in MARKS.items() if p_value is not None and p_value < level), "")
 
 
 def _is_best(row: Row, rows: list[Row], metric: str, column: str | None) -> bool:
@@ -87,6 +104,8 @@ def settings_of(settings: dict[str, Any]) -> str:
 
 
 def caption_of(table: Table) -> str:
+    if table.unit != "seeds":
+        return "The runs on the images that all of them held out: accuracy in %, with its standard error."
     metric = table.metrics[0]
     what = f"{PERCENTAGES[metric]} in %" if metric in PERCENTAGES else metric
     by_folds = any(row.protocol.get("data.folds") for row in table.rows)
@@ -109,6 +128,9 @@ def notes_of(table: Table) -> list[str]:
     notes = [] if all(cell.complete for cell in table.cells) else [INCOMPLETE]
     if any(cell.collapsed for cell in table.cells):
         notes.append(COLLAPSED)
+    differences = (row.difference(table.metrics[0], name) for row in table.rows for name in _compared(table))
+    if any(map(_mark_of, filter(None, differences))):
+        notes.append(TESTED)
     if table.remark:
         notes.append(table.remark)
     if any(row.published for row in table.rows):
@@ -116,56 +138,63 @@ def notes_of(table: Table) -> list[str]:
     return [line for note in notes for line in ("", note)]
 
 
-def _as_json(tables: list[Table]) -> str:
-    return json.dumps(_records(tables), indent=2)
+def as_json(records: list[dict[str, Any]]) -> str:
+    return json.dumps(records, indent=2)
 
 
-def _as_csv(tables: list[Table]) -> str:
-    records = _records(tables)
-    rows = ((record | {"settings": settings_of(record["settings"])}).values() for record in records)
+def as_csv(records: list[dict[str, Any]]) -> str:
+    rows = ([settings_of(each) if isinstance(each, dict) else each for each in own.values()] for own in records)
     escaped = ([for_csv(value) if isinstance(value, str) else value for value in row] for row in rows)
-    return "\n".join(map(csv_row, [records[0], *escaped]))
+    return "\n".join(map(csv_row, [*records[:1], *escaped]))
 
 
-def _as_text(tables: list[Table]) -> str:
-    blocks = []
-    for table in tables:
-        grid = aligned(grid_of(table, str))
-        grid.insert(1, ["─" * cell_len(heading) for heading in grid[0]])
-        blocks.append("\n".join([caption_of(table), "", as_lines(grid), *notes_of(table)]))
-    return "\n\n".join(blocks)
+def as_text(caption: str, grid: Grid, notes: list[str]) -> str:
+    head, *body = aligned(grid)
+    return "\n".join([caption, "", as_lines([head, ["─" * cell_len(each) for each in head], *body]), *notes])
 
 
-def _as_markdown(tables: list[Table]) -> str:
-    blocks = []
-    for table in tables:
-        grid = aligned(grid_of(table, for_markdown, bold="**{}**"))
-        grid.insert(1, ["-" * cell_len(heading) for heading in grid[0]])
-        rows = [f"| {' | '.join(row)} |" for row in grid]
-        blocks.append("\n".join([for_markdown(caption_of(table)), "", *rows, *map(for_markdown, notes_of(table))]))
-    return "\n\n".join(blocks)
+def as_markdown(caption: str, grid: Grid, notes: list[str]) -> str:
+    """The grid's cells are escaped already."""
+    head, *body = aligned(grid)
+    rows = [f"| {' | '.join(row)} |" for row in (head, ["-" * cell_len(each) for each in head], *body)]
+    return "\n".join([for_markdown(caption), "", *rows, *map(for_markdown, notes)])
 
 
-def _as_latex(tables: list[Table]) -> str:
-    """Writes tables for the booktabs package."""
-    blocks = []
-    for table in tables:
-        grid = aligned(grid_of(table, for_latex, plus_minus=r"$\pm$", bold=r"\textbf{{{}}}"))
-        head, *body = (" & ".join(row) + r" \\" for row in grid)
-        if theirs := sum(bool(row.published) for row in table.rows):
-            body.insert(-theirs, r"\midrule")
-        caption = for_latex(" ".join([caption_of(table), *notes_of(table)]))
-        columns = "l" * len(grid[0])
-        lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{columns}}}"]
-        lines += [r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", r"\end{table}"]
-        blocks.append("\n".join(lines))
-    return "\n\n".join(blocks)
+def runs_of(table: Table) -> list[dict[str, Any]]:
+    """Makes a record of each selected run, with its figure and what the search drew for it."""
+    return [
+        {
+            "dataset": table.dataset,
+            "method": row.method,
+            "settings": row.settings,
+            "metric": table.metrics[0],
+            "column": column,
+            "seed": trial // cell.folds,
+            "fold": trial % cell.folds if cell.folds > 1 else None,
+            "value": cell.scores[trial],
+            "draw": run.draw[0],
+            "drawn": json.loads(run.draw[1]),
+        }
+        for row in table.rows
+        for column, cell in row.cells[table.metrics[0]].items()
+        for trial, run in sorted(cell.selected.items())
+    ]
 
 
-FORMATS = {"text": _as_text, "markdown": _as_markdown, "latex": _as_latex, "csv": _as_csv, "json": _as_json}
+def grid_of_runs(table: Table, escape: Callable[[str], str], spell: Callable[[str], str] = str) -> Grid:
+    (scale, decimals), searched = _units(table, table.metrics[0]), any(row.draws > 1 for row in table.rows)
+    column = " and ".join(table.keys) or "held out"
+    grid = [["method", "settings", column, "seed", "fold", spell(table.metrics[0]), "draw", "drawn"]]
+    for run in runs_of(table):
+        drawn = {key: float(f"{each:.3g}") if isinstance(each, float) else each for key, each in run["drawn"].items()}
+        grid.append([spell(run["method"]), settings_of(run["settings"]), spell(run["column"] or ""), str(run["seed"])])
+        grid[-1] += ["" if run["fold"] is None else str(run["fold"]), f"{scale * run['value']:.{decimals}f}"]
+        grid[-1] += [str(run["draw"]), settings_of(drawn) or "the recipe"] if searched else ["", ""]
+    columns = [list(map(escape, each)) for each in zip(*grid, strict=True) if any(each[1:])]
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
-def _records(tables: list[Table]) -> list[dict[str, Any]]:
+def records_of(tables: list[Table]) -> list[dict[str, Any]]:
     """Makes a record of each cell. The last four keys are there only if some table needs them."""
     needed = {
         "adapt": any(table.adapted for table in tables),
@@ -189,6 +218,7 @@ def _records(tables: list[Table]) -> list[dict[str, Any]]:
             "baseline": row.baseline and row.baseline.method,
             "difference": (difference := row.difference(metric, column)) and difference.mean,
             "difference_stderr": difference and difference.stderr,
+            "p_value": difference and difference.p_value,
             "adapt": table.adapted,
             "column": column,
             "published": row.published,

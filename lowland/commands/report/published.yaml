@@ -85,18 +85,27 @@
   columns: [{dataset: cifar10}]
   rows:
     Linear probe: [97.7]
-- source: USB, WRN-28-2, best test step # Wang et al., arXiv 2208.07204
-  columns: [{dataset: cifar10, data.labels: 40}, {dataset: cifar10, data.labels: 250}]
+- source: USB, WRN-28-2, best test step # Wang et al., arXiv 2208.07204; its results/classic_cv.csv prints errors
+  columns: [{dataset: cifar10, data.labels: 40}, {dataset: cifar10, data.labels: 250}, {dataset: cifar10, data.labels: 4000}]
   rows:
-    Labels alone: [22.42, 44.04]
-    Pseudo-Label: [23.71, 51.72]
-    VAT: [23.58, 57.42]
-    MixMatch: [29.33, 62.72]
-    UDA: [91.99, 94.88]
-    FixMatch: [91.67, 95.03]
-    SimMatch: [94.82, 95.01]
-    AdaMatch: [94.95, 94.99]
-    FreeMatch: [95.03, 95.15]
+    All labels: [95.40, 95.45, 95.42]
+    Labels alone: [22.42, 44.04, 84.49]
+    Pseudo-Label: [23.71, 51.72, 85.10]
+    Mean Teacher: [23.07, 43.94, 84.53]
+    Pi-Model: [24.44, 52.31, 87.20]
+    VAT: [23.58, 57.42, 89.03]
+    MixMatch: [29.33, 62.72, 92.62]
+    ReMixMatch: [85.50, 90.79, 95.12]
+    AdaMatch: [94.95, 94.99, 95.71]
+    UDA: [91.99, 94.88, 95.68]
+    FixMatch: [91.67, 95.03, 95.71]
+    FlexMatch: [94.79, 95.00, 95.72]
+    Dash: [84.99, 94.87, 95.65]
+    CRMatch: [89.87, 95.33, 96.19]
+    CoMatch: [94.56, 94.67, 95.71]
+    SimMatch: [94.82, 95.01, 95.49]
+    FreeMatch: [95.03, 95.15, 95.86]
+    SoftMatch: [94.94, 95.16, 95.73]
 - source: USB, pretrained ViT-S, best test step
   columns: [{dataset: cifar100, data.labels: 200}, {dataset: cifar100, data.labels: 400}]
   rows:

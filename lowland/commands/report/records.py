@@ -1,6 +1,7 @@
 """What a report needs to know of a run, read from Lowland's run folders or from DomainBed's `results.jsonl`."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,6 +58,11 @@ class Record:
     measures: dict[str, Measured] = field(default_factory=dict)
     images: int = 0
     """How many it was scored on, if that was by folds. Other seeds only deal the same images anew."""
+    curve: dict[int, Evaluation] = field(default_factory=dict)
+    """All evaluations, with those that cannot be selected."""
+    folder: RunFolder | None = None
+    name: str | None = None
+    """That of its folder, if it is a fitted head whose folder the user named. Its method would say nothing."""
 
     @property
     def folds(self) -> int:
@@ -70,12 +76,30 @@ class Record:
 
 def read_runs(paths: list[Path]) -> list[Record]:
     """The runs in these folders, and those that a sweep has only planned."""
-    records = [record for path in paths if (record := _read_run(RunFolder(path)))]
+    records = _with_lists_counted([record for path in paths if (record := _read_run(RunFolder(path)))])
     finished = [record.protocol for record in records if record.finished]
     return [
         record if record.finished else replace(record, protocol=_settled(record.protocol, finished))
         for record in records
     ]
+
+
+def _with_lists_counted(records: list[Record]) -> list[Record]:
+    """Lets runs share a row whose labels are lists of equal length, if each seed has only one such list."""
+    lists = defaultdict[tuple[str, int], defaultdict[int, set[str]]](lambda: defaultdict(set))
+    for run in records:
+        if isinstance(listed := run.protocol["data.labels"], list):
+            lists[run.protocol["data"], len(listed)][run.trial].add(repr(sorted(listed)))
+
+    def counted(run: Record) -> Record:
+        listed = run.protocol["data.labels"]
+        if not isinstance(listed, list) or any(
+            len(own) > 1 for own in lists[run.protocol["data"], len(listed)].values()
+        ):
+            return run
+        return replace(run, protocol=run.protocol | {"data.labels": len(listed)})
+
+    return list(map(counted, records))
 
 
 def _settled(protocol: dict[str, Any], finished: list[dict[str, Any]]) -> dict[str, Any]:
@@ -104,6 +128,7 @@ def _read_run(folder: RunFolder) -> Record | None:
         protocol["code"] = ",".join(code.values())
     protocol["origins"] = "kept apart" if (split or about).get("origins_kept_apart") else "not grouped"
     protocol["passes"] = "two" if made_two_passes(folder.split, recipe.parts, settings.model) else "as published"
+    protocol["labels"] = "listed" if isinstance(settings.data.labels, list) else "drawn"
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
     trial = trial * (settings.data.folds or 1) + protocol.pop("data.fold")
     for key in keys_with(Role.LOGGING):
@@ -123,6 +148,7 @@ def _read_run(folder: RunFolder) -> Record | None:
     if result and not {result.step, settings.steps} <= {line["step"] for line in lines}:
         warn(f"{folder.metrics} lacks some of the run's steps, so the run is left out. Restore it from a copy.")
         lines = []
+    curve = {line["step"]: scores for line in lines if any(scores := _evaluation(line))}
     averaging = recipe.method.one(Averaging)
     if result and ((averaging and averaging.last_step_wins) or result.selection in settings.parts):
         lines = [line for line in lines if line["step"] == result.step]
@@ -153,6 +179,9 @@ def _read_run(folder: RunFolder) -> Record | None:
         interval=folds["interval"] if folds else None,
         measures=folder.read_measures(),
         images=len(split.get("test", ())) if settings.data.folds else folds["images"] if folds else 0,
+        curve=curve,
+        folder=folder,
+        name=None if settings.steps or folder.path.name.startswith("seed=") else folder.path.name,
     )
 
 
@@ -228,6 +257,12 @@ def _record(lines: list[dict[str, Any]], finished: bool) -> Record:
     protocol = {"suite": "DomainBed", "method": arguments["algorithm"].lower()}
     protocol |= {f"args.{key}": arguments.get(key) for key in PROTOCOL_ARGUMENTS}
     protocol |= {f"hparams.{key}": hparams.get(key) for key in PROTOCOL_HPARAMS}
+    evaluations = {
+        line["step"]: Evaluation(
+            scores(line, sources, "out"), scores(line, held_out, "in"), scores(line, held_out, "out")
+        )
+        for line in lines
+    }
     return Record(
         dataset=arguments["dataset"],
         method=arguments["algorithm"],
@@ -236,10 +271,6 @@ def _record(lines: list[dict[str, Any]], finished: bool) -> Record:
         held_out=tuple(sorted(names[index] for index in held_out)),
         draw=(arguments["hparams_seed"], json.dumps(hparams, sort_keys=True)),
         finished=finished,
-        evaluations={
-            line["step"]: Evaluation(
-                scores(line, sources, "out"), scores(line, held_out, "in"), scores(line, held_out, "out")
-            )
-            for line in lines
-        },
+        evaluations=evaluations,
+        curve=evaluations,
     )

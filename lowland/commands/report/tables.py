@@ -4,9 +4,9 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from lowland.commands.report.metrics import CROSS_VALIDATED, PERCENTAGES, WORST, figure_of, select
 from lowland.commands.report.records import Record
@@ -17,7 +17,7 @@ from lowland.utils.settings import Role
 
 Protocol = dict[str, Any]
 # A paired difference means nothing between rows that differ in one of these.
-SAME_PROBLEM = ("suite", "data", *keys_with(Role.SPLIT, Role.LABELS))
+SAME_PROBLEM = ("suite", "data", "labels", *keys_with(Role.SPLIT, Role.LABELS))
 MEAN = "mean"
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -88,6 +88,10 @@ class Cell:
     """The trials in which a run behind the score ended with collapsed pseudo-labels."""
     interval: tuple[float, ...] = ()
     """Of a cross-validated accuracy, as its runs state it."""
+    selected: dict[int, Record] = field(default_factory=dict)
+    """The run behind each score. A cell that joins others has none."""
+    repeats_images: bool = False
+    """Whether its seeds are differences on the same few images, which no number of seeds makes sure."""
 
     @property
     def mean(self) -> float | None:
@@ -109,7 +113,22 @@ class Cell:
     def minus(self, other: "Cell") -> "Cell":
         """Subtracts trial by trial, which takes out the noise that both have from a trial's split."""
         paired = {trial: score - other.scores[trial] for trial, score in self.scores.items() if trial in other.scores}
-        return Cell(paired, self.complete and other.complete and len(paired) == len(self.scores), self.folds)
+        complete = self.complete and other.complete and len(paired) == len(self.scores)
+        return Cell(paired, complete, self.folds, repeats_images=bool(self.images) and self.folds == 1)
+
+    @property
+    def p_value(self) -> float | None:
+        """Of a two-sided t-test that these differences have a mean of 0, which they need some spread for.
+
+        Folds share training images, so their variance is raised as by Nadeau and Bengio (2003).
+        """
+        from scipy.special import stdtr  # Student's distribution; it takes a second to import
+
+        if self.mean is None or self.repeats_images or (self.stderr or 0) < 1e-12:
+            return None
+        count = self.folds if self.folds > 1 else len(self.scores)
+        error = cast(float, self.stderr) * math.sqrt(1 + count / (count - 1) if self.folds > 1 else 1)
+        return float(2 * stdtr(count - 1, -abs(self.mean) / error))
 
 
 @dataclass
@@ -139,6 +158,8 @@ class Table:
     """Those whose values are the columns, in place of the held-out domains."""
     by_domain: bool = False
     remark: str = ""
+    unit: str = "seeds"
+    """What a cell has a score for. In the table of shared images, that is `images`."""
 
     @property
     def metrics(self) -> list[str]:
@@ -161,7 +182,7 @@ def tabulate(records: list[Record], rule: str, baseline: Baseline, metrics: list
         groups = group_by(runs, lambda run: json.dumps(run.protocol, sort_keys=True)).values()
         rows = [
             Row(
-                method=group[0].method,
+                method=(len(group) == 1 and group[0].name) or group[0].method,
                 protocol=group[0].protocol,
                 settings=_settings(group[0], [other[0] for other in groups]),
                 draws=len({run.draw[0] for run in group}),
@@ -222,8 +243,9 @@ def _cells(runs: list[Record], domains: list[str], rule: str, metric: str) -> di
         shared = round(folds * fmean(images)) if images and is_of_folds else 0
         collapsed = frozenset(trial for trial in scores if selected[trial][0].collapsed)
         stated = (selected[trial][0].interval or () for trial in scores if metric == CROSS_VALIDATED)
+        behind = {trial: selected[trial][0] for trial in scores}
         interval = tuple(map(fmean, zip(*stated, strict=True)))
-        return Cell(scores, whole and len(scores) == len(trials), folds, shared, collapsed, interval)
+        return Cell(scores, whole and len(scores) == len(trials), folds, shared, collapsed, interval, behind)
 
     if not domains:
         return {None: cell(())}

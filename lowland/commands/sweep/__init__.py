@@ -5,7 +5,8 @@ from pathlib import Path
 
 from lowland.commands.sweep.estimate import estimate_seconds
 from lowland.commands.sweep.plan import Job, check
-from lowland.commands.sweep.runners import Failures, on_slurm, one_by_one, require_slurm, side_by_side
+from lowland.commands.sweep.runners import Failures, one_by_one, side_by_side
+from lowland.commands.sweep.slurm import on_slurm, require_slurm
 from lowland.run.recipes.keys import split_overrides
 from lowland.utils import hardware
 from lowland.utils.distributed import require_gpus

@@ -22,7 +22,7 @@ from lowland.run.stages.train import trial_step
 from lowland.utils import hardware
 from lowland.utils.messages import progress
 
-TIMED_SECONDS = 2
+TIMED_SECONDS, MOST_TIMED_STEPS = 2, 30
 STEPS_TO_CAPTURE = 24  # after which the usual phases have their CUDA graphs
 
 
@@ -39,12 +39,12 @@ class Rates(NamedTuple):
 
 def estimate_seconds(jobs: list[Job]) -> float:
     """Estimates roughly: without compilation, `swad.every` and fitting, and as if time grew with the batch size."""
-    rates: dict[str, Rates] = {}
+    rates, costs = dict[str, Rates](), dict[int, str]()
     embedded: dict[tuple[Path, ...], set[int]] = defaultdict(set)
     total = 0.0
     with progress("timing", len(jobs), "runs") as bar:
         for job in jobs:
-            cost = _what_sets_the_cost(job)
+            cost = costs.get(id(job.cell)) or costs.setdefault(id(job.cell), _what_sets_the_cost(job))
             if cost not in rates:
                 rates[cost] = _time(job)
             rate, settings = rates[cost], job.recipe.settings
@@ -53,7 +53,7 @@ def estimate_seconds(jobs: list[Job]) -> float:
             if settings.model.fit_head and settings.evaluate_every:
                 evaluations += 1
             total += left * settings.batch_size * rate.of_batch_image + evaluations * rate.of_evaluation
-            if store := rate.features:
+            if (store := rate.features) and not job.draw:
                 unseen = set(job.table.hashes[rows_to_embed(job.experiment())].tolist()) - embedded[store.paths]
                 total += (len(unseen) - len(store.read(list(unseen)))) * rate.of_embedded_image
                 embedded[store.paths] |= unseen
@@ -90,7 +90,9 @@ def _time_step(experiment: Experiment, device: torch.device) -> tuple[float, int
     for index, batch in enumerate(batches.load(range(untimed), device, int(step.settings.workers))):
         take_step(batch, index % step.settings.steps)
     stopwatch, deadline = Stopwatch(device, batches.images_per_step), float("inf")
-    for index, batch in enumerate(stopwatch.watch(batches.load(range(200), device, int(step.settings.workers)))):
+    for index, batch in enumerate(
+        stopwatch.watch(batches.load(range(MOST_TIMED_STEPS), device, int(step.settings.workers)))
+    ):
         take_step(batch, (untimed + index) % step.settings.steps)
         if time.monotonic() > deadline and index >= 2:
             break

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations, product
 from pathlib import Path
 from random import Random
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from lowland.common.part import LatePart
-from lowland.common.settings import Range
+from lowland.common.settings import Between, OneOf, Range
 from lowland.data.reading import read_table
 from lowland.data.table import ImageTable
 from lowland.domaingen.protocol import domains_of
@@ -22,12 +23,13 @@ from lowland.run.folder.run_folder import RunFolder
 from lowland.run.recipes import build_recipe, changed, find_recipe, read_keys, require_used
 from lowland.run.recipes.keys import keys_with, leaves, parse_value, split_overrides
 from lowland.run.recipes.naming import run_path
+from lowland.run.registry import PARTS
 from lowland.run.stages.backbone import first_backbone
 from lowland.run.stages.provenance import draw_split
 from lowland.run.stages.settle import require_workable, warn_of_doubts
 from lowland.run.stages.train import trial_step
 from lowland.run.training import continuing, require_same_inputs
-from lowland.utils.messages import InputError
+from lowland.utils.messages import InputError, suggest
 from lowland.utils.randomness import seed_for
 from lowland.utils.settings import Role
 from lowland.utils.yaml_text import flatten, merge
@@ -45,7 +47,7 @@ class Job:
     drawn: dict[str, Any]
     table: ImageTable
 
-    @property
+    @cached_property
     def recipe(self) -> Recipe:
         return changed(self.cell, self.drawn)
 
@@ -72,12 +74,14 @@ def plan(
     _require_few(math.prod(map(len, listed.values())) * seeds * draws * (folds or 1))
     content = read_keys(find_recipe(name))
     cells = [dict(zip(listed, texts, strict=True)) for texts in product(*listed.values())]
-    recipes = [build_recipe(merge(content, {k: parse_value(k, text) for k, text in cell.items()})) for cell in cells]
+    contents = [merge(content, {key: parse_value(key, text) for key, text in cell.items()}) for cell in cells]
+    recipes = list(map(build_recipe, contents))
     require_used(list(listed), recipes)
 
     tables: dict[tuple[Any, ...], ImageTable] = {}
     jobs: dict[Path, Job] = {}
-    for trial, draw, (texts, recipe) in product(range(seeds), range(draws), zip(cells, recipes, strict=True)):
+    rows, by_test = list(zip(cells, contents, recipes, strict=True)), dict[str, Recipe]()
+    for trial, draw, (texts, keys, recipe) in product(range(seeds), range(draws), rows):
         data_key = recipe.settings.data.what_is_read()
         if data_key not in tables:
             tables[data_key] = read_table(recipe.settings.data)
@@ -85,7 +89,9 @@ def plan(
         test_sets = _test_sets(recipe, tables[data_key], cross_domain, "data.fold" in listed)
         _require_few(len(cells) * seeds * draws * len(test_sets))
         for tested in test_sets:
-            cell = changed(recipe, {"seed": seed} | tested)
+            if (place := repr((texts, seed, tested))) not in by_test:  # all draws share it
+                by_test[place] = build_recipe(merge(keys, {"seed": seed} | tested))
+            cell = by_test[place]
             path = out / run_path(cell, texts, varied, draw)
             job = Job(RunFolder(path), cell, draw, draw_settings(cell, draw, pinned=listed), tables[data_key])
             jobs.setdefault(path, job)  # `method=erm,sam sam.rho=A,B` has only one erm
@@ -95,24 +101,29 @@ def plan(
 def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
     """Raises one error for all that is wrong. Otherwise gives each job's description of its data."""
     faults: dict[str, None] = {}
-    built, descriptions = set(), []
+    built, descriptions, splits = set(), [], dict[str, tuple[Experiment, dict[str, Any]]]()
     for job in jobs:
         try:
-            experiment, settings = job.experiment(), job.cell.settings
+            # The draws of a cell share its split, unless they change its data.
+            of_data = repr((id(job.cell), [each for each in job.drawn.items() if each[0].startswith("data.")]))
+            if of_data not in splits:
+                splits[of_data] = (first := job.experiment()), first.describe_data()
+                require_workable(first, nproc)
+                warn_of_doubts(first)
+            first, description = splits[of_data]
+            experiment, settings = replace(first, recipe=job.recipe), job.cell.settings
             if job.draw and not len(experiment.split.val):
                 raise InputError("--search selects among its draws on validation images. Set data.val.")
             job.recipe.require_divisible(nproc)
             settled = changed(job.recipe, continuing(job.recipe, job.folder))
             require_same_inputs(settled, job.folder, job.table)
-            require_workable(experiment, nproc)
-            warn_of_doubts(experiment)
             shapes = [value for part in job.cell.parts.values() for _, value in part if not isinstance(value, float)]
             data = settings.data.model_dump(include={"source", "image_size", "augment", "views", "strong"})
             build = repr((settings.method, settings.parts, shapes, settings.model, data))
             if build not in built:
                 built.add(build)
                 (trial_step if settings.steps else first_backbone)(experiment, torch.device("cpu"))
-            descriptions.append(experiment.describe_data())
+            descriptions.append(description)
         except InputError as error:
             faults[str(error)] = None
     if faults:
@@ -174,16 +185,38 @@ def draw_settings(recipe: Recipe, draw: int, pinned: Container[str]) -> dict[str
         del fields["model.dropout"]
     ranges = {key: rule for key, field in fields.items() for rule in field.metadata if isinstance(rule, Range)}
     ranges |= {key: rule for key, rule in recipe.settings.search_ranges().items() if key in fields}
+    ranges |= (own := _own_ranges(recipe, values))
     drawn = {
         key: rule.draw(Random(seed_for(recipe.settings.seed, draw, key)), values[key])
         for key, rule in ranges.items()
         if key not in pinned
     }
     for name, part in recipe.parts.items():
-        if isinstance(part, LatePart) and (key := f"{name}.from_step") in drawn:
+        if isinstance(part, LatePart) and (key := f"{name}.from_step") in drawn and key not in own:
             steps = recipe.settings.steps
             drawn[key] = min(int(drawn[key] * min(1, steps / STEPS_OF_THE_RANGES)), steps - 1)
     if {"iam", "iam-s"} <= recipe.parts.keys() - recipe.settings.parts.keys():  # they share one δ
         rho = drawn["iam.rho"] if {"iam.rho", "iam-s.rho"} <= drawn.keys() else values["iam.rho"]
         drawn |= {"iam.rho": rho, "iam-s.rho": rho}
     return drawn
+
+
+def _own_ranges(recipe: Recipe, values: dict[str, Any]) -> dict[str, Range]:
+    """Reads the recipe's `search`. It may have keys of parts that this method lacks."""
+    ranges: dict[str, Range] = {}
+    for key, listed in flatten(recipe.settings.search).items():
+        if key not in values:
+            if key.split(".")[0] in PARTS.keys() - recipe.parts.keys():
+                continue
+            raise InputError(f"search has the unknown key '{key}'. {suggest(key, values)}")
+        if key in ("seed", "method", "task", *keys_with(Role.LOCATION, Role.LABELS, Role.SPLIT)):
+            raise InputError(f"{key} changes what is compared, so no search may pick it. List its values as {key}=A,B.")
+        if listed is None:
+            ranges[key] = OneOf((values[key],))
+        elif not (isinstance(listed, list) and listed):
+            raise InputError(f"search.{key} must be [LOW, HIGH], a list of choices, or null, but is {listed!r}.")
+        elif len(listed) == 2 and all(isinstance(each, int | float) and not isinstance(each, bool) for each in listed):
+            ranges[key] = Between(*sorted(listed))
+        else:
+            ranges[key] = OneOf(tuple(listed))
+    return ranges

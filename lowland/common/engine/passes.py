@@ -161,6 +161,36 @@ class Pass:
         return torch.cat([of_view.flatten(0, 1) for of_view in by_view])
 
 
+class PassByView(Pass):
+    """Runs each view apart, so that a backward pass through one view costs nothing for the others."""
+
+    def __init__(
+        self, network: Network, views: Sequence[Tensor], seed: int, update_statistics: bool, options: ForwardOptions
+    ) -> None:
+        super().__init__(network, views, seed, False, options)
+        self.by_view = [
+            Pass(network, [view], seed_for(seed, index), update_statistics, options) for index, view in enumerate(views)
+        ]
+
+    @property
+    def has_run_unperturbed(self) -> bool:
+        return self.by_view[0].has_run_unperturbed
+
+    @property
+    def constant(self) -> Tensor:
+        return torch.cat([each.constant for each in self.by_view])
+
+    def outputs(self, layers: Sequence[str]) -> list[Tensor]:
+        return joined([each.outputs(layers) for each in self.by_view])
+
+    def run(self, perturbation: Tensor | None) -> Outputs:
+        return joined([each.run(perturbation) for each in self.by_view])
+
+
+def joined(by_view: Sequence[Outputs]) -> Outputs:
+    return [torch.cat(of_layer) for of_layer in zip(*by_view, strict=True)]
+
+
 @torch.enable_grad()
 def ascent_grad(
     passes: Sequence[Pass], loss: Callable[[Mapping[Pass, Outputs]], Tensor], perturbation: Tensor | None

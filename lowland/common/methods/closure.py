@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lowland.common.engine.network import DEFAULT_OPTIONS, ForwardOptions, Network, Outputs, norm
-from lowland.common.engine.passes import Pass, ascent_grad
+from lowland.common.engine.passes import Pass, PassByView, ascent_grad, joined
 from lowland.common.objective import Goal, Terms
 from lowland.utils.messages import InputError, suggest
 from lowland.utils.randomness import seed_for
@@ -31,9 +31,10 @@ class CleanPass(Pass):
         predictions: Callable[[Tensor], Tensor] = lambda logits: logits,
         companions: Sequence[Tensor] = (),
         keeps_graph: bool = False,
+        update_statistics: bool = True,
     ) -> None:
         """With `keeps_graph`, its first run also serves the loss, even if that run was asked for constants."""
-        super().__init__(network, views, seed_for(step_seed, "clean"), options=options, companions=companions)
+        super().__init__(network, views, seed_for(step_seed, "clean"), update_statistics, options, companions)
         self.keeps_graph = keeps_graph
         self.step_seed = step_seed
         self.predictions = predictions
@@ -80,6 +81,7 @@ class LossClosure:
         self.network = clean.network
         self.batch_size = batch_size
         self._goals = {(name, index): each for name, goal in goals.items() for index, each in enumerate(_chain(goal))}
+        self._combine = next(iter(goals.values())).combine
         self._modules = modules or {}
         self._penalties = penalties or {}
         self._pass_of = _share_passes(clean, self._goals)
@@ -100,13 +102,27 @@ class LossClosure:
             perturbation: What is added to the weights, shaped as the result of `ascent_grad`.
             terms: The names of the terms to take, as the losses give them. None takes all.
         """
-        return self.network.gradient(self.loss(self._outputs(perturbation), terms, perturbation))
+        if not (self._combine and isinstance(self.forward, PassByView)):
+            return self.network.gradient(self.loss(self._outputs(perturbation), terms, perturbation))
+        # The graph is cut at the outputs, and each view's backward pass starts from its own rows of their gradient.
+        by_view = [each.run(perturbation) for each in self.forward.by_view]
+        cut = [output.detach().requires_grad_() for output in joined(by_view)]
+        others = {each: each.run(perturbation) for each in self._passes[1:]}
+        loss = self.loss({self.forward: cut} | others, terms, perturbation)
+        pulls = torch.autograd.grad(loss, cut, retain_graph=True, materialize_grads=True)
+        shares = [
+            self.network.gradient(torch.stack([(a * b).sum() for a, b in zip(outputs, own, strict=True)]).sum())
+            for outputs, *own in zip(by_view, *(pull.split(self.forward.rows) for pull in pulls), strict=True)
+        ]
+        return self._combine(torch.stack(shares)) + self.network.gradient(loss)
 
     def ascent_grad(self, perturbation: Tensor | None = None, terms: Collection[str] | None = None) -> Tensor:
         """Returns the gradient to build a perturbation from: [P], or [micro-batches, P] under `perturbation=local`.
 
         `forward.all_reduce` turns either into the whole batch's gradient.
         """
+        if self._combine:
+            return self.gradient(perturbation, terms)
         return ascent_grad(self._passes, partial(self.loss, terms=terms, perturbation=perturbation), perturbation)
 
     def loss(
@@ -130,6 +146,7 @@ class LossClosure:
 
         With `measure`, it also fills `gradient_norms`, which takes a forward and a backward pass for each term.
         """
+        rule = rule or (self.gradient if self._combine else None)
         reuses_clean_graph = not (rule or measure) and self.forward is self.clean
         weighted = {name: penalty.weight * penalty.loss for name, penalty in self._penalties.items()}
         network, joining, taken = self.network, [], []
@@ -216,6 +233,8 @@ def _share_passes(clean: CleanPass, goals: Mapping[Place, Goal]) -> dict[Place, 
             part, index = host
             seed = seed_for(clean.step_seed, "loss", *([part, index] if index else [part]))
             passes[host] = Pass(clean.network, views, seed, False, options)
+        elif goals[host].combine:
+            passes[host] = PassByView(clean.network, views, seed_for(clean.step_seed, "loss"), True, options)
         elif _same(views, clean.all_views) and layers.keys() <= set(clean.options.layers):
             passes[host] = clean
         else:

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowland.common.engine.network import ForwardOptions, Network, unit
 from lowland.common.engine.passes import Pass
@@ -121,19 +121,3 @@ class PerturbationSearch:
     def log(self, inconsistency: Tensor, meter: Meter) -> None:
         meter.add("inconsistency/S", inconsistency)
         self.logged = True
-
-
-def local_inconsistency(model: nn.Module, images: Tensor, rho: float = 0.1, steps: int = 1) -> Tensor:
-    """The local inconsistency S of `model` on `images`, as a scalar that carries a gradient.
-
-    `model` is any module that returns logits of shape [N, C]. It runs in the mode that it is in, and its weights,
-    buffers and `.grad` fields stay as they are. `rho` is the radius, and `steps` the number of power iterations.
-    The start of the search is drawn from torch's global generator, as a dropout mask is.
-    """
-    settings = PerturbationSettings(rho=float(rho), steps=steps)
-    seed = int(torch.randint(2**62, (), device="cpu"))
-    wants_graph = torch.is_grad_enabled()
-    # The search needs gradients even when the caller only wants the number.
-    with torch.inference_mode(False), torch.set_grad_enabled(wants_graph):
-        clean = Pass(Network(model), [images], seed_for(seed, "masks"), update_statistics=False)
-        return PerturbationSearch(settings, clean, seed).inconsistency()

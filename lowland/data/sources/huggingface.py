@@ -13,6 +13,7 @@ from lowland.data.sources.columns import ReaderOptions, splits_of
 from lowland.data.sources.marks import columns_of_origins
 from lowland.data.sources.names import split_named
 from lowland.data.sources.sheets import holds_files
+from lowland.utils.files import require_no_lfs_pointer
 from lowland.utils.hub import from_hub
 from lowland.utils.messages import InputError, counted, note
 
@@ -62,6 +63,7 @@ def parquet_tables(path: Path) -> datasets.DatasetDict:
             return datasets.load_dataset(str(path))
         return datasets.load_dataset("parquet", data_files=str(path))
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        require_no_lfs_pointer(path)
         cause = str(error.__cause__ or error).splitlines()[0]
         raise InputError(f"Cannot read the parquet files in {path}. Copy or download them again. {cause}") from error
 

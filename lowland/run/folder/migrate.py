@@ -34,7 +34,7 @@ from lowland.data.sources.names import COLUMNS, PLAIN_SPLITS, tidy
 from lowland.data.sources.python import Items
 from lowland.data.table import ImageTable
 from lowland.utils.messages import InputError, warn
-from lowland.utils.user_code import PYTHON, Passed
+from lowland.utils.user_code import PYTHON, Passed, code_files
 from lowland.utils.yaml_text import flatten, merge, parse
 
 FORMAT = 4
@@ -140,6 +140,11 @@ def checkpoint(content: Any, path: Path, kinds: Mapping[str, str], settings: Any
     model = settings.model
     was_rounded = model.frozen or model.lora or model.is_in_repository  # to whole patches, as any is today
     return {"trunk": None, "image_size": None if was_rounded else settings.data.size} | state
+
+
+def earlier_code_digest(name: str) -> str:
+    """Returns the hash that format 3 stored of a user's code, which counted its comments too."""
+    return hashlib.sha256(b"".join(code_files(name))).hexdigest()[:16]
 
 
 def made_two_passes(split: Path, parts: Collection[str], model: Any) -> bool:

@@ -180,13 +180,15 @@ class RunFolder:
         """Keeps other writers out. A run that never starts leaves no folder."""
         new = [path for path in (self.path, *self.path.parents) if not path.exists()]
         self.create()
-        # The system frees the lock when its process dies, and a forked loader worker does not keep it.
+        # The system frees the lock when its process dies, and a forked loader worker does not keep it. On a disk with
+        # no flock, the lock is only a file, which another machine cannot tell from that of a killed process.
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
             lock.acquire()
         except filelock.Timeout:
             raise InputError(
-                f"Another process is training in {self.path}. Wait for it, or choose another --out."
+                f"Another process is training in {self.path}. Wait for it, or choose another --out. "
+                f"If it was killed on another machine, delete {lock.lock_file}."
             ) from None
         try:
             yield

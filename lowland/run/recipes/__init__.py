@@ -100,6 +100,7 @@ def build_recipe(content: dict[str, Any], import_parts: bool = True) -> Recipe:
     all_keys = [key for key, _ in leaves(task.settings_class)]
     all_keys += [key for name, part in classes.items() for key, _ in leaves(part, f"{name}.")]
 
+    content = _with_seed_in_labels(content)
     method = content.get("method")
     names = parts_of(method if isinstance(method, str) else "erm", classes)
     settings = validate(task.settings_class, {key: content[key] for key in content if key not in classes}, "", all_keys)
@@ -121,6 +122,13 @@ def build_recipe(content: dict[str, Any], import_parts: bool = True) -> Recipe:
     if objection := settings.objection() or recipe.method.unmet_need(settings):
         raise InputError(objection)
     return recipe
+
+
+def _with_seed_in_labels(content: dict[str, Any]) -> dict[str, Any]:
+    """Puts the run's seed in the place of `{seed}`, in the name of a file of indices."""
+    if not isinstance(file := flatten(content).get("data.labels"), str):
+        return content
+    return merge(content, {"data.labels": file.replace("{seed}", str(content.get("seed", 0)))})
 
 
 def _require_no_other_tasks_keys(content: dict[str, Any], task: str) -> None:

@@ -1,8 +1,9 @@
 """A recipe's keys: the overrides that change them, the roles that they declare, and the message for a wrong one."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -20,13 +21,16 @@ Override = str | Mapping[str, Any]
 """A KEY=VALUE text, or keys with their values."""
 
 
-def leaves(section: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+@cache
+def leaves(section: type[Settings], prefix: str = "") -> list[tuple[str, FieldInfo]]:
     """Every field under a section, by its dotted key."""
+    found = []
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
-            yield from leaves(field.annotation, f"{prefix}{name}.")
+            found += leaves(field.annotation, f"{prefix}{name}.")
         else:
-            yield prefix + name, field
+            found.append((prefix + name, field))
+    return found
 
 
 def validate(section: type[S], content: Any, prefix: str, all_keys: list[str]) -> S:
@@ -78,6 +82,7 @@ _FIELDS = [leaf for task in TASKS.values() for leaf in leaves(task.settings_clas
 _FIELDS += [leaf for name, part in PARTS.items() for leaf in leaves(part, f"{name}.")]
 
 
+@cache
 def keys_with(*roles: Role) -> list[str]:
     """Returns the keys, of either task and of the built-in parts, that have any of these roles."""
     return list(dict.fromkeys(key for key, field in _FIELDS if any(role in field.metadata for role in roles)))

@@ -79,7 +79,7 @@ def changed_inputs(recipe: Recipe, folder: RunFolder) -> str | None:
     """Says which code or first weights are no longer those that the folder's run began with, if any are not."""
     about, model = folder.read_split() or {}, recipe.settings.model
     for name, digest in recipe.code().items():
-        if about.get("code", {}).get(name, digest) != digest:
+        if about.get("code", {}).get(name, digest) not in (digest, migrate.earlier_code_digest(name)):
             return f"The code of {name} has changed"
     is_gone = model.start_from and not RunFolder(Path(model.start_from)).model.exists()
     first_probe = about.get("first_probe")

@@ -26,7 +26,7 @@ WANTED = {"elpv": 0, "malaria": 0}  # the defective cells, and the parasitized o
 
 def promised(heap: Heap, wanted: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns masks of the unlabeled images that are right, that are kept, and that are flagged as `wanted`."""
-    classifier, new = fitted(heap), heap.features[heap.given < 0]
+    classifier, new = fitted(heap), heap.features[np.flatnonzero(heap.given < 0)]
     folds = classifier.cross_validate()
     assert folds
     rows, labels, classes = folds.rows, heap.given[folds.rows], len(classifier.classes_)

@@ -37,7 +37,7 @@ def test_data_sets_side_by_side_with_their_mean_and_the_best_in_bold(report, tmp
     table = report("--columns", "dataset", "--format", "markdown")
     assert "| method | PACS | VLCS | mean | vs ERM | seeds |" in table
     assert "| ERM | 61.5 ± 5.8 | **80.0** ± 0.0 | **70.8** ± 2.9 | | 3 |" in table
-    assert "| SAM | **63.5** ± 6.4 | 70.0 ± 0.0 | 66.8 ± 3.2 | -4.0 ± 0.3 | 3 |" in table
+    assert "| SAM | **63.5** ± 6.4 | 70.0 ± 0.0 | 66.8 ± 3.2 | -4.0 ± 0.3‡ | 3 |" in table
     errors = report("--columns", "dataset", "--format", "latex", "--metric", "error")
     assert r"SAM & \textbf{36.5} $\pm$ 6.4 & 30.0" in errors
     write_log(tmp_path, [0], [(0.9, 0.99, 0)], "IRM")
@@ -88,8 +88,8 @@ def test_a_swept_key_as_the_columns(report, refusal, tmp_path):
         found = {(each["method"], each["column"]): each["mean"] for each in records}
         assert found == {key: getattr(result, metric) for key, result in results.items()}
     table = report("--columns", "data.labels", "--published", "--format", "markdown", folder=runs)
-    assert "| method | settings | 6 | 40 | 250 | seeds |" in table
-    assert "| FixMatch (published) | USB, WRN-28-2, best test step | | 91.7 | 95.0 | |" in table
+    assert "| method | settings | 6 | vs erm | 40 | vs erm | 250 | vs erm | seeds |" in table
+    assert "| FixMatch (published) | USB, WRN-28-2, best test step | | | 91.7 | | 95.0 | | |" in table
     # Each number of labels has its own best.
     assert report("--format", "markdown", folder=runs).count("**") >= 6
     assert "offer: data.labels, dataset, optimizer.lr" in refusal("report", runs, "--columns", "data.label")

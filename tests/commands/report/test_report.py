@@ -91,7 +91,7 @@ def test_the_other_formats_hold_the_same_figures(cli, tmp_path):
     assert " ".join(row) in " ".join(text.split())
     assert f"| {' | '.join(row)} |" in " ".join(markdown.replace("**", "").split())
     assert " & ".join(row).replace("±", r"$\pm$") + r" \\" in " ".join(re.sub(r"\\textbf{(.*?)}", r"\1", latex).split())
-    assert r"art\_painting" in latex
+    assert "art painting" in latex
     assert float(list(csv.DictReader(io.StringIO(table)))[-1]["mean"]) == pytest.approx(0.635)
 
 

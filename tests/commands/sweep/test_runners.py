@@ -1,15 +1,19 @@
 import os
+import pickle
+import re
 import signal
 import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import lowland
-from lowland.commands.sweep.runners import SlurmJob, has_gpus, sbatch_options, share_of_machine
+from lowland.commands.sweep.runners import share_of_machine
+from lowland.commands.sweep.slurm import SlurmJob, has_gpus, sbatch_options
 from lowland.utils.messages import InputError, Stopped
 from tests.helpers import TINY, log_of, same_bits, tiny, weights_of
 
@@ -82,11 +86,11 @@ def test_a_saved_run_is_requeued_after_a_warning_but_not_after_scancel(stopped_b
 
     raised = []
     (slurm / "job").write_text(job)
-    monkeypatch.setattr("lowland.commands.sweep.runners.run", run)
+    monkeypatch.setattr("lowland.commands.sweep.slurm.run", run)
     monkeypatch.setattr(signal, "raise_signal", raised.append)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     with pytest.raises(Stopped):
-        SlurmJob(None, Path("run"), 1)()
+        SlurmJob({Path("run"): None}, 1)()
     assert raised == [signal.SIGUSR2] * requeued
 
 
@@ -123,3 +127,23 @@ def test_slurm_without_a_cluster_is_refused_before_anything_is_written(refusal, 
 def test_a_slurm_option_cannot_add_a_line_to_the_script():
     with pytest.raises(InputError, match="line break"):
         sbatch_options({"comment": "first\nsecond"}, 1, has_gpus=False)
+
+
+def test_runs_in_the_queue_are_not_submitted_again_and_an_array_keeps_to_its_limit(slurm, cli, tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    def submitted(seeds):
+        (slurm / "script").write_text("")
+        cli("sweep", *tiny("ssl", "erm"), "--seeds", seeds, "--out", tmp_path / "runs", "--slurm", code=1)
+        return (slurm / "script").read_text()
+
+    monkeypatch.setattr("lowland.commands.sweep.slurm.time", SimpleNamespace(sleep=interrupt))
+    (slurm / "job").write_text("MaxArraySize            = 4\n")
+    (slurm / "squeue").write_text("#!/bin/sh\necho 7_0 pending\n")
+    assert re.search(r"--array=0-2\b.*srun .*--cpus-per-task=1", submitted(7), re.DOTALL)
+    tasks = [pickle.loads(path.read_bytes()).function for path in tmp_path.glob("runs/slurm/7_*submitted.pkl")]
+    assert sorted(recipe.settings.seed for task in tasks for recipe in task.runs.values()) == list(range(7))
+    assert (submitted(7), "--array=0-1%" in submitted(9)) == ("", True)
+    (slurm / "squeue").write_text("#!/bin/sh\n")
+    assert "--array=0-2%" in submitted(7)

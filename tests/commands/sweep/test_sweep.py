@@ -120,3 +120,21 @@ def test_all_faults_are_found_before_the_first_run(refusal, sweep, tmp_path):
     assert "Set data.val" in refusal("sweep", "ssl/digits", "--search", 2, "--out", tmp_path / "runs")
     assert "would do nothing" in refusal(*sweep, "method=erm,sam", "iam.rho=0.1")
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_search_takes_the_recipes_own_ranges(refusal, tmp_path):
+    ranges = "{optimizer.lr: [0.1, 10], batch_size: null, optimizer.name: [sgd, adam], steps: [5, 9], sam.rho: [0, 1]}"
+    (recipe := tmp_path / "own.yaml").write_text(f"base: domaingen/digits\nsearch: {ranges}\n")
+    first, *jobs = plan(str(recipe), ["method=erm", "data.test_domain=75"], tmp_path, 1, 40, False)
+    rates = [job.recipe.settings.optimizer.lr for job in jobs]
+    assert (min(rates) > 0.1, max(rates) < 10, 10 < sum(rate < 1 for rate in rates) < 30) == (True, True, True)
+    assert {job.recipe.settings.batch_size for job in jobs} == {first.recipe.settings.batch_size}
+    assert {job.drawn["steps"] for job in jobs} == {5, 6, 7, 8, 9}
+    assert {job.drawn["optimizer.name"] for job in jobs} == {"sgd", "adam"}
+    for key, cause in (("optimizer.rate=[1,2]", "unknown key"), ("seed=[1,9]", "no search"), ("steps=3", "LOW, HIGH")):
+        assert cause in refusal("sweep", "domaingen/digits", f"search.{key}", "--search", 2, "--dry-run")
+
+
+def test_a_rate_outside_domainbeds_range_is_searched_around_itself(tmp_path):
+    jobs = plan("domaingen/digits", ["data.test_domain=75", "method=erm"], tmp_path, 1, 9, False)
+    assert all(0.01 / 3 <= job.recipe.settings.optimizer.lr <= 0.03 for job in jobs)

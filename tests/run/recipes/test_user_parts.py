@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from lowland.run.recipes import changed, load_recipe
+from lowland.utils.user_code import code_digest
 from tests.helpers import TINY, log_of, tiny, write_images
 
 FILE = """
@@ -127,3 +128,16 @@ def test_the_key_is_stored_only_where_it_is_used(file, capsys):
 )
 def test_a_slip_gets_one_message(overrides, message, file, refusal):
     assert message in refusal("train", "ssl/digits", "method=fixmatch", *overrides.split())
+
+
+def test_comments_and_layout_make_no_other_method(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    versions = (
+        "def f():\n    return 1\n",
+        '# Why.\ndef f():\n    """What."""\n\n    return (1)\n',
+        "def f():\n    return 2\n",
+    )
+    for number, text in enumerate(versions):
+        (tmp_path / f"version{number}.py").write_text(text)
+    first, commented, changed = (code_digest(f"version{number}:f") for number in range(3))
+    assert first == commented != changed
