@@ -66,6 +66,8 @@ def shrunk(words, data, backbone, clip):
         words = [*words[: words.index("--slurm")], "--dry-run"]
     if words[0] == "measure":
         return words + SMALL_MEASURE
+    if "--curves" in words:  # a run of two steps has one point
+        return words[: words.index("--curves")] + words[words.index("--curves") + 2 :]
     if words[0] == "distill":
         return [*words, "model.name=test_resnet", *(f"{key}={value}" for key, value in SMALL.items())]
     if words[0] == "label":
@@ -118,7 +120,7 @@ def results_in(*folders):
 
 def check_table(out, results, holds_accuracy=True):
     """Each method has a row, whose first figure is the accuracy of one of its runs."""
-    rows = [re.sub(r"[|&\\]", " ", line).split() for line in out.splitlines()]
+    rows = [re.sub(r"[|&\\]", " ", line).lower().split() for line in out.splitlines()]
     for method in {result["method"] for result in results}:
         figures = [
             next(word for word in row if re.fullmatch(r"-?\d[\d.]*", word)) for row in rows if row[:1] == [method]
@@ -163,8 +165,8 @@ def check_sweep(arguments, out):
 def check_report(arguments, out):
     metrics = arguments.metrics.split(",")
     out = re.sub(r"\\textbf{(.*?)}|\*\*(.*?)\*\*", r"\1\2", out)
-    assert all(metric in out.replace("\\_", "_") for metric in metrics)
-    assert ("\\begin{tabular}" in out, "| --" in out) == (arguments.form == "latex", arguments.form == "markdown")
+    assert all(metric in out.lower() for metric in metrics)
+    assert ("\\begin{tabular}" in out, "| --" in out) == ("latex" in arguments.form, arguments.form == "markdown")
     check_table(out, results_in(*arguments.folders), metrics[0] == "accuracy" and arguments.rule == "source")
 
 
@@ -235,7 +237,7 @@ def blocks_of(page):
 
 
 def check_the_exports(page, capsys):
-    """Each example gives the model's own logits, for a plain, a transparent and a deep image."""
+    """Each example gives the model's own answer, for a plain, a transparent and a deep image."""
     pixels = np.random.default_rng(0).integers(0, 256, (20, 24, 4), np.uint8)
     pixels[..., 3], model = 255 * (pixels[..., 3] > 100), lowland.load("runs/photos")
     for values in (pixels[..., :3], pixels, pixels[..., 0].astype(np.uint16) * 257):
@@ -243,9 +245,8 @@ def check_the_exports(page, capsys):
         for code in blocks_of(page):
             exec(code, names := {})
             assert capsys.readouterr().out == f"{model.predict('cat.jpg')[0].label}\n"
-            torch.testing.assert_close(
-                torch.as_tensor(names["logits"]), model(model.prepare(["cat.jpg"])), atol=1e-3, rtol=0
-            )
+            confidence = names.get("confidence") or names["logits"].softmax(1).max().item()
+            assert confidence == pytest.approx(model.predict("cat.jpg")[0].confidence, abs=2e-4)
 
 
 def test_the_python_page_works(backbone, capsys, tmp_path, monkeypatch):
@@ -254,16 +255,8 @@ def test_the_python_page_works(backbone, capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(lowland, "train", lambda recipe, *keys, **rest: train(recipe, *keys, *small[recipe], **rest))
     pairs = [(path, path.parent.name) for path in sorted(write_images(Path("photos"), CLASSES).rglob("*.png"))]
     shutil.copy(pairs[0][0], "seven.png"), shutil.copy(pairs[-1][0], "two.png")
-    images, net = torch.rand(4, 1, 8, 8), plain_net(10, 1)
     names = {"dataset": pairs[::2], "rest": [path for path, _ in pairs[1::4]], "test_set": pairs[3::4]}
-    names |= {
-        "cross_entropy": cross_entropy,
-        "refiner": net,
-        "images": images,
-        "unlabeled": images,
-        "labels": torch.arange(4),
-    }
-    first, second, embeddings, third = blocks_of(ROOT / "docs/python.md")
+    first, second, embeddings = blocks_of(ROOT / "docs/python.md")
     exec(first + second, names)
     guesses = [
         f"{label} {confidence}" for label, confidence in lowland.load("runs/a").predict(["seven.png", "two.png"])
@@ -280,9 +273,17 @@ def test_the_python_page_works(backbone, capsys, tmp_path, monkeypatch):
         },
     )
     assert own["guesses"].tolist() == truth.tolist()
-    exec(third, names := names | {"model": net})
-    assert names["loss"] > cross_entropy(net(images), names["labels"])
-    torch.testing.assert_close(names["refiner_loss"], cross_entropy(net(images), names["soft"]))
+
+
+def test_the_page_for_ones_own_loop_works():
+    """Lightning and transformers are no dependencies, so their examples are left out."""
+    images, labels, model = torch.rand(4, 1, 8, 8), torch.arange(4), plain_net(10, 1)
+    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1), "unlabeled_loader": [images]}
+    names |= {"labeled_loader": [(images, labels)], "loaders_by_domain": [[(images, labels)]] * 2}
+    first_loss, (iam, sft, _, _, pieces) = cross_entropy(model(images), labels), blocks_of(ROOT / "docs/own-loop.md")
+    exec(iam + sft + pieces, names)
+    assert names["loss"] > first_loss > cross_entropy(model(images), labels)
+    torch.testing.assert_close(names["refiner_loss"], cross_entropy(names["refiner"](images), names["soft"]))
 
 
 QUICK_PAGES = [page for page in PAGES if page.stem != "results"]
@@ -296,7 +297,8 @@ def test_a_pages_commands_work(page, backbone, clip, cli, capsys, tmp_path, monk
     write_files(page, tmp_path)
     monkeypatch.setattr("lowland.commands.sweep.estimate.TIMED_SECONDS", 0)
     monkeypatch.setattr("werkzeug.serving.BaseWSGIServer.serve_forever", lambda _: None)
-    monkeypatch.setattr("lowland.commands.export.LEAST_AGREEMENT", 0)  # an untrained model's logits nearly tie
+    for limit in ("LEAST_AGREEMENT", "LEAST_OF_A_CLASS"):  # an untrained model's logits nearly tie
+        monkeypatch.setattr(f"lowland.commands.export.trial.{limit}", 0)
     # Folders keep the names that the page gives them.
     unnamed = {Role.COMPUTE: [*SMALL, *BY_RECIPE]}
     monkeypatch.setattr("lowland.run.recipes.naming.keys_with", lambda role: keys_with(role) + unnamed.get(role, []))
