@@ -190,8 +190,9 @@ def check_evaluate(arguments, out):
         expected = sum(label == path.parent.name for path, (label, _) in zip(paths, guesses, strict=True)) / len(paths)
     elif expected is None:
         role, expected = "cross-validated", result["cross_validation"]["accuracy"]
-    assert out.startswith(f"{role} accuracy {expected:.2%}")
-    assert not arguments.page or f"{role} accuracy {expected:.2%}" in arguments.page.read_text()
+    figure = f"accuracy {expected:.2%}" if role == "test" else f" {expected:.1%} (95%"
+    assert (out.startswith(role), figure in out) == (True, True)
+    assert not arguments.page or figure in arguments.page.read_text()
 
 
 def check_predict(arguments, out):
@@ -204,7 +205,9 @@ def check_predict(arguments, out):
 
 
 def check_export(arguments, out):
-    written = [arguments.out] if arguments.format == "onnx" else list(arguments.out.iterdir())
+    written = (
+        [arguments.out] if arguments.format == "onnx" else set(arguments.out.iterdir()) - {arguments.out / "README.md"}
+    )
     assert out.startswith(f"{arguments.out}: {sum(path.stat().st_size for path in written) / 1e6:.3g} MB")
 
 

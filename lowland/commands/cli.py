@@ -4,7 +4,7 @@ import errno
 import io
 import os
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -150,7 +150,9 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     predict.add_argument("places", nargs="+", type=Path, metavar="PATH", help="image files, or folders of them")
     predict.add_argument("--top", type=_count, default=1, metavar="K", help="rows for each image, likeliest first")
     aims = predict.add_mutually_exclusive_group()
-    aims.add_argument("--recall", type=_recall, metavar="CLASS=R", help="find at least the share R of that class")
+    aims.add_argument(
+        "--recall", type=_recall, action=_Once, metavar="CLASS=R", help="find at least the share R of that class"
+    )
     aims.add_argument("--accuracy", type=_share, metavar="A", help="abstain where unsure, to reach accuracy A")
     predict.add_argument("--sort", type=Path, metavar="DIR", help="also copy each image into DIR/LABEL, or DIR/unsure")
     predict.add_argument("--heatmaps", type=Path, metavar="DIR", help="also draw where each label's evidence lies")
@@ -189,6 +191,13 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
         hint = " A recipe's keys take no dashes, as in steps=1000." if "overrides" in arguments else ""
         own_parser.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
     return arguments
+
+
+class _Once(Action):
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{flag} takes one class, since finding more of one finds less of the others.")
+        setattr(namespace, self.dest, value)
 
 
 def _count(text: str) -> int:

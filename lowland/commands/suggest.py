@@ -159,6 +159,8 @@ def _backbone_and_classes(recipe: Recipe, table: ImageTable, device: torch.devic
     """Returns a recipe's backbone and its head's classes. Only a model that reads `data.classes` gets a fitted head."""
     settings = recipe.settings
     if not (settings.data.classes and settings.model.reads_names):
+        if (model := recipe.settings.model).starts_random:
+            raise InputError(f"'{model.name}' is untrained, and tells no images apart. Use ssl/dinov2, or a run.")
         return embedder(recipe, table.channels), []
     experiment = draw_experiment(recipe, table).with_settings(workers=settings.workers_on(device))
     backbone = first_backbone(experiment, device)

@@ -55,23 +55,30 @@ class _ByRows(nn.Module):
         if any(weight.requires_grad and weight.element_size() < 4 for weight in self.parameters()):
             raise InputError("Half precision rounds a perturbation away. Keep the weights in fp32, and use autocast.")
         self.inputs = inputs
-        first = inputs if isinstance(inputs, Tensor) else next(filter(_has_rows, inputs.values()))
-        return torch.arange(len(first), device=first.device)
+        return torch.arange(len(_first_of(inputs)), device=_first_of(inputs).device)
 
     def forward(self, rows: Tensor) -> Tensor:
         run = getattr(self.model, "_original_forward", self.model)  # Accelerate wraps it in an autocast of its own
         if isinstance(self.inputs, Tensor):
             outputs = run(self.inputs[rows])
         else:
-            outputs = run(**{key: each[rows] if _has_rows(each) else each for key, each in self.inputs.items()})
+            outputs = run(
+                **{key: each[rows] if _has_rows(each, self.inputs) else each for key, each in self.inputs.items()}
+            )
         logits = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", outputs)
         if not isinstance(logits, Tensor) or logits.ndim != 2:
             raise InputError("The model must return logits of shape [N, C], by themselves or under the name `logits`.")
         return logits
 
 
-def _has_rows(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0
+def _first_of(inputs: Inputs) -> Tensor:
+    """Returns the first tensor of a batch, which has a row for each image."""
+    values = [inputs] if isinstance(inputs, Tensor) else inputs.values()
+    return next(each for each in values if isinstance(each, Tensor) and each.ndim)
+
+
+def _has_rows(value: Any, inputs: Inputs) -> bool:
+    return isinstance(value, Tensor) and value.shape[:1] == _first_of(inputs).shape[:1]
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
@@ -138,25 +145,28 @@ class IAM:
         self._with_pseudo_labels, self._is_shared = with_pseudo_labels, perturbation == "shared"
         self._step, self._memory = 0, dict[str, Tensor]()
         self.metrics: dict[str, Tensor] = {}
-        """What a run would log of the last step, such as `inconsistency/S`."""
+        """What a run would log of the last call, such as `inconsistency/S`."""
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        """Returns β S. It changes no weight, buffer or `.grad`. Without gradients enabled, it changes nothing."""
+        """Returns β S. It changes no weight, buffer or `.grad`. Without gradients enabled, it only measures."""
         trains = torch.is_grad_enabled()
         distributed = _all_processes() if self._is_shared and trains else SINGLE_PROCESS
         with torch.inference_mode(False), torch.enable_grad(), _without_autocast(self._model.device):
             network = Network(self._model, parallel=ParallelConfig(distributed))
             memory, meter = Memory(network.device), Meter(network.device)
             memory.load_state_dict(self._memory)
+            if len(memory.get("direction", ())) != network.size:  # layers have been frozen or thawed
+                memory.pop("direction", None)
             shared = {"memory": memory, "meter": meter, "objective_uses_unlabeled": self._with_pseudo_labels}
             context = _context(self._part, "iam", self._seed, self._step, self._counts, network, **shared)
             seed, rows = step_seed(self._seed, "step", self._step), self._model.rows_of(inputs)
             clean = CleanPass(network, [rows], seed, update_statistics=False)
             penalty = self._part.penalty(clean, context)
             clean.cache.clear()  # its entries point back at the pass, and that circle would keep the batch alive
+        self.metrics = meter.means()
         if not trains:
             return penalty.weight * penalty.loss.detach()
-        self._step, self._memory, self.metrics = self._step + 1, memory.state_dict(), meter.means()
+        self._step, self._memory = self._step + 1, memory.state_dict()
 
         # The gradient is taken here, and handed on by a term that is linear in the weights and has the value 0.
         # The caller's processes will average it, where the engine's would add up their shares.
@@ -218,6 +228,9 @@ class SFT:
         own, refiners = ({each for each in module.parameters() if each.requires_grad} for module in self._models)
         if own & refiners:
             raise InputError("The model and the refiner share trainable weights. Make the refiner with copy.deepcopy.")
+        for weights, each in zip((own, refiners), self._optimizers, strict=True):
+            if weights.isdisjoint(weight for group in each.param_groups for weight in group["params"]):
+                raise InputError("Each optimizer must hold weights of the network before it in the arguments.")
         self._loss_scales: list[dict[str, Tensor]] = [{}, {}]
         self._is_synchronized = False
 
@@ -277,5 +290,5 @@ class SFT:
 def _joined(batches: Sequence[Any]) -> Inputs:
     if not isinstance(batches[0], Mapping):
         return torch.cat(list(batches))
-    first = batches[0].items()
-    return {key: torch.cat([each[key] for each in batches]) if _has_rows(value) else value for key, value in first}
+    with_rows = [key for key, value in batches[0].items() if _has_rows(value, batches[0])]
+    return {**batches[0]} | {key: torch.cat([each[key] for each in batches]) for key in with_rows}

@@ -60,7 +60,8 @@ class Between(Range):
         drawn = (
             self.low * (self.high / self.low) ** share if self.low > 0 else self.low + share * (self.high - self.low)
         )
-        return round(drawn) if type(value) is int else drawn
+        is_whole = not isinstance(value, float) and isinstance(self.low + self.high, int) and value != "auto"
+        return round(drawn) if is_whole or type(value) is int else drawn
 
 
 @dataclass(frozen=True)

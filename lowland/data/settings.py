@@ -87,6 +87,8 @@ class DataSettings(Settings):
     labels: Annotated[NonNegativeInt | Annotated[list[NonNegativeInt], Field(min_length=1)] | None, Role.LABELS] = None
     """Keeps this many labels, and hides the rest. `null` keeps all labels. To choose the labeled images yourself, give
     their indices as a list, or as a `.npy` or text file, in whose name `{seed}` stands for the run's seed."""
+    labels_pattern: str | None = None
+    """What `data.labels` was, if it had `{seed}` in it. Lowland sets it, and a report gives such runs one row."""
     imbalance: Annotated[Annotated[float, Field(ge=1)] | None, Role.LABELS] = None
     """Makes the classes uneven, so that the first has this many times the labels of the last. `data.labels` then counts
     the labels of the first class alone. With `data.labels=null`, that class keeps as many as it can."""

@@ -32,6 +32,7 @@ LABEL_NOISE = 0.02
 RIDGE_SCALE = 8.0  # turns a regression on one-hot labels into logits
 SUREST, FEWEST_OF_A_CLASS = 4, 3  # the rows that show how well a name can fit, and that it takes to be in the pool
 MOST_JUNK = 0.75  # a pool with more strange rows is another domain
+FEWEST_JUNK = 8  # that the names alone must find, since any small pool has a few odd images
 SAME_KIND = 0.5  # the least cosine of two images of one kind, whatever their cameras
 FOLD_SAMPLE, FOLD_SAMPLE_PER_CLASS = 2000, 50
 
@@ -185,10 +186,11 @@ class AutoHead:
         if without not in self._fitted:
             rows = self._rows(without)
             labeled = rows[(self.labels[rows] != UNKNOWN) & (self.labels[rows] < self.classes)]
-            names_fail, is_other = False, self._others(rows)
+            names_fail = False
             if self.names:
                 logits = standardized(self.names, self.features[rows])(self.features[labeled])
                 names_fail = not names_work(logits, self.labels[labeled], self.params)
+            is_other = self._others(rows, names_fail)
             own = rows[~is_other]
             heads = self._from_names(self._adapted_to(without, own))
             if len(self.labels[labeled].unique()) > 1:
@@ -220,7 +222,7 @@ class AutoHead:
             chosen = np.random.RandomState(0).permutation(left_out)[: len(self.new_domain)]
         return torch.from_numpy(chosen).to(rows.device)
 
-    def _others(self, rows: Tensor) -> Tensor:
+    def _others(self, rows: Tensor, names_fail: bool) -> Tensor:
         """Returns a mask of the `rows` that are labeled `other`, or seem to be of no class."""
         labels, searched = self.labels[rows], self.may_be_other[rows]
         is_other, known = labels == self.classes, labels != UNKNOWN
@@ -242,13 +244,16 @@ class AutoHead:
 
         features, labeled = self.features[rows, self.blocks[0]], (known & ~is_other).nonzero()[:, 0]
         has_examples = len(labeled) > 1 and not (lacking and self.guesses)
+        strange = torch.zeros_like(searched)
         if self.guesses:
             least_fall = self.params.names_fall if has_examples else self.params.names_fall_alone
-            strange = searched & (self.guesses.fall[rows] > least_fall)
-        else:  # only names can tell junk from another camera, but a camera seldom moves an image far
-            strange = searched & (other.nearest_cosine(features, labeled) < SAME_KIND)
+            strange |= searched & (self.guesses.fall[rows] > least_fall)
+        if names_fail or not self.guesses:  # another camera seldom moves an image this far
+            strange |= searched & (other.nearest_cosine(features, labeled) < SAME_KIND)
         if has_examples:
             strange &= other.closeness(features, points, labeled) < self.params.min_closeness
+        elif strange.sum() < FEWEST_JUNK:
+            return is_other
         return is_other | strange if self.params.min_junk <= strange.sum() / searched.sum() <= MOST_JUNK else is_other
 
     def _from_names(self, rows: Tensor) -> dict[Source, nn.Linear]:

@@ -13,6 +13,7 @@ from lowland.data.images import Rows
 
 Floats = NDArray[np.float64]
 WILSON_Z = 0.5  # a larger one gives up many images for little accuracy
+FEWEST_TO_VOUCH = 4  # held-out images above a threshold; a higher accuracy needs so many that half a mistake is due
 VALUES_TO_FIT_TO = 2**22  # one number needs no more, and 10,000 classes would give far more
 LEAST_TO_BELIEVE = 0.8  # a model that is right less often is not believed against a label
 RECALL_RISK = 0.1  # how often a recall may fall short of its target
@@ -86,7 +87,8 @@ def _meets(confidence: Floats, right: NDArray[np.bool_], thresholds: Floats, acc
     order, counts = np.argsort(-confidence), np.arange(1, len(right) + 1)
     confidence, share, spread = confidence[order], np.cumsum(right[order]) / counts, WILSON_Z**2 / counts
     bound = (share + spread / 2 - np.sqrt(spread * share * (1 - share) + spread**2 / 4)) / (1 + spread)
-    by_count = np.concatenate([[False], np.minimum(bound, np.cumsum(confidence) / counts) >= accuracy])
+    enough = counts >= round(max(FEWEST_TO_VOUCH, 0.5 / (1 - accuracy)))
+    by_count = np.concatenate([[False], enough & (np.minimum(bound, np.cumsum(confidence) / counts) >= accuracy)])
     return by_count[np.searchsorted(-confidence, -thresholds, side="right")]
 
 

@@ -36,7 +36,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
     Args:
         kind: `probe` is a logistic regression, `propagate` also uses the unlabeled rows, and `text` uses the texts
             alone. `auto` blends those as held-out labels bear them out.
-        other: The label for rows of no class, which `y` may also have. With None, there are none.
+        other: The label for rows of no class, which `y` may also have. With None, none are searched for.
         find_other: Whether `auto` searches the unlabeled rows for such rows.
         adapt: Whether the unlabeled rows are of a new domain, which is then not searched.
         widths: The number of features in each block, where those of several models or layers stand side by side.
@@ -79,7 +79,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
             pool: The `pool_` of an earlier fit to the same X, which saves the search for neighbors.
         """
         device = X.device if isinstance(X, Tensor) else torch.device("cpu")
-        array, y = validate_data(self, _on_host(X), y, dtype=np.float32)
+        array, y = validate_data(self, _on_host(X), _with_blanks_unknown(y), dtype=np.float32)
         check_consistent_length(array, groups, domains, seen)
         self._features = X.detach().float() if isinstance(X, Tensor) else torch.tensor(array)
         self._read_labels(np.asarray(y), classes, has_texts=texts is not None)
@@ -98,7 +98,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         by_name = self._texts is not None
         self.folds_ = assign_folds(self._labels, origins, self._domains, self._seen, by_name, self.random_state, self)
 
-        ends = np.cumsum([0, *(self.widths or [array.shape[1]])]).tolist()
+        ends = np.cumsum([0, *([array.shape[1]] if self.widths is None else self.widths)]).tolist()
         if ends[-1] != array.shape[1]:
             raise InputError(f"The widths add up to {ends[-1]}, but X has {array.shape[1]} features.")
         self._blocks = list(map(slice, ends, ends[1:]))
@@ -120,6 +120,13 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         """Returns each row's likeliest class."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
+
+    def score(self, X: ArrayLike | Tensor, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Returns the accuracy on the rows that have a label."""
+        labels = np.asarray(_with_blanks_unknown(y)).ravel()
+        known = ~_is_unknown(labels)
+        weights = None if sample_weight is None else np.asarray(sample_weight)[known]
+        return float(np.average(self.predict(X)[known] == labels[known], weights=weights))
 
     def cross_validate(
         self, at_random: Mask | None = None, train: Callable[[nn.Linear, Mask], nn.Linear] | None = None
@@ -163,8 +170,10 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         given = y[~_is_unknown(y)]
         check_classification_targets(np.array(given.tolist()))
         listed = np.unique(given).tolist() if classes is None else list(classes)
-        if len(listed) < 2 or not (len(given) or has_texts):
-            raise InputError(f"A classifier needs labels or texts for 2 classes, and not for {len(listed)} class.")
+        if (count := len(listed if has_texts else np.unique(given))) < 2:
+            raise InputError(f"A classifier needs labels or texts for 2 classes, and not for {count} class.")
+        if self.other is not None and isinstance(self.other, str) != isinstance(listed[0], str):
+            raise InputError(f"other={self.other!r} must be of the same type as the labels, such as {listed[0]!r}.")
         if unknown := set(given.tolist()) - set(listed):
             raise InputError(f"y has labels that `classes` lacks: {some(unknown)}.")
         self._has_other = self.other in listed and len(listed) > 2
@@ -177,6 +186,8 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         return np.array([numbers.get(label, UNKNOWN) for label in y.tolist()], np.int64)
 
     def _text_head(self, texts: Tensor) -> nn.Linear:
+        if texts.shape[1] > self.n_features_in_:
+            raise InputError(f"`texts` has {texts.shape[1]} features, and X only {self.n_features_in_}.")
         return linear(pad(texts, (0, self.n_features_in_ - texts.shape[1])))
 
     def _auto_head(self) -> AutoHead:
@@ -243,6 +254,18 @@ def _on_host(values: ArrayLike | Tensor) -> ArrayLike:
 
 def _tensor(values: ArrayLike | Tensor, device: torch.device) -> Tensor:
     return torch.tensor(check_array(_on_host(values), dtype=np.float32), device=device)
+
+
+def _with_blanks_unknown(y: Any) -> Any:
+    """Returns the labels with -1 for each None, NaN or empty text among names."""
+    if isinstance(y, Tensor) or np.asarray(y).dtype.kind not in "OU" or np.asarray(y).ndim != 1:
+        return y
+    from pandas import isna  # it takes a second to import
+
+    labels = np.asarray(y, object)
+    is_blank = isna(labels)
+    is_blank[~is_blank] = labels[~is_blank] == ""
+    return np.where(is_blank, UNKNOWN, labels).tolist() if is_blank.any() else y
 
 
 def _is_unknown(values: NDArray[Any]) -> Mask:

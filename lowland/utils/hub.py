@@ -4,6 +4,7 @@ import logging
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from json import JSONDecodeError
 from typing import TypeVar
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -11,6 +12,7 @@ from urllib.request import getproxies, proxy_bypass
 import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.utils import httpx
+from safetensors import SafetensorError
 
 from lowland.utils.messages import InputError
 
@@ -73,7 +75,12 @@ def _explained(error: BaseException) -> tuple[str, str]:
         return f"The download from {hub} broke off", "Give the same command again"
     if status or has(FileNotFoundError, huggingface_hub.errors.HFValidationError):
         return f"The request to {hub} was refused ({said})", "Check the name and your access to it"
-    return f"What came from {hub} cannot be read ({said})", f"Delete its damaged copy under {constants.HF_HOME}"
+    if has(SafetensorError, JSONDecodeError):
+        return (
+            f"What came from {hub} cannot be read ({said})",
+            f"Delete its damaged copy under {constants.HF_HUB_CACHE}",
+        )
+    return f"Loading from {hub} failed ({said or type(error).__name__})", "Mend that"
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from lowland.utils.messages import InputError
 VARIABLES = [
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     # A batch script has SLURM_NTASKS too, but is one process. Only srun's tasks have a step.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 ]
 """For each launcher, those that hold the fields of `Ranks`. An inner launcher comes before one that may start it."""
 
@@ -36,5 +36,5 @@ def launched_ranks() -> Ranks | None:
             f"its {names[0]}, and the first one's MASTER_ADDR and MASTER_PORT, as torchrun sets them. For a separate "
             "run in each process, set WORLD_SIZE=1."
         )
-    local_rank = int(texts[2]) if texts[2].isdecimal() else 0
+    local_rank = int(texts[2] if texts[2].isdecimal() else os.environ.get("SLURM_LOCALID", 0))
     return Ranks(int(texts[0]), int(texts[1]), local_rank, int(texts[3]) if texts[3].isdecimal() else local_rank + 1)

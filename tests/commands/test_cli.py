@@ -66,7 +66,7 @@ def test_the_same_command_finds_the_same_folder_and_prints_only_the_result(cli, 
     again = cli("train", "ssl/digits", *reversed(tiny("ssl", "erm")[1:]))
     assert first.out == again.out
     assert first.out.startswith("erm: test accuracy ")
-    assert first.out.count("\n") == 1
+    assert first.out.count("\n") == 2  # the accuracy, and the recalls
     assert "is finished" in again.err
     assert len(list(Path("runs/ssl-digits").iterdir())) == 1
 

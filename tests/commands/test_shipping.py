@@ -176,6 +176,15 @@ def test_sorting_again_moves_its_own_copies_and_leaves_the_users(run, data, cli,
     assert folders == dict.fromkeys(COLORS, 8) | {"red": 7, "by hand": 1}
 
 
+def test_sorting_knows_an_image_whose_original_has_a_new_name(run, data, cli, tmp_path):
+    new = shutil.copytree(data / "heap", tmp_path / "new")
+    cli("predict", run, new, "--accuracy", 0.9999, "--sort", tmp_path / "sorted")
+    for path in list(new.iterdir()):
+        path.rename(path.with_name(f"trip-{path.name}"))
+    cli("predict", run, new, "--sort", tmp_path / "sorted")
+    assert Counter(path.parent.name for path in tmp_path.glob("sorted/*/*")) == dict.fromkeys(COLORS, 8)
+
+
 def test_sorting_reads_each_image_of_a_common_name_once(run, cli, tmp_path, monkeypatch):
     for number, path in enumerate(paint(tmp_path / "flat", ["red"], 30, seed=0, flat=True).iterdir()):
         save(Image.open(path), tmp_path / f"new/{number}/image.png")

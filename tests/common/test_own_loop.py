@@ -116,7 +116,9 @@ def test_dicts_checkpointing_and_autocast_change_no_number(dtype):
     expected = lowland.IAM(plain, rho=0.3)(images)
     with torch.autocast("cpu", dtype, enabled=bool(dtype)):
         model(images)  # which fills autocast's cache
-        penalty = lowland.IAM(model, rho=0.3)({"pixel_values": images, "labels": torch.zeros(6), "scale": 1})
+        penalty = lowland.IAM(model, rho=0.3)(
+            {"pixel_values": images, "labels": torch.zeros(6), "scale": torch.ones(3)}
+        )
     (penalty + expected).backward()
     assert (penalty.item(), model.mask_token.grad) == (expected.item(), None)
     for ours, theirs in zip(model.net.parameters(), list(plain.parameters())[1:], strict=True):
@@ -164,6 +166,7 @@ def test_mistakes_are_named():
         (partial(lowland.IAM(model[:2]), images), r"\[N, C\]"),
         (partial(lowland.IAM(deepcopy(model).bfloat16()), images), "weights in fp32"),
         (partial(lowland.SFT, model, sgd(model), model, sgd(model)), "share trainable weights"),
+        (partial(lowland.SFT, model, sgd(model), deepcopy(model), sgd(model)), "Each optimizer"),
     ]:
         with pytest.raises(ValueError, match=cause):
             call()

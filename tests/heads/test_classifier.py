@@ -217,3 +217,19 @@ def test_labels_of_other_find_junk_that_is_too_near_to_be_found_unasked():
     features[:, 20] += 3
     assert not auto(features, truth, 5).is_other_.any()
     assert auto(features, truth, 5, labeled=range(5)).score(features, truth) > 0.97
+
+
+@pytest.mark.parametrize("blank", [None, float("nan"), ""])
+def test_a_blank_among_names_is_no_label_and_is_not_scored(blank):
+    features, truth = clusters(range(2), 20)
+    names = [["cat", "dog"][label] if row % 3 == 0 else blank for row, label in enumerate(truth)]
+    classifier = FewLabelClassifier().fit(features, names)
+    assert (classifier.classes_.tolist(), classifier.score(features, names)) == (["cat", "dog"], 1)
+
+
+def test_labels_that_would_change_their_type_or_show_one_class_are_refused():
+    features, truth = clusters(range(2), 20)
+    with pytest.raises(ValueError, match="same type"):
+        FewLabelClassifier(other="junk").fit(features, truth)
+    with pytest.raises(ValueError, match="2 classes"):
+        FewLabelClassifier().fit(features, -truth, classes=[0, 1])

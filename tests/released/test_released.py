@@ -91,7 +91,8 @@ def test_a_finished_run_predicts_and_is_evaluated_and_reported_as_it_was(commit,
     shown = "scans/1.png" if name == "manifest" else "rest"
     assert_predicts_as_before(cli("predict", run, shown).out, run.with_name("predictions.csv"))
     accuracy = result["accuracy"] or result.get("cross_validation", {}).get("accuracy") or result["val_accuracy"]
-    assert f"accuracy {accuracy:.2%}" in cli("evaluate", run, "--trust-code").out.splitlines()[0]
+    said = cli("evaluate", run, "--trust-code").out.splitlines()[0]
+    assert f"accuracy {accuracy:.2%}" in said or f" {accuracy:.1%} (95% interval" in said
     metric = "val_accuracy" if name == "lora" else "accuracy"
     assert json.loads(cli("report", run, "--format", "json", "--metric", metric).out)[0]["mean"] == accuracy
     assert lowland.train(run / "config.yaml", out=run).step == result["step"]
@@ -128,7 +129,8 @@ def test_the_same_command_goes_on_from_a_stopped_run(commit, name, unpacked, mon
 @pytest.mark.parametrize("commit", ARCHIVED)
 def test_a_sweep_is_reported_and_finished(commit, unpacked, cli):
     unpacked(commit)
-    assert json.loads(cli("report", "sweep", "--format", "json").out) == stored("report.json")
+    cells = json.loads(cli("report", "sweep", "--format", "json").out)
+    assert [{key: cell[key] for key in cell.keys() - {"p_value"}} for cell in cells] == stored("report.json")
     printed = cli("sweep", *stored("commands.json")["sweep"].split(), "--seeds", 2, "--out", "sweep")
     assert "3 finished, 1 to go" in printed.err
     cells = json.loads(cli("report", "sweep", "--format", "json").out)

@@ -9,6 +9,7 @@ from threading import Thread
 
 import pytest
 from huggingface_hub.utils import httpx
+from safetensors import SafetensorError
 
 from lowland.utils import hub
 from lowland.utils.messages import InputError
@@ -57,7 +58,8 @@ def caused(error, cause):
         (httpx.ConnectError(""), "", "Check the connection"),
         (caused(RuntimeError(), httpx.RemoteProtocolError("")), "", "broke off"),
         (caused(OSError(), httpx.HTTPStatusError("", request=None, response=httpx.Response(503))), "", "error 503"),
-        (Exception("incomplete metadata"), "", "damaged copy"),
+        (SafetensorError("incomplete metadata"), "", "damaged copy"),
+        (OSError(28, "No space left on device"), "", r"No space left on device\), so the model is missing. Mend"),
     ],
 )
 def test_a_failed_download_names_its_cause(error, proxy, cause, monkeypatch):

@@ -12,7 +12,8 @@ from lowland.run.recipes import stored_recipe
 from lowland.utils.formatting import for_markdown
 
 LIMITS = """\
-- The figures hold for images like the held-out ones. Another camera, site or season can lower them by any amount.
+- The figures hold for images like those that were scored, with the same shares of the classes. Another
+  camera, site or season can lower them by any amount.
 - The model names one of its classes for every image, also for one that shows none of them or a new kind of one.
 - Unlike `lowland predict`, it cannot tell when an image looks unlike those that it was scored on.
 - Pretrained weights are part of this model, and their license applies to it."""
@@ -41,12 +42,13 @@ def card_of(
         ]
 
     labels, held = len(split["labeled"]), len(split["val"]) + len(split["test"])
-    by = "a teacher model's labels" if settings.data.teacher else "labels"
+    by = "were labeled by a teacher model" if settings.data.teacher else "had a label"
     lines += [
         "",
         "## Data",
         "",
-        f"It learned from {len(split['unlabeled']):,} images with {labels:,} {by}. Another {held:,} were held out.",
+        f"It learned from {len(split['unlabeled']):,} images, of which {labels:,} {by}."
+        + (f" Another {held:,} were held out." if held else ""),
     ]
     if domains := split.get("domains"):
         lines.append(f"The domains are {for_markdown(', '.join(domains))}.")
@@ -60,7 +62,7 @@ def card_of(
         "",
         "## Accuracy",
         "",
-        f"The run's {'; '.join(scores)}." if scores else "Unknown, since no labeled image was held out.",
+        f"Of the run: {'; '.join(scores)}." if scores else "Unknown, since no labeled image was held out.",
         check,
     ]
 

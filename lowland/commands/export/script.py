@@ -70,24 +70,35 @@ def classify(session: onnxruntime.InferenceSession, path: str) -> tuple[str, flo
     return about(session, "classes")[logits.argmax()], float(1 / np.exp(logits - logits.max()).sum())
 
 
+def files_in(place: str) -> list[str]:
+    if not Path(place).is_dir():
+        return [place]
+    return [
+        str(path) for path in sorted(Path(place).rglob("[!.]*")) if path.suffix.lower() in Image.registered_extensions()
+    ]
+
+
 def main() -> None:
     session = onnxruntime.InferenceSession(Path(__file__).with_suffix(".onnx"))
     thresholds = about(session, "class_thresholds")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paths", nargs="+", metavar="IMAGE")
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="image files, or folders of them")
     parser.add_argument("--accuracy", choices=thresholds, help="give no label where the model is too unsure for this")
     arguments, table = parser.parse_args(), csv.writer(sys.stdout, lineterminator="\n")
     table.writerow(["path", "label", "confidence"])
-    for path in arguments.paths:
+    faults = []
+    for path in [file for place in arguments.paths for file in files_in(place)]:
         try:
             label, confidence = classify(session, path)
         except (OSError, Image.DecompressionBombError) as error:
-            parser.error(f"Cannot read {path}: {error}")
+            faults.append(f"Cannot read {path}: {error}\n")
+            continue
         if arguments.accuracy and confidence < thresholds[arguments.accuracy].get(label, np.inf):
             label = ""
         # The apostrophe keeps a spreadsheet from running a name as a formula.
         cells = [f"'{text}" if text.startswith(tuple("=+-@")) else text for text in (path, label)]
         table.writerow([*cells, f"{confidence:.6f}"])
+    parser.exit(2 if faults else 0, "".join(faults))
 
 
 if __name__ == "__main__":

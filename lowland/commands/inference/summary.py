@@ -73,7 +73,7 @@ class Recall(NamedTuple):
                 f"{run.path} has {fewest:,}. Lower the recall, or label more of them."
             )
         threshold = min(recall_threshold(each, share) for each in by_domain)
-        found = scores >= threshold
+        found = (scores >= threshold) | (held_out.predicted == label)
         note(
             f"Naming '{name}' from a probability of {threshold:.3g} on. Of the held-out images, that finds "
             f"{found[is_own].sum():,} of {is_own.sum():,}, with false alarms on {found[~is_own].sum():,} of the other "
@@ -143,7 +143,7 @@ class Summary:
     def vouched_for(self, thresholds: Floats, accuracy: float) -> Mask:
         """Returns a mask of the images that are sure enough for an `accuracy`, and like the held-out images."""
         predicted, distances = np.array(self.predicted, int), np.array(self._distances)
-        kept = np.array(self.confidence) >= thresholds[predicted]
+        kept = self._confidence_in_this_batch(thresholds) >= thresholds[predicted]
         if self.breaks_promises():
             warn(
                 f"Keeping no label, since an accuracy of {accuracy} cannot be promised for images that look like "
@@ -161,6 +161,23 @@ class Summary:
                 "for that look unlike the labeled ones. They may be of a new kind. Label some, and train again."
             )
         return kept & ~np.isin(predicted, mixed) & ~self.appearance.are_far(distances, predicted)
+
+    def _confidence_in_this_batch(self, thresholds: Floats) -> Floats:
+        """Lowers the odds of a class that is clearly rarer here than among the held-out images, by Bayes' rule.
+
+        The other classes' false alarms then make up more of its labels. Only sure images count for the shares.
+        """
+        predicted, confidence = np.array(self.predicted, int), np.array(self.confidence)
+        if not self.held_out:
+            return confidence
+        least = thresholds.min()
+        new, old = (
+            np.bincount(labels[sure >= least], minlength=len(self.classes))
+            for labels, sure in ((predicted, confidence), (self.held_out.predicted, self.held_out.confidence))
+        )
+        at_most = (new + 2 * np.sqrt(new) + 1) / (new.sum() - new + 1)
+        factor = (at_most * (old.sum() - old + 1) / (old + 1)).clip(max=1)[predicted]
+        return np.where(factor < 1, factor * confidence / (factor * confidence + 1 - confidence), confidence)
 
     def breaks_promises(self) -> bool:
         """Whether the images are so unlike the held-out ones that those vouch for none of them."""

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -12,7 +13,7 @@ import numpy as np
 from lowland.data.decoding import decode
 from lowland.data.images import content_hash
 
-THUMBNAIL, ALIKE = 12, 0.95
+THUMBNAIL, FARTHEST, MOST_RIVALS = 12, 0.05, 50
 
 
 class Decision(NamedTuple):
@@ -35,14 +36,23 @@ class Photo(NamedTuple):
             return None
         return cls(content_hash(content), image.convert("L").resize((THUMBNAIL, THUMBNAIL)).tobytes().hex())
 
-    def is_like(self, other: "Photo") -> bool:
-        """Whether both are the same picture, though one may have been turned, retouched or saved again."""
+    def is_like(self, old: "Photo", known: Iterable["Photo"]) -> bool:
+        """Whether it is the `old` picture, though it may have been turned, retouched or saved again.
+
+        Photos from a fixed camera are all alike, so it must be far nearer to that one than the other `known` ones are.
+        """
+        rivals = (each for each in islice(known, MOST_RIVALS) if each.thumbnail != old.thumbnail)
+        nearest = min(map(old.distance_from, rivals), default=1)
+        return self.thumbnail == old.thumbnail or self.distance_from(old) < min(FARTHEST, nearest / 10)
+
+    def distance_from(self, other: "Photo") -> float:
+        """Returns one less the thumbnails' correlation, at the best of four turns."""
         own, theirs = (
             np.frombuffer(bytes.fromhex(each.thumbnail), np.uint8).reshape(THUMBNAIL, -1) for each in (self, other)
         )
         turned = np.stack([np.rot90(theirs, turn).ravel() for turn in range(4)])
         with np.errstate(invalid="ignore"):  # a blank image correlates with none
-            return self.thumbnail == other.thumbnail or bool((np.corrcoef(own.ravel(), turned)[0, 1:] > ALIKE).any())
+            return 1 - float(np.nan_to_num(np.corrcoef(own.ravel(), turned)[0, 1:]).max())
 
 
 Decisions = dict[str, Decision]

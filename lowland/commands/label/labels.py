@@ -49,6 +49,8 @@ class Labels:
         self.path, self.classes_file, self.given = path, path.with_suffix(".classes.json"), given
         self.history, self.undoable, self.notice = History(path), list[Undoable](), ""
         self._stamp, self._logged = stamp_of(str(path)), self.history.after()
+        self._saved: Decisions | None = None
+        """The rows that the user has saved last, until the history has them. The next save may be of the same sheet."""
         self.state = self._merged()
 
     @classmethod
@@ -87,7 +89,9 @@ class Labels:
         for path in sorted(path for path in lost if not targets.get(path)):  # edited, or listed by hand
             file = path if hashes[path] else by_name.get(Path(path).name)
             photo = Photo.at(file) if file and file not in targets.values() else None
-            targets[path] = file if photo and (path not in known or photo.is_like(known[path])) else None
+            targets[path] = (
+                file if photo and (path not in known or photo.is_like(known[path], known.values())) else None
+            )
         # A label must not stay with a file that holds another photo now.
         changes: Changes = dict.fromkeys(path for path in lost if targets[path] or hashes[path])
         changes |= {file: decisions[path] for path, file in targets.items() if file}
@@ -150,7 +154,10 @@ class Labels:
                 rows[path] = row._replace(label=spelled.get(_as_a_number(row.label), row.label))
         opened = self.history.version_behind(rows)
         edits: Changes = {path: row for path, row in rows.items() if row.label != _label_of(opened.get(path))}
-        decisions = with_changes(self._logged, edits)
+        gone = (path for path, each in opened.items() if each.label not in (*classes, OTHER, ""))
+        renamed = {opened[path].label: label for path in gone if (label := _label_of(self._logged.get(path)))}
+        edits = {path: row and row._replace(label=renamed.get(row.label, row.label)) for path, row in edits.items()}
+        decisions, self._saved = with_changes(self._logged, edits), rows
         if stale := sum(_label_of(rows.get(path)) != each.label for path, each in decisions.items()):
             self.notice = (
                 f"{self.path.name} was saved without {counted(stale, 'decision')} of this page. They are back."
@@ -175,7 +182,11 @@ class Labels:
                 file.write("".join(f"{csv_row(row)}\n" for row in [COLUMNS, *rows]).encode("utf-8-sig"))
             if state.classes != self.state.classes or not self.undoable:
                 write_json(self.classes_file, {"classes": state.classes, "given": self.given})
+            if self._saved is not None and any(self._logged.get(path) != row for path, row in self._saved.items()):
+                self.history.add(changes_between(self._logged, self._saved), {})
+                self._logged = self._saved
             self.history.add(changes_between(self._logged, state.decisions), photos)
+            self._saved = None
         except OSError as error:
             raise InputError(f"Not saved, since {self.path} cannot be written: {error.strerror}.") from error
         self.state, self._logged, self._stamp = state, state.decisions, stamp_of(str(self.path))

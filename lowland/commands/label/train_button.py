@@ -59,7 +59,8 @@ class TrainButton:
         self.status = self.status | {"state": state, "text": text}
 
     def _left_out(self) -> list[str]:
-        skipped = (RunFolder(Path(self.status["run"])).read_split() or {}).get("skipped")
+        skipped = (RunFolder(Path(self.status["run"])).read_split() or {}).get("skipped", [])
+        skipped = list(dict.fromkeys(skipped))  # a labeled image is in the folder too
         return (
             [f"It left out {counted(len(skipped), 'image')} that it could not read: {some(skipped, 3)}."]
             if skipped

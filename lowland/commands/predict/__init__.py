@@ -45,6 +45,7 @@ def predict(
     paths, faults = [path for place in places for path in images_in(place)], dict[str, str]()
     if sorter:
         paths = sorter.without_copies(paths, places)
+        sorter.expect(paths)
     painter = Painter(model, expanded(heatmaps), paths) if heatmaps else None
     summary, waiting, kept = model.summary(), list[_Answer](), list[int]()
 

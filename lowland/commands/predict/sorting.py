@@ -30,7 +30,7 @@ class Sorter:
         for file in filter(Path.is_file, sorted(root.glob("*/*"))):
             self._unread[_unnumbered(file)].append(file)
         self._there, self._numbers = dict[tuple[str, int], Path](), Counter[Path]()
-        self._ours = set[tuple[str, int]]()
+        self._ours, self._renamed = set[tuple[str, int]](), defaultdict[int, list[Path]](list)
         for line in (root / RECORD).read_text().splitlines() if (root / RECORD).exists() else []:
             with suppress(ValueError):  # a line that a full disk cut short
                 self._ours.add(tuple(json.loads(line)))
@@ -47,13 +47,20 @@ class Sorter:
             note(f"Leaving out {counted(len(paths) - len(kept), 'image')} already in the folders of {self.root}.")
         return kept
 
+    def expect(self, paths: list[str]) -> None:
+        """Notes the earlier copies whose names none of these images has, since their originals may have new ones."""
+        names = {_unnumbered(Path(path)) for path in paths}
+        for entry, content in sorted(self._ours):
+            if _unnumbered(Path(entry)) not in names:
+                self._renamed[content].append(self.root / entry)
+
     def place(self, path: str, content: int, label: str | None) -> None:
         """Copies an image into its label's folder, or moves an earlier copy there. `content` is the image's hash."""
         source, folder = Path(path), self.root / folder_name(label or UNSURE)
         name = _unnumbered(source)
         for file in self._unread.pop(name, []):
             self._there[name, content_hash(file.read_bytes())] = file
-        earlier = self._there.get((name, content))
+        earlier = self._there.get((name, content)) or self._under_another_name(content)
         if earlier and earlier.parent == folder:
             return
         if earlier and self._entry(earlier, content) not in self._ours:
@@ -74,6 +81,10 @@ class Sorter:
                 f"Leaving {counted(len(self.left), 'image')} in the folder of another label, where no --sort has put "
                 f"them: {some(self.left)}."
             )
+
+    def _under_another_name(self, content: int) -> Path | None:
+        files = self._renamed.pop(content, [])
+        return next((file for file in files if file.is_file() and content_hash(file.read_bytes()) == content), None)
 
     def _entry(self, file: Path, content: int) -> tuple[str, int]:
         return file.relative_to(self.root).as_posix(), content

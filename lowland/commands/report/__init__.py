@@ -39,22 +39,22 @@ STYLES: dict[str, tuple[Callable[[str], str], str, Callable[[str], str], Callabl
 def report(
     folders: list[Path], form: str = "text", runs: bool = False, curves: Path | None = None, **choices: Any
 ) -> str:
-    """Returns the tables. With `runs`, each is followed by its selected runs, which in CSV and JSON take its place."""
-    tables = tables_of(folders, **choices)
+    """Returns the tables. With `runs`, their selected runs follow, which in CSV and JSON take their place."""
+    tables = of_runs = tables_of(folders, **choices)
+    if (runs or curves) and any(table.keys and table.by_domain for table in tables):  # whose cells are means of runs
+        of_runs = tables_of(folders, **choices | {"columns": None})
     if curves:
         from lowland.commands.report.curves import draw_curves  # matplotlib takes a second to import
 
-        draw_curves(tables, expanded(curves))
+        draw_curves(of_runs, expanded(curves))
     if form in ("csv", "json"):
-        records = [run for table in tables for run in runs_of(table)] if runs else records_of(tables)
+        records = [run for table in of_runs for run in runs_of(table)] if runs else records_of(tables)
         return (as_csv if form == "csv" else as_json)(records)
 
     escape, bold, spell, write = STYLES[form]
-    blocks = []
-    for table in tables:
-        blocks.append(write(caption_of(table), grid_of(table, escape, bold, spell), notes_of(table)))
-        if runs and runs_of(table):
-            blocks.append(write(f"{table.dataset}: each selected run.", grid_of_runs(table, escape, spell), []))
+    blocks = [write(caption_of(table), grid_of(table, escape, bold, spell), notes_of(table)) for table in tables]
+    for table in filter(runs_of, of_runs if runs else []):
+        blocks.append(write(f"{table.dataset}: each selected run.", grid_of_runs(table, escape, spell), []))
     if curves and form.startswith("latex"):
         blocks.append(latex.figure_of(curves))
     return latex.document_of(blocks) if form == "latex-document" else "\n\n".join(blocks)

@@ -38,10 +38,12 @@ class Entry(NamedTuple):
 def side_by_side(tables: list[Table], keys: tuple[str, ...], baseline: Baseline) -> list[Table]:
     """A table for each metric. Generalization, adaptation and runs with no held-out domain stay apart."""
     rows = [row for table in tables for row in table.rows]
-    known = {DATASET, *(key for row in rows for key in row.protocol)} - {"method", "data", "labels"}
+    known = {DATASET, *(key for row in rows for key in row.protocol)} - {"method", "data"}
     if unknown := [key for key in keys if key not in known]:
         varied = sorted({DATASET, *(key for row in rows for key in row.settings)} & known)
         raise InputError(f"'{unknown[0]}' cannot make the --columns. The runs offer: {', '.join(varied)}.")
+    if pinned := [key for key in keys if key in baseline.settings]:
+        raise InputError(f"Each of the --columns has its own baseline, so drop {pinned[0]} from --baseline.")
     kinds = group_by(tables, lambda table: (DATASET in keys or table.dataset, table.by_domain, table.adapted))
     return [_joined(group, keys, metric, baseline) for group in kinds.values() for metric in group[0].metrics]
 

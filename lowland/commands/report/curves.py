@@ -18,10 +18,11 @@ from lowland.commands.report.tables import Cell, Table
 from lowland.utils.files import replacing
 from lowland.utils.messages import InputError
 
-FORMS = ".pdf", ".png", ".svg"
-PANEL, MOST_IN_A_ROW = (3.4, 2.6), 2  # inches
+FORMS = ".pdf", ".png"
+WIDTH, PANEL_HEIGHT = 5.5, 2.3  # inches, of which the first is a paper's line
+MOST_IN_A_ROW = 2
 # Names stay text, and journals refuse the Type 3 fonts that matplotlib would embed.
-STYLE: Any = {"text.parse_math": False, "pdf.fonttype": 42, "font.size": 8}
+STYLE: Any = {"text.parse_math": False, "pdf.fonttype": 42, "font.size": 9}
 LINES = "-", "--", ":"
 
 
@@ -34,8 +35,7 @@ def draw_curves(tables: list[Table], out: Path) -> None:
         (table, column)
         for table in tables
         for column in table.columns
-        if table.metrics[0] in PERCENTAGES
-        and any(_curve_of(row.cells[table.metrics[0]][column], table, by_arithmetic) for row in table.rows)
+        if any(_curve_of(row.cells[table.metrics[0]][column], table, by_arithmetic) for row in table.rows)
     ]
     if not panels:
         lacking = " and counted its arithmetic" * by_arithmetic
@@ -43,19 +43,23 @@ def draw_curves(tables: list[Table], out: Path) -> None:
     across = min(len(panels), MOST_IN_A_ROW)
     down = math.ceil(len(panels) / across)
     with rc_context(STYLE):
-        figure = Figure((PANEL[0] * across, PANEL[1] * down), layout="constrained")
+        figure, labels = Figure((WIDTH, PANEL_HEIGHT * down + 0.5), layout="constrained"), dict[str, int]()
         for place, (table, column) in enumerate(panels, 1):
-            _draw(figure.add_subplot(down, across, place), table, column, by_arithmetic)
+            _draw(figure.add_subplot(down, across, place), table, column, by_arithmetic, labels)
+        lines = {line.get_label(): line for axes in figure.axes for line in axes.get_lines()}
+        figure.legend(lines.values(), lines, loc="outside lower center", ncols=2, frameon=False)
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as file:
             figure.savefig(file, format=out.suffix[1:].lower(), dpi=200)
 
 
-def _draw(axes: Axes, table: Table, column: str | None, by_arithmetic: bool) -> None:
-    for place, row in enumerate(table.rows):
+def _draw(axes: Axes, table: Table, column: str | None, by_arithmetic: bool, labels: dict[str, int]) -> None:
+    """`labels` numbers the rows of all panels, so that each keeps its color."""
+    for row in table.rows:
         if curve := _curve_of(row.cells[table.metrics[0]][column], table, by_arithmetic):
-            (places, scores), color = curve, f"C{place % 10}"
-            mean, label = scores.mean(0), f"{heading_of(row.method)} {settings_of(row.settings)}".strip()
+            (places, scores), label = curve, f"{heading_of(row.method)} {settings_of(row.settings)}".strip()
+            mean, place = scores.mean(0), labels.setdefault(label, len(labels))
+            color = f"C{place % 10}"
             axes.plot(places, mean, LINES[place // 10 % len(LINES)], color=color, label=label, linewidth=1.2)
             if len(scores) > 1:
                 error = scores.std(0, ddof=1) / math.sqrt(len(scores))
@@ -63,8 +67,8 @@ def _draw(axes: Axes, table: Table, column: str | None, by_arithmetic: bool) -> 
     which = f"{' and '.join(table.keys)} {column}" if table.keys else f"{heading_of(column or '')} held out"
     axes.set_title(f"{table.dataset}, {which}" if column else table.dataset)
     axes.set(xlabel="PFLOPs" if by_arithmetic else "steps", ylabel=f"{PERCENTAGES[_metric_of(table)]} in %")
+    axes.locator_params("x", nbins=4)
     axes.grid(alpha=0.3)
-    axes.legend(frameon=False)
 
 
 def _metric_of(table: Table) -> str:

@@ -11,7 +11,7 @@ from lowland.commands.report.metrics import CROSS_VALIDATED, DESCRIPTIONS, ERROR
 from lowland.commands.report.tables import MEAN, SAME_PROBLEM, Cell, Row, Table
 from lowland.utils.formatting import Grid, aligned, as_lines, csv_row, for_csv, for_markdown
 
-INCOMPLETE = "* Incomplete: some of its runs are missing, unfinished or without this figure."
+INCOMPLETE = "* Incomplete: some of its runs are missing, unfinished or without this figure, or a mean lacks a domain."
 COLLAPSED = "(collapsed): some of its runs ended with their pseudo-labels collapsed onto one class."
 PUBLISHED = "Published rows are their authors' figures, with their own models and protocols. They were not run here."
 MARKS = {0.01: "‡", 0.05: "†"}
@@ -31,7 +31,7 @@ def grid_of(table: Table, escape: Callable[[str], str], bold: str = "{}", spell:
         text = bold.format(text) if best else text
         if cell.interval:
             text += f" ({' to '.join(f'{scale * each:.{decimals}f}' for each in cell.interval)})"
-        elif cell.stderr is not None:
+        elif cell.stderr is not None and (metric != "pflops" or cell.stderr > 1e-9 * abs(cell.mean or 0)):
             text += f" ± {scale * cell.stderr:.{decimals}f}"
         text += (_mark_of(cell) if sign else "") + ("" if cell.complete else escape("*"))
         return f"{text} (collapsed)" if cell.collapsed else text
@@ -184,7 +184,18 @@ def runs_of(table: Table) -> list[dict[str, Any]]:
 def grid_of_runs(table: Table, escape: Callable[[str], str], spell: Callable[[str], str] = str) -> Grid:
     (scale, decimals), searched = _units(table, table.metrics[0]), any(row.draws > 1 for row in table.rows)
     column = " and ".join(table.keys) or "held out"
-    grid = [["method", "settings", column, "seed", "fold", spell(table.metrics[0]), "draw", "drawn"]]
+    grid = [
+        [
+            "method",
+            "settings",
+            column,
+            "seed",
+            "fold",
+            spell(table.metrics[0].replace(WORST, "accuracy")),
+            "draw",
+            "drawn",
+        ]
+    ]
     for run in runs_of(table):
         drawn = {key: float(f"{each:.3g}") if isinstance(each, float) else each for key, each in run["drawn"].items()}
         grid.append([spell(run["method"]), settings_of(run["settings"]), spell(run["column"] or ""), str(run["seed"])])

@@ -13,7 +13,8 @@ HEADINGS = {name: name.upper() for name in BUILT_IN_PARTS} | {"pflops": "PFLOPs"
 HEADINGS |= {name.replace("-", "").lower(): name for name in MIXED_CASE.split()}
 HEADINGS |= {name: name.replace("_", " ") for name in (*PERCENTAGES, "art_painting")}
 SYMBOLS = {"±": r"$\pm$", "†": r"$^\dagger$", "‡": r"$^\ddagger$", "p \\textless{} ": "$p <$ "}
-WRAPPED, LONGEST_UNWRAPPED = ("settings", "drawn"), 30
+WRAPPED, LONGEST_UNWRAPPED = ("settings", "drawn"), 40
+PARAGRAPH = r"\parbox[t]{7cm}{\raggedright %s\strut}"
 MOST_ROWS = 40  # that fit on a page
 
 
@@ -26,11 +27,13 @@ def table_of(caption: str, grid: Grid, notes: list[str]) -> str:
 
     Where graphicx is loaded, a table that is too wide shrinks to the line.
     """
-    kinds = "".join(map(_kind_of, zip(*grid, strict=True)))
+    kinds = "".join("l" if heading in ("method", *WRAPPED) else "c" for heading in grid[0])
+    wraps = [each[0] in WRAPPED and max(map(len, each)) > LONGEST_UNWRAPPED for each in zip(*grid, strict=True)]
+    grid = [[PARAGRAPH % text if wrap else text for text, wrap in zip(row, wraps, strict=True)] for row in grid]
     head, *body = (" & ".join(row) + r" \\" for row in aligned([list(map(_with_symbols, row)) for row in grid]))
     if theirs := sum(row[0].endswith("(published)") for row in grid):
         body[-theirs] = "\\midrule\n" + body[-theirs]
-    caption, rows = _with_symbols(for_latex(" ".join([caption, *notes]))), MOST_ROWS // (3 if "p" in kinds else 1)
+    caption, rows = _with_symbols(for_latex(" ".join([caption, *notes]))), MOST_ROWS // (3 if any(wraps) else 1)
     tables = []
     for start in range(0, len(body), rows):
         lines = [r"\begin{table}", r"\centering", rf"\caption{{{'Continued.' if start else caption}}}\smallskip"]
@@ -50,14 +53,8 @@ def figure_of(curves: Path) -> str:
 
 
 def document_of(blocks: list[str]) -> str:
-    start = "\n".join([r"\documentclass{article}", r"\usepackage[T1]{fontenc}", r"\usepackage{booktabs,graphicx}"])
+    start = "\n".join([r"\documentclass{article}", r"\usepackage{booktabs,graphicx}"])
     return "\n\n".join([start, r"\begin{document}", *blocks, r"\end{document}"])
-
-
-def _kind_of(column: tuple[str, ...]) -> str:
-    if column[0] in WRAPPED:
-        return "p{7cm}" if max(map(len, column)) > LONGEST_UNWRAPPED else "l"
-    return "l" if column[0] == "method" else "c"
 
 
 def _with_symbols(text: str) -> str:

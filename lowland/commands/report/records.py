@@ -1,7 +1,6 @@
 """What a report needs to know of a run, read from Lowland's run folders or from DomainBed's `results.jsonl`."""
 
 import json
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,30 +75,12 @@ class Record:
 
 def read_runs(paths: list[Path]) -> list[Record]:
     """The runs in these folders, and those that a sweep has only planned."""
-    records = _with_lists_counted([record for path in paths if (record := _read_run(RunFolder(path)))])
+    records = [record for path in paths if (record := _read_run(RunFolder(path)))]
     finished = [record.protocol for record in records if record.finished]
     return [
         record if record.finished else replace(record, protocol=_settled(record.protocol, finished))
         for record in records
     ]
-
-
-def _with_lists_counted(records: list[Record]) -> list[Record]:
-    """Lets runs share a row whose labels are lists of equal length, if each seed has only one such list."""
-    lists = defaultdict[tuple[str, int], defaultdict[int, set[str]]](lambda: defaultdict(set))
-    for run in records:
-        if isinstance(listed := run.protocol["data.labels"], list):
-            lists[run.protocol["data"], len(listed)][run.trial].add(repr(sorted(listed)))
-
-    def counted(run: Record) -> Record:
-        listed = run.protocol["data.labels"]
-        if not isinstance(listed, list) or any(
-            len(own) > 1 for own in lists[run.protocol["data"], len(listed)].values()
-        ):
-            return run
-        return replace(run, protocol=run.protocol | {"data.labels": len(listed)})
-
-    return list(map(counted, records))
 
 
 def _settled(protocol: dict[str, Any], finished: list[dict[str, Any]]) -> dict[str, Any]:
@@ -128,7 +109,8 @@ def _read_run(folder: RunFolder) -> Record | None:
         protocol["code"] = ",".join(code.values())
     protocol["origins"] = "kept apart" if (split or about).get("origins_kept_apart") else "not grouped"
     protocol["passes"] = "two" if made_two_passes(folder.split, recipe.parts, settings.model) else "as published"
-    protocol["labels"] = "listed" if isinstance(settings.data.labels, list) else "drawn"
+    if settings.data.labels_pattern and isinstance(settings.data.labels, list):  # each seed has its own list
+        protocol["data.labels"] = len(settings.data.labels)
     trial, held_out = protocol.pop("seed"), protocol.pop("data.test_domain", None) or []
     trial = trial * (settings.data.folds or 1) + protocol.pop("data.fold")
     for key in keys_with(Role.LOGGING):

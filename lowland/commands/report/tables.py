@@ -17,7 +17,7 @@ from lowland.utils.settings import Role
 
 Protocol = dict[str, Any]
 # A paired difference means nothing between rows that differ in one of these.
-SAME_PROBLEM = ("suite", "data", "labels", *keys_with(Role.SPLIT, Role.LABELS))
+SAME_PROBLEM = ("suite", "data", "data.labels_pattern", *keys_with(Role.SPLIT, Role.LABELS))
 MEAN = "mean"
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

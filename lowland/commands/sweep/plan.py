@@ -119,6 +119,7 @@ def check(jobs: list[Job], nproc: int) -> list[dict[str, Any]]:
             require_same_inputs(settled, job.folder, job.table)
             shapes = [value for part in job.cell.parts.values() for _, value in part if not isinstance(value, float)]
             data = settings.data.model_dump(include={"source", "image_size", "augment", "views", "strong"})
+            shapes += [value for value in job.drawn.values() if isinstance(value, str)]
             build = repr((settings.method, settings.parts, shapes, settings.model, data))
             if build not in built:
                 built.add(build)

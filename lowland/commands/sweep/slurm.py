@@ -17,7 +17,7 @@ from lowland.commands.sweep.runners import Failures
 from lowland.run.experiment import Recipe
 from lowland.run.training import run
 from lowland.utils.files import read_json, write_json
-from lowland.utils.messages import InputError, Stopped, TrainingError, counted, needs_extra, note, progress
+from lowland.utils.messages import InputError, Stopped, TrainingError, counted, needs_extra, note, progress, warn
 from lowland.utils.process import tune_process
 
 WARNING_SECONDS = 120
@@ -99,7 +99,7 @@ def on_slurm(jobs: list[Job], nproc: int, at_once: int | None, given: dict[str, 
     logs, names = out / "slurm", {os.path.relpath(job.folder.path, out): job for job in jobs}
     record = logs / "submitted.json"  # each run's task, by its folder
     tasks: dict[str, str] = read_json(record) if record.exists() else {}
-    arrays = set(filter(_in_queue, set(map(_array_of, tasks.values()))))
+    arrays = set(filter(_in_queue, {_array_of(tasks[name]) for name in names.keys() & tasks}))
     new = {name: job for name, job in names.items() if _array_of(tasks.get(name, "")) not in arrays}
     if len(new) < len(jobs):
         note(f"Waiting for {counted(len(jobs) - len(new), 'run')} of Slurm job {', '.join(sorted(arrays))}.")
@@ -157,4 +157,7 @@ def _array_of(task: str) -> str:
 def _in_queue(array: str) -> bool:
     """submitit asks `sacct`, which needs an accounting database that not every cluster has."""
     answer = subprocess.run(["squeue", "--noheader", "--jobs", array], capture_output=True, text=True)
-    return bool(answer.stdout.strip()) if answer.returncode == 0 else "Invalid job id" not in answer.stderr
+    if answer.returncode and "Invalid job id" not in answer.stderr:
+        warn(f"Slurm job {array} may still be in the queue, but squeue says: {answer.stderr.strip()}")
+        return True
+    return bool(answer.stdout.strip())

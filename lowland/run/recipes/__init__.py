@@ -126,9 +126,10 @@ def build_recipe(content: dict[str, Any], import_parts: bool = True) -> Recipe:
 
 def _with_seed_in_labels(content: dict[str, Any]) -> dict[str, Any]:
     """Puts the run's seed in the place of `{seed}`, in the name of a file of indices."""
-    if not isinstance(file := flatten(content).get("data.labels"), str):
+    if not isinstance(file := flatten(content).get("data.labels"), str) or "{seed}" not in file:
         return content
-    return merge(content, {"data.labels": file.replace("{seed}", str(content.get("seed", 0)))})
+    own = file.replace("{seed}", str(content.get("seed", 0)))
+    return merge(content, {"data.labels": own, "data.labels_pattern": file})
 
 
 def _require_no_other_tasks_keys(content: dict[str, Any], task: str) -> None:

@@ -52,8 +52,6 @@ def first_backbone(
 def embedder(recipe: Recipe, channels: int) -> Backbone:
     """Builds the backbone that a run would embed with, before there are classes. That run then finds the features."""
     settings, model = recipe.settings, recipe.settings.model
-    if model.starts_random:
-        raise InputError(f"'{model.name}' is untrained, and tells no images apart. Use ssl/dinov2, or a finished run.")
     blueprint = Blueprint(model, 2, channels, settings.data.size, settings.data.resize, linear_head=True)
     backbone = _built(settings, blueprint, "model", hardware.best_device(settings.device))
     backbone.require_head("Choosing images to label")

@@ -75,7 +75,7 @@ def cross_validate(
         places.append(f"{images:,} random images")
     if experiment.has_several_sources:  # each was new to the head that predicted it
         places = ["new domains", *places[1:]]
-    elif not places and _misses_the_pool(experiment, features):
+    elif len(places) == found.only_random and _misses_the_pool(experiment, features):  # the heap may have grown since
         places = ["images like the labeled ones"]
         warn(
             "Many unlabeled images look unlike all labeled ones, and the accuracy says nothing of them. "

@@ -10,10 +10,10 @@ from lowland.models.backbone import Backbone
 from lowland.run.experiment import Experiment
 from lowland.utils.messages import InputError
 
-NEGATION = re.compile(r"\b(not?|non|without)\b", re.IGNORECASE)
-CODE = re.compile(
-    r"(class|category|group|label|type|[a-z]{1,2}) ?\d+[a-z]?|(class|category|group|label|type) [a-z]", re.IGNORECASE
-)
+NEGATIONS = "no not non without nicht kein keine keinen ohne pas sans sin sem senza niet geen не нет без"
+NEGATION = re.compile(rf"\b({'|'.join(NEGATIONS.split())})\b", re.IGNORECASE)
+PREFIX = "class|category|group|label|type"
+CODE = re.compile(rf"({PREFIX}|[a-z]{{1,2}}) ?\d+[a-z]?|(({PREFIX}) )?[a-z]|n?ok|ng", re.IGNORECASE)
 SAME = 0.9999  # the cosine of two texts that the model cannot tell apart
 
 

@@ -5,10 +5,13 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torch import nn
 
 import lowland
+from lowland.commands.inference.summary import Summary
+from lowland.heads.calibration import HeldOut, confidence_of
 from tests.helpers import rows_of, save
 
 WIDTH = 192
@@ -109,6 +112,8 @@ def test_a_recall_is_reached_at_a_stated_cost(paint, random, tmp_path, cli, refu
     alarms, others = map(int, re.search(r"false alarms on (\d+) of the other (\d+)", said).groups())
     assert (others, alarms / others) == (60, pytest.approx(asked[1], abs=0.15))
     assert "takes 230 held-out images" in refusal("predict", run, tmp_path / "new", "--recall", "a=b=0.99")
+    with pytest.raises(SystemExit):
+        cli("predict", run, tmp_path / "new", "--recall", "a=b=0.9", "--recall", "sound=0.9")
     assert "has no class 'sond'" in refusal("predict", run, tmp_path / "new", "--recall", "sond=0.9")
 
 
@@ -135,6 +140,8 @@ def test_every_command_states_the_runs_own_interval_and_recalls(paint, random, t
         ({"a": "crane", "b": "Crane", "c": "tractor"}, "reads it as it reads 'b'"),
         ({"star": "star", "not_star": "not_star"}, "overlooks the word 'not'"),
         ({"a": "cat", "b": "B7"}, "into a code"),
+        ({"a": "OK", "b": "NG"}, "into a code"),
+        ({"a": "Riss", "b": "kein Riss"}, "overlooks the word 'kein'"),
         ({"a": "cat", "b": "звезда"}, "reads only English"),
     ],
 )
@@ -149,3 +156,20 @@ def test_a_file_of_too_many_names_is_refused(refusal, tmp_path):
     assert "50,000 classes at most" in refusal(
         "train", "ssl/photos", "data.source=.", f"data.classes={tmp_path}/names.txt"
     )
+
+
+def test_a_class_that_is_rare_in_a_batch_needs_a_higher_confidence():
+    """The confidences are exact for even shares, so of a class with 2%, most of those above 0.9 are wrong."""
+    random = np.random.default_rng(0)
+
+    def drawn(counts):
+        labels = np.repeat([0, 1], counts)
+        return labels, torch.tensor(3 * random.normal(3 * labels - 1.5))[:, None] * torch.tensor([0, 1])
+
+    (labels, logits), (truth, new) = drawn([300, 300]), drawn([5000, 100])
+    held_out = HeldOut(1, "", None, labels, labels, logits.argmax(1).numpy(), confidence_of(logits, 1))
+    summary, thresholds = Summary(["sound", "torn"], held_out, None), held_out.thresholds(0.95, 2)
+    summary.add(new, new)
+    is_torn = np.array(summary.predicted) == 1
+    before, kept = np.array(summary.confidence) >= thresholds[1], summary.vouched_for(thresholds, 0.95)
+    assert truth[before & is_torn].mean() < 0.7 < 0.85 < truth[kept & is_torn].mean()

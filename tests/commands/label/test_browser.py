@@ -126,6 +126,7 @@ def test_a_heap_is_labeled_by_keyboard_through_a_reload_and_a_kill_and_then_trai
         assert ODD_FILE in page.stored()
 
         page.until(lambda: [tile.get_attribute("title") for tile in page.tiles("#doubted")] == [first])
+        page.settle()
         page.tiles("#doubted")[0].click()
         page.press("2")
         assert page.stored()[first] == "red"

@@ -2,6 +2,7 @@ import random
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from lowland.commands.label.labels import Decision, Labels
 from lowland.utils.messages import InputError
@@ -140,3 +141,45 @@ def test_a_label_that_cannot_be_written_does_not_count(tmp_path):
     with pytest.raises(InputError, match="Not saved"):
         labels.decide({"/1.png": Decision("cat", "at random")})
     assert (labels.state.decisions, labels.undoable) == ({}, [])
+
+
+def sheet_of(labels, **edits):
+    """Returns the manifest as a spreadsheet that opens it now would save it, with these labels by file."""
+    rows = {Path(path).stem: each.label for path, each in labels.state.decisions.items()} | edits
+    return "path,label\n" + "".join(f"{name}.png,{label}\n" for name, label in rows.items())
+
+
+@pytest.fixture
+def labels(tmp_path):
+    labels = Labels(tmp_path / "labels.csv", ["glass", "paper"])
+    for name, label in zip("abcd", ["glass", "paper"] * 2, strict=True):
+        labels.decide({str(tmp_path / f"{name}.png"): Decision(label, "")})
+    return labels
+
+
+def test_a_second_save_of_one_sheet_does_not_repeat_its_first_edit(labels, tmp_path):
+    first, second = sheet_of(labels, a="other"), sheet_of(labels, a="other", b="other")
+    labels.decide({str(tmp_path / "e.png"): Decision("glass", "")})
+    labels.path.write_text(first)
+    labels.decide({str(tmp_path / "a.png"): Decision("glass", "")})
+    labels.path.write_text(second)
+    labels.refreshed()
+    assert Labels(labels.path, []).counts() == {"glass": 3, "paper": 1, "other": 1}
+
+
+def test_an_old_sheet_speaks_of_a_renamed_class_by_its_old_name(labels):
+    sheet = sheet_of(labels, b="glass")
+    labels.rename_class("glass", "bottle")
+    labels.path.write_text(sheet)
+    labels.refreshed()
+    assert labels.counts() == {"bottle": 3, "paper": 1, "other": 0}
+
+
+def test_another_photo_from_a_fixed_camera_does_not_inherit_a_label(tmp_path):
+    def shoot(seed, name):
+        return str(save(Image.blend(scene(0), scene(seed), 0.1), tmp_path / f"{name}.png"))
+
+    labels, files = Labels(tmp_path / "labels.csv", ["good"]), [shoot(seed, seed) for seed in range(1, 6)]
+    labels.decide(dict.fromkeys(files, Decision("good", "")))
+    shoot(9, 1), Image.open(files[1]).save(files[1], compress_level=1)
+    assert labels.follow(files) == files[:1]

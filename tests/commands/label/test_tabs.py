@@ -61,14 +61,13 @@ def test_a_grid_keeps_what_another_tab_has_labeled_and_a_double_click_confirms_o
 
 def test_each_tab_undoes_its_own_label_and_skips_none_of_the_others(page):
     first, own = page.browser.current_window_handle, page.answer()
-    page.browser.execute_script("poll = () => {}")  # as a tab in the background, which lags behind
+    # As a tab in the background, which lags behind. A request that is under way still comes back.
+    page.browser.execute_script("poll = () => { window.isStill = true }")
+    page.until(lambda: page.browser.execute_script("return window.isStill"))
     page.browser.switch_to.new_window()
     page.open(page.address)
     theirs = page.answer()
     page.browser.switch_to.window(first)
-    page.browser.execute_script(
-        "view.image = arguments[0]", {"number": page.browser.execute_script("return view.image.number"), "name": theirs}
-    )
     assert page["#name"].text == theirs
     page.press("s")
     assert (page.stored()[theirs], theirs in page["#notice"].text) == (theirs.split("-")[0], True)
@@ -110,3 +109,9 @@ def test_a_class_is_removed_or_merged(page, session):
     assert session.labels.counts() == {"red": 8, "other": 0}
     page.press("u")
     assert session.labels.state.classes == ["green", "red"]
+
+
+def test_a_double_click_on_a_class_labels_one_photo(page):
+    ActionChains(page.browser).click(page["#classes .class"]).pause(0.25).click().perform()
+    page.settle()
+    assert (len(page.stored()), "ignored" in page["#notice"].text) == (8 + 1, True)

@@ -51,7 +51,7 @@ def test_a_run_without_test_images_trains_on_every_label_and_cross_validates(bac
     )
     split = json.loads((tmp_path / "run/split.json").read_text())
     assert (len(split["labeled"]), len(split["unlabeled"]), split["test"], split["val"]) == (14, 54, [], [])
-    assert cli("evaluate", tmp_path / "run").out.startswith("cross-validated accuracy 100.00%")
+    assert cli("evaluate", tmp_path / "run").out.startswith("cross-validated accuracy 100.0% (95%")
 
 
 def test_a_fitted_run_builds_no_optimizer_and_its_folds_share_one_graph(backbone, tmp_path, monkeypatch):

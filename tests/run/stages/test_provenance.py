@@ -114,7 +114,7 @@ def test_a_soup_or_an_export_that_was_killed_is_made_by_the_same_command(unwritt
     cli("soup", "runs", "--out", "soup")
     (tmp_path / "model").mkdir(), (tmp_path / "model/config.json.partial").touch()
     cli("export", "soup", "--format", "timm", "--out", "model")
-    assert {path.name for path in (tmp_path / "model").iterdir()} == {"config.json", "model.safetensors"}
+    assert {path.name for path in (tmp_path / "model").iterdir()} == {"README.md", "config.json", "model.safetensors"}
 
 
 def test_runs_of_other_code_are_not_pooled_as_seeds(edit, cli):

@@ -195,7 +195,7 @@ function classRow({ name, count, guessed }, place) {
   const key = element("kbd", { textContent: keyOf(name, place).toUpperCase() });
   const button = element("button", { className: guessed ? "class guessed" : "class", onclick: () => label(name) });
   button.append(key, element("span", { textContent: name }), element("small", { textContent: count }));
-  const renaming = element("button", { className: "rename", textContent: "Rename", onclick: () => rename(name) });
+  const renaming = element("button", { className: "rename", textContent: "Rename", title: "Rename this class, or merge it into another", onclick: () => rename(name) });
   const removing = element("button", { className: "remove", textContent: "Remove", onclick: () => remove(name) });
   renaming.style.visibility = name === OTHER ? "hidden" : "";
   removing.style.visibility = name === OTHER || count ? "hidden" : "";
@@ -279,6 +279,13 @@ document.addEventListener("keydown", event => {
   else return;
   event.preventDefault();
 });
+
+// The second click of a double click would reach the next image.
+document.addEventListener("click", event => {
+  if (event.detail < 2 || !event.target.closest("#accept, #skip, #confirm, .class")) return;
+  event.stopPropagation();
+  tell("That was a double click, whose second half was ignored.");
+}, true);
 
 // A control that was clicked gives the keys back, so that Enter does not press it again.
 document.addEventListener("click", event => event.detail && event.target.closest("button")?.blur());
