@@ -64,8 +64,8 @@ def test_folds_are_no_test_set_and_no_seeds(cli, tmp_path):
     keys = f"data.source={tmp_path / 'photos'}", *PIXELS, "--seeds", 3
     for folds, out in ((["--folds", 2], "folds"), ([], "own")):
         printed = cli("sweep", "ssl/dinov2", *keys, *folds, "--out", tmp_path / out)
-        error = "standard error over images" if options else "95% interval"
-    assert f"cross-validated accuracy in %, with its {error}" in printed.out
+        error = "standard error over images" if folds else "95% interval"
+        assert f"cross-validated accuracy in %, with its {error}" in printed.out
         assert printed.out.split()[-1] == "3"
         assert "test accuracy" not in printed.out + printed.err
         (cell,) = json.loads(cli("report", tmp_path / out, "--format", "json").out)
