@@ -29,7 +29,9 @@ def thresholds_for(run: RunFolder, classes: list[str], accuracy: float) -> Float
     held_out = _fair_held_out(run, "--accuracy")
     images, thresholds = f"{len(held_out.rows):,} held-out images", held_out.thresholds(accuracy, len(classes))
     if lacking := [name for name, least in zip(classes, thresholds, strict=True) if math.isinf(least)]:
-        which = "no class" if len(lacking) == len(classes) else f"each class but {some(lacking)}"
+        supported = [name for name, least in zip(classes, thresholds, strict=True) if math.isfinite(least)]
+        few = f"only {some(supported)}" if supported else "no class"
+        which = few if len(supported) < len(lacking) else f"each class but {some(lacking)}"
         warn(
             f"The {images} of {run.path} support an accuracy of {accuracy} for {which}. "
             "Lower the accuracy, or label more images."
@@ -175,8 +177,9 @@ class Summary:
             np.bincount(labels[sure >= least], minlength=len(self.classes))
             for labels, sure in ((predicted, confidence), (self.held_out.predicted, self.held_out.confidence))
         )
-        at_most = (new + 2 * np.sqrt(new) + 1) / (new.sum() - new + 1)
-        factor = (at_most * (old.sum() - old + 1) / (old + 1)).clip(max=1)[predicted]
+        new_at_most = (new + 2 * np.sqrt(new) + 1) / (new.sum() - new + 1)
+        old_at_least = (old - 2 * np.sqrt(old)).clip(min=1e-9) / (old.sum() - old + 1)
+        factor = (new_at_most / old_at_least).clip(max=1)[predicted]
         return np.where(factor < 1, factor * confidence / (factor * confidence + 1 - confidence), confidence)
 
     def breaks_promises(self) -> bool:
