@@ -86,7 +86,8 @@ def main(scratch: Path) -> None:
 
         return loop
 
-    loops |= {f"Lowland, {each}": ours(each) for each in dict.fromkeys(("fp32", backbone.precision))}
+    precisions: list[hardware.Precision] = ["fp32", hardware.best_precision(device), backbone.precision]
+    loops |= {f"Lowland, {each}": ours(each) for each in dict.fromkeys(precisions)}
     features, seconds = {name: loop() for name, loop in loops.items()}, {name: list[float]() for name in loops}
     for name in [*loops] * ROUNDS:
         started = time.perf_counter()
