@@ -42,7 +42,8 @@ def report(
     """Returns the tables. With `runs`, their selected runs follow, which in CSV and JSON take their place."""
     tables = of_runs = tables_of(folders, **choices)
     if (runs or curves) and any(table.keys and table.by_domain for table in tables):  # whose cells are means of runs
-        of_runs = tables_of(folders, **choices | {"columns": None})
+        del choices["columns"]
+        of_runs = tables_of(folders, **choices)
     if curves:
         from lowland.commands.report.curves import draw_curves  # matplotlib takes a second to import
 

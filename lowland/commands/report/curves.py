@@ -46,8 +46,8 @@ def draw_curves(tables: list[Table], out: Path) -> None:
         figure, labels = Figure((WIDTH, PANEL_HEIGHT * down + 0.5), layout="constrained"), dict[str, int]()
         for place, (table, column) in enumerate(panels, 1):
             _draw(figure.add_subplot(down, across, place), table, column, by_arithmetic, labels)
-        lines = {line.get_label(): line for axes in figure.axes for line in axes.get_lines()}
-        figure.legend(lines.values(), lines, loc="outside lower center", ncols=2, frameon=False)
+        lines = {str(line.get_label()): line for axes in figure.axes for line in axes.get_lines()}
+        figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=2, frameon=False)
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as file:
             figure.savefig(file, format=out.suffix[1:].lower(), dpi=200)

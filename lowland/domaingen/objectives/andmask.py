@@ -19,8 +19,9 @@ class AndMask(DomainObjective):
     static = True
     combines_gradients = True
 
-    agreement: Annotated[Share, Uniform(0.5, 1)] = 1.0
-    """How large the mean of the domains' signs must be. With 1, all must agree."""
+    agreement: Annotated[Share, Uniform(0.5, 1)] = 0.5
+    """How large the mean of the domains' signs must be. With 1, as in DomainBed, all must agree. With two
+    or three domains, 0.5 means the same, and with more it leaves more weights to train."""
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         def combine(gradients: Tensor) -> Tensor:
