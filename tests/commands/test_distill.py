@@ -124,7 +124,7 @@ def test_a_student_on_other_images_is_not_scored_on_its_teachers(teacher, data, 
 
 def test_a_run_with_no_labels_or_for_a_new_domain_teaches_too(data, clip, cli, tmp_path):
     lowland.train(
-        "ssl/photos", *clip, "model.second=null", "data.classes=[a,b,c]", labeled=data / "heap", out=tmp_path / "a"
+        "ssl/photos", *clip, "model.second=null", "data.classes=[ant,bee]", labeled=data / "heap", out=tmp_path / "a"
     )
     cli("distill", tmp_path / "a", *STUDENT, "steps=2", "--out", tmp_path / "b")
     lowland.train("domaingen/digits", "steps=2", "method=erm", "data.test_domain=75", out=tmp_path / "c")

@@ -62,7 +62,7 @@ ADDED_IN_3 = {
     "model": {"second": None, "find_other": True, "templates": ["a photo of a {}."]},
 }
 ADDED_IN_4 = {
-    "data": {"cutout": True, "strong_labeled": False},
+    "data": {"cutout": True, "strong_labeled": False, "labels_pattern": None},
     "model": {"patches": False},
     "fixmatch": {"passes": "one"},
 }
