@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from lowland.common.context import Context, Counts, Memory
+from lowland.common.context import Counts, Memory
 from lowland.common.data.batches import Batch
 from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.engine.optimizer import Optimizer, OptimizerSettings, Stability
@@ -21,8 +21,7 @@ from lowland.common.methods.inconsistency import PerturbationSearch, Perturbatio
 from lowland.common.methods.rules.sam import Sam
 from lowland.common.methods.sft import Sft, SftRelabeler
 from lowland.common.objective import Goal
-from lowland.common.part import Part
-from lowland.common.part_runner import on_device
+from lowland.common.part_runner import context_of
 from lowland.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.utils.hardware import HALVES, Precision
 from lowland.utils.messages import InputError
@@ -92,14 +91,6 @@ def _all_processes() -> DistributedContext:
     return DistributedContext(dist.get_rank(), dist.get_world_size(), cpu_group=dist.group.WORLD)
 
 
-def _context(part: Part, name: str, run_seed: int, step: int, counts: Counts, network: Network, **rest: Any) -> Context:
-    """Seeds a part as a run does, so that both draw the same."""
-    seed = seed_for(step_seed(run_seed, "step", step), "parts", name)
-    numbers, phase = part.schedule(step, int(seed), counts)
-    scalars = {key: on_device(value, network) for key, value in numbers.items()}
-    return Context(step, seed, counts=counts, scalars=scalars, phase=phase, network=network, **rest)
-
-
 def local_inconsistency(model: nn.Module, images: Inputs, rho: float = 0.1, steps: int = 1) -> Tensor:
     """The local inconsistency S of `model` on `images`, as a scalar that carries a gradient.
 
@@ -158,7 +149,7 @@ class IAM:
             if len(memory.get("direction", ())) != network.size:  # layers have been frozen or thawed
                 memory.pop("direction", None)
             shared = {"memory": memory, "meter": meter, "objective_uses_unlabeled": self._with_pseudo_labels}
-            context = _context(self._part, "iam", self._seed, self._step, self._counts, network, **shared)
+            context = context_of(self._part, "iam", self._seed, self._step, self._counts, network, **shared)
             seed, rows = step_seed(self._seed, "step", self._step), self._model.rows_of(inputs)
             clean = CleanPass(network, [rows], seed, update_statistics=False)
             penalty = self._part.penalty(clean, context)
@@ -245,7 +236,7 @@ class SFT:
 
         rest = {"memory": Memory(network.device), "meter": meter, "lr": torch.ones(())}
         counts, names = Counts(0, 0, 0, 0, domains=len(batches)), list(map(str, range(len(batches))))
-        context = _context(self._part, "sft", self._seed, self._step, counts, network, **rest)
+        context = context_of(self._part, "sft", self._seed, self._step, counts, network, **rest)
         rho = self._sam.rho if self._part.rho is None else self._part.rho
         relabeler = SftRelabeler(self._part, rho, refiner, names, sees_weak=False)
         with _without_autocast(network.device):

@@ -16,7 +16,7 @@ from lowland.common.engine.network import Network
 from lowland.common.engine.optimizer import Optimizer, build_optimizer, parameter_groups
 from lowland.common.engine.passes import Pass
 from lowland.common.objective import Goal, Loss, Terms
-from lowland.common.part import Method, is_static
+from lowland.common.part import Method, Part, is_static
 from lowland.common.run_settings import RunSettings
 from lowland.models.layers import FEATURES
 from lowland.utils.messages import InputError, warn_once
@@ -53,13 +53,8 @@ class PartRunner:
         return {f"parts/{self.name}/memory": self.memory, f"parts/{self.name}/module": self.optimizer}
 
     def context(self, step: int, lr: Tensor) -> Context:
-        seed = seed_for(step_seed(self.settings.seed, "step", step), "parts", self.name)
-        scheduled = self.part.schedule(step, int(seed), self.counts)
-        if not isinstance(scheduled, tuple):
-            raise InputError(f"The schedule of {self.name} must return a pair, as in `return {{'weight': 0.5}}, None`.")
-        numbers, phase = scheduled
-        scalars = {name: on_device(value, self.network) for name, value in numbers.items()}
-        return Context(step, seed, self.memory, self.counts, scalars=scalars, phase=phase, lr=lr, **self._shared)
+        seed = self.settings.seed
+        return context_of(self.part, self.name, seed, step, self.counts, memory=self.memory, lr=lr, **self._shared)
 
     def goal(self, batch: Batch, clean: Pass, context: Context) -> Goal:
         goal = cast(Loss, self.part).goal(batch, clean, context)
@@ -89,6 +84,19 @@ class PartRunner:
                 groups = parameter_groups(own, settings, [factor] * len(own.weights))
                 return build_optimizer(own, settings, self.settings.steps, groups)
         raise InputError(f"The build of {self.name} must return (a module with trainable weights, its lr factor).")
+
+
+def context_of(
+    part: Part, name: str, run_seed: int, step: int, counts: Counts, network: Network, **rest: Any
+) -> Context:
+    """Seeds and schedules a part for a step. The `rest` are its memory, and further attributes of the context."""
+    seed = seed_for(step_seed(run_seed, "step", step), "parts", name)
+    scheduled = part.schedule(step, int(seed), counts)
+    if not isinstance(scheduled, tuple):
+        raise InputError(f"The schedule of {name} must return a pair, as in `return {{'weight': 0.5}}, None`.")
+    numbers, phase = scheduled
+    scalars = {key: on_device(value, network) for key, value in numbers.items()}
+    return Context(step, seed, counts=counts, scalars=scalars, phase=phase, network=network, **rest)
 
 
 def on_device(value: float | Sequence[float], network: Network) -> Tensor:

@@ -42,14 +42,13 @@ class Appearance(NamedTuple):
     def of(cls, features: Tensor, predicted: Tensor, classes: int, domains: Tensor) -> Self | None:
         """Returns the images' appearance, or None where too few images share a class to show how a class varies."""
         sums, counts = class_sums(features, predicted, classes)
-        sizes = counts[predicted, None]
-        residuals = (normalize(features.double()) - sums[predicted] / sizes) * (sizes / (sizes - 1)).sqrt()
-        residuals = residuals[sizes[:, 0] > 1]
+        units, sizes = normalize(features.double()), counts[predicted, None]
+        has_others = sizes[:, 0] > 1
+        residuals = ((units - sums[predicted] / sizes) * (sizes / (sizes - 1)).sqrt())[has_others]
         if len(residuals) < 4:
             return None
         products = residuals @ residuals.T
         pairs = ~torch.eye(len(products), dtype=torch.bool)
-        units, has_others = normalize(features.double()), sizes[:, 0] > 1
         distances = 1 - torch.cosine_similarity(units, sums[predicted] - units)
         groups = [(sums, counts)]
         for domain, count in Counter(domains.tolist()).most_common(MOST_DOMAINS):

@@ -42,16 +42,20 @@ class HeldOut:
     def right(self) -> NDArray[np.bool_]:
         return self.predicted == self.labels
 
+    @property
+    def domains(self) -> Rows:
+        """`new_domains`, or one domain for all images where none was held out."""
+        return np.zeros_like(self.rows) if self.new_domains is None else self.new_domains
+
     def thresholds(self, accuracy: float, classes: int) -> Floats:
         """Returns for each class the lowest confidence above which its predictions are so accurate, or infinity.
 
         Each class must show that itself, in each new domain, since a batch may hold any shares of them.
         """
-        domains = np.zeros_like(self.rows) if self.new_domains is None else self.new_domains
         found = np.full(classes, np.inf)
         for label in np.unique(self.predicted):
             confidence, right, places = (
-                each[self.predicted == label] for each in (self.confidence, self.right, domains)
+                each[self.predicted == label] for each in (self.confidence, self.right, self.domains)
             )
             candidates = np.unique(confidence)
             holds = np.ones(len(candidates), bool)

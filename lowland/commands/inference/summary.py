@@ -66,7 +66,7 @@ class Recall(NamedTuple):
         if logits is None:
             raise InputError(f"{run.path} has no {run.held_out_logits.name}, which --recall needs. Train it again.")
         scores, is_own = logits.softmax(1)[:, label].numpy(), held_out.labels == label
-        domains = np.zeros_like(held_out.rows) if held_out.new_domains is None else held_out.new_domains
+        domains = held_out.domains
         by_domain = [scores[is_own & (domains == each)] for each in np.unique(domains[is_own])] or [scores[:0]]
         if (fewest := min(map(len, by_domain))) < fewest_for_recall(share):
             where = " in each domain" * (len(by_domain) > 1)

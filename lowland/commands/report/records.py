@@ -135,7 +135,7 @@ def _read_run(folder: RunFolder) -> Record | None:
     if result and ((averaging and averaging.last_step_wins) or result.selection in settings.parts):
         lines = [line for line in lines if line["step"] == result.step]
     lines.sort(key=lambda line: not line["step"])  # step 0 loses a tie, as it does in training
-    evaluations = {line["step"]: scores for line in lines if any(scores := _evaluation(line))}
+    evaluations = {line["step"]: curve[line["step"]] for line in lines if line["step"] in curve}
     if result and result.step in evaluations:
         evaluations[result.step] = evaluations[result.step]._replace(balanced=result.balanced_accuracy)
     folds = result.cross_validation if result else None

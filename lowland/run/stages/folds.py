@@ -71,11 +71,12 @@ def cross_validate(
 
     rows, logits, counted = pool[found.rows], found.logits[:, order], np.flatnonzero(found.counted[found.rows])
     images, places = int(found.counted.sum()), experiment.place_of(rows[counted])
+    passes_for_a_sample = not places  # even random picks may not be one, if the heap has grown since
     if found.only_random:
         places.append(f"{images:,} random images")
     if experiment.has_several_sources:  # each was new to the head that predicted it
         places = ["new domains", *places[1:]]
-    elif len(places) == found.only_random and _misses_the_pool(experiment, features):  # the heap may have grown since
+    elif passes_for_a_sample and _misses_the_pool(experiment, features):
         places = ["images like the labeled ones"]
         warn(
             "Many unlabeled images look unlike all labeled ones, and the accuracy says nothing of them. "
