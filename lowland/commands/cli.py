@@ -80,8 +80,11 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     demo = command("demo", "demo:demo", "compare IAM and SFT with their baselines on the built-in digits, offline")
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: %(default)s")
 
-    recipes = command("recipes", "recipes:show", "list the bundled recipes and parts, or print one recipe")
+    recipes = command("recipes", "recipes:show", "list the recipes to start from, or print one recipe")
     recipes.add_argument("name", nargs="?", metavar="NAME")
+    lists = recipes.add_mutually_exclusive_group()
+    lists.add_argument("--all", dest="listing", action="store_const", const="all", help="list all bundled recipes")
+    lists.add_argument("--parts", dest="listing", action="store_const", const="parts", help="list the methods' parts")
 
     check = command("check", "check:check", "inspect a recipe's data and settings without training")
     recipe_arguments(check, "KEY=VALUE", "such as data.source=photos")

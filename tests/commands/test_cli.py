@@ -24,9 +24,9 @@ def imports_of(*arguments):
     return done.stdout, {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
 
 
-@pytest.mark.parametrize(("command", "printed"), [("--help", "sweep"), ("recipes", "fixmatch")])
+@pytest.mark.parametrize(("command", "printed"), [("--help", "sweep"), ("recipes --parts", "softmatch")])
 def test_help_and_the_list_of_recipes_import_nothing_heavy(command, printed):
-    out, imported = imports_of(command)
+    out, imported = imports_of(*command.split())
     assert printed in out
     assert "lowland.commands.cli" in imported
     assert not imported & {"torch", "numpy", "pydantic"}
@@ -51,12 +51,21 @@ def test_every_public_name_is_there_and_documented():
     assert not hasattr(lowland, "nothing")
 
 
-def test_recipes_lists_the_recipes_and_parts_or_prints_one(cli):
-    listed = cli("recipes").out
+def test_recipes_fits_on_a_screen(cli):
+    lines = cli("recipes").out.splitlines()
+    assert len(lines) < 24
+    assert max(len(line.rstrip()) for line in lines) <= 80
+    named = {line.split()[0] for line in lines if "/" in line}
+    assert {"ssl/photos", "ssl/cifar10-fast"} <= named <= set(bundled())
+
+
+def test_recipes_lists_all_recipes_or_the_parts_or_prints_one(cli):
+    listed = cli("recipes", "--all").out
     assert (
         listed.index("ssl/photos") < listed.index("ssl/images") < listed.index("The papers") < listed.index("ssl/svhn")
     )
-    assert all(name in listed for name in [*bundled(), *PARTS])
+    assert set(bundled()) <= set(listed.split())
+    assert set(PARTS) <= set(cli("recipes", "--parts").out.split())
     assert "name: wrn-28-2" in cli("recipes", "ssl/cifar10").out
 
 
