@@ -5,4 +5,6 @@ steps: 300
 batch_size: 16
 evaluate_every: 100
 checkpoint_every: 50
-data: {source: null, image_size: 160, resize: auto, flip: auto}
+data: {source: null, resize: auto, flip: auto}
+model: {name: resnet18.a1_in1k, freeze_batchnorm: true}
+optimizer: {lr: 1e-3}

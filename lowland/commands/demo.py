@@ -15,21 +15,26 @@ from lowland.utils.messages import note, quietly, stdout
 from lowland.utils.process import tune_process
 
 SEEDS = (0, 1, 2)
-# Each job's recipe and methods. A method's baseline is the one before it.
+# Each job's recipe, and the keys of its rows. A row's baseline is the one before it.
 JOBS = {
     "Few labels: 40 of 4,000 digits": (
         "ssl/digits steps=300",
-        {"labels alone": "erm", "FixMatch": "fixmatch", "FixMatch + IAM": "fixmatch+iam"},
+        {
+            "labels alone": "method=erm",
+            "with FixMatch's strong views": "method=erm data.strong_labeled=true",
+            "FixMatch": "method=fixmatch",
+            "FixMatch + IAM": "method=fixmatch+iam",
+        },
     ),
     "A new domain: trained on digits turned by 0° to 60°, tested at 75°": (
         "domaingen/digits data.test_domain=75",
-        {"plain training": "erm", "SAM": "sam", "SFT": "sft"},
+        {"plain training": "method=erm", "SAM": "method=sam", "SFT": "method=sft"},
     ),
 }
 
 
 def demo(out: Path) -> None:
-    note(f"Training {len(SEEDS) * sum(len(methods) for _, methods in JOBS.values())} short runs.")
+    note(f"Training {len(SEEDS) * sum(len(rows) for _, rows in JOBS.values())} short runs.")
     # Such small networks cannot keep two threads busy, so the seeds run side by side.
     with ProcessPoolExecutor(len(SEEDS), get_context("spawn"), initializer=_start_process) as pool:
         tables = [(title, _table(*job, out, pool)) for title, job in JOBS.items()]
@@ -45,19 +50,19 @@ def _start_process() -> None:
     tune_process()
 
 
-def _accuracy(keys: str, method: str, seed: int, out: Path) -> float:
+def _accuracy(keys: str, row: str, seed: int, out: Path) -> float:
     recipe, *overrides = keys.split()
-    folder = out / recipe.replace("/", "-") / f"method={method}" / f"seed={seed}"
+    folder = out.joinpath(recipe.replace("/", "-"), *row.split(), f"seed={seed}")
     with quietly():
-        result = train(recipe, *overrides, f"method={method}", f"seed={seed}", "workers=0", out=folder)
+        result = train(recipe, *overrides, *row.split(), f"seed={seed}", "workers=0", out=folder)
     note(f"seed {seed}, {result}")
     return 100 * (result.accuracy or 0)
 
 
-def _table(keys: str, methods: dict[str, str], out: Path, pool: ProcessPoolExecutor) -> Table:
+def _table(keys: str, rows: dict[str, str], out: Path, pool: ProcessPoolExecutor) -> Table:
     table, scores = Table("", "test accuracy", "gain over the row above", "", box=box.SIMPLE), []
-    for name, method in methods.items():
-        runs = [pool.submit(_accuracy, keys, method, seed, out) for seed in SEEDS]
+    for name, row in rows.items():
+        runs = [pool.submit(_accuracy, keys, row, seed, out) for seed in SEEDS]
         scores.append(np.array([run.result() for run in runs]))
         gain = verdict(scores[-1] - scores[-2]) if len(scores) > 1 else ()
         table.add_row(name, f"{scores[-1].mean():.1f} ± {stats.sem(scores[-1]):.1f} %", *gain)

@@ -1,34 +1,31 @@
-"""Draws accuracy against arithmetic: `python -m scripts.studies.arithmetic RUNS FIGURE.png`.
+"""Draws the results page's table of the fast recipe: `python -m scripts.studies.arithmetic FIGURE.png`."""
 
-RUNS has finished runs on CIFAR-10. Those of `erm` are the labels alone.
-"""
-
+import re
 import sys
-from collections import defaultdict
 from pathlib import Path
-from statistics import fmean
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from lowland.commands.report.records import read_runs
-from lowland.run.folder.run_folder import folders_below_all
 from scripts.logged_curves import CURVES
 
 FIXMATCH_STEP = 0.85e-3  # PFLOPs, of a WRN-28-2
 COLORS = {250: "C3", 1_000: "C2", 4_000: "C0"}
+RESULTS = Path(__file__).parents[2] / "docs/results.md"
+ROW = re.compile(
+    r"^\| CIFAR-10 \| (?P<labels>[\d,]+) \| (?P<pflops>[\d.]+) \| (?P<recipe>[\d.]+)[^|]*\| (?P<alone>[\d.]*)",
+    re.MULTILINE,
+)
 
 
-def main(runs: Path, out: Path) -> None:
-    figure, points = Figure((7, 3.6), layout="constrained"), defaultdict(list)
+def main(out: Path) -> None:
+    figure = Figure((7, 3.6), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="PFLOPs of training", ylabel="CIFAR-10 test accuracy in %")
-    for run in read_runs(folders_below_all([runs])):
-        if run.flops:
-            accuracy = run.evaluations[max(run.evaluations)].test[""]
-            points[run.protocol["data.labels"], run.method, run.flops].append(100 * accuracy)
-    for (labels, method, flops), scores in points.items():
-        color, is_alone = COLORS[labels], method == "erm"
-        axes.plot(flops / 1e15, fmean(scores), "o", color=color, markerfacecolor="white" if is_alone else color)
+    for row in ROW.finditer(RESULTS.read_text("utf-8")):
+        pflops, color = float(row["pflops"]), COLORS[int(row["labels"].replace(",", ""))]
+        axes.plot(pflops, float(row["recipe"]), "o", color=color)
+        if row["alone"]:
+            axes.plot(pflops, float(row["alone"]), "o", color=color, markerfacecolor="white")
     for curve in CURVES:
         places = [step * FIXMATCH_STEP for step in curve.accuracy]
         axes.plot(places, list(curve.accuracy.values()), "--", color=COLORS[curve.labels], linewidth=1)
@@ -45,4 +42,4 @@ def main(runs: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]))

@@ -116,7 +116,8 @@ def test_the_demo_puts_the_methods_side_by_side(cli, tmp_path, monkeypatch):
         json.loads(path.read_text())["accuracy"] for path in tmp_path.glob("ssl-digits/method=erm/*/result.json")
     )
     assert f"labels alone {50 * (first + second):.1f} ± {50 * abs(first - second):.1f} %" in out
-    assert (out.count(" %"), out.count(" noise")) == (6, 4)
+    assert (out.count(" %"), out.count(" noise")) == (7, 5)
+    assert len(list(tmp_path.glob("ssl-digits/method=erm/data.strong_labeled=true/*/result.json"))) == 2
     methods = {json.loads(path.read_text())["method"] for path in tmp_path.rglob("result.json")}
     assert methods == {"erm", "fixmatch", "fixmatch+iam", "sam", "sft"}
 
