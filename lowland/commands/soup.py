@@ -16,7 +16,8 @@ from lowland.models.backbone import Backbone
 from lowland.models.scoring import mean_accuracy
 from lowland.run.experiment import Experiment
 from lowland.run.folder.result import Result
-from lowland.run.folder.run_folder import RunFolder, folders_below_all
+from lowland.run.folder.run_folder import RunFolder
+from lowland.run.folder.search import folders_below_all
 from lowland.run.recipes import protocol_of, stored_recipe, trusted_recipe
 from lowland.run.recipes.keys import keys_with
 from lowland.run.stages.begin import Run, open_run

@@ -18,7 +18,8 @@ from lowland.commands.measure.readings import (
     read,
 )
 from lowland.curvature.landscape import Unmeasurable, measuring
-from lowland.run.folder.run_folder import Measured, RunFolder, folders_below
+from lowland.run.folder.run_folder import Measured, RunFolder
+from lowland.run.folder.search import folders_below
 from lowland.run.recipes import trusted_recipe
 from lowland.run.recipes.keys import split_overrides
 from lowland.utils import hardware

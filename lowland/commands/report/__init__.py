@@ -23,7 +23,7 @@ from lowland.commands.report.published import with_published
 from lowland.commands.report.records import DOMAINBED_LOG, Record, read_domainbed_logs, read_runs
 from lowland.commands.report.shared import on_shared_images
 from lowland.commands.report.tables import Baseline, Table, tabulate
-from lowland.run.folder.run_folder import folders_below_all
+from lowland.run.folder.search import folders_below_all
 from lowland.utils.files import expanded
 from lowland.utils.formatting import Grid, for_latex, for_markdown
 from lowland.utils.messages import InputError, note

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lowland.commands.sweep.estimate import estimate_seconds
 from lowland.commands.sweep.plan import Job, check
-from lowland.commands.sweep.runners import Failures, one_by_one, side_by_side
+from lowland.commands.sweep.runners import Failures, Run, one_by_one, side_by_side
 from lowland.commands.sweep.slurm import on_slurm, require_slurm
 from lowland.run.recipes.keys import split_overrides
 from lowland.utils import hardware
@@ -50,4 +50,4 @@ def _run(jobs: list[Job], out: Path, resources: Resources) -> Failures:
         return on_slurm(jobs, resources.nproc, resources.jobs, split_overrides(resources.slurm), out)
     if resources.jobs and resources.jobs > 1:
         return side_by_side(jobs, resources.nproc, resources.jobs)
-    return one_by_one(jobs, resources.nproc)
+    return one_by_one([Run(job.folder.path, job.recipe, job.table) for job in jobs], resources.nproc)

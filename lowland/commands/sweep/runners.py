@@ -8,10 +8,13 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from lowland.commands.sweep.plan import Job
+from lowland.data.table import ImageTable
+from lowland.run.experiment import Recipe
 from lowland.run.folder.run_folder import recipe_text
 from lowland.run.training import run
 from lowland.utils import hardware
@@ -21,17 +24,24 @@ from lowland.utils.process import deferred_signals
 Failures = dict[Path, str]
 
 
-def one_by_one(jobs: list[Job], nproc: int) -> Failures:
+class Run(NamedTuple):
+    path: Path
+    recipe: Recipe
+    table: ImageTable | None = None
+    """Without it, the run reads its sources."""
+
+
+def one_by_one(runs: list[Run], nproc: int) -> Failures:
     failures = {}
-    for number, job in enumerate(jobs, 1):
-        note(f"\nRun {number} of {len(jobs)}")
+    for number, (path, recipe, table) in enumerate(runs, 1):
+        note(f"\nRun {number} of {len(runs)}")
         try:
-            note(str(run(job.recipe, job.folder.path, nproc, job.table)))
+            note(str(run(recipe, path, nproc, table)))
         except Stopped:
             raise
         except Exception as error:
             note(f"failed: {error}" if isinstance(error, InputError | TrainingError) else traceback.format_exc())
-            failures[job.folder.path] = str(error)
+            failures[path] = str(error)
         if torch.cuda.is_initialized():
             gc.collect()  # or this run's memory on the GPU may still be held during the next
     return failures

@@ -6,18 +6,15 @@ import shutil
 import signal
 import subprocess
 import time
-import traceback
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from lowland.commands.sweep.plan import Job
-from lowland.commands.sweep.runners import Failures
-from lowland.run.experiment import Recipe
-from lowland.run.training import run
+from lowland.commands.sweep.runners import Failures, Run, one_by_one
 from lowland.utils.files import read_json, write_json
-from lowland.utils.messages import InputError, Stopped, TrainingError, counted, needs_extra, note, progress, warn
+from lowland.utils.messages import InputError, Stopped, TrainingError, counted, needs_extra, note, progress, some, warn
 from lowland.utils.process import tune_process
 
 WARNING_SECONDS = 120
@@ -29,24 +26,19 @@ USUAL_ARRAY_SIZE = 1001
 class SlurmJob:
     """A task of the array, which does its runs in turn."""
 
-    runs: dict[Path, Recipe]
+    runs: list[Run]
     nproc: int
 
     def __call__(self) -> None:
         tune_process()
         signal.signal(signal.SIGTERM, lambda number, _: _requeue_after(number))  # while there is nothing to save
-        failed = 0
-        for path, recipe in self.runs.items():
-            try:
-                print(run(recipe, path, self.nproc))
-            except Stopped as stop:
-                _requeue_after(stop.signal)
-                raise
-            except Exception:
-                note(f"{path} failed:\n{traceback.format_exc()}")
-                failed += 1
-        if failed:
-            raise TrainingError(f"{counted(failed, 'run')} failed.")
+        try:
+            failures = one_by_one(self.runs, self.nproc)
+        except Stopped as stop:
+            _requeue_after(stop.signal)
+            raise
+        if failures:
+            raise TrainingError(f"{counted(len(failures), 'run')} failed: {some(failures)}.")
 
     def checkpoint(self) -> Any:
         """What submitit runs after requeueing: the same again, which resumes."""
@@ -134,7 +126,7 @@ def _submit(jobs: list[Job], nproc: int, at_once: int | None, given: dict[str, s
         additional_parameters=options,
         srun_args=[f"--cpus-per-task={options['cpus-per-task']}"],  # some versions of srun do not inherit it
     )
-    shares = ({job.folder.path.absolute(): job.recipe for job in jobs[task::count]} for task in range(count))
+    shares = ([Run(job.folder.path.absolute(), job.recipe) for job in jobs[task::count]] for task in range(count))
     try:
         submitted = executor.submit_array([SlurmJob(runs, nproc) for runs in shares])
     except submitit.core.utils.FailedJobError as error:

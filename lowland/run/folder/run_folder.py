@@ -2,13 +2,9 @@
 
 import base64
 import binascii
-import io
 import json
-import os
 import tempfile
-import warnings
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -31,52 +27,14 @@ from lowland.data.table import ImageTable
 from lowland.heads.appearance import Appearance
 from lowland.heads.calibration import HeldOut
 from lowland.run.folder import migrate
+from lowland.run.folder.checkpoints import Checkpoints
 from lowland.run.folder.result import METRICS, Result, as_fields
 from lowland.run.folder.stored_table import ROLES, read_stored_table, write_table
 from lowland.utils.files import PARTIAL, read_json, replacing, write_json
 from lowland.utils.hardware import Precision
-from lowland.utils.messages import InputError, warn
+from lowland.utils.messages import InputError
 from lowland.utils.user_code import NOTHING, Passed
 from lowland.utils.yaml_text import dump
-
-
-class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self.last = folder / "checkpoint.pt"
-        self.previous = folder / "checkpoint.previous.pt"
-
-    def write(self, state: dict[str, Any]) -> None:
-        content = io.BytesIO()  # torch would report a full disk as a fault of its own
-        torch.save(migrate.stamped(state), content)
-        with replacing(self.last) as file:
-            file.write(content.getbuffer())
-            if self.last.exists():
-                self.last.replace(self.previous)
-
-    def read(self, parts: Mapping[str, Any], settings: Any) -> dict[str, Any]:
-        """Returns the newest whole state of the run with these parts and settings, which is empty if it has none."""
-        present = [path for path in (self.last, self.previous) if path.exists()]
-        for path in present:
-            if (state := _load(path)) is not None:
-                if path != present[0]:
-                    warn(f"{self.last} is damaged. Going on from the checkpoint before it.")
-                    self.last.replace(self.last.with_suffix(".damaged"))  # or the next save would keep it as the spare
-                return migrate.checkpoint(state, path, {name: part.kind for name, part in parts.items()}, settings)
-        if present:
-            raise InputError(
-                f"No checkpoint is whole: {' and '.join(map(str, present))}. Restore one from a copy, "
-                "or delete what is damaged to start the run again."
-            )
-        return {}
-
-
-def _load(path: Path) -> Any:
-    try:
-        # torch writes checksums, but does not check them. It warns that it checks sparse tensors.
-        with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):
-            return None if archive.testzip() else torch.load(path, "cpu", weights_only=True)
-    except Exception:  # damage can surface as almost any error
-        return None
 
 
 class StoredData(NamedTuple):
@@ -123,22 +81,6 @@ def _checksum(weights: dict[str, Tensor]) -> str:
     for name in sorted(weights):
         digest.update(weights[name].reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def folders_below(root: Path) -> list[Path]:
-    """Returns `root` and every folder in it, through links too, each once."""
-    found: dict[Path, Path] = {}
-    for folder, subfolders, _ in os.walk(root, followlinks=True):
-        subfolders.sort()
-        if found.setdefault(Path(folder).resolve(), Path(folder)) != Path(folder):
-            subfolders.clear()
-    return list(found.values())
-
-
-def folders_below_all(roots: list[Path]) -> list[Path]:
-    if missing := [root for root in roots if not root.is_dir()]:
-        raise InputError(f"There is no folder {missing[0]}. Name a run's folder, or one that has runs below it.")
-    return sorted({folder.resolve() for root in roots for folder in folders_below(root)})
 
 
 class RunFolder:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import lowland
-from lowland.commands.sweep.runners import share_of_machine
+from lowland.commands.sweep.runners import Run, share_of_machine
 from lowland.commands.sweep.slurm import SlurmJob, has_gpus, sbatch_options
 from lowland.utils.messages import InputError, Stopped
 from tests.helpers import TINY, log_of, same_bits, tiny, weights_of
@@ -86,11 +86,11 @@ def test_a_saved_run_is_requeued_after_a_warning_but_not_after_scancel(stopped_b
 
     raised = []
     (slurm / "job").write_text(job)
-    monkeypatch.setattr("lowland.commands.sweep.slurm.run", run)
+    monkeypatch.setattr("lowland.commands.sweep.runners.run", run)
     monkeypatch.setattr(signal, "raise_signal", raised.append)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     with pytest.raises(Stopped):
-        SlurmJob({Path("run"): None}, 1)()
+        SlurmJob([Run(Path("run"), None)], 1)()
     assert raised == [signal.SIGUSR2] * requeued
 
 
