@@ -6,11 +6,12 @@ from functools import cache, lru_cache
 from io import BytesIO
 from os import PathLike
 from pathlib import Path
+from threading import Lock
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms, ImageOps, JpegImagePlugin, TiffImagePlugin
+from PIL import Image, ImageCms, ImageOps, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
@@ -22,6 +23,7 @@ pillow_heif.register_heif_opener()
 MAX_PIXELS = 175_000_000
 MAX_JPEG_PIXELS = 260_000_000  # a JPEG of more than MAX_PIXELS is decoded at a quarter of its sides
 TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} for a JPEG"
+_LIMIT_LOCK = Lock()
 USUAL_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF")
 DECODING = 2  # raise it whenever an image would decode to other pixels, so that the store forgets the old ones
 # Pillow knows these, but has no decoder for them, or would run another program.
@@ -98,9 +100,19 @@ def _opened(content: bytes) -> Image.Image:
             raise ValueError("a Git LFS pointer, which `git lfs pull` replaces with the image") from None
         raise ValueError("not an image in a format that can be read") from None
     except Image.DecompressionBombError:
-        if content.startswith(b"\xff\xd8"):  # a phone's largest photos are over Pillow's own limit
-            return JpegImagePlugin.jpeg_factory(BytesIO(content))
+        if content.startswith(b"\xff\xd8"):
+            return _large_jpeg(content)
         raise ValueError(TOO_LARGE) from None
+
+
+def _large_jpeg(content: bytes) -> Image.Image:
+    """Reads the header of a JPEG that is over Pillow's own limit, as a phone's largest photos are."""
+    with _LIMIT_LOCK:  # the limit belongs to the whole program, so it is put back
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            return Image.open(BytesIO(content), formats=["JPEG"])
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 def may_be_deep(content: bytes) -> bool:

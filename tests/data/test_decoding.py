@@ -20,6 +20,12 @@ RGB = np.stack([GRAY, 255 - GRAY, GRAY // 2], axis=2)
 DEEP = GRAY.astype(np.uint16) * 257
 
 
+def with_palette(pixels):
+    image = Image.fromarray(np.arange(pixels[..., 0].size, dtype=np.uint8).reshape(pixels.shape[:2]))
+    image.putpalette(pixels.tobytes())
+    return image
+
+
 def turned(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
@@ -32,7 +38,7 @@ def turned(orientation):
         ("a.bmp", Image.fromarray(RGB), {}, RGB),
         ("a.webp", Image.fromarray(RGB), {"lossless": True}, RGB),
         ("gray.png", Image.fromarray(GRAY), {}, GRAY),
-        ("palette.png", Image.fromarray(RGB).quantize(24), {}, RGB),
+        ("palette.png", with_palette(RGB), {}, RGB),
         ("opaque.png", Image.fromarray(RGB).convert("RGBA"), {}, RGB),
         ("clear.png", Image.fromarray(np.dstack([RGB, 0 * GRAY])), {}, 255 + 0 * RGB),
         ("cmyk.tiff", Image.fromarray(RGB).convert("CMYK"), {}, RGB),
@@ -194,5 +200,6 @@ def test_a_color_profile_is_applied_and_a_broken_one_ignored(form, mode):
 
 def test_a_phones_largest_photo_is_read_at_a_quarter_of_its_sides():
     Image.new("L", (16320, 12240), 99).save(file := BytesIO(), "JPEG")
+    limit = Image.MAX_IMAGE_PIXELS
     image = decode(file.getvalue(), None)
-    assert (image.size, image.getpixel((0, 0))) == ((4080, 3060), 99)
+    assert (image.size, image.getpixel((0, 0)), Image.MAX_IMAGE_PIXELS) == ((4080, 3060), 99, limit)

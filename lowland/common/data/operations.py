@@ -1,6 +1,6 @@
 """FixMatch's and DomainBed's operations on a batch of images, with a magnitude for each, shaped [N, 1, 1, 1].
 
-They give what PIL and albumentations give. An image's result never depends on the others in its batch.
+They give what PIL and albumentations give, to rounding. An image's result never depends on the others in its batch.
 """
 
 from collections.abc import Callable

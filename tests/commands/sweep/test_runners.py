@@ -143,7 +143,7 @@ def test_runs_in_the_queue_are_not_submitted_again_and_an_array_keeps_to_its_lim
     (slurm / "squeue").write_text("#!/bin/sh\necho 7_0 pending\n")
     assert re.search(r"--array=0-2\b.*srun .*--cpus-per-task=1", submitted(7), re.DOTALL)
     tasks = [pickle.loads(path.read_bytes()).function for path in tmp_path.glob("runs/slurm/7_*submitted.pkl")]
-    assert sorted(recipe.settings.seed for task in tasks for recipe in task.runs.values()) == list(range(7))
+    assert sorted(run.recipe.settings.seed for task in tasks for run in task.runs) == list(range(7))
     assert (submitted(7), "--array=0-1%" in submitted(9)) == ("", True)
     (slurm / "squeue").write_text("#!/bin/sh\n")
     assert "--array=0-2%" in submitted(7)

@@ -41,8 +41,9 @@ def test_each_operation_is_pils(name, side, channels):
     expected = np.stack([by_pil(name, *each) for each in zip(pixels, magnitudes, strict=True)])
     if name in WARPS:  # PIL's coordinates have 16 bits after the point, so a rare pixel takes its neighbor
         assert (found != expected).mean() < 1e-3
-    else:  # and its autocontrast falls just short of some whole numbers
-        assert abs(found.astype(int) - expected).max() <= (name == "autocontrast")
+    else:  # its autocontrast falls just short of some whole numbers, and its versions round a blend differently
+        rounds = name in ("autocontrast", "brightness", "color", "contrast", "sharpness")
+        assert abs(found.astype(int) - expected).max() <= rounds
 
 
 def test_each_image_gets_its_own_operations_in_order():
