@@ -13,7 +13,6 @@ from pydantic.fields import FieldInfo
 
 from lowland.common.part import KINDS, Part
 from lowland.common.settings import Range
-from lowland.run.recipes.keys import leaves
 from lowland.run.registry import PARTS, TASKS
 from lowland.utils.settings import Settings
 
@@ -64,10 +63,9 @@ def paper(part: type[Part]) -> str:
 
 
 def parts() -> str:
-    lines = ["| Part | Kind | Paper | Keys |", "|---|---|---|---|"]
+    lines = ["| Part | Kind | Paper |", "|---|---|---|"]
     for name, part in sorted(PARTS.items(), key=lambda item: KINDS.index(item[1].kind)):
-        keys = ", ".join(f"`{key}`" for key, _ in leaves(part))
-        lines.append(f"| [`{name}`](#{name}-{part.kind}) | {part.kind} | {paper(part)} | {keys} |")
+        lines.append(f"| [`{name}`](#{name}-{part.kind}) | {part.kind} | {paper(part)} |")
     return "\n".join(lines)
 
 

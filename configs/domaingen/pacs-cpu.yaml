@@ -1,4 +1,4 @@
-# PACS at 160 pixels on a ResNet-18. A run takes 2 to 7 minutes on one core with bf16.
+# PACS at 160 pixels on a ResNet-18. A run of erm takes 3 minutes on one core with bf16.
 base: domaingen/pacs
 steps: 400
 batch_size: 8

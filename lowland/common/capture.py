@@ -1,4 +1,12 @@
-"""Replays the whole step as a CUDA graph, one for each phase, once that graph has agreed with the eager step."""
+"""Replays the whole step as a CUDA graph, one for each phase, once that graph has agreed with the eager step.
+
+A graph holds `Step.run`, and the host runs `Step.schedule`. A step that can be replayed is static:
+
+1. What varies with the step comes from `schedule`, as tensors that are filled before a replay.
+2. The host branches only on `phase`. Each phase has its graph.
+3. State keeps its address. A part assigns `memory[name]`, and the step ends by copying that into the old tensor.
+4. A seed is a path from the step's seed, and each entry to `seeded` has a generator of its own.
+"""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -16,6 +16,7 @@ from lowland.utils.messages import counted, note, warn
 from lowland.utils.store import Store
 
 METHOD = 2  # raise it whenever other pairs would be found, so that the store forgets the old ones
+# Copies differ little, and all other images differ GAP times as much, which keeps similar handwritten digits apart.
 # Chosen on 15,000 images each of CIFAR-10 and MNIST, and on PACS, coffee leaves and solar cells.
 MOST_DIFFERENCE, GAP = 0.05, 3.0
 FEWEST_IN_A_CROWD = 12

@@ -1,4 +1,8 @@
-"""Finds the rows of a pool that are of no class, and adds the class `other` to a head."""
+"""Finds the rows of a pool that are of no class, and adds the class `other` to a head.
+
+A row's closeness is its largest cosine with a labeled row, on the smoothed features, less a share of the logarithm of
+its distance from the nearest one.
+"""
 
 import torch
 from torch import Tensor, nn

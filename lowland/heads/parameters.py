@@ -1,4 +1,4 @@
-"""The constants that decide a head. `docs/heads.md` says what each does.
+"""The constants that decide a head.
 
 `python -m scripts.benchmark.photos --vary` shows what other values give, on sets that had no part in the choice.
 """

@@ -1,4 +1,8 @@
-"""Which images a labeling budget is best spent on."""
+"""Which images a labeling budget is best spent on.
+
+Each pick raises most the sum, over a sample of unlabeled images, of each one's cosine with its nearest labeled or
+picked image. An image weighs more where the head's two largest probabilities lie close together.
+"""
 
 import math
 

@@ -1,4 +1,7 @@
-"""AdaMatch (Berthelot et al., arXiv 2106.04732)."""
+"""AdaMatch (Berthelot et al., arXiv 2106.04732).
+
+Like USB, and unlike the paper, we blend no logits.
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,7 @@
-"""Debiased pseudo-labeling (Wang et al., arXiv 2201.01490)."""
+"""Debiased pseudo-labeling (Wang et al., arXiv 2201.01490).
+
+It subtracts τ log b from the weak views' logits and adds it to the strong ones', with b the running mean prediction.
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,7 @@
-"""FineSSL (Gan and Wei, arXiv 2405.11756)."""
+"""FineSSL (Gan and Wei, arXiv 2405.11756).
+
+The margin is that of its authors' code, and both heads are linear.
+"""
 
 from typing import Annotated
 

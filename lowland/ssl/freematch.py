@@ -1,4 +1,11 @@
-"""FreeMatch (Wang et al., arXiv 2205.07246)."""
+"""FreeMatch (Wang et al., arXiv 2205.07246).
+
+A pseudo-label counts if its confidence reaches the running mean confidence, times its class's running mean probability
+over the largest one. With C classes, those means start at 1/C, and each batch updates them before they are used.
+
+The fairness term is Σ a log b. a is the running mean prediction and b the accepted strong views' mean prediction, each
+divided by its histogram of predicted classes and normalized. A class that no accepted strong view predicts is left out.
+"""
 
 from functools import partial
 from typing import Annotated

@@ -1,4 +1,7 @@
-"""Mean Teacher (Tarvainen and Valpola, arXiv 1703.01780)."""
+"""Mean Teacher (Tarvainen and Valpola, arXiv 1703.01780).
+
+USB has the teacher on both sides of the difference, which gives no gradient. We follow the paper.
+"""
 
 from typing import Annotated
 

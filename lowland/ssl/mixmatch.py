@@ -1,4 +1,8 @@
-"""MixMatch (Berthelot et al., arXiv 1905.02249)."""
+"""MixMatch (Berthelot et al., arXiv 1905.02249).
+
+The defaults are USB's, where the paper has α 0.75 and weight 75. All blends share one pass. USB passes them in pieces
+of 64, of which only the first updates BatchNorm's statistics.
+"""
 
 from random import Random
 from typing import Annotated

@@ -1,4 +1,9 @@
-"""SimCLR (Chen et al., arXiv 2002.05709)."""
+"""SimCLR (Chen et al., arXiv 2002.05709).
+
+A two-layer projector takes the head's place. Each view must pick its partner from all other views of the batch, by
+their cosines over `temperature`. `iam` and `iam-s` compare these same distributions. Each evaluation fits a logistic
+regression to the labeled images' standardized features, with the penalty ‖W‖²/2 against the summed loss.
+"""
 
 from typing import TYPE_CHECKING, Annotated
 

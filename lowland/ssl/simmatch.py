@@ -1,4 +1,7 @@
-"""SimMatch (Zheng et al., arXiv 2203.06915)."""
+"""SimMatch (Zheng et al., arXiv 2203.06915).
+
+It has one projector, where USB's classic configuration has an ensemble of them.
+"""
 
 from typing import Annotated, Literal, cast
 

@@ -1,4 +1,9 @@
-"""SoftMatch (Chen et al., arXiv 2301.10921)."""
+"""SoftMatch (Chen et al., arXiv 2301.10921).
+
+A pseudo-label of confidence c weighs exp(-min(0, c - μ)² / (v / 2)). μ and v are the running mean and variance of c,
+which start at 1/C and 1. For c, the prediction is first divided by its running mean and normalized. That mean starts
+uniform, where USB starts it at the first batch.
+"""
 
 from functools import partial
 from typing import Annotated

@@ -1,4 +1,7 @@
-"""Unsupervised data augmentation (Xie et al., arXiv 1904.12848)."""
+"""Unsupervised data augmentation (Xie et al., arXiv 1904.12848).
+
+The guess is sharpened as in the paper, which USB skips.
+"""
 
 import math
 from typing import Annotated, Literal

@@ -1,4 +1,7 @@
-"""Virtual adversarial training (Miyato et al., arXiv 1704.03976)."""
+"""Virtual adversarial training (Miyato et al., arXiv 1704.03976).
+
+The search starts from a change of 1e-2, since the published 1e-6 is below fp32's resolution.
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,21 @@
-"""What must hold for every method, in both tasks, on a model with BatchNorm and dropout."""
+"""What must hold for every method, in both tasks, on a model with BatchNorm and dropout.
+
+1. Computing a gradient leaves the weights bit for bit as they were.
+2. A perturbed pass sees the same rows and dropout masks as the clean one, and works on copies of the buffers. So at
+   radius 0, S is 0 and a rule gives the plain gradient. A zero gradient gives a zero perturbation, never NaN. A segment
+   that the model checkpoints runs again with the weights of its pass.
+3. Only the clean pass and the objective's move BatchNorm's statistics, each at most once, and unperturbed.
+4. A part looks at a batch, and moves its state, once, however often the loss is evaluated.
+5. Norms, log-softmax and KL are computed in at least fp32.
+6. A batch and its augmentation depend on the seed, the step and the position in the batch alone.
+7. No hidden label and no test image influences training or the default selection. Test images may set the temperature,
+   which changes no predicted class.
+8. The step reads nothing back from the device. A loss that is not finite sets a flag there, which is read when logging
+   or saving.
+9. The supervised term counts once, however many losses stack.
+10. A static step's replay equals its eager run (`tests/common/test_capture.py`).
+11. A step frees its batch when it ends, without the garbage collector (`tests/test_devices.py`).
+"""
 
 from collections import Counter
 from contextlib import contextmanager

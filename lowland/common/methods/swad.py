@@ -1,4 +1,10 @@
-"""Dense weight averaging over the valley of the validation loss (Cha et al., arXiv 2102.08604)."""
+"""Dense weight averaging over the valley of the validation loss (Cha et al., arXiv 2102.08604).
+
+The window opens at the first validation whose loss is no higher than that of the next two. A loss is too high if it
+exceeds `tolerance` times the mean of those three. After `closes_after` such losses in a row, the window closes at the
+validation before them. The authors' code opens it up to three validations earlier, which takes more copies of the
+weights.
+"""
 
 from collections.abc import Mapping
 from statistics import fmean

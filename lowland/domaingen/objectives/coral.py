@@ -1,4 +1,7 @@
-"""Deep CORAL (Sun and Saenko, arXiv 1607.01719)."""
+"""Deep CORAL (Sun and Saenko, arXiv 1607.01719).
+
+For each pair of domains, it takes the mean squared difference of their features' means and of their covariances.
+"""
 
 from torch import Tensor
 

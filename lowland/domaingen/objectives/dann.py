@@ -1,4 +1,9 @@
-"""Domain-adversarial training (Ganin et al., arXiv 1505.07818)."""
+"""Domain-adversarial training (Ganin et al., arXiv 1505.07818).
+
+The model and the discriminator step at once, by the recipe's optimizer, so that they combine with any rule. DomainBed
+alternates two Adams with betas (0.5, 0.9). It also searches over the first beta, a gradient penalty, and the
+discriminator's steps, dropout and decay.
+"""
 
 import math
 from itertools import pairwise

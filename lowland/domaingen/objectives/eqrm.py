@@ -1,4 +1,8 @@
-"""Empirical quantile risk minimization (Eastwood et al., arXiv 2207.09944)."""
+"""Empirical quantile risk minimization (Eastwood et al., arXiv 2207.09944).
+
+The quantile is that of a Gaussian kernel density, and has its true gradient. DomainBed differentiates through its
+bisection, which gives another.
+"""
 
 import math
 from typing import Annotated, Literal

@@ -1,4 +1,7 @@
-"""Group distributionally robust optimization (Sagawa et al., arXiv 1911.08731)."""
+"""Group distributionally robust optimization (Sagawa et al., arXiv 1911.08731).
+
+Each step multiplies each domain's weight by exp(η loss), at the unperturbed weights, and normalizes.
+"""
 
 from typing import Annotated
 

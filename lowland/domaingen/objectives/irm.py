@@ -1,4 +1,7 @@
-"""Invariant risk minimization (Arjovsky et al., arXiv 1907.02893)."""
+"""Invariant risk minimization (Arjovsky et al., arXiv 1907.02893).
+
+The penalty is the product of the loss's derivatives by a scale on the logits, on a domain's even and odd images.
+"""
 
 from typing import Annotated, Literal
 

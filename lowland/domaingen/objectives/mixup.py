@@ -1,4 +1,8 @@
-"""Mixup between domains (Yan et al., arXiv 2001.00677)."""
+"""Mixup between domains (Yan et al., arXiv 2001.00677).
+
+The domains form a random ring, and each is blended with the next. All pairs of a step share one proportion, where
+DomainBed draws one for each.
+"""
 
 from random import Random
 from typing import Annotated, Literal

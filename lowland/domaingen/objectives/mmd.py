@@ -1,4 +1,7 @@
-"""Maximum mean discrepancy between domains (Li et al., CVPR 2018)."""
+"""Maximum mean discrepancy between domains (Li et al., CVPR 2018).
+
+The kernel is a sum of Gaussians of precision 0.001, 0.01, ... 1000.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,7 @@
-"""Self-supervised contrastive regularization (Kim et al., arXiv 2104.09841)."""
+"""Self-supervised contrastive regularization (Kim et al., arXiv 2104.09841).
+
+Its projector trains, unlike DomainBed's.
+"""
 
 from random import Random
 

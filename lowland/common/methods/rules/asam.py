@@ -1,4 +1,7 @@
-"""Adaptive sharpness-aware minimization (Kwon et al., arXiv 2102.11600)."""
+"""Adaptive sharpness-aware minimization (Kwon et al., arXiv 2102.11600).
+
+ε = ρ T² g / ‖T g‖, with T = |θ| + 0.01 for weights and 1 for biases, as in its authors' code.
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,8 @@
-"""Flatness-aware minimization for domain generalization (Zhang et al., arXiv 2307.11108)."""
+"""Flatness-aware minimization for domain generalization (Zhang et al., arXiv 2307.11108).
+
+It follows g + β (α (g₁ - g) + (1 - α) (g₃ - g₂)), with the gradients of `gam.py` at r = ρ. We could check this against
+neither the paper nor official code.
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,7 @@
-"""Fisher SAM (Kim et al., arXiv 2206.04920)."""
+"""Fisher SAM (Kim et al., arXiv 2206.04920).
+
+ε = γ h g / sqrt(gᵀ h g), with h = 1 / (1 + η g²).
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,7 @@
-"""FlatMatch (Huang et al., arXiv 2310.16412)."""
+"""FlatMatch (Huang et al., arXiv 2310.16412).
+
+It follows the labeled gradient, plus that of the whole loss at SAM's ε for the labeled loss alone.
+"""
 
 from typing import Annotated
 

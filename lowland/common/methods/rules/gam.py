@@ -1,4 +1,8 @@
-"""Gradient norm aware minimization (Zhang et al., arXiv 2303.03108), in its form without Hessian products."""
+"""Gradient norm aware minimization (Zhang et al., arXiv 2303.03108), in its form without Hessian products.
+
+As in its authors' code, it follows a = α g₁ + (1 - α) g₃, less γ times the part of b = g + (1 - β) g₂ that is
+orthogonal to a. With u(x) = x / ‖x‖, g₁ is taken at r u(g), g₂ at ρ u(g₁ - g), and g₃ another r u(g₂) on.
+"""
 
 from typing import Annotated
 

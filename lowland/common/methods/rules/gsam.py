@@ -1,4 +1,7 @@
-"""Surrogate gap guided sharpness-aware minimization (Zhuang et al., arXiv 2203.08065)."""
+"""Surrogate gap guided sharpness-aware minimization (Zhuang et al., arXiv 2203.08065).
+
+It follows SAM's gradient, less α times the part of g that is orthogonal to that.
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,8 @@
-"""LookSAM (Liu et al., arXiv 2203.02714)."""
+"""LookSAM (Liu et al., arXiv 2203.02714).
+
+Once in `every` steps it follows SAM's gradient, and keeps the part v of that which is orthogonal to g. The steps
+between follow g + α ‖g‖ v / ‖v‖.
+"""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,7 @@
-"""Sharpness-aware gradient matching (Wang et al., arXiv 2303.10353)."""
+"""Sharpness-aware gradient matching (Wang et al., arXiv 2303.10353).
+
+It averages g with the gradient at ε = ρ g / ‖g‖ - α g. We have not checked the default α against the paper.
+"""
 
 from typing import Annotated
 

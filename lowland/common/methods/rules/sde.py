@@ -1,4 +1,9 @@
-"""SGD's stochastic differential equation, in discrete steps (Wang and Mao, arXiv 2211.10691)."""
+"""SGD's stochastic differential equation, in discrete steps (Wang and Mao, arXiv 2211.10691).
+
+Each step takes all n labeled images of a domain, and weighs image i by 1/n + sqrt((n - b) / (b n (n - 1))) (ξ_i - mean
+ξ), with ξ standard normal. That gives the gradient the covariance of SGD at the batch size b. With b ≥ n it is
+full-batch descent.
+"""
 
 import math
 
