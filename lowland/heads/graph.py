@@ -1,7 +1,7 @@
 """The graph that joins each image to those with the nearest features.
 
 The features' principal components are normalized, and whitened by the covariance of each row's difference from the mean
-of its nearest neighbors. Those are smoothed over the neighbors' graph. In a large pool, the components come from a
+of its nearest neighbors. The result is smoothed over the neighbors' graph. In a large pool, the components come from a
 sample, and the search for neighbors is approximate.
 """
 

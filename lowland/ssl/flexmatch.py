@@ -1,6 +1,6 @@
 """FlexMatch (Zhang et al., arXiv 2110.08263).
 
-A pseudo-label counts if its confidence reaches `threshold` b / (2 - b). Count for each class the images last accepted
+A pseudo-label counts if its confidence reaches `threshold` × b / (2 - b). Count for each class the images last accepted
 as that class at `threshold`, and also the images never accepted. b is the class's count over the largest of all those
 counts, as they were before the batch.
 """

@@ -2,7 +2,7 @@
 
 ε is Gaussian, with variance σ² = 1 / (λ (h + d)) for the weight decay d. With ĝ the gradient at the draw and ĥ = ĝ ε /
 σ², h becomes β2 h + (1 - β2) ĥ + (1 - β2)² (h - ĥ)² / (2 (h + d)). The step is lr (h₀ + d) (m + d θ) / (h + d), where m
-is the debiased running mean of ĝ. So it starts like SGD without the tenfold gain of momentum 0.9.
+is the debiased running mean of ĝ and h₀ is `hessian`. So it starts like SGD without the tenfold gain of momentum 0.9.
 
 The paper's λ is the number of labeled images. With few labels the noise would then be as large as the weights, so ours
 is at least ten times the number of weights.
