@@ -5,4 +5,3 @@ compile: false # so small a network does not repay it
 checkpoint_every: 500
 data: {labels: 1000}
 model: {name: strided-cnn-32}
-iam: {carry: true, subsample: 4}

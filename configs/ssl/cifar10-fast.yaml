@@ -11,5 +11,6 @@ data: {source: cifar10, labels: 250, image_size: 32, flip: true, unlabeled_ratio
 model: {name: strided-cnn-48}
 optimizer: {name: muon, lr: 0.05, momentum: 0.8, weight_decay: 0.1, schedule: linear}
 fixmatch: {threshold: 0.7} # a run this short seldom gets as confident as 0.95
+iam: {carry: true, subsample: 4}
 softmatch: {momentum: 0.99}
 freematch: {momentum: 0.99}

@@ -74,7 +74,8 @@ def _registered(name: str) -> Published:
         near = get_close_matches(name, ["cnn-32", "wrn-28-2", *timm.list_models()], n=1)
         raise InputError(
             f"Unknown model '{name}'. {suggest(name, near) + ' ' if near else ''}A model is wrn-DEPTH-WIDTH, "
-            "cnn-WIDTH, a timm name, hf-hub:OWNER/NAME, local-dir:PATH, either after open-clip:, or module:function."
+            "[strided-]cnn-WIDTH, a timm name, hf-hub:OWNER/NAME, local-dir:PATH, either after open-clip:, or "
+            "module:function."
         )
     tagged = timm.list_pretrained(f"{architecture}.*")
     if name != architecture and name not in tagged:

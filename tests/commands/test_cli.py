@@ -107,6 +107,13 @@ def test_what_is_seldom_meant_gets_a_warning(cli, tmp_path, monkeypatch):
         assert all(words in printed for words in ("outlasts the run", "are untrained", "4 test images, the accuracy"))
 
 
+@pytest.mark.parametrize(("tail", "warns"), [(1, False), (50, True)])
+def test_remixmatch_warns_where_the_unlabeled_images_have_other_class_shares(tail, warns, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    uneven = "data.imbalance=1", f"data.unlabeled_imbalance={tail}", "data.unlabeled_largest=100"
+    assert ("class shares" in cli("check", *tiny("ssl", "remixmatch", *uneven)).err) == warns
+
+
 def test_the_demo_puts_the_methods_side_by_side(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("lowland.commands.demo.SEEDS", (0, 1))
     small = {title: (" ".join([keys, *TINY, "steps=2"]), methods) for title, (keys, methods) in JOBS.items()}

@@ -2,19 +2,24 @@
 
 from importlib.util import find_spec
 
+import numpy as np
+
 from lowland.common.capture import why_eager
 from lowland.common.engine.compilation import worth_compiling
+from lowland.data.images import UNKNOWN
 from lowland.data.mirroring import mirroring_swaps_classes
 from lowland.data.origins import tell_of_origins
 from lowland.data.split import without
 from lowland.data.table import other_in
 from lowland.models.backbone import Backbone
 from lowland.run.experiment import Experiment
+from lowland.ssl.remixmatch import ReMixMatch
 from lowland.utils.distributed import DistributedContext
 from lowland.utils.messages import InputError, needs_extra, note, warn
 
 MOST_IN_A_STEP = 10_000
 FEW_TEST_IMAGES = 100
+MOST_MISMATCH = 0.2  # of two sets' class shares, in total variation
 
 
 def settle(experiment: Experiment, backbone: Backbone, distributed: DistributedContext) -> Experiment:
@@ -105,6 +110,22 @@ def warn_of_doubts(experiment: Experiment) -> None:
         and (left := len(experiment.trainer.unlabeled)) < len(split.labeled) / 10
     ):
         warn(f"The long tail leaves only {left:,} images for the unlabeled batches. Lower data.labels.")
+    if isinstance(experiment.objective, ReMixMatch) and _class_share_mismatch(experiment) > MOST_MISMATCH:
+        warn(
+            "remixmatch assumes that the unlabeled images have the labels' class shares, but their hidden labels "
+            "have others. It may then do worse than the labels alone. Use method=fixmatch."
+        )
     tell_of_origins(experiment.table, split)
     if 0 < (count := len(split.test)) < FEW_TEST_IMAGES:
         warn(f"With {count} test images, the accuracy may be off by {100 / count**0.5:.0f} points.")
+
+
+def _class_share_mismatch(experiment: Experiment) -> float:
+    """Returns the total variation between the class shares of the labels and of any hidden labels."""
+    table = experiment.table
+    given, hidden = table.labels[experiment.split.labeled], table.labels[experiment.trainer.unlabeled]
+    hidden = hidden[hidden != UNKNOWN]
+    if not len(hidden):
+        return 0.0
+    shares = [np.bincount(labels, minlength=len(table.classes)) / len(labels) for labels in (given, hidden)]
+    return float(np.abs(shares[0] - shares[1]).sum() / 2)
