@@ -21,7 +21,7 @@ JOBS = {
         "ssl/digits steps=300",
         {
             "labels alone": "method=erm",
-            "with FixMatch's strong views": "method=erm data.strong_labeled=true",
+            "with strong views": "method=erm data.strong_labeled=true",
             "FixMatch": "method=fixmatch",
             "FixMatch + IAM": "method=fixmatch+iam",
         },
