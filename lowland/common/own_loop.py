@@ -215,6 +215,8 @@ class SFT:
         **settings: Any,
     ) -> None:
         self._part, self._sam, self._seed, self._step = Sft(**settings), Sam(rho=sam_rho), seed, 0
+        if self._part.frozen:
+            raise InputError("`frozen` needs a run's cache of features. Freeze the layers of your refiner yourself.")
         self._models, self._optimizers = (_ByRows(model), _ByRows(refiner)), (optimizer, refiner_optimizer)
         own, refiners = ({each for each in module.parameters() if each.requires_grad} for module in self._models)
         if own & refiners:

@@ -1,7 +1,6 @@
 """What the two trainers have in common. Each says which images a step draws, and which evaluation is selected."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
@@ -12,7 +11,7 @@ from lowland.common.context import Counts
 from lowland.common.data.batches import Batches, FullBatchSampler, InfiniteSampler, ViewLoader, oversample
 from lowland.common.engine.network import Network
 from lowland.common.flops import CountedStep
-from lowland.common.methods.kinds import Refiner
+from lowland.common.methods.kinds import MakeNetwork, Refiner
 from lowland.common.objective import Objective
 from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
@@ -116,7 +115,7 @@ class Trainer(ABC):
             batches[0]  # a pipeline that cannot work says so before anything is written
         return batches
 
-    def step(self, network: Network, refiner_network: Callable[[str | None], Network]) -> CountedStep:
+    def step(self, network: Network, refiner_network: MakeNetwork) -> CountedStep:
         """Returns the step that trains `network` on those batches."""
         settings, table, rows = self.settings, self.table, np.sort(self.split.labeled)
         domains, refiner = list(self.by_domain(rows)), self.method.one(Refiner)

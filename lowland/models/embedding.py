@@ -109,6 +109,20 @@ def head_model(linear: nn.Module, dropout: float = 0.0) -> nn.Module:
     return nn.Sequential(OrderedDict({"flatten": nn.Flatten(), "dropout": nn.Dropout(dropout), HEAD: linear}))
 
 
+class HeadOnRows(nn.Module):
+    """A head that takes rows of a table, and looks their features up."""
+
+    def __init__(self, linear: nn.Linear, features: Features) -> None:
+        super().__init__()
+        self.head = linear
+        # They are no buffers, since those are saved, copied for a pass, and averaged over the processes.
+        self.features = features.values
+        self.rows = torch.from_numpy(features.rows).to(features.values.device)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.head(self.features[torch.searchsorted(self.rows, rows)])
+
+
 def model_and_inputs(backbone: Backbone, table: ImageTable, features: Features | None) -> tuple[nn.Module, Inputs]:
     """Returns what classifies the table's rows: a frozen model's head on `features`, or the whole model on images."""
     if backbone.settings.frozen and features:

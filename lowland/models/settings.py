@@ -14,6 +14,11 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 Folder = Annotated[str, AfterValidator(lambda path: str(expanded(path).resolve()))]
 
 
+def is_built_in(name: str) -> bool:
+    """Whether it names one of Lowland's own networks, which have no pretrained weights."""
+    return bool(re.fullmatch(r"(wrn|cnn|strided-cnn)-[\d-]+(relu)?|mnist-cnn", name))
+
+
 def _true_as_probe(how: bool | str) -> bool | str:
     return "probe" if how is True else how
 
@@ -119,7 +124,7 @@ class ModelSettings(Settings):
         """These settings for any other model, less what does not apply to it."""
         if name is None:
             return self
-        if re.fullmatch(r"(wrn|cnn|strided-cnn)-[\d-]+(relu)?|mnist-cnn", name):
+        if is_built_in(name):
             return type(self)(name=name, dropout=self.dropout)
         fit_head = "probe" if self.fit_head == "text" and not name.startswith(OPEN_CLIP) else self.fit_head
         return self.model_copy(update={"name": name, "second": None, "start_from": None, "fit_head": fit_head})

@@ -16,7 +16,18 @@ from lowland.run.registry import PARTS
 from lowland.run.stages.train import trial_step
 from lowland.utils.messages import InputError
 from tests.common.test_invariants import Operations
-from tests.helpers import CHEAP, CPU, log_of, make_experiment, make_step, record_calls, same_bits, tiny, weights_of
+from tests.helpers import (
+    CHEAP,
+    CPU,
+    PLAIN,
+    log_of,
+    make_experiment,
+    make_step,
+    record_calls,
+    same_bits,
+    tiny,
+    weights_of,
+)
 from tests.recorder import RecordedGraphs, use_recorder
 
 STEPS = "steps=20", "log_every=3", "evaluate_every=20", "optimizer.warmup=3"
@@ -25,6 +36,7 @@ CASES = [("domaingen", name, (TWO_DOMAINS,)) for name in PARTS if name not in ("
     ("domaingen", "mixup+irm", ("irm.from_step=7",)),
     ("domaingen", "sft", ("sft.train_on=one", "sft.every=2", "data.test_domain=[45,60,75]")),
     ("domaingen", "vrex+ivon+reversal+drift", ("vrex.from_step=7", TWO_DOMAINS)),
+    ("domaingen", "sft", ("sft.frozen=true", PLAIN, TWO_DOMAINS)),
     ("ssl", "fixmatch+iam", ()),
     ("ssl", "remixmatch+iam", ("optimizer.name=muon", "optimizer.head_only=5", "data.strong_labeled=true")),
     ("ssl", "iam", ("iam.halve_rho_at=0.4",)),

@@ -167,6 +167,7 @@ def test_mistakes_are_named():
         (partial(lowland.IAM(deepcopy(model).bfloat16()), images), "weights in fp32"),
         (partial(lowland.SFT, model, sgd(model), model, sgd(model)), "share trainable weights"),
         (partial(lowland.SFT, model, sgd(model), deepcopy(model), sgd(model)), "Each optimizer"),
+        (partial(lowland.SFT, model, sgd(model), model, sgd(model), frozen=True), "cache of features"),
     ]:
         with pytest.raises(ValueError, match=cause):
             call()

@@ -48,6 +48,7 @@ SAME_AS_ALONE = {
     "sam": tiny("domaingen", "sam", *SGD, PLAIN),
     "fitted head": tiny("ssl", "sft", *SGD, PLAIN, "model.fit_head=true"),
     "frozen": tiny("ssl", "fixmatch", *SGD, PLAIN, "model={frozen: true, fit_head: propagate}"),
+    "frozen refiner": tiny("ssl", "fixmatch+sft", *SGD, PLAIN, "sft.frozen=true", "fixmatch.threshold=0.13"),
     "lora": tiny("domaingen", "sam", *SGD, PLAIN, "model={lora: 2, fit_head: probe}"),
     "sft+iam": tiny("domaingen", "sft+iam", *SGD, PLAIN),
     "cheap forms": tiny("ssl", "fixmatch+iam+sft", *SGD, PLAIN, *CHEAP, "batch_size=8", "fixmatch.threshold=0.13"),

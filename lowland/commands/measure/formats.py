@@ -140,8 +140,8 @@ def _refiner(subject: Subject, sft: Sft, trust_code: bool) -> nn.Module | None:
     if settings.is_user_code and not trust_code:
         warn(f"The refiner is the code in '{settings.name}', so its labels are drawn only with --trust-code.")
         return None
-    if settings.frozen or settings.lora:
-        warn("The refiner's labels are drawn only for a run without model.frozen and model.lora.")
+    if settings.frozen or settings.lora or sft.frozen:
+        warn("The refiner's labels are drawn only for a run without model.frozen, model.lora and sft.frozen.")
         return None
     checkpoint = None
     with suppress(InputError):

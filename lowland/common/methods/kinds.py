@@ -1,8 +1,7 @@
 """The kinds of part that are not losses. A method has at most one of each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -88,18 +87,24 @@ class Relabeler(ABC):
         """Takes the refiner's own step. Runs after the model's, so `context.network` has its new weights."""
 
 
+class MakeNetwork(Protocol):
+    def __call__(self, name: str | None, frozen: bool = False) -> Network:
+        """Builds a model from a name like `model.name`. None is the run's own architecture.
+
+        A `frozen` one is a head on cached features. Its model takes the images' rows in place of the images.
+        """
+
+
 class Refiner(Part):
     """Trains a second network that makes the labels soft."""
 
     kind = "refiner"
 
-    def start(
-        self, make_network: Callable[[str | None], Network], method: Method, settings: RunSettings, domains: list[str]
-    ) -> Relabeler:
+    def start(self, make_network: MakeNetwork, method: Method, settings: RunSettings, domains: list[str]) -> Relabeler:
         """Returns what relabels each batch. Runs once, before training.
 
         Args:
-            make_network: Builds a model from a name like `model.name`. None is the run's own architecture.
+            make_network: Builds the refiner's network.
             method, settings: The rest of the recipe.
             domains: The names of the tensors in `batch.labeled`.
         """

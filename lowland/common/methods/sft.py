@@ -5,7 +5,6 @@ and equally flat in every domain.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 from typing import Annotated, Literal, NamedTuple, cast
@@ -17,15 +16,16 @@ from torch.nn.functional import cross_entropy, pad
 
 from lowland.common.context import Context, Counts, Scheduled
 from lowland.common.data.batches import Batch
-from lowland.common.engine.network import Network, unit
+from lowland.common.engine.network import unit
 from lowland.common.engine.optimizer import Optimizer, build_optimizer
 from lowland.common.engine.passes import Pass
-from lowland.common.methods.kinds import Refiner, RefinerOutput, Relabeler
+from lowland.common.methods.kinds import MakeNetwork, Refiner, RefinerOutput, Relabeler
 from lowland.common.methods.rules.sam import Sam
 from lowland.common.objective import AuxiliaryLoss, PseudoLabels
 from lowland.common.part import Method
 from lowland.common.run_settings import RunSettings
 from lowland.common.settings import Power, Uniform
+from lowland.models.settings import is_built_in
 from lowland.utils.hardware import at_least_fp32
 
 
@@ -99,11 +99,17 @@ class Sft(Refiner):
     every: PositiveInt = 1
     """Sharpness is measured only once in this many steps. Its weight is multiplied by the same number."""
     model: str | None = None
-    """A smaller network for the refiner, named as in `model.name`. `null` is the model's own architecture."""
+    """Another network for the refiner, named as in `model.name`. `null` is the model's own architecture."""
+    frozen: bool = False
+    """Whether the refiner is only a head on its network's pretrained features, which are cached. A large `sft.model`
+    then costs a step nothing."""
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
-        if self.model and settings.model.frozen:
-            return "Under model.frozen, the refiner is a second head on the same features. Drop sft.model."
+        if (self.model or self.frozen) and settings.model.frozen:
+            key = "model" if self.model else "frozen"
+            return f"Under model.frozen, the refiner is a second head on the same features. Drop sft.{key}."
+        if self.frozen and (is_built_in(self.model) if self.model else settings.model.starts_random):
+            return "sft.frozen needs a pretrained network. Name one in sft.model."
         losses = [method.objective, *method.of(AuxiliaryLoss).values()]
         if self.train_on == "one" and any(loss.uses_unlabeled or loss.compares_domains for loss in losses):
             return (
@@ -113,10 +119,10 @@ class Sft(Refiner):
         return None
 
     def start(
-        self, make_network: Callable[[str | None], Network], method: Method, settings: RunSettings, domains: list[str]
+        self, make_network: MakeNetwork, method: Method, settings: RunSettings, domains: list[str]
     ) -> "SftRelabeler":
         rho = cast(Sam, method.parts.get("sam", Sam())).rho if self.rho is None else self.rho
-        optimizer = build_optimizer(make_network(self.model), settings.optimizer, settings.steps)
+        optimizer = build_optimizer(make_network(self.model, self.frozen), settings.optimizer, settings.steps)
         sees_weak = len(domains) == 1 and (method.objective.needs_strong_views or method.objective.needs_weak_views)
         return SftRelabeler(self, rho, optimizer, domains, sees_weak)
 
@@ -160,8 +166,7 @@ class SftRelabeler(Relabeler):
     """Whether the pseudo-labeled images stand in for a second domain, where there is only one."""
 
     def relabel(self, batch: Batch, context: Context) -> RefinerOutput:
-        views = batch.labeled + (batch.weak if self.sees_weak else [])
-        logits = Pass(self.optimizer.network, views, context.seed_for()).logits
+        logits = self._logits(batch, context)
         soft = self.settings.soften(logits[: len(batch.labels)].detach(), batch.labels)
         context.meter.add("refiner/distance_from_smoothing", distance_from_smoothing(soft, batch.labels))
         if self.settings.train_on == "all":
@@ -213,6 +218,13 @@ class SftRelabeler(Relabeler):
         meter.add("refiner/soft_label_accuracy", (labeled.argmax(1) == batch.labels).float().mean())
         meter.add("loss/refiner", loss)
         return loss
+
+    def _logits(self, batch: Batch, context: Context) -> Tensor:
+        network = self.optimizer.network
+        if self.settings.frozen:  # each process has the whole batch's rows, and runs the head on all of them
+            rows = [cast(Tensor, batch.labeled_rows), *([batch.unlabeled_rows] if self.sees_weak else [])]
+            return network.model(torch.cat(rows))
+        return Pass(network, batch.labeled + (batch.weak if self.sees_weak else []), context.seed_for()).logits
 
     def _sizes(self, batch: Batch) -> list[int]:
         """Counts each domain's labeled images, over all processes."""

@@ -65,6 +65,7 @@ ADDED_IN_4 = {
     "data": {"cutout": True, "strong_labeled": False, "labels_pattern": None},
     "model": {"patches": False},
     "fixmatch": {"passes": "one"},
+    "sft": {"frozen": False},
 }
 ONE_PASS_SINCE_4 = {"fixmatch", "flexmatch", "freematch", "softmatch", "adamatch", "uda", "simmatch", "finessl"}
 RENAMED_STATE = {"stretches": "segments", "h + d": "precision"}

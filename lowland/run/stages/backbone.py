@@ -21,6 +21,7 @@ from lowland.utils.messages import InputError, warn
 from lowland.utils.randomness import seed_for, seeded
 
 PROBED_VALUES = 64
+FROZEN_REFINER_SIZE = 224
 
 
 def first_backbone(
@@ -70,6 +71,22 @@ def refiner_backbone(
         raise InputError(f"The refiner '{name}' takes images in other colors than the model does. Choose another.")
     if model.fit_head:
         backbone.require_head("model.fit_head", with_bias=True)
+    return backbone
+
+
+def frozen_refiner_backbone(
+    experiment: Experiment, own: Backbone, name: str | None, distributed: DistributedContext
+) -> Backbone:
+    """Builds a backbone that only embeds. A named one is pretrained, and sees the images at its usual size."""
+    model = own.settings.named(name)
+    keys = {"frozen": True, "lora": 0, "prompts": 0, "fit_head": model.fit_head or "probe"}
+    model = model.model_copy(update=keys | ({"pretrained": True} if name else {}))
+    size = FROZEN_REFINER_SIZE if name else own.preprocessing.size
+    blueprint = _blueprint(experiment, model, experiment.table.channels, size)
+    blueprint = replace(blueprint, resize=own.preprocessing.resize, keeps_size=not name)
+    settings = experiment.settings.model_copy(update={"model": model, "precision": "auto"})  # which may be int8
+    backbone = distributed.local_main_first(partial(_built, settings, blueprint, "refiner", own.device))
+    backbone.require_head("sft.frozen", with_bias=True)
     return backbone
 
 

@@ -1,6 +1,6 @@
 """Trains a backbone by the step: the whole of it, its LoRA, or a frozen one's head alone."""
 
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -10,21 +10,25 @@ from lowland.common.data.batches import Batches
 from lowland.common.data.loaders import FeatureViewLoader
 from lowland.common.engine.network import Network, ParallelConfig
 from lowland.common.flops import CountedStep
+from lowland.data.images import Rows
 from lowland.models.adapters import add_lora, merged
 from lowland.models.backbone import Backbone
-from lowland.models.embedding import HEAD, Features, head_model, model_and_inputs
+from lowland.models.embedding import HEAD, Features, HeadOnRows, embed, head_model, model_and_inputs
 from lowland.models.layers import with_head
 from lowland.run.experiment import Experiment
 from lowland.run.folder.journal import Journal
 from lowland.run.loop import Loop
 from lowland.run.selection import Outcome, Selection
-from lowland.run.stages.backbone import first_backbone, refiner_backbone
+from lowland.run.stages.backbone import first_backbone, frozen_refiner_backbone, refiner_backbone
 from lowland.run.stages.head import embed_images, fit_head
 from lowland.run.stages.settle import settle
 from lowland.utils.distributed import SINGLE_PROCESS, DistributedContext
 from lowland.utils.hardware import Precision
 from lowland.utils.messages import InputError
 from lowland.utils.randomness import seed_for, seeded
+
+Mode = Literal["start", "resume", "trial"]
+"""What a step is built for. Only a start fits the refiner's head, and a trial embeds no image."""
 
 
 def build_loop(
@@ -35,7 +39,7 @@ def build_loop(
     checkpoint: dict[str, Any] | None = None,
 ) -> Loop:
     """Builds all that trains, at the state of any `checkpoint`. It writes nothing."""
-    step, batches = build_step(experiment, backbone, features, distributed, fits_refiner=not checkpoint)
+    step, batches = build_step(experiment, backbone, features, distributed, "resume" if checkpoint else "start")
     _, inputs = model_and_inputs(backbone, experiment.table, features)
     loop = Loop(step, batches, Selection(experiment, step, inputs))
     if checkpoint:
@@ -65,7 +69,7 @@ def build_step(
     backbone: Backbone,
     features: Features | None,
     distributed: DistributedContext,
-    fits_refiner: bool,
+    mode: Mode,
 ) -> tuple[CountedStep, Batches]:
     """Builds the step of a settled experiment, and its batches. A frozen model's take `features` for images."""
     settings = experiment.settings
@@ -75,10 +79,12 @@ def build_step(
     else:
         batches = image_batches(experiment, backbone, distributed)
 
-    def refiner_network(name: str | None) -> Network:
+    def refiner_network(name: str | None, frozen: bool = False) -> Network:
+        if frozen:
+            return _frozen_refiner(experiment, backbone, name, distributed, mode)
         second = backbone if settings.model.frozen else refiner_backbone(experiment, backbone, name, distributed)
         own = experiment.with_settings(model=second.settings.model_copy(update={"find_other": False}))
-        if fits_refiner and own.fits_head and not settings.model.frozen:
+        if mode == "start" and own.fits_head and not settings.model.frozen:
             fit_head(own, second, embed_images(own, second, distributed), distributed)
         return _trainable(experiment, second, "refiner", distributed)
 
@@ -95,12 +101,31 @@ def trial_step(
 ) -> tuple[CountedStep, Batches]:
     """Builds the step with no image embedded and no head fitted, to find a recipe's faults or to time it."""
     backbone = first_backbone(experiment, device, distributed)
-    features = None
-    if experiment.settings.model.frozen:
-        rows = np.unique(experiment.split.rows)
-        made_up = torch.randn(len(rows), backbone.linear.in_features, generator=torch.Generator().manual_seed(0))
-        features = Features(rows, made_up.to(device))
-    return build_step(settle(experiment, backbone, distributed), backbone, features, distributed, fits_refiner=False)
+    features = _made_up_features(backbone, experiment.split.rows) if experiment.settings.model.frozen else None
+    return build_step(settle(experiment, backbone, distributed), backbone, features, distributed, "trial")
+
+
+def _made_up_features(backbone: Backbone, rows: Rows) -> Features:
+    rows = np.unique(rows)
+    values = torch.randn(len(rows), backbone.linear.in_features, generator=torch.Generator().manual_seed(0))
+    return Features(rows, values.to(backbone.device))
+
+
+def _frozen_refiner(
+    experiment: Experiment, own: Backbone, name: str | None, distributed: DistributedContext, mode: Mode
+) -> Network:
+    """Returns a head on the cached features of the training images."""
+    backbone = frozen_refiner_backbone(experiment, own, name, distributed)
+    reads_pool = experiment.trainer.loads_unlabeled or backbone.settings.head_uses_pool
+    rows = experiment.split.pool if reads_pool else experiment.split.labeled
+    if mode == "trial":
+        features = _made_up_features(backbone, rows)
+    else:
+        features = embed(backbone, experiment.table, rows, int(experiment.settings.workers), distributed)
+    if mode == "start":  # as for a model that is fine-tuned, which leaves the validation labels alone
+        model = backbone.settings.model_copy(update={"frozen": False, "find_other": False})
+        fit_head(experiment.with_settings(model=model), backbone, features, distributed)
+    return Network(HeadOnRows(backbone.linear, features), parallel=ParallelConfig(distributed))
 
 
 def _trainable(experiment: Experiment, backbone: Backbone, purpose: str, distributed: DistributedContext) -> Network:

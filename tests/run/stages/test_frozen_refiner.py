@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+import timm
+import torch
+
+import lowland
+from lowland.common.methods.sft import SftRelabeler
+from lowland.data.preprocessing import Preprocessing
+from lowland.models.scoring import EvalLoader
+from lowland.run.stages import train
+from tests.helpers import (
+    CPU,
+    PLAIN,
+    fail_before,
+    make_experiment,
+    record_calls,
+    same_bits,
+    tiny,
+    weights_of,
+    write_backbone,
+)
+
+
+def test_its_labels_are_those_of_a_head_on_the_named_network_at_its_own_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("lowland.run.stages.backbone.FROZEN_REFINER_SIZE", 32)
+    name = write_backbone(tmp_path / "teacher", "test_resnet", in_chans=3).removeprefix("model.name=")
+    arguments = tiny("domaingen", "sft", "sft.frozen=true", f"sft.model={name}", "steps=1", "optimizer.lr=1e-9")
+    monkeypatch.setattr("lowland.utils.hardware.best_precision", lambda device: "fp32")
+    calls, embedded = record_calls(monkeypatch, SftRelabeler, "relabel"), record_calls(monkeypatch, train, "embed")
+    lowland.train(*arguments, out=tmp_path / "run")
+
+    experiment, ((refiner, batch, _), output) = make_experiment(*arguments), calls[0]
+    loader = EvalLoader(experiment.table.images, Preprocessing(32, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)))
+    images = torch.cat(list(loader.load(batch.labeled_rows.numpy(), CPU, 0)))
+    features = timm.create_model(name, pretrained=True, num_classes=0).eval()(images)
+    torch.testing.assert_close(output.logits, refiner.optimizer.network.model.head(features), atol=1e-3, rtol=0)
+    assert (output.logits.argmax(1) == batch.labels).float().mean() > 0.4  # so the head was fitted
+    assert np.array_equal(embedded[0][1].rows, np.sort(experiment.split.labeled))
+
+
+def test_it_learns_and_a_resumed_run_is_the_unbroken_one(tmp_path, monkeypatch):
+    arguments = tiny("ssl", "fixmatch+sft", PLAIN, "sft.frozen=true", "checkpoint_every=2")
+    calls = record_calls(monkeypatch, SftRelabeler, "relabel")
+    lowland.train(*arguments, out=tmp_path / "unbroken")
+    (refiner, first_batch, context), first = calls[0]
+    assert not torch.allclose(refiner.relabel(first_batch, context).logits, first.logits)
+
+    with monkeypatch.context() as patch:
+        fail_before(3, KeyboardInterrupt(), patch)
+        with pytest.raises(KeyboardInterrupt):
+            lowland.train(*arguments, out=tmp_path / "resumed")
+    lowland.train(*arguments, out=tmp_path / "resumed")
+    assert same_bits(weights_of(tmp_path / "unbroken"), weights_of(tmp_path / "resumed"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (("model.name=cnn-2",), "needs a pretrained network"),
+        ((PLAIN, "sft.model=cnn-2"), "needs a pretrained network"),
+        ((PLAIN, "model.frozen=true"), "Drop sft.frozen"),
+    ],
+)
+def test_it_is_refused_where_it_has_no_meaning(keys, cause, refusal, tmp_path):
+    assert cause in refusal("train", *tiny("domaingen", "sft", "sft.frozen=true", *keys), "--out", tmp_path / "run")
