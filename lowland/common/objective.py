@@ -111,7 +111,7 @@ class Objective(Loss):
     loss_per_image: ClassVar[bool] = False
     """Whether its loss is the mean of one for each labeled image."""
     combines_gradients: ClassVar[bool] = False
-    """Whether its goal has `combine`. Each view then runs apart, so BatchNorm normalizes it by itself."""
+    """Whether its goal has `combine`. Under live BatchNorm, that takes a pass of the whole batch for each view."""
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if self.combines_gradients and settings.perturbation == "local":

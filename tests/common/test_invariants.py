@@ -266,7 +266,7 @@ def only_unperturbed_passes_move_the_statistics_and_each_once(step, patch):
 
     patch.setattr(step.network, "run", watched)
     yield
-    assert 1 <= len(moved_by) == len(set(moved_by)) <= 2 + step.method.objective.combines_gradients
+    assert 1 <= len(moved_by) == len(set(moved_by)) <= 2
 
 
 @contextmanager

@@ -44,3 +44,11 @@ def test_with_no_mask_it_gives_an_auxiliary_losses_gradient_too_for_the_same_ari
         flops.append(counter.get_total_flops())
     torch.testing.assert_close(*found)
     assert flops[0] == flops[1]
+
+
+def test_with_no_mask_it_is_erm_under_live_batchnorm_too():
+    found = []
+    for keys in (["erm"], ["andmask", "andmask.agreement=0"]):
+        step, (batch,) = make_step(*tiny("domaingen", *keys, *THREE_SOURCES, "model.name=cnn-2"))
+        found.append((gradients_of(step, batch).model, list(step.network.model.buffers())))
+    torch.testing.assert_close(*found)

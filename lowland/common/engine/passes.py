@@ -84,6 +84,10 @@ class Pass:
         """Runs afresh at the weights plus `perturbation`."""
         return self._run(perturbation, self.options)[0]
 
+    def run_by_view(self, perturbation: Tensor | None) -> list[Outputs]:
+        """Returns each view's outputs, with a graph of their own. That takes a run of the whole batch for each."""
+        return [[each.split(self.rows)[view] for each in self.run(perturbation)] for view in range(len(self.rows))]
+
     def at(self, perturbation: Tensor | None) -> Tensor:
         """Returns the logits of a fresh run at the weights plus `perturbation`."""
         return self._without_companions(self.run(perturbation)[0])
@@ -184,7 +188,10 @@ class PassByView(Pass):
         return joined([each.outputs(layers) for each in self.by_view])
 
     def run(self, perturbation: Tensor | None) -> Outputs:
-        return joined([each.run(perturbation) for each in self.by_view])
+        return joined(self.run_by_view(perturbation))
+
+    def run_by_view(self, perturbation: Tensor | None) -> list[Outputs]:
+        return [each.run(perturbation) for each in self.by_view]
 
 
 def joined(by_view: Sequence[Outputs]) -> Outputs:

@@ -102,10 +102,10 @@ class LossClosure:
             perturbation: What is added to the weights, shaped as the result of `ascent_grad`.
             terms: The names of the terms to take, as the losses give them. None takes all.
         """
-        if not (self._combine and isinstance(self.forward, PassByView)):
+        if not self._combine:
             return self.network.gradient(self.loss(self._outputs(perturbation), terms, perturbation))
         # The graph is cut at the outputs, and each view's backward pass starts from its own rows of their gradient.
-        by_view = [each.run(perturbation) for each in self.forward.by_view]
+        by_view = self.forward.run_by_view(perturbation)
         cut = [output.detach().requires_grad_() for output in joined(by_view)]
         others = {each: each.run(perturbation) for each in self._passes[1:]}
         loss = self.loss({self.forward: cut} | others, terms, perturbation)
@@ -233,7 +233,7 @@ def _share_passes(clean: CleanPass, goals: Mapping[Place, Goal]) -> dict[Place, 
             part, index = host
             seed = seed_for(clean.step_seed, "loss", *([part, index] if index else [part]))
             passes[host] = Pass(clean.network, views, seed, False, options)
-        elif goals[host].combine:
+        elif goals[host].combine and not clean.network.normalizes_batches:  # which must see all views at once
             passes[host] = PassByView(clean.network, views, seed_for(clean.step_seed, "loss"), True, options)
         elif _same(views, clean.all_views) and layers.keys() <= set(clean.options.layers):
             passes[host] = clean
