@@ -67,7 +67,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         validation: tuple[ArrayLike | Tensor, ArrayLike] | None = None,
         pool: Pool | None = None,
     ) -> Self:
-        """Fits the head to features [N, D], on their device. A label of -1 is none.
+        """Fits the head to features [N, D], on their device. A label of -1 is none, unless `classes` lists it.
 
         Args:
             groups: For each row, such as its patient. A group stays on one side of each fold.
@@ -124,7 +124,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
     def score(self, X: ArrayLike | Tensor, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Returns the accuracy on the rows that have a label."""
         labels = np.asarray(_with_blanks_unknown(y)).ravel()
-        known = ~_is_unknown(labels)
+        known = ~_is_unknown(labels, self.classes_.tolist())
         weights = None if sample_weight is None else np.asarray(sample_weight)[known]
         return float(np.average(self.predict(X)[known] == labels[known], weights=weights))
 
@@ -167,7 +167,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
             raise InputError(f"kind must be one of {some(KINDS)}, but is {self.kind!r}.")
         if (self.kind == "text" and not has_texts) or (has_texts and classes is None):
             raise InputError("A head from the names needs both `classes` and their `texts`.")
-        given = y[~_is_unknown(y)]
+        given = y[~_is_unknown(y, () if classes is None else classes)]
         check_classification_targets(np.array(given.tolist()))
         listed = np.unique(given).tolist() if classes is None else list(classes)
         if (count := len(listed if has_texts else np.unique(given))) < 2:
@@ -257,7 +257,7 @@ def _tensor(values: ArrayLike | Tensor, device: torch.device) -> Tensor:
 
 
 def _with_blanks_unknown(y: Any) -> Any:
-    """Returns the labels with -1 for each None, NaN or empty text among names."""
+    """Returns names as objects, so that -1 stays a number, and with -1 for each None, NaN or empty text."""
     if isinstance(y, Tensor) or np.asarray(y).dtype.kind not in "OU" or np.asarray(y).ndim != 1:
         return y
     from pandas import isna  # it takes a second to import
@@ -265,12 +265,13 @@ def _with_blanks_unknown(y: Any) -> Any:
     labels = np.asarray(y, object)
     is_blank = isna(labels)
     is_blank[~is_blank] = labels[~is_blank] == ""
-    return np.where(is_blank, UNKNOWN, labels).tolist() if is_blank.any() else y
+    return np.where(is_blank, UNKNOWN, labels)
 
 
-def _is_unknown(values: NDArray[Any]) -> Mask:
-    """NumPy makes the -1 in a list of names a text."""
-    return (values == UNKNOWN) | (values == str(UNKNOWN))
+def _is_unknown(values: NDArray[Any], classes: Sequence[Any] = ()) -> Mask:
+    """Marks each -1 that is no class. It may be a text, as NumPy makes it in an array of names."""
+    marks = [mark for mark in (UNKNOWN, str(UNKNOWN)) if mark not in list(classes)]
+    return np.array([value in marks for value in values.tolist()], bool)
 
 
 def _domain_numbers(domains: NDArray[Any]) -> Rows:

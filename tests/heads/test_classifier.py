@@ -233,3 +233,12 @@ def test_labels_that_would_change_their_type_or_show_one_class_are_refused():
         FewLabelClassifier(other="junk").fit(features, truth)
     with pytest.raises(ValueError, match="2 classes"):
         FewLabelClassifier().fit(features, -truth, classes=[0, 1])
+
+
+@pytest.mark.parametrize("none", [-1, None])
+def test_a_listed_class_is_never_read_as_no_label(none):
+    features = np.random.default_rng(0).normal(size=(30, 4)) + 6 * np.eye(4)[np.arange(30) % 2]
+    plain = FewLabelClassifier().fit(features, ["a", "b"] * 5 + [none] * 20)
+    signed = FewLabelClassifier().fit(features, ["-1", "1"] * 5 + [none] * 20, classes=["-1", "1"])
+    np.testing.assert_allclose(signed.predict_proba(features), plain.predict_proba(features))
+    assert signed.score(features[:3], ["-1", "-1", none]) == 0.5
