@@ -36,7 +36,7 @@ def train(points: list[Tensor], overrides: list[str]) -> Step:
     settings, method, refiner = recipe.settings, recipe.method, None
     network = Network(nn.Linear(2, 3))
     if sft := method.one(Sft):
-        refiner = sft.start(lambda _: Network(nn.Linear(2, 3)), method, settings, DOMAINS[:3])
+        refiner = sft.start(lambda name, frozen=False: Network(nn.Linear(2, 3)), method, settings, DOMAINS[:3])
     step = Step(settings, method, Counts(3, 900, 0, 0, domains=3), network, refiner, PseudoLabelMonitor(LABELS, [], 0))
     for index in range(STEPS):
         step(Batch(points[:3], LABELS.repeat(3), [], [], LABELS[:0]), index)

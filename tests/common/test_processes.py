@@ -147,8 +147,9 @@ def test_the_result_does_not_depend_on_the_number_of_processes(name, trained, tm
     print(f"{size} processes, {name}: {max((found[key] - expected[key]).abs().max() for key in found):.1e}")
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
     for ours, alone in zip(log_of(root / name), log_of(tmp_path), strict=True):
-        # Each process repeats the products of weights alone, such as LoRA's.
-        assert ours.pop("flops") == pytest.approx(alone.pop("flops"), rel=0.01)
+        # Each process repeats the products of weights alone, such as LoRA's, and all of a frozen refiner's head.
+        repeated = 0.05 * (size - 1) if name == "frozen refiner" else 0.01
+        assert ours.pop("flops") == pytest.approx(alone.pop("flops"), rel=repeated)
         assert {key: pytest.approx(value, abs=1e-4) for key, value in ours.items()} == alone
     selected = [torch.load(run / "checkpoint.pt")["selection"]["trained"] for run in (root / name, tmp_path)]
     assert same_bits(*(each["answers"] for each in selected))

@@ -154,7 +154,7 @@ def test_the_model_and_its_refiner_start_from_the_names_and_train(tuning, clip, 
     experiment = draw_experiment(load_recipe("domaingen/clip", *keys, tuning))
     fit_head(experiment, backbone := first_backbone(experiment, CPU), None, SINGLE_PROCESS)
     if not experiment.settings.model.frozen:
-        step, _ = build_step(settle(experiment, backbone, SINGLE_PROCESS), backbone, None, SINGLE_PROCESS, True)
+        step, _ = build_step(settle(experiment, backbone, SINGLE_PROCESS), backbone, None, SINGLE_PROCESS, "start")
         refiner = step.refiner.optimizer.network
         assert torch.cosine_similarity(refiner.weights["head.weight"], backbone.linear.weight).min() > 0.9999
         assert ("fc_norm.weight" in step.network.weights) == tuning.startswith("model.freeze_share")
