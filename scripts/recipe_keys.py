@@ -7,7 +7,7 @@ import re
 import sys
 from functools import cache
 from itertools import pairwise
-from typing import cast
+from typing import NamedTuple, cast
 
 from pydantic.fields import FieldInfo
 
@@ -22,7 +22,14 @@ Made from the settings by `scripts/recipe_keys.py`. The defaults are those of a 
 `lowland recipes NAME` prints a bundled recipe's own values. "Search" is what `lowland sweep --search` draws."""
 
 
-def rows(section: type[Settings], prefix: str = "") -> list[str]:
+class Row(NamedTuple):
+    key: str
+    default: str
+    search: str
+    meaning: str
+
+
+def rows(section: type[Settings], prefix: str = "") -> list[Row]:
     lines = []
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
@@ -46,14 +53,22 @@ def statements_of(owner: type[Settings]) -> list[ast.stmt]:
     return cast(ast.ClassDef, ast.parse(inspect.getsource(owner)).body[0]).body
 
 
-def row(key: str, field: FieldInfo, meaning: str) -> str:
+def row(key: str, field: FieldInfo, meaning: str) -> Row:
     default = "" if field.is_required() else "`" + json.dumps(field.default).strip('"') + "`"
     search = next((str(rule) for rule in field.metadata if isinstance(rule, Range)), "")
-    return f"| `{key}` | {default} | {search} | {' '.join(meaning.split())} |"
+    return Row(f"`{key}`", default, search, " ".join(meaning.split()))
 
 
-def table(lines: list[str]) -> str:
-    return "\n".join(["| Key | Default | Search | Meaning |", "|---|---|---|---|", *lines])
+def table(lines: list[Row]) -> str:
+    cells = [f"| {' | '.join(line)} |" for line in lines]
+    return "\n".join(["| Key | Default | Search | Meaning |", "|---|---|---|---|", *cells])
+
+
+def differences(own: list[Row], usual: list[Row]) -> list[Row]:
+    """Returns the rows that differ from the usual ones, and repeats no meaning."""
+    said = {(line.key, line.meaning) for line in usual}
+    differing = [line for line in own if line not in usual]
+    return [line._replace(meaning="") if (line.key, line.meaning) in said else line for line in differing]
 
 
 def paper(part: type[Part]) -> str:
@@ -72,7 +87,7 @@ def parts() -> str:
 def page() -> str:
     ssl, domaingen = (rows(TASKS[task].settings_class) for task in ("ssl", "domaingen"))
     blocks = [HEAD, "## All parts", parts(), "## Both tasks", table(ssl), "## Where `domaingen` differs"]
-    blocks.append(table([line for line in domaingen if line not in ssl]))
+    blocks.append(table(differences(domaingen, ssl)))
     for name, part in PARTS.items():
         blocks += [f"## `{name}` ({part.kind})", str(part.__doc__)]
         blocks += [table(rows(part, f"{name}."))] if part.model_fields else []
