@@ -55,7 +55,7 @@ def soup(folders: list[Path], out: Path, greedy: bool, device: str, trust_code: 
         chosen = _greedy(backbone, runs, experiment) if greedy else runs
         _load_mean(backbone, chosen, experiment)
         about = {"runs": [str(each.path) for each in chosen], "varied": _varied_keys(runs)}
-        with open_run(experiment, backbone, run, soup=about) as journal:
+        with open_run(experiment, backbone, run, trunk=None, soup=about) as journal:
             outcome = score(experiment, backbone, features, run, journal)
             outcome = outcome._replace(selection="greedy soup" if greedy else "soup")
             calibration = calibrate(experiment, backbone, features, None, SINGLE_PROCESS)

@@ -79,7 +79,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
             pool: The `pool_` of an earlier fit to the same X, which saves the search for neighbors.
         """
         device = X.device if isinstance(X, Tensor) else torch.device("cpu")
-        array, y = validate_data(self, _on_host(X), _with_blanks_unknown(y), dtype=np.float32)
+        array, y = validate_data(self, _on_host(X), _with_blanks_unknown(y, classes), dtype=np.float32)
         check_consistent_length(array, groups, domains, seen)
         self._features = X.detach().float() if isinstance(X, Tensor) else torch.tensor(array)
         self._read_labels(np.asarray(y), classes, has_texts=texts is not None)
@@ -123,7 +123,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
 
     def score(self, X: ArrayLike | Tensor, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Returns the accuracy on the rows that have a label."""
-        labels = np.asarray(_with_blanks_unknown(y)).ravel()
+        labels = np.asarray(_with_blanks_unknown(y, self.classes_.tolist())).ravel()
         known = ~_is_unknown(labels, self.classes_.tolist())
         weights = None if sample_weight is None else np.asarray(sample_weight)[known]
         return float(np.average(self.predict(X)[known] == labels[known], weights=weights))
@@ -167,7 +167,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
             raise InputError(f"kind must be one of {some(KINDS)}, but is {self.kind!r}.")
         if (self.kind == "text" and not has_texts) or (has_texts and classes is None):
             raise InputError("A head from the names needs both `classes` and their `texts`.")
-        given = y[~_is_unknown(y, () if classes is None else classes)]
+        given = y[~_is_unknown(y, classes)]
         check_classification_targets(np.array(given.tolist()))
         listed = np.unique(given).tolist() if classes is None else list(classes)
         if (count := len(listed if has_texts else np.unique(given))) < 2:
@@ -256,7 +256,13 @@ def _tensor(values: ArrayLike | Tensor, device: torch.device) -> Tensor:
     return torch.tensor(check_array(_on_host(values), dtype=np.float32), device=device)
 
 
-def _with_blanks_unknown(y: Any) -> Any:
+def _no_label_marks(classes: Sequence[Any] | None) -> list[int | str]:
+    """Returns the forms of -1 that are no class. One is a text, as NumPy makes it in an array of names."""
+    marks: list[int | str] = [UNKNOWN, str(UNKNOWN)]
+    return [mark for mark in marks if classes is None or mark not in list(classes)]
+
+
+def _with_blanks_unknown(y: Any, classes: Sequence[Any] | None) -> Any:
     """Returns names as objects, so that -1 stays a number, and with -1 for each None, NaN or empty text."""
     if isinstance(y, Tensor) or np.asarray(y).dtype.kind not in "OU" or np.asarray(y).ndim != 1:
         return y
@@ -265,12 +271,11 @@ def _with_blanks_unknown(y: Any) -> Any:
     labels = np.asarray(y, object)
     is_blank = isna(labels)
     is_blank[~is_blank] = labels[~is_blank] == ""
-    return np.where(is_blank, UNKNOWN, labels)
+    return np.where(is_blank, np.array(_no_label_marks(classes)[0], object), labels)
 
 
-def _is_unknown(values: NDArray[Any], classes: Sequence[Any] = ()) -> Mask:
-    """Marks each -1 that is no class. It may be a text, as NumPy makes it in an array of names."""
-    marks = [mark for mark in (UNKNOWN, str(UNKNOWN)) if mark not in list(classes)]
+def _is_unknown(values: NDArray[Any], classes: Sequence[Any] | None = None) -> Mask:
+    marks = _no_label_marks(classes)
     return np.array([value in marks for value in values.tolist()], bool)
 
 

@@ -112,9 +112,9 @@ def head_model(linear: nn.Module, dropout: float = 0.0) -> nn.Module:
 class HeadOnRows(nn.Module):
     """A head that takes rows of a table, and looks their features up."""
 
-    def __init__(self, linear: nn.Linear, features: Features) -> None:
+    def __init__(self, backbone: Backbone, features: Features) -> None:
         super().__init__()
-        self.head = linear
+        self.head, self.trunk = backbone.linear, backbone.fingerprint
         # They are no buffers, since those are saved, copied for a pass, and averaged over the processes.
         self.features = features.values
         self.rows = torch.from_numpy(features.rows).to(features.values.device)

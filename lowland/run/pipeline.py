@@ -10,7 +10,7 @@ from lowland.run.stages.head import chosen_head, embed_images, fit_head
 from lowland.run.stages.names import require_readable_names
 from lowland.run.stages.provenance import draw_split
 from lowland.run.stages.settle import settle
-from lowland.run.stages.train import build_loop, train
+from lowland.run.stages.train import build_loop, frozen_trunk, train
 from lowland.utils.messages import each_warning_once
 
 
@@ -27,14 +27,16 @@ def run_stages(recipe: Recipe, run: Run) -> Result:
 
     with explaining_faults(experiment, run):
         features = embed_images(experiment, backbone, distributed, resuming=bool(run.checkpoint))
-        classifier = loop = folds = None
+        classifier = loop = folds = trunk = None
         if experiment.fits_head and not run.checkpoint:
             experiment, classifier = fit_head(experiment, backbone, features, distributed)
         if experiment.settings.steps:
             loop = build_loop(experiment, backbone, features, distributed, run.checkpoint)
+            trunk = frozen_trunk(loop, backbone)
 
         # Nothing is written before this, so bad input leaves no run behind.
-        with open_run(experiment, backbone, run, head_parameters=classifier and classifier.get_params()) as journal:
+        parameters = classifier and classifier.get_params()
+        with open_run(experiment, backbone, run, trunk, head_parameters=parameters) as journal:
             outcome = train(loop, backbone, journal) if loop else score(experiment, backbone, features, run, journal)
             if features and experiment.cross_validates:
                 with each_warning_once():

@@ -242,3 +242,12 @@ def test_a_listed_class_is_never_read_as_no_label(none):
     signed = FewLabelClassifier().fit(features, ["-1", "1"] * 5 + [none] * 20, classes=["-1", "1"])
     np.testing.assert_allclose(signed.predict_proba(features), plain.predict_proba(features))
     assert signed.score(features[:3], ["-1", "-1", none]) == 0.5
+
+
+def test_a_blank_is_no_label_where_minus_one_is_a_class():
+    features = np.random.default_rng(0).normal(size=(30, 4)) + 6 * np.eye(4)[np.arange(30) % 2]
+    plain = FewLabelClassifier().fit(features, [0, 1] * 5 + [-1] * 20)
+    signed = FewLabelClassifier().fit(features, [-1, 1] * 5 + [None] * 20, classes=[-1, 1])
+    np.testing.assert_allclose(signed.predict_proba(features), plain.predict_proba(features))
+    assert signed.score(features[:4], [-1, -1, None, None]) == 0.5
+    assert signed.score(features[:4], [-1, None, -1, None]) == 1

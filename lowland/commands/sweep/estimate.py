@@ -3,6 +3,7 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,20 +11,30 @@ import torch
 
 from lowland.commands.sweep.plan import Job
 from lowland.common.capture import runner_of
+from lowland.common.methods.sft import Sft
+from lowland.data.images import Rows
+from lowland.models.backbone import Backbone
 from lowland.models.embedding import FeatureStore, PairStore, store_of
 from lowland.models.scoring import EvalLoader, chunk_size, shared_outputs
 from lowland.run.experiment import Experiment
 from lowland.run.folder.result import read_metrics
 from lowland.run.loop import Stopwatch
 from lowland.run.recipes import protocol_of
-from lowland.run.stages.backbone import first_backbone
+from lowland.run.stages.backbone import first_backbone, frozen_refiner_backbone
 from lowland.run.stages.head import rows_to_embed
-from lowland.run.stages.train import trial_step
+from lowland.run.stages.train import frozen_refiner_rows, trial_step
 from lowland.utils import hardware
+from lowland.utils.distributed import SINGLE_PROCESS
 from lowland.utils.messages import progress
 
 TIMED_SECONDS, MOST_TIMED_STEPS = 2, 30
 STEPS_TO_CAPTURE = 24  # after which the usual phases have their CUDA graphs
+
+
+class Embedding(NamedTuple):
+    store: FeatureStore | PairStore
+    rows_of: Callable[[Experiment], Rows]
+    seconds_per_image: float
 
 
 class Rates(NamedTuple):
@@ -32,9 +43,8 @@ class Rates(NamedTuple):
     of_batch_image: float
     """A step, for each image of `batch_size`."""
     of_evaluation: float
-    features: FeatureStore | PairStore | None
-    """Where the run keeps its images' features, if it embeds any."""
-    of_embedded_image: float
+    embeddings: list[Embedding]
+    """Of the model and of a frozen refiner, where they embed any image."""
 
 
 def estimate_seconds(jobs: list[Job]) -> float:
@@ -53,9 +63,9 @@ def estimate_seconds(jobs: list[Job]) -> float:
             if settings.model.fit_head and settings.evaluate_every:
                 evaluations += 1
             total += left * settings.batch_size * rate.of_batch_image + evaluations * rate.of_evaluation
-            if (store := rate.features) and not job.draw:
-                unseen = set(job.table.hashes[rows_to_embed(job.experiment())].tolist()) - embedded[store.paths]
-                total += (len(unseen) - len(store.read(list(unseen)))) * rate.of_embedded_image
+            for store, rows_of, seconds in () if job.draw else rate.embeddings:
+                unseen = set(job.table.hashes[rows_of(job.experiment())].tolist()) - embedded[store.paths]
+                total += (len(unseen) - len(store.read(list(unseen)))) * seconds
                 embedded[store.paths] |= unseen
             bar.advance()
     return total
@@ -72,14 +82,24 @@ def _time(job: Job) -> Rates:
     device, experiment = hardware.best_device(job.cell.settings.device), job.experiment()
     per_step, models = _time_step(experiment, device) if experiment.settings.steps else (0.0, 1)
     backbone = first_backbone(experiment, device)
-    rows, started = experiment.split.pool[:1].repeat(chunk_size(backbone.preprocessing)), time.monotonic()
-    shared_outputs(
-        backbone.model, EvalLoader(job.table.images, backbone.preprocessing, backbone.precision), rows, workers=0
-    )
-    per_image = (time.monotonic() - started) / len(rows)
+    per_image, pixel_range = _time_image(experiment, backbone), job.table.pixel_range
     scored = 0 if backbone.settings.frozen else len(experiment.split.scored) * models
-    features = store_of(backbone, job.table.pixel_range) if len(rows_to_embed(experiment)) else None
-    return Rates(per_step / experiment.settings.batch_size, per_image * scored, features, per_image)
+    embeddings = []
+    if len(rows_to_embed(experiment)):
+        embeddings.append(Embedding(store_of(backbone, pixel_range), rows_to_embed, per_image))
+    if (sft := experiment.method.one(Sft)) and sft.frozen:
+        refiner = frozen_refiner_backbone(experiment, backbone, sft.model, SINGLE_PROCESS)
+        seconds = _time_image(experiment, refiner)
+        embeddings.append(Embedding(store_of(refiner, pixel_range), frozen_refiner_rows, seconds))
+    return Rates(per_step / experiment.settings.batch_size, per_image * scored, embeddings)
+
+
+def _time_image(experiment: Experiment, backbone: Backbone) -> float:
+    """Returns the seconds that it takes to score or embed an image."""
+    loader = EvalLoader(experiment.table.images, backbone.preprocessing, backbone.precision)
+    rows, started = experiment.split.pool[:1].repeat(chunk_size(backbone.preprocessing)), time.monotonic()
+    shared_outputs(backbone.model, loader, rows, workers=0)
+    return (time.monotonic() - started) / len(rows)
 
 
 def _time_step(experiment: Experiment, device: torch.device) -> tuple[float, int]:

@@ -101,13 +101,13 @@ class Sft(Refiner):
     model: str | None = None
     """Another network for the refiner, named as in `model.name`. `null` is the model's own architecture."""
     frozen: bool = False
-    """Whether the refiner is only a head on its network's pretrained features, which are cached. A large `sft.model`
-    then costs a step nothing."""
+    """Whether the refiner is only a head on its network's pretrained features, which are cached. The head starts
+    fitted, by `model.fit_head` or else as a probe."""
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if (self.model or self.frozen) and settings.model.frozen:
-            key = "model" if self.model else "frozen"
-            return f"Under model.frozen, the refiner is a second head on the same features. Drop sft.{key}."
+            keys = " and ".join(f"sft.{key}" for key in ("model", "frozen") if getattr(self, key))
+            return f"Under model.frozen, the refiner is a second head on the same features. Drop {keys}."
         if self.frozen and (is_built_in(self.model) if self.model else settings.model.starts_random):
             return "sft.frozen needs a pretrained network. Name one in sft.model."
         losses = [method.objective, *method.of(AuxiliaryLoss).values()]

@@ -43,11 +43,15 @@ def first_backbone(
     if needed_by := _head_needed_by(experiment):
         backbone.require_head(needed_by, experiment.fits_head or model.frozen or not experiment.objective.uses_labels)
     if checkpoint and model.frozen and checkpoint["trunk"] != backbone.fingerprint:
-        raise InputError(
-            f"The weights of '{model.name}' are not those that this run started with. "
-            "Put them back, or choose another folder with --out."
-        )
+        raise changed_weights(f"'{model.name}'")
     return backbone
+
+
+def changed_weights(of_what: str) -> InputError:
+    return InputError(
+        f"The weights of {of_what} are not those that this run started with. "
+        "Put them back, or choose another folder with --out."
+    )
 
 
 def embedder(recipe: Recipe, channels: int) -> Backbone:
@@ -77,16 +81,20 @@ def refiner_backbone(
 def frozen_refiner_backbone(
     experiment: Experiment, own: Backbone, name: str | None, distributed: DistributedContext
 ) -> Backbone:
-    """Builds a backbone that only embeds. A named one is pretrained, and sees the images at its usual size."""
-    model = own.settings.named(name)
-    keys = {"frozen": True, "lora": 0, "prompts": 0, "fit_head": model.fit_head or "probe"}
+    """Builds a backbone that only embeds. A named one is pretrained, and sees the images at 224 pixels."""
+    model = experiment.settings.model.named(name)  # `own` has lost its `start_from` on a resume
+    keys = {"frozen": True, "fit_head": model.fit_head or "probe", "lora": 0, "dropout": 0.0, "drop_path": 0.0}
+    keys["prompts"] = model.prompts if model.start_from else 0
     model = model.model_copy(update=keys | ({"pretrained": True} if name else {}))
     size = FROZEN_REFINER_SIZE if name else own.preprocessing.size
     blueprint = _blueprint(experiment, model, experiment.table.channels, size)
     blueprint = replace(blueprint, resize=own.preprocessing.resize, keeps_size=not name)
-    settings = experiment.settings.model_copy(update={"model": model, "precision": "auto"})  # which may be int8
-    backbone = distributed.local_main_first(partial(_built, settings, blueprint, "refiner", own.device))
-    backbone.require_head("sft.frozen", with_bias=True)
+    try:
+        backbone = distributed.local_main_first(partial(_built, experiment.settings, blueprint, "refiner", own.device))
+        backbone.require_head("it", with_bias=True)
+    except InputError as error:
+        as_what = f" Choose another sft.model, which is pretrained and takes {size} pixels." if name else ""
+        raise InputError(f"sft.frozen cannot embed with '{model.name}'.{as_what} The cause: {error}") from error
     return backbone
 
 

@@ -87,9 +87,12 @@ def announce(experiment: Experiment, asked: Recipe, run: Run) -> None:
 
 
 @contextmanager
-def open_run(experiment: Experiment, backbone: Backbone, run: Run, **about: Any) -> Iterator[Journal]:
+def open_run(
+    experiment: Experiment, backbone: Backbone, run: Run, trunk: str | None, **about: Any
+) -> Iterator[Journal]:
     """Writes the recipe, the images and their roles, and opens the run's journal. `about` goes into `split.json`.
 
+    `trunk` is the hash of any frozen weights, for a resume to check.
     Within the block, a signal to end the job waits for the loop's next save, or for the run's end.
     """
     folder, distributed, settings = run.folder, run.distributed, experiment.settings
@@ -105,7 +108,6 @@ def open_run(experiment: Experiment, backbone: Backbone, run: Run, **about: Any)
                 folder.write_pickle(experiment.recipe.passed[settings.model.name])
             if not run.stored:
                 folder.write_data(experiment.table, experiment.split, about)
-            trunk = backbone.fingerprint if settings.model.frozen and settings.steps else None
             built = {"trunk": trunk, "image_size": backbone.preprocessing.size}
             journal = FolderJournal(signals, folder, run.checkpoint, lambda: built | {"seconds": run.seconds()})
         with closing(journal):

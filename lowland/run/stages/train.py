@@ -19,7 +19,7 @@ from lowland.run.experiment import Experiment
 from lowland.run.folder.journal import Journal
 from lowland.run.loop import Loop
 from lowland.run.selection import Outcome, Selection
-from lowland.run.stages.backbone import first_backbone, frozen_refiner_backbone, refiner_backbone
+from lowland.run.stages.backbone import changed_weights, first_backbone, frozen_refiner_backbone, refiner_backbone
 from lowland.run.stages.head import embed_images, fit_head
 from lowland.run.stages.settle import settle
 from lowland.utils.distributed import SINGLE_PROCESS, DistributedContext
@@ -43,6 +43,8 @@ def build_loop(
     _, inputs = model_and_inputs(backbone, experiment.table, features)
     loop = Loop(step, batches, Selection(experiment, step, inputs))
     if checkpoint:
+        if (trunk := _refiners_trunk(step)) and trunk != checkpoint["trunk"]:
+            raise changed_weights("SFT's frozen refiner")
         try:
             loop.load_state_dict(checkpoint)
         except (KeyError, ValueError, RuntimeError) as error:
@@ -51,6 +53,16 @@ def build_loop(
                 f"({' '.join(str(error).split()):.200}). Put their code back, or choose another folder with --out."
             ) from error
     return loop
+
+
+def frozen_trunk(loop: Loop, backbone: Backbone) -> str | None:
+    """Returns a hash of the weights that the loop relies on, and that its checkpoint leaves out."""
+    return backbone.fingerprint if backbone.settings.frozen else _refiners_trunk(loop.step)
+
+
+def _refiners_trunk(step: CountedStep) -> str | None:
+    model = step.refiner and step.refiner.optimizer.network.model
+    return model.trunk if isinstance(model, HeadOnRows) else None
 
 
 def train(loop: Loop, backbone: Backbone, journal: Journal) -> Outcome:
@@ -116,8 +128,7 @@ def _frozen_refiner(
 ) -> Network:
     """Returns a head on the cached features of the training images."""
     backbone = frozen_refiner_backbone(experiment, own, name, distributed)
-    reads_pool = experiment.trainer.loads_unlabeled or backbone.settings.head_uses_pool
-    rows = experiment.split.pool if reads_pool else experiment.split.labeled
+    rows = frozen_refiner_rows(experiment)
     if mode == "trial":
         features = _made_up_features(backbone, rows)
     else:
@@ -125,7 +136,13 @@ def _frozen_refiner(
     if mode == "start":  # as for a model that is fine-tuned, which leaves the validation labels alone
         model = backbone.settings.model_copy(update={"frozen": False, "find_other": False})
         fit_head(experiment.with_settings(model=model), backbone, features, distributed)
-    return Network(HeadOnRows(backbone.linear, features), parallel=ParallelConfig(distributed))
+    return Network(HeadOnRows(backbone, features), parallel=ParallelConfig(distributed), head=HEAD)
+
+
+def frozen_refiner_rows(experiment: Experiment) -> Rows:
+    """Returns the rows that a batch may hold, or that the refiner's head is fitted to."""
+    reads_pool = experiment.trainer.loads_unlabeled or experiment.settings.model.head_uses_pool
+    return experiment.split.pool if reads_pool else experiment.split.labeled
 
 
 def _trainable(experiment: Experiment, backbone: Backbone, purpose: str, distributed: DistributedContext) -> Network:
