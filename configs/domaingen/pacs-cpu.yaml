@@ -10,5 +10,5 @@ model: {name: resnet18.tv_in1k, fit_head: probe, freeze_share: 0.5, freeze_batch
 optimizer: {lr: 3e-4, schedule: cosine, warmup: 10}
 fixmatch: {threshold: 0.7}
 iam: {beta: 1.0, rho: 0.01, carry: true, subsample: 4}
-sft: {targets: projected, train_on: all, alpha: 100.0}
+sft: {targets: projected, train_on: all, alpha: 100.0, frozen: auto, every: 4}
 swad: {every: 40, opens_after: 1}

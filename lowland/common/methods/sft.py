@@ -7,7 +7,7 @@ and equally flat in every domain.
 import math
 from dataclasses import dataclass
 from random import Random
-from typing import Annotated, Literal, NamedTuple, cast
+from typing import Annotated, Literal, NamedTuple, Self, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -100,9 +100,13 @@ class Sft(Refiner):
     """Sharpness is measured only once in this many steps. Its weight is multiplied by the same number."""
     model: str | None = None
     """Another network for the refiner, named as in `model.name`. `null` is the model's own architecture."""
-    frozen: bool = False
+    frozen: bool | Literal["auto"] = False
     """Whether the refiner is only a head on its network's pretrained features, which are cached. The head starts
-    fitted, by `model.fit_head` or else as a probe."""
+    fitted, by `model.fit_head` or else as a probe. `auto` is true for a fine-tuned model with no `sft.model`."""
+
+    def resolve_auto(self, settings: RunSettings) -> Self:
+        is_fine_tuned = settings.model.pretrained and not settings.model.frozen
+        return self.model_copy(update={"frozen": is_fine_tuned and not self.model}) if self.frozen == "auto" else self
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if (self.model or self.frozen) and settings.model.frozen:
@@ -122,7 +126,7 @@ class Sft(Refiner):
         self, make_network: MakeNetwork, method: Method, settings: RunSettings, domains: list[str]
     ) -> "SftRelabeler":
         rho = cast(Sam, method.parts.get("sam", Sam())).rho if self.rho is None else self.rho
-        optimizer = build_optimizer(make_network(self.model, self.frozen), settings.optimizer, settings.steps)
+        optimizer = build_optimizer(make_network(self.model, bool(self.frozen)), settings.optimizer, settings.steps)
         sees_weak = len(domains) == 1 and (method.objective.needs_strong_views or method.objective.needs_weak_views)
         return SftRelabeler(self, rho, optimizer, domains, sees_weak)
 

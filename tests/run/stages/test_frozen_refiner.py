@@ -10,6 +10,7 @@ from lowland.commands.sweep import estimate
 from lowland.common.methods.sft import SftRelabeler
 from lowland.data.preprocessing import Preprocessing
 from lowland.models.scoring import EvalLoader
+from lowland.run.recipes import load_recipe
 from lowland.run.stages import train
 from tests.helpers import (
     CPU,
@@ -103,3 +104,11 @@ def test_a_dry_run_counts_its_embedding(cli, tmp_path, monkeypatch):
 )
 def test_it_is_refused_where_it_has_no_meaning(keys, cause, refusal, tmp_path):
     assert cause in refusal("train", *tiny("domaingen", "sft", "sft.frozen=true", *keys), "--out", tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("keys", "frozen"),
+    [((), True), (("model.pretrained=false",), False), (("model.frozen=true",), False), (("sft.model=cnn-8",), False)],
+)
+def test_the_cpu_recipe_takes_it_wherever_it_applies(keys, frozen):
+    assert load_recipe("domaingen/pacs-cpu", *keys).parts["sft"].frozen is frozen
