@@ -275,8 +275,10 @@ def _with_blanks_unknown(y: Any, classes: Sequence[Any] | None) -> Any:
 
 
 def _is_unknown(values: NDArray[Any], classes: Sequence[Any] | None = None) -> Mask:
-    marks = _no_label_marks(classes)
-    return np.array([value in marks for value in values.tolist()], bool)
+    is_unknown = np.zeros(len(values), bool)
+    for mark in _no_label_marks(classes):
+        is_unknown |= values == mark
+    return is_unknown
 
 
 def _domain_numbers(domains: NDArray[Any]) -> Rows:
