@@ -16,7 +16,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from lowland.commands.cli import main  # noqa: E402
-from tests.helpers import write_backbone, write_clip  # noqa: E402
+from tests.inputs import write_backbone, write_clip  # noqa: E402
 from tests.pretended_gpu import pretend_gpu  # noqa: E402
 
 

@@ -17,7 +17,8 @@ from lowland.run.registry import PARTS
 from lowland.utils import distributed
 from lowland.utils.hardware import best_device
 from lowland.utils.messages import InputError, LostProcess
-from tests.helpers import CHEAP, CPU, domain_folders, fail_before, make_step, slow_but, tiny, write_images
+from tests.helpers import CHEAP, CPU, fail_before, make_step, slow_but, tiny
+from tests.inputs import domain_folders, write_images
 from tests.pretended_gpu import GPU, Mismatch
 
 

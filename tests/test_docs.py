@@ -7,7 +7,8 @@ import pytest
 import lowland
 from lowland.run.registry import PARTS
 from scripts.recipe_keys import page
-from tests.helpers import PAGES, ROOT, write_files
+from tests.helpers import PAGES, ROOT
+from tests.inputs import write_files
 
 
 def test_the_page_of_recipe_keys_is_up_to_date():

@@ -22,18 +22,8 @@ from lowland.run.recipes import load_recipe
 from lowland.run.recipes.keys import keys_with, parse_value, split_overrides
 from lowland.run.recipes.naming import home_of, run_path
 from lowland.utils.settings import Role
-from tests.helpers import (
-    PAGES,
-    ROOT,
-    domain_folders,
-    plain_net,
-    rows_of,
-    slow_but,
-    write_files,
-    write_images,
-    write_manifest,
-    write_mnist,
-)
+from tests.helpers import PAGES, ROOT, plain_net, rows_of, slow_but
+from tests.inputs import domain_folders, write_files, write_images, write_manifest, write_mnist
 
 CLASSES = ("cat", "dog")
 SMALL = {

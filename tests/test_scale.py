@@ -6,7 +6,8 @@ import torch
 
 import lowland
 from lowland.heads import linear
-from tests.helpers import PLAIN, tiny, write_images
+from tests.helpers import PLAIN, tiny
+from tests.inputs import write_images
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from tests.helpers import write_images
+from tests.inputs import write_images
 
 SMALL = ("model.name=cnn-4", "model.pretrained=false", "data.image_size=16")
 

@@ -15,7 +15,8 @@ from lowland.commands.recipes import summary_of
 from lowland.run.catalog import BUILT_IN_PARTS, bundled
 from lowland.run.registry import PARTS
 from lowland.utils.messages import progress
-from tests.helpers import TINY, tiny, write_images
+from tests.helpers import TINY, tiny
+from tests.inputs import write_images
 
 
 def imports_of(*arguments):

@@ -11,7 +11,8 @@ from lowland.common.step import Step
 from lowland.run.folder.run_folder import RunFolder
 from lowland.run.recipes import stored_recipe
 from lowland.run.stages import finish
-from tests.helpers import COLORS, PLAIN, fail_before, paint, record_calls, same_bits, save, weights_of
+from tests.helpers import PLAIN, fail_before, record_calls, same_bits, weights_of
+from tests.inputs import COLORS, paint, save
 
 STUDENT = PLAIN, "model.pretrained=false", "data.image_size=8", "batch_size=16", "optimizer.warmup=0", "workers=0"
 STUDENT += "optimizer.lr=0.03", "precision=fp32", "steps=40"

@@ -23,7 +23,8 @@ from lowland.commands.predict import sorting
 from lowland.commands.predict.sorting import folder_name
 from lowland.run.folder.run_folder import RunFolder
 from lowland.utils.messages import TrainingError
-from tests.helpers import COLORS, paint, record_calls, rows_of, save, scene, wide_profile
+from tests.helpers import record_calls, rows_of
+from tests.inputs import COLORS, paint, save, scene, wide_profile
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,8 @@ from lowland.commands.inference.classifier import load_as_trained
 from lowland.commands.inference.predictions import experiment_of, with_images
 from lowland.run.folder.run_folder import RunFolder
 from lowland.run.recipes import stored_recipe
-from tests.helpers import CPU, batches_for, domain_folders, tiny, write_images
+from tests.helpers import CPU, batches_for, tiny
+from tests.inputs import domain_folders, write_images
 
 NET = "model.name=cnn-4"
 

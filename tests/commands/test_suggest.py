@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 import lowland
-from tests.helpers import domain_folders, rows_of, write_images, write_manifest
+from tests.helpers import rows_of
+from tests.inputs import domain_folders, write_images, write_manifest
 
 CLASSES = ["=cat", "dog", "émeu"]
 

@@ -19,7 +19,6 @@ from tests.helpers import (
     CHEAP,
     CPU,
     PLAIN,
-    domain_folders,
     free_port,
     log_of,
     make_experiment,
@@ -30,8 +29,8 @@ from tests.helpers import (
     tiny,
     trained_weights_of,
     weights_of,
-    write_images,
 )
+from tests.inputs import domain_folders, write_images
 from tests.parts import OWN
 from tests.recorder import RecordedGraphs, use_recorder
 

@@ -13,7 +13,8 @@ from PIL import Image, ImageCms
 import lowland
 from lowland.data.decoding import decode, open_image
 from lowland.utils.messages import InputError
-from tests.helpers import table_of, tiny, wide_profile
+from tests.helpers import table_of, tiny
+from tests.inputs import wide_profile
 
 GRAY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 RGB = np.stack([GRAY, 255 - GRAY, GRAY // 2], axis=2)

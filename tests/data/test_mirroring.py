@@ -4,7 +4,8 @@ from PIL import ImageDraw, ImageOps
 
 from lowland.data.mirroring import mirroring_swaps_classes
 from lowland.run.stages.train import trial_step
-from tests.helpers import CPU, make_experiment, save, scene, table_of, tiny, write_images
+from tests.helpers import CPU, make_experiment, table_of, tiny
+from tests.inputs import save, scene, write_images
 
 
 @pytest.mark.parametrize(

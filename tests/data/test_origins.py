@@ -12,7 +12,8 @@ from lowland.data.benchmarks import SIZES
 from lowland.data.origins import Pairs, standing_out
 from lowland.run.stages.settle import warn_of_doubts
 from lowland.utils.messages import InputError
-from tests.helpers import domain_folders, make_experiment, save, scene, table_of, tiny, write_images, write_manifest
+from tests.helpers import make_experiment, table_of, tiny
+from tests.inputs import domain_folders, save, scene, write_images, write_manifest
 
 
 def cropped(image, random, least=0.82):

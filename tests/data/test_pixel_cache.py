@@ -8,7 +8,8 @@ from lowland.data.loading import PixelCache
 from lowland.data.preprocessing import Preprocessing
 from lowland.data.reading import read_table
 from lowland.data.settings import DataSettings
-from tests.helpers import CPU, batches_for, make_experiment, record_calls, tiny, write_images
+from tests.helpers import CPU, batches_for, make_experiment, record_calls, tiny
+from tests.inputs import write_images
 
 ROWS = np.array([7, 0, 3, 11])
 

@@ -10,7 +10,8 @@ from lowland.models.build import CROP_MODES
 from lowland.run.folder.run_folder import RunFolder
 from lowland.run.recipes import stored_recipe
 from lowland.run.stages.backbone import first_backbone
-from tests.helpers import CPU, make_experiment, make_step, rows_of, save, scene, write_images
+from tests.helpers import CPU, make_experiment, make_step, rows_of
+from tests.inputs import save, scene, write_images
 
 MEAN = (0.4, 0.5, 0.6)
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import lowland
-from tests.helpers import domain_folders, make_experiment, same_bits, tiny, weights_of, write_images, write_manifest
+from tests.helpers import make_experiment, same_bits, tiny, weights_of
+from tests.inputs import domain_folders, write_images, write_manifest
 
 ADAPT = "data.adapt=true", "data.labels=null"
 

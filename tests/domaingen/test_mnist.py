@@ -12,7 +12,8 @@ from lowland.data.images import Arrays
 from lowland.data.sources.base import Categories, SourceSplit
 from lowland.data.sources.digits import DIGITS, digits, made_from
 from lowland.run.recipes import load_recipe
-from tests.helpers import make_experiment, make_step, write_images, write_mnist
+from tests.helpers import make_experiment, make_step
+from tests.inputs import write_images, write_mnist
 
 
 def originals():

@@ -14,7 +14,8 @@ from lowland.data.sources.listing import Account
 from lowland.domaingen.protocol import domain_seed
 from lowland.run.stages.train import trial_step
 from lowland.utils.messages import InputError
-from tests.helpers import CPU, TINY, domain_folders, log_of, make_experiment, same_bits, tiny, weights_of, write_images
+from tests.helpers import CPU, TINY, log_of, make_experiment, same_bits, tiny, weights_of
+from tests.inputs import domain_folders, write_images
 
 # For trial 0: each domain's seed, its "out" and "in" sizes, and its first "out" indices.
 PACS = {

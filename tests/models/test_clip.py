@@ -20,17 +20,8 @@ from lowland.run.stages.head import fit_head
 from lowland.run.stages.settle import settle
 from lowland.run.stages.train import build_step
 from lowland.utils.distributed import SINGLE_PROCESS
-from tests.helpers import (
-    CPU,
-    domain_folders,
-    record_calls,
-    rows_of,
-    save,
-    scene,
-    write_clip,
-    write_images,
-    write_siglip,
-)
+from tests.helpers import CPU, record_calls, rows_of
+from tests.inputs import domain_folders, save, scene, write_clip, write_images, write_siglip
 
 CLASSES = ("red_fox", "sea {lion}", "yak")
 TEMPLATES = 'model.templates=["a {}", "the big {}."]'

@@ -12,7 +12,8 @@ from lowland.models.backbone import Backbone
 from lowland.models.embedding import FeatureStore, embed
 from lowland.models.scoring import EvalLoader
 from lowland.models.settings import ModelSettings
-from tests.helpers import CPU, make_experiment, paint, record_calls
+from tests.helpers import CPU, make_experiment, record_calls
+from tests.inputs import paint
 
 PREPROCESSING = Preprocessing(8, (0.5,), (0.5,))
 

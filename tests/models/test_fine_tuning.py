@@ -16,17 +16,8 @@ from timm.optim import param_groups_layer_decay
 
 import lowland
 from lowland.models.adapters import add_lora, merged
-from tests.helpers import (
-    backbone_of,
-    log_of,
-    make_step,
-    rows_of,
-    snapshot,
-    tiny,
-    weights_of,
-    write_backbone,
-    write_images,
-)
+from tests.helpers import backbone_of, log_of, make_step, rows_of, snapshot, tiny, weights_of
+from tests.inputs import write_backbone, write_images
 
 CLASSES = ["cat", "dog", "emu"]
 SHORT = "steps=3", "batch_size=4", "optimizer.warmup=0"

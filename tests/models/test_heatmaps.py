@@ -12,7 +12,7 @@ from lowland.models.backbone import Backbone
 from lowland.models.heatmaps import heat_of
 from lowland.models.layers import WithPatches
 from lowland.models.settings import ModelSettings
-from tests.helpers import paint, save
+from tests.inputs import paint, save
 
 SIDE = 32
 

@@ -9,7 +9,8 @@ from torch import nn
 import lowland
 from lowland.models.int8 import Int8Linear
 from lowland.utils import hardware
-from tests.helpers import CPU, paint, record_calls, rows_of
+from tests.helpers import CPU, record_calls, rows_of
+from tests.inputs import paint
 
 pytestmark = pytest.mark.skipif(hardware.native_precision("int8", CPU) != "int8", reason="needs an x86 CPU")
 

@@ -10,7 +10,8 @@ import lowland
 from lowland.models.embedding import FeatureStore
 from lowland.run import experiment
 from lowland.utils import hardware
-from tests.helpers import record_calls, rows_of, save, scene, write_images
+from tests.helpers import record_calls, rows_of
+from tests.inputs import save, scene, write_images
 
 
 @pytest.fixture

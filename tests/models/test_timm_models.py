@@ -18,7 +18,8 @@ import lowland
 from lowland.curvature.landscape import Landscape
 from lowland.curvature.operators import Curvature
 from lowland.utils.randomness import seeded
-from tests.helpers import fail_before, make_step, tiny, write_images
+from tests.helpers import fail_before, make_step, tiny
+from tests.inputs import write_images
 
 
 @pytest.mark.parametrize(("old", "new"), [("xception", "legacy_xception"), ("ssl_resnet18", "resnet18.fb_ssl")])

@@ -18,7 +18,8 @@ from lowland.run.folder.run_folder import RunFolder
 from lowland.run.recipes import load_recipe, read_keys, stored_recipe
 from lowland.utils.yaml_text import flatten
 from scripts.released import STORED_AT
-from tests.helpers import log_of, rows_of, save, scene, tiny, write_images
+from tests.helpers import log_of, rows_of, tiny
+from tests.inputs import save, scene, write_images
 
 HERE = Path(__file__).parent
 ARCHIVED = {

@@ -5,7 +5,8 @@ from lowland.common.objective import PseudoLabels
 from lowland.common.step import PseudoLabelMonitor
 from lowland.run.monitors import PenaltyMonitor
 from lowland.utils.meter import Meter
-from tests.helpers import CPU, make_step, tiny, write_images
+from tests.helpers import CPU, make_step, tiny
+from tests.inputs import write_images
 
 
 def watched(guesses, weights):

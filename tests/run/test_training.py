@@ -11,18 +11,8 @@ from lowland.common.step import Step
 from lowland.run.folder.tracking import confusion_table
 from lowland.run.registry import PARTS
 from lowland.utils.messages import InputError
-from tests.helpers import (
-    CHEAP,
-    board_of,
-    domain_folders,
-    fail_before,
-    log_of,
-    same_bits,
-    slow_but,
-    tiny,
-    weights_of,
-    write_images,
-)
+from tests.helpers import CHEAP, board_of, fail_before, log_of, same_bits, slow_but, tiny, weights_of
+from tests.inputs import domain_folders, write_images
 
 ARGUMENTS = tiny("ssl", "fixmatch+iam", "data.val=0.05")
 

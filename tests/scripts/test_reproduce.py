@@ -6,7 +6,8 @@ import pytest
 from lowland.data.benchmarks import BENCHMARKS
 from lowland.run.recipes import load_recipe
 from scripts.reproduce import TABLES, main
-from tests.helpers import domain_folders, slow_but, write_images, write_mnist
+from tests.helpers import slow_but
+from tests.inputs import domain_folders, write_images, write_mnist
 
 SMALL = "batch_size=2", "data.image_size=8", "model.name=cnn-1", "model.pretrained=false", "workers=0"
 PUBLISHED = {

@@ -5,18 +5,8 @@ import pytest
 import torch
 
 import lowland
-from tests.helpers import (
-    PLAIN,
-    domain_folders,
-    fail_before,
-    gradients_of,
-    make_step,
-    moved,
-    record_searches,
-    tiny,
-    weights_of,
-    write_images,
-)
+from tests.helpers import PLAIN, fail_before, gradients_of, make_step, moved, record_searches, tiny, weights_of
+from tests.inputs import domain_folders, write_images
 
 
 def among_the_others(embeddings):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from lowland.utils.messages import InputError
-from tests.helpers import make_experiment, table_of, write_images
+from tests.helpers import make_experiment, table_of
+from tests.inputs import write_images
 
 
 def split_of(*overrides):

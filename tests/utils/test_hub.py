@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from lowland.utils import hub
 from lowland.utils.messages import InputError
-from tests.helpers import write_backbone, write_images
+from tests.inputs import write_backbone, write_images
 
 
 @pytest.mark.parametrize(

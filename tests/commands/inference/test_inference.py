@@ -11,7 +11,8 @@ from PIL import Image
 import lowland
 from lowland.data.reading import read_table
 from lowland.run.recipes import load_recipe
-from tests.helpers import TINY, domain_folders, rows_of, tiny, write_images
+from tests.helpers import TINY, rows_of, tiny
+from tests.inputs import domain_folders, write_images
 
 CLASSES = ["=cat", "dog, big", "émeu"]
 QUICK = ("method=erm", "steps=60", "batch_size=8", "evaluate_every=30", "precision=fp32", "model.pretrained=false")

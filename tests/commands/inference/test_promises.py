@@ -12,7 +12,8 @@ from torch import nn
 import lowland
 from lowland.commands.inference.summary import Summary
 from lowland.heads.calibration import HeldOut, confidence_of
-from tests.helpers import rows_of, save
+from tests.helpers import rows_of
+from tests.inputs import save
 
 WIDTH = 192
 

@@ -9,7 +9,8 @@ from torch import nn
 
 import lowland
 from lowland.run.stages.finish import Calibration
-from tests.helpers import make_experiment, rows_of, write_manifest
+from tests.helpers import make_experiment, rows_of
+from tests.inputs import write_manifest
 
 NAMES = ["<script>document.title='x'</script>", "a&amp;b", '"><img src=x>', "{{ 7 * 7 }}", "émeu", "=1+1"]
 DIGITS = [0, 1, 3, 4, 8, 9]

@@ -11,7 +11,8 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 import lowland
-from tests.helpers import COLORS, paint, rows_of
+from tests.helpers import rows_of
+from tests.inputs import COLORS, paint
 
 CLASSES = ["green", "red", "<b>=tan"]
 ODD_FILE = "red-<img src=x onerror=document.title='run'>.png"

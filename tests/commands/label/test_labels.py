@@ -6,7 +6,8 @@ from PIL import Image
 
 from lowland.commands.label.labels import Decision, Labels
 from lowland.utils.messages import InputError
-from tests.helpers import save, scene, table_of
+from tests.helpers import table_of
+from tests.inputs import save, scene
 
 NAMES = ["=1+1", 'a, "b"', "émeu", "NA", "-x", "0", "猫"]
 

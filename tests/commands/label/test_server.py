@@ -14,7 +14,8 @@ from lowland.commands.label.server import listening, page_of
 from lowland.commands.label.session import Session
 from lowland.commands.label.train_button import TrainButton
 from lowland.run.recipes import load_recipe
-from tests.helpers import COLORS, paint, rows_of, save, scene
+from tests.helpers import rows_of
+from tests.inputs import COLORS, paint, save, scene
 
 CLASSES = ["green", "red", "tan"]
 

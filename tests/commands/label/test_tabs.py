@@ -13,7 +13,7 @@ from lowland.commands.label.session import Session
 from lowland.commands.label.train_button import TrainButton
 from lowland.run.recipes import load_recipe
 from tests.commands.label.test_browser import Page
-from tests.helpers import paint
+from tests.inputs import paint
 
 
 @pytest.fixture

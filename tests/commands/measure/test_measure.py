@@ -12,17 +12,8 @@ from lowland.commands.measure.readings import OF_A_DOMAIN
 from lowland.curvature.landscape import Landscape
 from lowland.curvature.operators import Curvature
 from lowland.models.scoring import EvalLoader
-from tests.helpers import (
-    PLAIN,
-    domain_folders,
-    make_experiment,
-    make_step,
-    table_of,
-    tiny,
-    trained_weights_of,
-    weights_of,
-    write_images,
-)
+from tests.helpers import PLAIN, make_experiment, make_step, table_of, tiny, trained_weights_of, weights_of
+from tests.inputs import domain_folders, write_images
 
 QUICK = "--images", 8, "--probes", 2, "--trust-code"
 SEEDS = tiny("ssl", "erm", PLAIN, "steps=30", "evaluate_every=30", "checkpoint_every=30")

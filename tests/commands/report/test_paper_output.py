@@ -13,7 +13,8 @@ from lowland.commands.report import tables_of
 from lowland.commands.report.curves import _curve_of
 from lowland.commands.report.tables import Cell
 from tests.commands.report.test_report import write_log
-from tests.helpers import paint, tiny
+from tests.helpers import tiny
+from tests.inputs import paint
 
 SCORES = {"ERM": [0.5, 0.6, 0.7], "SAM": [0.55, 0.66, 0.74], "IRM": [0.6, 0.5, 0.72], "SFT": [0.7, 0.801, 0.9]}
 

@@ -13,7 +13,8 @@ import yaml
 import lowland
 from lowland.data.benchmarks import BENCHMARKS
 from tests.commands.report.test_report import two_methods, write_log
-from tests.helpers import tiny, write_images
+from tests.helpers import tiny
+from tests.inputs import write_images
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ import pytest
 
 import lowland
 from lowland.utils.formatting import for_csv, for_latex, for_markdown
-from tests.helpers import TINY, domain_folders, log_of, tiny, write_images
+from tests.helpers import TINY, log_of, tiny
+from tests.inputs import domain_folders, write_images
 
 DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
 

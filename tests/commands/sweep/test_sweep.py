@@ -6,7 +6,8 @@ import pytest
 
 from lowland.commands.sweep.plan import draw_settings, plan
 from lowland.run.recipes import changed, load_recipe
-from tests.helpers import TINY, domain_folders, same_bits, weights_of, write_images
+from tests.helpers import TINY, same_bits, weights_of
+from tests.inputs import domain_folders, write_images
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from lowland.common.data.operations import GRAY
 from lowland.data.preprocessing import Preprocessing
 from lowland.run.stages.train import trial_step
 from lowland.utils.messages import InputError
-from tests.helpers import CPU, batches_for, make_experiment, make_step, tiny, write_images
+from tests.helpers import CPU, batches_for, make_experiment, make_step, tiny
+from tests.inputs import write_images
 
 PIXELS = np.random.default_rng(0).integers(0, 100, (16, 16, 3), dtype=np.uint8)
 

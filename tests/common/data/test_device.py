@@ -19,7 +19,8 @@ from lowland.data.preprocessing import Preprocessing
 from lowland.utils.distributed import SINGLE_PROCESS, DistributedContext
 from tests.common.data.reference import pil_rand_augment, pil_shift
 from tests.common.test_invariants import Operations
-from tests.helpers import CPU, batches_for, domain_folders, make_experiment, same_bits, tiny, weights_of, write_images
+from tests.helpers import CPU, batches_for, make_experiment, same_bits, tiny, weights_of
+from tests.inputs import domain_folders, write_images
 
 
 def photo(height, width, channels=3, seed=0):

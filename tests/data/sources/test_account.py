@@ -16,7 +16,8 @@ from lowland.data.settings import DataSettings
 from lowland.data.sources.base import Categories
 from lowland.data.sources.listing import Account
 from lowland.utils.messages import InputError
-from tests.helpers import domain_folders, save, scene, table_of, tiny, write_images, write_manifest
+from tests.helpers import table_of, tiny
+from tests.inputs import domain_folders, save, scene, write_images, write_manifest
 
 MASK = Image.fromarray(np.pad(np.full((8, 8), 255, np.uint8), 8))
 

@@ -6,7 +6,8 @@ import pytest
 
 import lowland
 from lowland.utils.messages import InputError
-from tests.helpers import domain_folders, make_experiment, table_of, tiny, write_images
+from tests.helpers import make_experiment, table_of, tiny
+from tests.inputs import domain_folders, write_images
 
 
 def test_a_folder_as_people_keep_it_is_the_same_data(tmp_path):

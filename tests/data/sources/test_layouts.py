@@ -10,7 +10,8 @@ from PIL import Image
 from lowland.data.table import SPLITS
 from lowland.utils.messages import InputError
 from tests.data.sources.test_manifest import workbook
-from tests.helpers import domain_folders, make_experiment, table_of, tiny, write_images, write_manifest
+from tests.helpers import make_experiment, table_of, tiny
+from tests.inputs import domain_folders, write_images, write_manifest
 
 NAMES = ["cat", "big dog", "émeu", "01", "1", "NAS", "Nona", "猫"]
 

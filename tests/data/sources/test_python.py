@@ -14,7 +14,8 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import lowland
-from tests.helpers import TINY, domain_folders, log_of, plain_net, same_bits, snapshot, weights_of, write_images
+from tests.helpers import TINY, log_of, plain_net, same_bits, snapshot, weights_of
+from tests.inputs import domain_folders, write_images
 
 CLASSES = ["cat", "dog", "emu"]
 QUICK = [key for key in TINY if not key.startswith("model.name")]

@@ -10,7 +10,8 @@ from PIL import Image
 
 import lowland
 from lowland.models.scoring import EvalLoader
-from tests.helpers import fail_before, record_calls, same_bits, tiny, weights_of, write_images
+from tests.helpers import fail_before, record_calls, same_bits, tiny, weights_of
+from tests.inputs import write_images
 
 KEYS = tiny("ssl", "erm", "model.name=cnn-2", "data.source=photos", "data.labels=6", "data.test=0.3", "data.val=0.2")
 

@@ -9,7 +9,8 @@ from lowland.run.folder.run_folder import recipe_text
 from lowland.run.recipes import load_recipe, protocol_of
 from lowland.utils.messages import InputError
 from lowland.utils.yaml_text import dump, parse
-from tests.helpers import domain_folders, make_step, snapshot, write_images, write_mnist
+from tests.helpers import make_step, snapshot
+from tests.inputs import domain_folders, write_images, write_mnist
 from tests.pretended_gpu import GPU
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from lowland.run.recipes import changed, load_recipe
 from lowland.utils.user_code import code_digest
-from tests.helpers import TINY, log_of, tiny, write_images
+from tests.helpers import TINY, log_of, tiny
+from tests.inputs import write_images
 
 FILE = """
 import warnings

@@ -10,7 +10,8 @@ from PIL import Image
 import lowland
 from lowland.commands.report.tables import Cell
 from lowland.heads.calibration import HeldOut
-from tests.helpers import domain_folders, rows_of, save, tiny, write_images, write_manifest
+from tests.helpers import rows_of, tiny
+from tests.inputs import domain_folders, save, write_images, write_manifest
 
 PIXELS = "model.name=tests.run.stages.test_folds:pixels", "model.pretrained=false", "data.image_size=8"
 

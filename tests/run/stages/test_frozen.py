@@ -16,7 +16,6 @@ from lowland.run.registry import PARTS
 from lowland.run.stages.train import trial_step
 from tests.helpers import (
     CPU,
-    domain_folders,
     fail_before,
     make_experiment,
     record_calls,
@@ -25,10 +24,8 @@ from tests.helpers import (
     snapshot,
     tiny,
     weights_of,
-    write_backbone,
-    write_images,
-    write_manifest,
 )
+from tests.inputs import domain_folders, write_backbone, write_images, write_manifest
 
 FROZEN = "model.frozen=true", "model.fit_head=propagate"
 

@@ -12,17 +12,8 @@ from lowland.data.preprocessing import Preprocessing
 from lowland.models.scoring import EvalLoader
 from lowland.run.recipes import load_recipe
 from lowland.run.stages import train
-from tests.helpers import (
-    CPU,
-    PLAIN,
-    fail_before,
-    make_experiment,
-    record_calls,
-    same_bits,
-    tiny,
-    weights_of,
-    write_backbone,
-)
+from tests.helpers import CPU, PLAIN, fail_before, make_experiment, record_calls, same_bits, tiny, weights_of
+from tests.inputs import write_backbone
 
 
 def test_its_labels_are_those_of_a_head_on_the_named_network_at_its_own_size(tmp_path, monkeypatch):

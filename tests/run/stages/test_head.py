@@ -13,7 +13,8 @@ from torch.nn.functional import normalize
 import lowland
 from lowland.heads import auto, other
 from lowland.models.embedding import FeatureStore
-from tests.helpers import COLORS, paint, record_calls, rows_of, write_manifest
+from tests.helpers import record_calls, rows_of
+from tests.inputs import COLORS, paint, write_manifest
 
 CLASSES = ["green", "red", "tan"]
 

@@ -10,7 +10,8 @@ import torch
 
 import lowland
 from lowland.utils.user_code import code_digest
-from tests.helpers import same_bits, save, scene, tiny, weights_of, write_backbone, write_images
+from tests.helpers import same_bits, tiny, weights_of
+from tests.inputs import save, scene, write_backbone, write_images
 
 NET = """import torch
 from torch import nn

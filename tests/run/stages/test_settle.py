@@ -15,17 +15,8 @@ from lowland.run.launch import launch
 from lowland.run.recipes.keys import leaves
 from lowland.run.stages.train import trial_step
 from lowland.utils.distributed import init_distributed
-from tests.helpers import (
-    CPU,
-    batches_for,
-    domain_folders,
-    log_of,
-    make_experiment,
-    same_bits,
-    tiny,
-    weights_of,
-    write_images,
-)
+from tests.helpers import CPU, batches_for, log_of, make_experiment, same_bits, tiny, weights_of
+from tests.inputs import domain_folders, write_images
 from tests.recorder import RecordedGraphs, use_recorder
 
 LARGE = {"workers": 2, "precision": "bf16", "compile": True, "cuda_graph": True}
