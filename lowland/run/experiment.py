@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from lowland.common.methods.sft import Sft
 from lowland.common.objective import Objective
 from lowland.common.part import Method, Part
 from lowland.common.run_settings import RunSettings
@@ -45,7 +46,9 @@ class Recipe:
 
     def code(self) -> dict[str, str]:
         """Returns a hash of the user's code for each model or part that has some."""
-        names = self.settings.model.name, *self.settings.parts.values()
+        names = [self.settings.model.name, *self.settings.parts.values()]
+        if (sft := self.method.one(Sft)) and sft.model:
+            names.append(sft.model)
         return {name: digest for name in names if (digest := code_digest(name))}
 
     def uses(self, key: str) -> bool:

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import lowland
-from tests.helpers import fail_before, log_of, same_bits, tiny, weights_of, write_images
+from tests.helpers import fail_before, log_of, same_bits, tiny, weights_of
+from tests.inputs import write_images
 
 ARGUMENTS = tiny("ssl", "erm", "model.name=test_resnet", "steps=6")
 
@@ -103,7 +104,10 @@ def test_a_place_that_cannot_be_looked_up_is_named(whole, refusal, cli, tmp_path
     assert "Cannot save the augmented samples" in cli("check", *ARGUMENTS).err
 
 
-@pytest.mark.parametrize("keys", [["model.name=edited:build"], ["method=mine", "parts.mine=edited:Mine"]])
+@pytest.mark.parametrize(
+    "keys",
+    [["model.name=edited:build"], ["method=mine", "parts.mine=edited:Mine"], ["method=sft", "sft.model=edited:build"]],
+)
 def test_edited_code_is_not_passed_off_as_the_code_that_ran(keys, cli, refusal, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
