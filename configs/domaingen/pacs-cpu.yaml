@@ -1,11 +1,11 @@
-# PACS at 160 pixels on a ResNet-18. A run of erm takes 3 minutes on one core with bf16.
+# PACS at 160 pixels on a ResNet-18. A run of erm takes a quarter of an hour on one core without bf16.
 base: domaingen/pacs
-steps: 400
+steps: 600
 batch_size: 8
 log_every: 20
 evaluate_every: null # scoring takes as long as 100 steps of erm, and the rate falls to 0
 checkpoint_every: 100
-data: {image_size: 160, unlabeled_ratio: 1}
+data: {image_size: 160, unlabeled_ratio: 1, strong_labeled: true, cutout: false}
 model: {name: resnet18.tv_in1k, fit_head: probe, freeze_share: 0.5, freeze_batchnorm: false}
 optimizer: {lr: 3e-4, schedule: cosine, warmup: 10}
 fixmatch: {threshold: 0.7}
