@@ -74,13 +74,14 @@ def differences(own: list[Row], usual: list[Row]) -> list[Row]:
 def paper(part: type[Part]) -> str:
     """As the part's file cites it, in the brackets of its first line."""
     cited = re.search(r"\(([^()]*\d{4}[^()]*)\)", str(sys.modules[part.__module__].__doc__).splitlines()[0])
-    return re.sub(r"arXiv (\d+\.\d+)", r"[arXiv \1](https://arxiv.org/abs/\1)", cited[1]) if cited else ""
+    return re.sub(r"arXiv (\d+\.\d+)", r"[arXiv \1](https://arxiv.org/abs/\1)", f"{cited[1]}.") if cited else ""
 
 
 def parts() -> str:
-    lines = ["| Part | Kind | Paper |", "|---|---|---|"]
-    for name, part in sorted(PARTS.items(), key=lambda item: KINDS.index(item[1].kind)):
-        lines.append(f"| [`{name}`](#{name}-{part.kind}) | {part.kind} | {paper(part)} |")
+    lines = ["| Kind | Parts |", "|---|---|"]
+    for kind in KINDS:
+        links = [f"[`{name}`](#{name}-{kind})" for name, part in PARTS.items() if part.kind == kind]
+        lines.append(f"| {kind} | {', '.join(links)} |")
     return "\n".join(lines)
 
 
@@ -89,7 +90,7 @@ def page() -> str:
     blocks = [HEAD, "## All parts", parts(), "## Both tasks", table(ssl), "## Where `domaingen` differs"]
     blocks.append(table(differences(domaingen, ssl)))
     for name, part in PARTS.items():
-        blocks += [f"## `{name}` ({part.kind})", str(part.__doc__)]
+        blocks += [f"## `{name}` ({part.kind})", f"{part.__doc__} {paper(part)}".strip()]
         blocks += [table(rows(part, f"{name}."))] if part.model_fields else []
     return "\n\n".join(blocks) + "\n"
 
