@@ -6,5 +6,5 @@ batch_size: 16
 evaluate_every: 100
 checkpoint_every: 50
 data: {source: null, resize: auto, flip: auto, strong_labeled: false, cutout: true} # strong views hide classes that differ in color
-model: {name: resnet18.a1_in1k, freeze_share: 0.5, freeze_batchnorm: true}
-optimizer: {lr: 1e-3, layer_decay: 1.0}
+model: {name: resnet18.a1_in1k, freeze_batchnorm: true}
+optimizer: {lr: 1e-3}

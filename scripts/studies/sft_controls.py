@@ -22,7 +22,7 @@ Train = Callable[[Keys, int], Result]
 
 DOMAINS, CLASSES = ["art_painting", "cartoon", "photo", "sketch"], 7
 TUNING_SEED, SEEDS = 10, range(3)
-SMALLER = "data.image_size=64", "steps=200"
+SMALLER = "data.image_size=96", "steps=200"
 CLIP = {"sft.model": "open-clip:hf-hub:timm/vit_base_patch32_clip_224.openai", "sft.frozen": True}
 # With no weight on sharpness, measuring it once is enough.
 NO_FEEDBACK = {"sft.lambda1": 0, "sft.lambda2": 0, "sft.every": 10**6}
@@ -40,7 +40,7 @@ def tuned(train: Train, keys: Keys, key: str, values: list[float]) -> Keys:
 
 def rows(train: Train) -> dict[str, Keys]:
     """Returns each row's keys. SFT starts from SAM's choice, and its controls from its own."""
-    erm = tuned(train, {"method": "erm"}, "optimizer.lr", [5e-4, 2.5e-4, 1e-3])
+    erm = tuned(train, {"method": "erm"}, "optimizer.lr", [3e-4, 1.5e-4, 6e-4])
     sam = tuned(train, {"method": "sam"}, "sam.rho", [0.05, 0.02, 0.1])
     sft = tuned(train, sam | {"method": "sft"}, "sft.alpha", [100, 20, 4])
     # As much as leaves the true class α times as likely as each other.
