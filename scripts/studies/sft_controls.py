@@ -16,10 +16,14 @@ from scipy.stats import sem
 
 import lowland
 from lowland.run.folder.result import Result
+from lowland.run.recipes import load_recipe
+from lowland.run.recipes.keys import Override
+from lowland.run.recipes.naming import run_path, texts_of
 
 Keys = dict[str, Any]
 Train = Callable[[Keys, int], Result]
 
+RECIPE = "domaingen/pacs-cpu"
 DOMAINS, CLASSES = ["art_painting", "cartoon", "photo", "sketch"], 7
 TUNING_SEED, SEEDS = 10, range(3)
 SMALLER = "data.image_size=96", "steps=200"
@@ -29,9 +33,8 @@ NO_FEEDBACK = {"sft.lambda1": 0, "sft.lambda2": 0, "sft.every": 10**6}
 
 
 def run(out: Path, overrides: list[str], domain: str, keys: Keys, seed: int) -> Result:
-    name = ",".join(f"{key}={Path(str(value)).name}" for key, value in keys.items())
-    place = {"data.test_domain": domain, "seed": seed}
-    return lowland.train("domaingen/pacs-cpu", *overrides, keys, place, out=out / name / f"{domain}-{seed}")
+    given: list[Override] = [*overrides, keys, {"data.test_domain": domain, "seed": seed}]
+    return lowland.train(RECIPE, *given, out=out / run_path(load_recipe(RECIPE, *given), texts_of(given)))
 
 
 def tuned(train: Train, keys: Keys, key: str, values: list[float]) -> Keys:
