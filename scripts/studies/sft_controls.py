@@ -19,6 +19,7 @@ from lowland.run.folder.result import Result
 from lowland.run.recipes import load_recipe
 from lowland.run.recipes.keys import Override
 from lowland.run.recipes.naming import run_path, texts_of
+from lowland.utils.process import tune_process
 
 Keys = dict[str, Any]
 Train = Callable[[Keys, int], Result]
@@ -83,6 +84,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--domains", nargs="+", default=DOMAINS)
     given = parser.parse_args()
+    tune_process()  # as the command does
     overrides = [f"data.source={given.source}", *SMALLER, *given.overrides]
 
     trains = [partial(run, given.out, overrides, domain) for domain in given.domains]
