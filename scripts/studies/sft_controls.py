@@ -1,7 +1,7 @@
 """SFT beside its controls, by fine-tuning: `python -m scripts.studies.sft_controls PACS OUT [KEY=VALUE ...]`.
 
-For each held-out domain, ERM, SAM and SFT each try three values of one key, and keep the one that does best on the
-source domains' validation images. Every row then runs with fresh seeds. The same command resumes, and
+For each held-out domain, ERM, SAM, smoothing and SFT each try three values of their own key, and keep the one that does
+best on the source domains' validation images. Every row then runs with fresh seeds. The same command resumes, and
 `--domains` shares the work among processes. It prints Markdown.
 """
 
@@ -25,8 +25,8 @@ Keys = dict[str, Any]
 Train = Callable[[Keys, int], Result]
 
 RECIPE = "domaingen/pacs-cpu"
-DOMAINS, CLASSES = ["art_painting", "cartoon", "photo", "sketch"], 7
-TUNING_SEED, SEEDS = 10, range(3)
+DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
+TUNING_SEED, SEEDS = 10, [2, 3, 4]  # 0 and 1 were seen while the recipe was chosen
 SMALLER = "data.image_size=96", "steps=200"
 CLIP = {"sft.model": "open-clip:hf-hub:timm/vit_base_patch32_clip_224.openai", "sft.frozen": True}
 # With no weight on sharpness, measuring it once is enough.
@@ -43,20 +43,21 @@ def tuned(train: Train, keys: Keys, key: str, values: list[float]) -> Keys:
 
 
 def rows(train: Train) -> dict[str, Keys]:
-    """Returns each row's keys. SFT starts from SAM's choice, and its controls from its own."""
+    """Returns each row's keys. Smoothing and SFT start from SAM's choice, and the other rows from SFT's."""
     erm = tuned(train, {"method": "erm"}, "optimizer.lr", [3e-4, 1.5e-4, 6e-4])
     sam = tuned(train, {"method": "sam"}, "sam.rho", [0.05, 0.02, 0.1])
+    smoothing = tuned(train, sam, "label_smoothing", [0.05, 0.15, 0.3])
     sft = tuned(train, sam | {"method": "sft"}, "sft.alpha", [100, 20, 4])
-    # As much as leaves the true class α times as likely as each other.
-    smoothing = round(CLASSES / (sft["sft.alpha"] + CLASSES - 1), 3)
+    # A fitted head hardly moves in so few steps, so the feedback is tested on a whole refiner.
+    whole = sft | {"sft.frozen": False, "sft.every": 1}
     return {
         "ERM": erm,
         "SAM": sam,
-        "SAM with smoothing": sam | {"label_smoothing": smoothing},
+        "SAM with smoothing": smoothing,
         "SFT": sft,
-        "SFT with λ2 = 0": sft | {"sft.lambda2": 0},
-        "SFT with both λ at 0": sft | NO_FEEDBACK,
-        "SFT with a whole refiner, in every step": sft | {"sft.frozen": False, "sft.every": 1},
+        "SFT with a whole refiner, in every step": whole,
+        "The same with λ2 = 0": whole | {"sft.lambda2": 0},
+        "The same with both λ at 0": whole | NO_FEEDBACK,
         "SFT with a head on CLIP": sft | CLIP,
         "SAM, distilling that head": sft | CLIP | NO_FEEDBACK | {"sft.targets": "refiner", "sft.alpha": 1},
     }

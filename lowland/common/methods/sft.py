@@ -102,18 +102,23 @@ class Sft(Refiner):
     """Another network for the refiner, named as in `model.name`. `null` is the model's own architecture."""
     frozen: bool | Literal["auto"] = False
     """Whether the refiner is only a head on its network's pretrained features, which are cached. The head starts
-    fitted, by `model.fit_head` or else as a probe. `auto` is true for a fine-tuned model with no `sft.model`."""
+    fitted, by `model.fit_head` or else as a probe. `auto` is true if that network starts from published weights,
+    and the model is not frozen."""
 
     def resolve_auto(self, settings: RunSettings) -> Self:
-        is_fine_tuned = settings.model.pretrained and not settings.model.frozen
-        return self.model_copy(update={"frozen": is_fine_tuned and not self.model}) if self.frozen == "auto" else self
+        if self.frozen != "auto":
+            return self
+        network = settings.model.named(self.model)
+        # A user's code may give random weights, and an earlier run may be gone by the time of a resume.
+        is_published = network.pretrained and not (network.is_user_code or network.start_from)
+        return self.model_copy(update={"frozen": is_published and not settings.model.frozen})
 
     def objection(self, method: Method, settings: RunSettings) -> str | None:
         if (self.model or self.frozen) and settings.model.frozen:
             keys = " and ".join(f"sft.{key}" for key in ("model", "frozen") if getattr(self, key))
             return f"Under model.frozen, the refiner is a second head on the same features. Drop {keys}."
         if self.frozen and (is_built_in(self.model) if self.model else settings.model.starts_random):
-            return "sft.frozen needs a pretrained network. Name one in sft.model."
+            return "sft.frozen needs a pretrained network. Name one in sft.model, or set sft.frozen=false."
         losses = [method.objective, *method.of(AuxiliaryLoss).values()]
         if self.train_on == "one" and any(loss.uses_unlabeled or loss.compares_domains for loss in losses):
             return (

@@ -93,8 +93,10 @@ def frozen_refiner_backbone(
         backbone = distributed.local_main_first(partial(_built, experiment.settings, blueprint, "refiner", own.device))
         backbone.require_head("it", with_bias=True)
     except InputError as error:
-        as_what = f" Choose another sft.model, which is pretrained and takes {size} pixels." if name else ""
-        raise InputError(f"sft.frozen cannot embed with '{model.name}'.{as_what} The cause: {error}") from error
+        raise InputError(
+            f"sft.frozen cannot embed with '{model.name}'. Choose another sft.model, which is pretrained and takes "
+            f"{FROZEN_REFINER_SIZE} pixels, or set sft.frozen=false. The cause: {error}"
+        ) from error
     return backbone
 
 

@@ -94,12 +94,22 @@ def test_a_dry_run_counts_its_embedding(cli, tmp_path, monkeypatch):
     ],
 )
 def test_it_is_refused_where_it_has_no_meaning(keys, cause, refusal, tmp_path):
-    assert cause in refusal("train", *tiny("domaingen", "sft", "sft.frozen=true", *keys), "--out", tmp_path / "run")
+    message = refusal("train", *tiny("domaingen", "sft", "sft.frozen=true", *keys), "--out", tmp_path / "run")
+    assert cause in message
+    assert "model.frozen=true" in keys or "sft.frozen=false" in message
 
 
 @pytest.mark.parametrize(
     ("keys", "frozen"),
-    [((), True), (("model.pretrained=false",), False), (("model.frozen=true",), False), (("sft.model=cnn-8",), False)],
+    [
+        ((), True),
+        (("sft.model=resnet50.tv_in1k",), True),
+        (("sft.model=cnn-8",), False),
+        (("model.pretrained=false",), False),
+        (("model.frozen=true",), False),
+        (("model.start_from=earlier",), False),
+        ((PLAIN,), False),
+    ],
 )
-def test_the_cpu_recipe_takes_it_wherever_it_applies(keys, frozen):
+def test_the_cpu_recipe_takes_it_where_the_refiner_has_published_weights(keys, frozen):
     assert load_recipe("domaingen/pacs-cpu", *keys).parts["sft"].frozen is frozen
