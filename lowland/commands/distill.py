@@ -30,7 +30,7 @@ MORE_IMAGES = ("unlabeled", "val", "test")
 READING = ("source", "classes", "make", "columns", "group", "no_label", "skip_unreadable", "pixel_range")
 """The keys of `data` that say where the teacher's images are, and how to read them."""
 OF_THE_STUDENT = ("image_size", "resize", "balanced", "augment", "views", "flip", "strong", "strong_ops")
-SHARE_TO_COMPARE_ON, MOST_TO_COMPARE_ON = 0.05, 1000
+SHARE_TO_COMPARE_ON, FEWEST_TO_COMPARE_ON, MOST_TO_COMPARE_ON = 0.05, 20, 1000
 
 
 def distill(run: Path, overrides: list[str], out: Path, trust_code: bool) -> Result:
@@ -137,12 +137,19 @@ def _classes(table: ImageTable, teacher: Classifier) -> list[str]:
 
 
 def _to_compare_on(table: ImageTable, unlabeled: Rows, labeled: Rows) -> Rows:
-    """Returns the rows to compare the student with the teacher on. They are unlabeled, and make up whole origins."""
+    """Returns the rows to compare the student with the teacher on. They are unlabeled, and make up whole origins.
+
+    A handful would say nothing and miscalibrate the student, so a pool that cannot spare more gives none.
+    """
     free = apart_from(table, unlabeled, labeled)
-    room, sizes = min(MOST_TO_COMPARE_ON, int(SHARE_TO_COMPARE_ON * len(free))), np.bincount(table.origins[free])
+    if len(free) < 4 * FEWEST_TO_COMPARE_ON:
+        return free[:0]
+    room = np.clip(int(SHARE_TO_COMPARE_ON * len(free)), FEWEST_TO_COMPARE_ON, MOST_TO_COMPARE_ON)
+    sizes = np.bincount(table.origins[free])
     chosen = set[int]()
     for origin in table.origins[free[table.hashes[free].argsort(kind="stable")]].tolist():
         if origin not in chosen and sizes[origin] <= room:
             chosen.add(origin)
             room -= sizes[origin]
-    return free[np.isin(table.origins[free], list(chosen))]
+    compared = free[np.isin(table.origins[free], list(chosen))]
+    return compared if 2 * len(compared) >= FEWEST_TO_COMPARE_ON else free[:0]  # large origins may leave the room empty

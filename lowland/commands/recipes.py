@@ -15,7 +15,7 @@ TO_START_FROM = {
     "domaingen/photos": "Your own photos, from several sites or cameras",
     "ssl/cifar10-fast": "CIFAR-10 from 250 labels, for the least arithmetic",
     "ssl/cifar10-cpu": "Its small size, with 1,000 labels",
-    "domaingen/pacs-cpu": "PACS on a ResNet-18, in minutes on a CPU",
+    "domaingen/pacs-cpu": "PACS on a ResNet-18, sized for a CPU",
     "ssl/digits": "Few labels on the built-in digits, offline",
     "domaingen/digits": "A new domain on the built-in digits, offline",
 }

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ from lowland.data.sources.columns import Columns
 from lowland.data.sources.digits import BUILT_IN
 from lowland.data.sources.folders import Layout
 from lowland.utils.files import expanded
+from lowland.utils.messages import InputError
 from lowland.utils.settings import Name, Role, Settings
 from lowland.utils.user_code import PYTHON
 from lowland.utils.yaml_text import flatten
@@ -32,6 +34,15 @@ ON_THE_HUB = {
 def is_path(location: str) -> bool:
     """Whether a location is a path. A known name wins over a folder of that name, which `./name` reaches."""
     return not (location in BUILT_IN or location in ON_THE_HUB or location.startswith(("hf:", PYTHON)))
+
+
+def require_unambiguous(location: str) -> None:
+    """Refuses a known name that the user gave while a folder has that name too."""
+    if not is_path(location) and Path(location).is_dir():
+        raise InputError(
+            f"'{location}' is both a folder here and a data set that Lowland knows. For the folder, write "
+            f"./{location}. For the data set, rename the folder, or work in another one."
+        )
 
 
 def absolute(location: str) -> str:

@@ -44,7 +44,7 @@ def test_a_student_learns_every_class_and_claims_no_accuracy_from_its_teachers_l
     fitted = record_calls(monkeypatch, finish, "fit_temperature")
     out = cli("distill", teacher, *STUDENT, "--out", tmp_path).out
     assert "not scored" in out
-    assert "names its teacher's class for 100.0% of 8 images" in out
+    assert "names its teacher's class for 100.0% of 20 images" in out
     assert RunFolder(tmp_path).read_result().accuracy is None
     assert lowland.evaluate(tmp_path, data / "new", trust_code=True).class_accuracy == dict.fromkeys(COLORS, 1.0)
     assert "has trained on all" in refusal("evaluate", tmp_path, "--trust-code", f"data.test={data / 'labeled'}")
@@ -55,7 +55,7 @@ def test_a_student_learns_every_class_and_claims_no_accuracy_from_its_teachers_l
     assert not np.isin(table.origins[table.compared], table.origins[split.pool]).any()
     model, taught = lowland.load(tmp_path, trust_code=True), torch.tensor(table.taught[table.compared]).float()
     logits = model(model.prepare(map(table.name_of, table.compared))).detach()
-    losses = [cross_entropy(each * logits, taught, label_smoothing=1 / 10) for each in (0.9, 1, 1.1)]
+    losses = [cross_entropy(each * logits, taught, label_smoothing=1 / 22) for each in (0.9, 1, 1.1)]
     assert (len(fitted), min(losses)) == (1, losses[1])
 
 
@@ -144,3 +144,11 @@ def test_a_student_sees_images_of_its_teachers_shape(backbone, cli, refusal, tmp
     assert "would not see" in refusal("distill", teacher, "data.image_size=16", *small)
     cli("distill", teacher, *small)
     assert lowland.load(tmp_path / "b").backbone.preprocessing.size == (48, 192)
+
+
+def test_a_handful_of_images_neither_scores_nor_calibrates_a_student(teacher, cli, tmp_path, monkeypatch):
+    paint(tmp_path / "few", COLORS, 8, seed=4, flat=True)
+    fitted = record_calls(monkeypatch, finish, "fit_temperature")
+    out = cli("distill", teacher, *STUDENT, f"data.unlabeled={tmp_path / 'few'}", "--out", tmp_path / "run").out
+    assert (fitted, "teacher's class" in out, "The accuracy is unknown" in out) == ([], False, True)
+    assert len(stored(tmp_path / "run").split.labeled) == 4 * (4 + 8)

@@ -19,7 +19,7 @@ from lowland.commands.inference.predictions import (
 )
 from lowland.data.readers import read_source
 from lowland.data.reading import join, split_of, tell_of_left_out, with_other
-from lowland.data.settings import absolute
+from lowland.data.settings import absolute, require_unambiguous
 from lowland.data.sources.listing import Account
 from lowland.data.split import fair_sample, with_labels, without
 from lowland.data.table import ImageTable
@@ -141,6 +141,7 @@ def _opened(folder: RunFolder, overrides: list[str], trust_code: bool) -> tuple[
 def _other_predictions(
     model: Classifier, recipe: Recipe, folder: RunFolder, location: str, passed: Passed = NOTHING
 ) -> Predictions | None:
+    require_unambiguous(location)
     data = recipe.settings.data.model_copy(update={"pixel_range": model.pixel_range})
     account = Account()
     by_split = {"test": split_of(read_source(absolute(location), data, account, passed), "test")}

@@ -86,7 +86,7 @@ def export(
         ).encode()
     _write(files, out)
     if not thresholds:
-        note("The export has no threshold for abstaining. For one, train with enough labeled images in data.val.")
+        note("The export has no threshold for abstaining. For one, train or distill with data.val=LABELED_FOLDER.")
     note(f"Beside it: {script}, which predicts with it, and its card {card}." if script else f"Its card is {card}.")
     return Exported(out, size, seconds, agreement, checked_on)
 

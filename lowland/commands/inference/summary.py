@@ -28,13 +28,16 @@ def thresholds_for(run: RunFolder, classes: list[str], accuracy: float) -> Float
         raise InputError(f"The accuracy must lie between 0 and 1, as 0.95 does, but is {accuracy}.")
     held_out = _fair_held_out(run, "--accuracy")
     images, thresholds = f"{len(held_out.rows):,} held-out images", held_out.thresholds(accuracy, len(classes))
-    if lacking := [name for name, least in zip(classes, thresholds, strict=True) if math.isinf(least)]:
-        supported = [name for name, least in zip(classes, thresholds, strict=True) if math.isfinite(least)]
+    if lacking := [f"'{name}'" for name, least in zip(classes, thresholds, strict=True) if math.isinf(least)]:
+        supported = [f"'{name}'" for name, least in zip(classes, thresholds, strict=True) if math.isfinite(least)]
         few = f"only {some(supported)}" if supported else "no class"
         which = few if len(supported) < len(lacking) else f"each class but {some(lacking)}"
+        by_accuracy = exported_thresholds(run, len(classes))
+        wider = [each for each, found in by_accuracy.items() if np.isfinite(found).sum() > len(supported)]
+        lower = f" An accuracy of {max(wider)} keeps more classes." if wider else ""
         warn(
-            f"The {images} of {run.path} support an accuracy of {accuracy} for {which}. "
-            "Lower the accuracy, or label more images."
+            f"The {images} of {run.path} support an accuracy of {accuracy} for {which}.{lower} Label more images, "
+            "and correct any wrong labels, which `lowland evaluate RUN --html PAGE` lists."
         )
     if kept := (held_out.confidence >= thresholds[held_out.predicted]).mean():
         note(f"Abstaining below each class's own confidence, which keeps {kept:.0%} of {images}.")

@@ -52,10 +52,11 @@ class TrainButton:
 
     def _wait(self, process: subprocess.Popen[str]) -> None:
         result, notes = process.communicate()
-        last_words = notes.strip().rpartition("\n")[2].removeprefix("error: ")
-        state, text = (
-            ("failed", last_words) if process.returncode else ("done", "\n".join([result.strip(), *self._left_out()]))
-        )
+        if process.returncode:
+            state, text = "failed", notes.strip().rpartition("\n")[2].removeprefix("error: ")
+        else:
+            use = f"To use it: lowland predict {shlex.quote(self.status['run'])} FOLDER"
+            state, text = "done", "\n".join([result.partition("\n")[0], *self._left_out(), use])
         self.status = self.status | {"state": state, "text": text}
 
     def _left_out(self) -> list[str]:

@@ -118,10 +118,12 @@ def caption_of(table: Table) -> str:
     if table.keys:
         what += f" for each {' and '.join(table.keys)}"
     adapted = ", adapted (trained on the held-out domain's images, without their labels)" if table.adapted else ""
-    error = f"standard error over {'images' if by_folds else 'seeds'}"
+    error = f"with its standard error over {'images' if by_folds else 'seeds'}"
     if metric == CROSS_VALIDATED:
-        error = "95% interval"
-    return f"{table.dataset}{adapted}: {what}, with its {error}; {DESCRIPTIONS[table.selection]}."
+        error = "with its 95% interval"
+    elif all(cell.stderr is None for cell in table.cells):
+        error = "of one seed"
+    return f"{table.dataset}{adapted}: {what}, {error}; {DESCRIPTIONS[table.selection]}."
 
 
 def notes_of(table: Table) -> list[str]:

@@ -21,7 +21,7 @@ from lowland.domaingen.protocol import domains_of
 from lowland.run.experiment import Experiment, Recipe
 from lowland.run.folder.run_folder import RunFolder
 from lowland.run.recipes import build_recipe, changed, find_recipe, read_keys, require_used
-from lowland.run.recipes.keys import keys_with, leaves, parse_value, split_overrides
+from lowland.run.recipes.keys import keys_with, leaves, parse_overrides, split_overrides
 from lowland.run.recipes.naming import run_path
 from lowland.run.registry import PARTS
 from lowland.run.stages.backbone import first_backbone
@@ -74,7 +74,7 @@ def plan(
     _require_few(math.prod(map(len, listed.values())) * seeds * draws * (folds or 1))
     content = read_keys(find_recipe(name))
     cells = [dict(zip(listed, texts, strict=True)) for texts in product(*listed.values())]
-    contents = [merge(content, {key: parse_value(key, text) for key, text in cell.items()}) for cell in cells]
+    contents = [merge(content, parse_overrides(f"{key}={text}" for key, text in cell.items())) for cell in cells]
     recipes = list(map(build_recipe, contents))
     require_used(list(listed), recipes)
 

@@ -114,6 +114,11 @@ class Result:
 
     def __str__(self) -> str:
         lines = [self._headline(), *self._recalls(), *self._of_a_student(), *([] if self.step else self._explanation())]
+        if self.accuracy is None:
+            lines.append(
+                "The accuracy is unknown, since no labeled image was held out. To learn it, sort some new images "
+                f"into class folders, and run: lowland evaluate {shlex.quote(str(self.path))} data.test=FOLDER"
+            )
         if self.collapsed:
             lines.append("The run ended with its pseudo-labels collapsed onto one class. TensorBoard shows when.")
         return "\n".join(lines)
@@ -134,14 +139,6 @@ class Result:
                 f"The student names its teacher's class for {agreement['share']:.1%} of {agreement['images']:,} "
                 "images that it did not train on."
             )
-            if self.accuracy is None and self.step:
-                yield self._how_to_learn_the_accuracy()
-
-    def _how_to_learn_the_accuracy(self) -> str:
-        return (
-            "The accuracy is unknown, since no labeled image was held out. To learn it, sort some new images "
-            f"into class folders, and run: lowland evaluate {shlex.quote(str(self.path))} data.test=FOLDER"
-        )
 
     def _explanation(self) -> Iterator[str]:
         folds, head = self.cross_validation, self.head
@@ -152,13 +149,11 @@ class Result:
         elif folds and "largest_class" in folds:
             yield (
                 f"With every class counting equally, the accuracy is {folds['balanced_accuracy']:.1%}. Always naming "
-                f"the largest class would be right for {folds['largest_class']:.1%} of the labeled images."
+                f"the largest class would be right for {folds['largest_class']:.1%} of the scored images."
             )
-        elif self.accuracy is None:
-            yield self._how_to_learn_the_accuracy()
         if head:
             shares = sorted(head["shares"].items(), key=lambda pair: -pair[1])
-            parts = ", ".join(f"{name} {share:.0%}" for name, share in shares if share >= 0.05)
+            parts = ", ".join(f"{name} {share:.0%}" for name, share in shares if share >= 0.01)
             yield f"What the head rests on, by weight: {parts}."
         if head and head["other"]:
             advice = " To test that, label some junk `other`."

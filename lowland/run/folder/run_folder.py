@@ -3,6 +3,7 @@
 import base64
 import binascii
 import json
+import shlex
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -189,7 +190,7 @@ class RunFolder:
         if now.fingerprint != stored.table.fingerprint:
             raise InputError(
                 f"The data is not what the run in {self.path} started on: {now.changes_since(stored.table)}. "
-                f"Start a new run with --out. {self.how_to_finish}"
+                f"For a new run, name another folder in --out. {self.how_to_finish}"
             )
 
     @property
@@ -244,7 +245,9 @@ class RunFolder:
 
     def require_model(self) -> None:
         if not self.config.is_file():
-            raise InputError(f"{self.path} holds no run. Name the folder that has the run's config.yaml.")
+            below = sorted([*self.path.glob(f"*/{self.config.name}"), *self.path.glob(f"*/*/{self.config.name}")])
+            example = f", such as {shlex.quote(str(below[0].parent))}" if below else ""
+            raise InputError(f"{self.path} holds no run. Name the folder that has the run's config.yaml{example}.")
         if not self.model.is_file():
             raise InputError(
                 f"{self.path} has no {self.model.name} yet. If you trust its recipe, which may name code to run, "

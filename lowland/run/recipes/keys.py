@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from lowland.common.part import Part
+from lowland.data.settings import require_unambiguous
 from lowland.run.registry import PARTS, TASKS
 from lowland.utils.messages import InputError, suggest
 from lowland.utils.settings import Role, Settings
@@ -109,6 +110,9 @@ def parse_overrides(overrides: Iterable[Override]) -> dict[str, Any]:
             raise InputError(f"An override is a KEY=VALUE text or a dict, and no {type(override).__name__}.")
         else:
             values |= {key: parse_value(key, text) for key, text in split_overrides([override]).items()}
+    for key in values.keys() & keys_with(Role.LOCATION):
+        for location in values[key] if isinstance(values[key], list) else [values[key]]:
+            require_unambiguous(str(location))
     return values
 
 

@@ -115,7 +115,7 @@ def open_run(
                 journal.recipe(flatten(experiment.recipe.sections()))
             yield journal
     if distributed.any_process(bool(signals)):  # a sweep must not go on to its next run
-        raise Stopped("Stopped, but only after the run had finished.", *signals[:1])
+        raise Stopped("Stopped, but only after the run had finished. The same command resumes a sweep.", *signals[:1])
 
 
 @contextmanager

@@ -174,3 +174,19 @@ def test_no_break_spaces_separate_as_spaces_do_and_stay_inside_a_name(tmp_path):
     (tmp_path / "recipe.yaml").write_text(text.replace(" ", "\xa0"), "utf-8")
     data = load_recipe(str(tmp_path / "recipe.yaml")).settings.data
     assert (data.labels, data.source) == (30, "/my\xa0photos")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("train", "ssl/digits", "steps=1", "data.source=digits"),
+        ("train", "ssl/digits", "steps=1", "data.unlabeled=[digits]"),
+        ("sweep", "ssl/digits", "steps=1", "data.source=digits", "--dry-run"),
+    ],
+)
+def test_a_known_name_that_is_also_a_folder_is_refused(words, refusal, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "digits").mkdir()
+    assert "write ./digits" in refusal(*words)
+    assert load_recipe("ssl/digits").settings.data.source == "digits"
+    assert load_recipe("ssl/digits", "data.source=./digits").settings.data.source == str(tmp_path / "digits")
