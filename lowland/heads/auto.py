@@ -252,6 +252,9 @@ class AutoHead:
             strange |= searched & (other.nearest_cosine(features, labeled) < SAME_KIND)
         if has_examples:
             strange &= other.closeness(features, points, labeled) < self.params.min_closeness
+            if self.guesses and not names_fail:  # junk may look like a class, as a lobster does like a crab
+                fall = self.guesses.fall[rows]
+                strange |= searched & (fall > fall[labeled].max().clamp(min=self.params.names_fall_alone))
         elif strange.sum() < FEWEST_JUNK:
             return is_other
         return is_other | strange if self.params.min_junk <= strange.sum() / searched.sum() <= MOST_JUNK else is_other

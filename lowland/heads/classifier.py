@@ -168,7 +168,7 @@ class FewLabelClassifier(ClassifierMixin, BaseEstimator, HeadParameters):
         if (self.kind == "text" and not has_texts) or (has_texts and classes is None):
             raise InputError("A head from the names needs both `classes` and their `texts`.")
         given = y[~_is_unknown(y, classes)]
-        check_classification_targets(np.array(given.tolist()))
+        check_classification_targets(np.array(2 * given.tolist()))  # twice, or it warns that few labels repeat
         listed = np.unique(given).tolist() if classes is None else list(classes)
         if (count := len(listed if has_texts else np.unique(given))) < 2:
             raise InputError(f"A classifier needs labels or texts for 2 classes, and not for {count} class.")

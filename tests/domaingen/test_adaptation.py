@@ -51,7 +51,7 @@ def test_every_report_says_so_and_keeps_such_runs_apart(cli, tmp_path):
         assert ("after adapting" in cli("evaluate", result.path, "--trust-code").out) == adapt
     for options in ([], ["--format", "markdown"], ["--format", "latex"], ["--columns", "dataset"]):
         text = cli("report", tmp_path / "runs", *options).out
-        assert (text.count("standard error"), text.count("adapted")) == (2, 1)
+        assert (text.count("of one seed"), text.count("adapted")) == (2, 1)
     records = json.loads(cli("report", tmp_path / "runs", "--format", "json").out)
     assert [(record["adapt"], record["runs"]) for record in records] == [(False, 1), (True, 1)]
     table = csv.DictReader(cli("report", tmp_path / "runs", "--format", "csv").out.splitlines())

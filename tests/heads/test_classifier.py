@@ -219,6 +219,21 @@ def test_labels_of_other_find_junk_that_is_too_near_to_be_found_unasked():
     assert auto(features, truth, 5, labeled=range(5)).score(features, truth) > 0.97
 
 
+@pytest.mark.parametrize("per_class", [0, 5])
+def test_labels_do_not_hide_junk_that_looks_like_a_class_but_fits_no_name(per_class):
+    features, truth = clusters([0, 1, 2, 3, 0], noise=0.05)
+    is_junk = torch.arange(len(truth)) % 5 == 4
+    features[:, 30] += torch.where(is_junk, 0.0, 0.3)  # all that tells the junk from class 0
+    texts = names()["texts"] + 40 * torch.eye(WIDTH)[30]
+    classifier = auto(features, truth.where(~is_junk, CLASSES), per_class, names() | {"texts": texts})
+    assert (classifier.is_other_ == is_junk.numpy()).mean() > 0.97
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_label_for_each_of_many_classes_gives_no_warning():
+    assert len(FewLabelClassifier(kind="probe").fit(torch.randn(30, WIDTH), range(30)).classes_) == 30
+
+
 @pytest.mark.parametrize("blank", [None, float("nan"), ""])
 def test_a_blank_among_names_is_no_label_and_is_not_scored(blank):
     features, truth = clusters(range(2), 20)
